@@ -1,0 +1,50 @@
+"""Checks of the arguments that users pass. Each names the argument and shows the value."""
+
+import numbers
+import operator
+from collections.abc import Collection
+from typing import Any
+
+
+def check_int(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
+    """`value` as a plain `int`. NumPy's and PyTorch's integers pass; `True` and `2.0` do not."""
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    if most is not None and number > most:
+        raise ValueError(f"{name} must be at most {most}, not {number}")
+    return number
+
+
+def check_number(name: str, value: Any, least: float, most: float) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not least <= float(value) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
+    return float(value)
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be true or false, not {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_seed(name: str, value: Any) -> int:
+    """Any 64-bit integer, signed or not, as a signed one. Both spellings give the same order."""
+    return (check_int(name, value, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
+
+
+def check_index(index: Any, count: int) -> int:
+    """A position from 0, given one that may count from the end."""
+    number = operator.index(index)
+    if not -count <= number < count:
+        raise IndexError(f"index {number} is out of range for {count} records")
+    return number % count

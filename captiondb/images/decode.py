@@ -1,0 +1,144 @@
+"""Whole images to 8-bit RGB."""
+
+import io
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from captiondb.errors import BadImage
+from captiondb.images.encoded import Bytes, Encoded, Pixels, upright
+
+# Pillow knows many more, some of which start other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+_ORIENTATION_TAG = 0x0112
+_INVERSE_TURN = {6: 8, 8: 6}
+
+
+def decode(image: Encoded) -> Pixels:
+    """The upright picture, in writable memory of its own."""
+    pixels = upright(decode_stored(image), image.form.orientation)
+    return pixels if pixels.flags.writeable else pixels.copy()
+
+
+def decode_stored(image: Encoded, shrink: int = 1) -> Pixels:
+    """The picture before it is turned upright. Only a JPEG can shrink: by 2, 4 or 8."""
+    height, width = image.form.stored_size
+    if image.form.codec == "raw":
+        if len(image.data) != height * width * 3:
+            raise BadImage(f"{len(image.data)} bytes are not {width} x {height} pixels")
+        return np.frombuffer(image.data, np.uint8).reshape(height, width, 3)
+    if image.form.codec == "jpeg" and _turbo_reads(image.file, height, width):
+        return decode_jpeg(image.file, height, width, shrink)
+    picture = open_image(image.file)
+    if picture.height * picture.width != height * width:
+        raise BadImage(f"it has {picture.width} x {picture.height} pixels, not {width} x {height}")
+    if shrink > 1:
+        picture.draft(None, (width // shrink, height // shrink))
+    return load_rgb(picture)[0]
+
+
+def _turbo_reads(data: Bytes, height: int, width: int) -> bool:
+    """simplejpeg refuses unusual sampling, and converts CMYK less exactly than Pillow."""
+    try:
+        *size, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+    except (ValueError, KeyError):
+        return False
+    return size == [height, width] and colours not in ("CMYK", "YCCK")
+
+
+def decode_jpeg(data: Any, height: int, width: int, shrink: int) -> Pixels:
+    least = (-(-height // shrink), -(-width // shrink)) if shrink > 1 else (0, 0)
+    try:
+        # Packing checked it strictly. Only harmless warnings are left.
+        pixels: Pixels = simplejpeg.decode_jpeg(
+            data, min_height=least[0], min_width=least[1], strict=False
+        )
+    except ValueError as error:
+        raise BadImage(f"damaged JPEG: {error}") from None
+    return pixels
+
+
+def open_image(data: Bytes) -> Image.Image:
+    """Read the header only."""
+    try:
+        return Image.open(io.BytesIO(data), formats=_available_formats())
+    except Image.UnidentifiedImageError:
+        start = bytes(data[:512]).lstrip(b"\xef\xbb\xbf \t\r\n")
+        found = (
+            "an HTML or XML page" if start.startswith(b"<") else f"it starts with {start[:12]!r}"
+        )
+        raise BadImage(f"not an image, or a damaged one ({found})") from None
+    except Image.DecompressionBombError as error:
+        raise BadImage(f"too large: {error} Raise PIL.Image.MAX_IMAGE_PIXELS.") from None
+    except Exception as error:  # Pillow's parsers raise many kinds.
+        raise BadImage(f"damaged image: {error}") from None
+
+
+def _available_formats() -> list[str]:
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+def orientation_of(source: Image.Image | bytes) -> int:
+    """The EXIF orientation of a picture or an EXIF block; 1 if it has none that can be read."""
+    try:
+        if isinstance(source, bytes):
+            exif = Image.Exif()
+            exif.load(source)
+        else:
+            exif = source.getexif()
+        value = exif.get(_ORIENTATION_TAG)
+    except Exception:  # Broken metadata is no reason to lose the picture.
+        return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def load_rgb(picture: Image.Image) -> tuple[Pixels, int]:
+    """The first frame as stored, with any transparency over white, and its EXIF orientation."""
+    try:
+        before = orientation_of(picture) if picture.format == "TIFF" else 1
+        pixels = _rgb(picture)
+    except Exception as error:
+        kind = "truncated" if "truncated" in str(error).lower() else "damaged"
+        raise BadImage(f"{kind} {picture.format or 'image'}: {error}") from None
+    if before != 1 and orientation_of(picture) == 1:  # Pillow turns a TIFF as it loads it.
+        return upright(pixels, _INVERSE_TURN.get(before, before)), before
+    return pixels, orientation_of(picture)
+
+
+def _rgb(picture: Image.Image) -> Pixels:
+    _fit_colour_key(picture)
+    picture.load()
+    if picture.mode.startswith(("I", "F")):
+        return _deep_grey(picture)
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return np.asarray(picture if picture.mode == "RGB" else picture.convert("RGB"))
+
+
+def _fit_colour_key(picture: Image.Image) -> None:
+    """Pillow brings a PNG's samples to 8 bits, but not the colour that stands for transparent."""
+    colour, tiles = picture.info.get("transparency"), getattr(picture, "tile", None)
+    if picture.format != "PNG" or colour is None or not tiles:
+        return
+    layout = tiles[0][3]
+    if layout == "RGB;16B":
+        picture.info["transparency"] = tuple(value >> 8 for value in colour)
+    elif layout in ("L;2", "L;4") and colour < 1 << int(layout[-1]):
+        picture.info["transparency"] = colour * 255 // ((1 << int(layout[-1])) - 1)
+
+
+def _deep_grey(picture: Image.Image) -> Pixels:
+    """Pillow's own conversion clips these at 255, which leaves them white."""
+    values = np.asarray(picture)
+    if picture.mode == "F":
+        values = np.nan_to_num(values)
+        grey = np.rint(values * 255 if values.max() <= 1 else values)
+    else:
+        grey = values >> 8 if picture.mode != "I" or values.max() > 255 else values
+    if "transparency" in picture.info:
+        grey = np.where(values == picture.info["transparency"], 255, grey)
+    return np.repeat(grey.clip(0, 255).astype(np.uint8)[..., None], 3, axis=2)

@@ -1,0 +1,138 @@
+"""From an image as users have it to an image as it is stored."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from captiondb.errors import BadImage
+from captiondb.images import jpeg, tiles
+from captiondb.images.decode import decode, load_rgb
+from captiondb.images.encoded import Encoded, Form, Pixels, upright
+from captiondb.images.probe import check_size, probe
+from captiondb.images.resize import resized
+from captiondb.images.settings import ImageSettings
+
+_LONGEST_SIDE = {"jpeg": 65_500, "webp": 16_383, "png": 1_000_000}
+
+
+def encode(image: Any, settings: ImageSettings) -> Encoded:
+    """`image` is a path, encoded bytes, an array, a PIL image or an image already stored.
+
+    Raises `BadImage` if it is missing or damaged, and `TypeError` or `ValueError` if it is no image.
+    """
+    if isinstance(image, Encoded):
+        return _from_stored(image, settings)
+    if isinstance(image, str | os.PathLike):
+        image = read_file(Path(image))
+    if not isinstance(image, bytes | bytearray | memoryview):
+        return _from_pixels(_pixels(image, settings), settings)
+
+    found = probe(bytes(image), exif=settings.exif, max_pixels=settings.max_pixels)
+    form = found.plain.form
+    if settings.codec == "copy":
+        return found.plain
+    if settings.codec == "auto" and _size(form.height, form.width, settings) == form.original_size:
+        return found.tiled or found.plain
+    return _from_pixels(found.upright_pixels(), settings)
+
+
+def _from_stored(image: Encoded, settings: ImageSettings) -> Encoded:
+    """An image of another dataset keeps its orientation and its original size."""
+    form = image.form
+    if settings.codec == "copy":
+        return image
+    size = form.height, form.width
+    check_size(*size, settings.max_pixels)
+    if settings.codec != "auto" or form.codec == "raw" or _size(*size, settings) != size:
+        made = _from_pixels(decode(image), settings)
+        return Encoded(made.form._replace(original_size=form.original_size), made.data)
+    if form.codec == "jpeg" and not form.tiles:
+        tiled = probe(bytes(image.data), exif=False, max_pixels=settings.max_pixels).tiled
+        return Encoded(form._replace(tiles=tiled.form.tiles), tiled.data) if tiled else image
+    return image
+
+
+def read_pixels(path: Path) -> Pixels:
+    """The picture that packing this file with the default settings would give back."""
+    found = probe(read_file(path), exif=True, max_pixels=ImageSettings.max_pixels)
+    return np.require(found.upright_pixels(), requirements="W")
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise BadImage("missing file") from None
+    except (OSError, ValueError) as error:
+        raise BadImage(f"unreadable file: {getattr(error, 'strerror', error)}") from None
+
+
+def _pixels(image: Any, settings: ImageSettings) -> Pixels:
+    if not isinstance(image, Image.Image):
+        array = _array(image)
+        check_size(*array.shape[:2], settings.max_pixels)
+        if array.shape[2] == 3:
+            return np.ascontiguousarray(array)
+        image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+    check_size(image.height, image.width, settings.max_pixels)
+    pixels, orientation = load_rgb(image)
+    return upright(pixels, orientation if settings.exif else 1)
+
+
+def _array(image: Any) -> Pixels:
+    """Height x width x channels, from that, from grey, or from channels first."""
+    if not hasattr(image, "__array__"):
+        raise TypeError(
+            f"an image is a path, encoded bytes, an array or a PIL image, not {type(image).__name__}"
+        )
+    array = np.asarray(image)
+    if array.dtype != np.uint8:
+        raise ValueError(f"an image array must be uint8, from 0 to 255, not {array.dtype}")
+    if array.ndim == 2:
+        return array[..., None]
+    if array.ndim == 3 and array.shape[2] in (1, 3, 4):
+        return array
+    if array.ndim == 3 and array.shape[0] in (1, 3, 4):
+        return array.transpose(1, 2, 0)
+    raise ValueError(f"an image array must be height x width x 3, not {array.shape}")
+
+
+def _size(height: int, width: int, settings: ImageSettings) -> tuple[int, int]:
+    short, wanted = min(height, width), settings.short_edge_size
+    if wanted is None or short <= wanted:
+        return height, width
+    return round(height * wanted / short), round(width * wanted / short)
+
+
+def _from_pixels(pixels: Pixels, settings: ImageSettings) -> Encoded:
+    original = pixels.shape[0], pixels.shape[1]
+    size = _size(*original, settings)
+    if size != original:
+        pixels = resized(pixels, *size)
+    codec = settings.codec
+    if codec in ("auto", "copy"):
+        codec = "png" if size == original else "jpeg"
+    form = Form(codec, *size, original)
+    if codec == "raw":
+        return Encoded(form, pixels.tobytes())
+    if max(size) > _LONGEST_SIDE[codec]:
+        raise BadImage(f"too large for {codec}: {size[1]} x {size[0]}; use --codec raw")
+    if codec != "jpeg":
+        return Encoded(form, _with_opencv(pixels, codec, settings.quality))
+    data = simplejpeg.encode_jpeg(pixels, settings.quality, colorsubsampling="420", fastdct=False)
+    data, index = tiles.tile(data, jpeg.read_header(data)) or (data, b"")
+    return Encoded(form._replace(tiles=len(index)), data + index)
+
+
+def _with_opencv(pixels: Pixels, codec: str, quality: int) -> bytes:
+    import cv2  # It writes PNG several times faster than Pillow.
+
+    options = [cv2.IMWRITE_WEBP_QUALITY, quality] if codec == "webp" else []
+    done, data = cv2.imencode(f".{codec}", cv2.merge(cv2.split(pixels)[::-1]), options)
+    if not done:
+        raise BadImage(f"OpenCV could not write it as {codec}")
+    return data.tobytes()

@@ -1,0 +1,62 @@
+"""How an image is held between its source and its pixels."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels = NDArray[np.uint8]
+Bytes = bytes | memoryview
+
+# What each EXIF orientation asks of the stored pixels, in order: mirror y, mirror x, transpose.
+ORIENTATIONS = {
+    1: (False, False, False),
+    2: (False, True, False),
+    3: (True, True, False),
+    4: (True, False, False),
+    5: (False, False, True),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (False, True, True),
+}
+
+
+class Form(NamedTuple):
+    """What is known of an image without its bytes. Sizes are those of the upright picture."""
+
+    codec: str  # "raw", or a file format in lower case
+    height: int
+    width: int
+    original_size: tuple[int, int]  # before any resize
+    orientation: int = 1  # the EXIF turn that the decoded pixels still need
+    tiles: int = 0  # the length of the tile index that ends the bytes
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        """The size as the decoder gives it."""
+        transposed = ORIENTATIONS[self.orientation][2]
+        return (self.width, self.height) if transposed else (self.height, self.width)
+
+
+class Encoded(NamedTuple):
+    """An image as it is stored."""
+
+    form: Form
+    data: Bytes
+
+    @property
+    def file(self) -> memoryview:
+        """The bytes without the tile index: an ordinary image file, unless the codec is raw."""
+        return memoryview(self.data)[: len(self.data) - self.form.tiles]
+
+
+def upright(pixels: Pixels, orientation: int) -> Pixels:
+    """The pixels turned as the EXIF orientation asks, in contiguous memory."""
+    if orientation == 1:
+        return pixels
+    import cv2  # Many times quicker than NumPy at moving three-byte pixels.
+
+    mirror_y, mirror_x, transposed = ORIENTATIONS[orientation]
+    if mirror_y or mirror_x:
+        pixels = np.asarray(cv2.flip(pixels, -1 if mirror_y and mirror_x else int(mirror_x)))
+    return np.asarray(cv2.transpose(pixels)) if transposed else pixels

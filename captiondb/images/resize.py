@@ -1,0 +1,147 @@
+"""Crop, antialiased resize, flip and the move to channels-first, in one kernel.
+
+The filters, and the order of the two passes, are Pillow's. Only a vertical pass suits vector
+instructions, so the horizontal one runs on strips of 32 rows that are turned on their side.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numpy.typing import NDArray
+
+from captiondb.images.encoded import Pixels
+from captiondb.images.native import INT, array, helper, kernel, leaf
+from captiondb.images.simd import HALF, VECTOR, WEIGHT_BITS, blend, transpose
+
+# The columns of a window, which has one row for y and one for x. Output pixel `i` covers
+# `START + i * STEP` to `START + (i + 1) * STEP`; pixels outside `LOW` to `HIGH` are never read.
+LOW, HIGH, START, STEP = range(4)
+Window = NDArray[np.float64]
+
+
+@leaf
+def _filter(distance: float, bicubic: bool) -> float:
+    x = abs(distance)
+    if not bicubic:
+        return max(0.0, 1.0 - x)
+    if x < 1.0:
+        return (1.5 * x - 2.5) * x * x + 1.0
+    return -0.5 * (((x - 5.0) * x + 8.0) * x - 4.0) if x < 2.0 else 0.0
+
+
+@helper
+def _taps(axis: Window, count: int, bicubic: bool) -> tuple[Any, Any, Any, int]:
+    """For each output pixel: its first source pixel, its pairs of taps, and their weights."""
+    low, high = int(axis[LOW]), int(axis[HIGH])
+    stretch = max(axis[STEP], 1.0)
+    shrink = 1.0 / stretch
+    reach = stretch * (2.0 if bicubic else 1.0)
+    most = 2 * int(reach) + 4
+    firsts, pairs = np.empty(count, np.int64), np.empty(count, np.int64)
+    weights, exact = np.zeros(count * most, np.int16), np.empty(most)
+    for i in range(count):
+        centre = axis[START] + (i + 0.5) * axis[STEP]
+        first = min(max(int(centre - reach + 0.5), low), high - 1)
+        taps = min(max(min(int(centre + reach + 0.5), high) - first, 1), most)
+        total = 0.0
+        for tap in range(taps):
+            total += _filter((first + tap + 0.5 - centre) * shrink, bicubic)
+            exact[tap] = total
+        # Rounding the running total keeps the sum exact, and so flat colours too.
+        scale, given = (1 << WEIGHT_BITS) / max(total, 1e-9), 0
+        for tap in range(taps):
+            due = int(exact[tap] * scale + 32768.5) - 32768 if tap < taps - 1 else 1 << WEIGHT_BITS
+            weights[i * most + tap], given = due - given, due
+        firsts[i], pairs[i] = first - low, (taps + 1) // 2
+    return firsts, pairs, weights, most
+
+
+@helper
+def _roomy(pixels: Pixels) -> tuple[Any, int]:
+    """The pixels, flat, in rows that are long and many enough for one strip; and the stride."""
+    height, stride = pixels.shape[0], pixels.shape[1] * 3
+    flat = pixels.reshape(height * stride)
+    if height >= VECTOR and stride >= HALF:
+        return flat, stride
+    wider = max(stride, HALF)
+    padded = np.zeros(max(height, VECTOR) * wider, np.uint8)
+    for y in range(height):
+        for x in range(stride):
+            padded[y * wider + x] = flat[y * stride + x]
+    return padded, wider
+
+
+@kernel(
+    array("uint8", 3),
+    INT,
+    INT,
+    array("float64", 2),
+    types.boolean,
+    types.boolean,
+    array("uint8", 3, writable=True),
+)
+def resize(
+    pixels: Pixels, top: int, left: int, window: Window, flip: bool, bicubic: bool, out: Pixels
+) -> None:
+    """Fill `out` (3 x height x width) with a window of an image.
+
+    `pixels` is any part of the image that holds the window, and starts at `(top, left)`. The
+    result is the same for every such part.
+    """
+    y0, y1 = int(window[0, LOW]) - top, int(window[0, HIGH]) - top
+    x0, x1 = int(window[1, LOW]) - left, int(window[1, HIGH]) - left
+    if not (0 <= y0 < y1 <= pixels.shape[0] and 0 <= x0 < x1 <= pixels.shape[1]):
+        raise ValueError("the window lies outside the pixels")
+    if pixels.shape[2] != 3 or out.shape[0] != 3:
+        raise ValueError("resizing needs three channels")
+    source, stride = _roomy(pixels)
+    height, width = out.shape[1], out.shape[2]
+
+    # Strips and blocks that would overhang are moved back to overlap their neighbours.
+    row0, byte0 = min(y0, max(y1 - VECTOR, 0)), min(3 * x0, max(3 * x1 - HALF, 0))
+    rows, length = max(y1 - row0, VECTOR), max(3 * x1 - byte0, HALF)
+    pitch = -(-width // VECTOR) * VECTOR
+    plane = (rows + 1) * pitch  # An odd number of taps reads one more row or pixel, weighted 0.
+    strip = np.empty((length + 3) * VECTOR, np.uint8)
+    block = np.empty(HALF * VECTOR, np.uint8)
+    middle = np.empty(3 * plane, np.uint8)
+
+    firsts, pairs, weights, most = _taps(window[1], width, bicubic)
+    for next_row in range(0, rows, VECTOR):
+        row = min(next_row, rows - VECTOR)
+        for next_byte in range(0, length, HALF):
+            byte = min(next_byte, length - HALF)
+            at = (row0 + row) * stride + byte0 + byte
+            transpose(strip, byte * VECTOR, VECTOR, HALF, source, at, stride, HALF * stride)
+        for x in range(0, width, HALF):
+            for channel in range(3):
+                for i in range(min(HALF, width - x)):
+                    j = width - 1 - x - i if flip else x + i
+                    at = (3 * (x0 + firsts[j]) + channel - byte0) * VECTOR
+                    blend(block, i * VECTOR, strip, at, 3 * VECTOR, weights, j * most, pairs[j])
+                at = channel * plane + row * pitch + x
+                transpose(middle, at, pitch, HALF * pitch, block, 0, VECTOR, HALF)
+
+    firsts, pairs, weights, most = _taps(window[0], height, bicubic)
+    target = out.reshape(3 * height * width)
+    whole = width - width % VECTOR
+    for channel in range(3):
+        for y in range(height):
+            at = channel * plane + (y0 - row0 + firsts[y]) * pitch
+            to, count = (channel * height + y) * width, pairs[y]
+            for x in range(0, whole, VECTOR):
+                blend(target, to + x, middle, at + x, pitch, weights, y * most, count)
+            if whole < width:
+                blend(block, 0, middle, at + whole, pitch, weights, y * most, count)
+                for x in range(width - whole):
+                    target[to + whole + x] = block[x]
+
+
+def resized(pixels: Pixels, height: int, width: int) -> Pixels:
+    """A whole image (height x width x 3) at another size, with the bicubic filter."""
+    sides = zip(pixels.shape, (height, width), strict=False)
+    window = np.array([[0, old, 0, old / new] for old, new in sides])
+    planes = np.empty((3, height, width), np.uint8)
+    resize(np.ascontiguousarray(pixels), 0, 0, window, False, True, planes)
+    return np.stack(list(planes), axis=-1)
