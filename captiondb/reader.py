@@ -1,0 +1,214 @@
+"""The readers: thin adapters from stores and sources to PyTorch's `Dataset`."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from captiondb.arguments import check_index, check_number, check_seed
+from captiondb.epochs import SharedEpoch
+from captiondb.errors import BadImage, CaptionDBError
+from captiondb.images.decode import decode
+from captiondb.images.encoded import Encoded, Form, Pixels
+from captiondb.selection import Everything, Listed, Ordered, Selection, percentage_of
+from captiondb.sources.base import Item as SourceItem
+from captiondb.store.base import Head, ImageId, Record, Store
+from captiondb.store.opening import PathLike, open_store
+
+Item = tuple[ImageId, Pixels, list[str]]
+
+
+class LmdbReader(Dataset[Item]):
+    """Records of a captiondb or VirTex file, as `(image_id, RGB array, captions)`.
+
+    `percentage` keeps a random subset that depends on `subset_seed` alone: it is the same on every
+    rank and in every epoch, and holds every smaller one. With `shuffle`, `reader[i]` follows a
+    permutation keyed by `seed` and the shuffle seed. Opening reads only the file's header.
+    """
+
+    def __init__(
+        self,
+        lmdb_path: PathLike,
+        shuffle: bool = True,
+        percentage: float = 100,
+        *,
+        seed: int = 0,
+        subset_seed: int = 0,
+    ) -> None:
+        check_number("percentage", percentage, 0, 100)
+        self.lmdb_path, self.shuffle, self.percentage = lmdb_path, shuffle, percentage
+        self._seed = check_seed("seed", seed)
+        subset_seed = check_seed("subset_seed", subset_seed)
+        self._selected: Selection | None = percentage_of(
+            open_store(lmdb_path), percentage, subset_seed
+        )
+        self._shared = SharedEpoch()
+        self._generation = 0
+
+    def __len__(self) -> int:
+        return self._selection.count
+
+    def __getitem__(self, index: int) -> Item:
+        store = self._selection.store
+        head = store.heads([self._position(index)])[0]
+        try:
+            return head.image_id, decode(store.image(head)), head.captions
+        except BadImage as error:
+            raise store.damaged(head.position, error, head.image_id) from None
+
+    def record(self, index: int) -> Record:
+        """Everything about `reader[index]` but its image, which is not read."""
+        return self._selection.store.record(self._position(index))
+
+    @property
+    def shuffle_seed(self) -> int:
+        return self._shared.shuffle_seed
+
+    @shuffle_seed.setter
+    def shuffle_seed(self, seed: int) -> None:
+        self._shared.shuffle_seed = check_seed("shuffle_seed", seed)
+
+    def set_shuffle_seed(self, seed: int) -> None:
+        """Change the order only. Running DataLoader workers see it."""
+        self.shuffle_seed = seed
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the shuffle seed, and key augmentation by it. Running DataLoader workers see it."""
+        self._shared.set_epoch(check_seed("epoch", epoch))
+
+    def get_keys(self) -> list[bytes]:
+        """The keys of the records in use, before the shuffle."""
+        return [b"%d" % position for position in self._selection.positions().tolist()]
+
+    def set_keys(self, keys: Iterable[bytes]) -> None:
+        """Use these keys, which may be any of the file's, in place of `percentage`."""
+        store = self._selection.store
+        if isinstance(keys, bytes | str):
+            raise TypeError(f"keys must be a list such as [b'0', b'17'], not {keys!r}")
+        positions = np.array([_key_position(key, store) for key in keys], np.int64)
+        if not len(positions):
+            raise ValueError("keys must name at least one record")
+        if np.array_equal(positions, self._selection.positions()):
+            return
+        self._selected = Listed(store, positions)
+        self._generation = self._shared.next_generation()
+
+    def close(self) -> None:
+        """Let go of the file. Copies of this reader keep their own hold on it."""
+        self._selected = None
+
+    def __enter__(self) -> "LmdbReader":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def __copy__(self) -> "LmdbReader":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _shared=self._shared.copy())
+        return twin
+
+    def __repr__(self) -> str:
+        state = "closed" if self._selected is None else f"{len(self):,} records"
+        return f"<{type(self).__name__} {os.fspath(self.lmdb_path)!r}: {state}>"
+
+    @property
+    def _selection(self) -> Selection:
+        if self._selected is None:
+            raise CaptionDBError(f"The reader of {self.lmdb_path} is closed. Make a new one.")
+        if self._generation != self._shared.generation:
+            raise CaptionDBError(
+                f"set_keys was called on the reader of {self.lmdb_path} after these workers "
+                "started, and they cannot see it. Call it first, or make a new DataLoader."
+            )
+        return self._selected
+
+    def _position(self, index: int) -> int:
+        selection = self._selection
+        slots = np.array([check_index(index, selection.count)])
+        if not isinstance(index, _Slot):
+            slots = Ordered(selection, self.shuffle, self._seed).slots(slots, self.shuffle_seed)
+        return int(selection.pick(slots).positions[0])
+
+    def _population(self) -> Ordered:
+        selection = self._selection
+        if type(self).__getitem__ is not LmdbReader.__getitem__:
+            selection = Everything(_Overridden(self))
+        return Ordered(selection, bool(self.shuffle), self._seed)
+
+
+def _key_position(key: Any, store: Store) -> int:
+    if not isinstance(key, bytes | str):
+        raise TypeError(f"a key is bytes such as b'17', not {key!r}")
+    if not (key.isascii() and key.isdigit() and int(key) < store.count):
+        raise ValueError(
+            f"{store.name} has no key {key!r}: its keys are b'0' to b'{store.count - 1}'"
+        )
+    return int(key)
+
+
+class _Slot(int):
+    """An index that is shuffled already."""
+
+
+class _Overridden(Store):
+    """What a subclass's `__getitem__` returns, so that training does not bypass it."""
+
+    def __init__(self, reader: LmdbReader) -> None:
+        store = reader._selection.store
+        self.name, self.path, self.count, self._reader = store.name, store.path, len(reader), reader
+        self.fingerprint = f"{store.fingerprint}, {reader._selection.description}"
+
+    def heads(self, positions: Sequence[int], *, prefetch: bool = False) -> list[Head]:
+        heads = []
+        for position in positions:
+            image_id, pixels, captions = self._reader[_Slot(position)]
+            size = pixels.shape[:2]
+            data = np.asarray(pixels).astype(np.uint8, casting="safe").tobytes()
+            heads.append(Head(position, image_id, captions, Form("raw", *size, size), data))
+        return heads
+
+    def image(self, head: Head) -> Encoded:
+        return Encoded(head.form, head.locator)
+
+    def extra(self, position: int) -> dict[str, Any]:
+        return self._reader.record(_Slot(position)).extra
+
+    def info(self) -> dict[str, Any]:
+        return self._reader._selection.store.info()
+
+
+class SimpleCocoCaptionsReader(Dataset[dict[str, Any]]):
+    """A COCO 2017 or 2014 split straight from its files, sorted by id.
+
+    An item is `{"image_id", "image", "captions"}`, and `id_filename` lists `(id, path)`.
+    """
+
+    def __init__(self, root: PathLike = "datasets/coco", split: str = "train") -> None:
+        from captiondb.sources.coco import read_split
+
+        self.id_filename: list[tuple[ImageId, str]] = []
+        self._captions: dict[ImageId, list[str]] = {}
+        for item in read_split(Path(root), split).items:
+            if isinstance(item, SourceItem):
+                self.id_filename.append((item.image_id, os.fspath(item.image)))
+                self._captions[item.image_id] = item.captions
+
+    def __len__(self) -> int:
+        return len(self.id_filename)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        from captiondb.images.encode import read_pixels
+
+        image_id, path = self.id_filename[check_index(index, len(self))]
+        try:
+            image = read_pixels(Path(path))
+        except BadImage as error:
+            raise CaptionDBError(
+                f"{path} (image_id {image_id!r}): {error}. Download it again; `captiondb pack` "
+                "skips such images."
+            ) from None
+        return {"image_id": image_id, "image": image, "captions": list(self._captions[image_id])}

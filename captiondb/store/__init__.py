@@ -1,0 +1,1 @@
+"""The file: its format, and reading and writing it."""

@@ -1,0 +1,95 @@
+"""What every kind of stored dataset offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from captiondb.errors import BadImage, CaptionDBError
+from captiondb.images.encoded import Encoded, Form
+
+ImageId = int | str
+
+
+@dataclass(frozen=True)
+class Record:
+    """A record without its image. `original_size` is `(height, width)` before any resize."""
+
+    image_id: ImageId
+    captions: list[str]
+    width: int
+    height: int
+    original_size: tuple[int, int]
+    extra: dict[str, Any]
+
+
+class Head(NamedTuple):
+    """The small part of a record, which is enough to plan a sample."""
+
+    position: int
+    image_id: ImageId
+    captions: list[str]
+    form: Form
+    locator: Any  # how the store that made this finds the image
+
+
+class DamagedRecord(CaptionDBError):
+    """One record cannot be read. The others may be sound."""
+
+    reason = ""
+
+
+class Store(ABC):
+    """Records at positions `0` to `count - 1`. Any thread, and any forked child, may read them.
+
+    A read gives the right value or raises `CaptionDBError`. The file is released with the last
+    reference to the store.
+    """
+
+    name: str  # as the user gave it, for messages
+    path: str  # absolute
+    count: int
+    fingerprint: str
+
+    @abstractmethod
+    def heads(self, positions: Sequence[int], *, prefetch: bool = False) -> list[Head]:
+        """With `prefetch`, the images are about to be read too."""
+
+    @abstractmethod
+    def image(self, head: Head) -> Encoded: ...
+
+    @abstractmethod
+    def extra(self, position: int) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def info(self) -> dict[str, Any]:
+        """Facts about the whole, as JSON."""
+
+    def sizes(self) -> NDArray[np.uint32]:
+        """Every image's height and width."""
+        forms = (self.heads([position])[0].form for position in range(self.count))
+        return np.array([(form.height, form.width) for form in forms], np.uint32).reshape(-1, 2)
+
+    def record(self, position: int) -> Record:
+        _, image_id, captions, form, _ = self.heads([position])[0]
+        extra = self.extra(position)
+        return Record(image_id, captions, form.width, form.height, form.original_size, extra)
+
+    def damaged(
+        self, position: int, reason: str | BadImage, image_id: ImageId | None = None
+    ) -> DamagedRecord:
+        which = f"record {position}" + ("" if image_id is None else f" (image_id {image_id!r})")
+        error = DamagedRecord(
+            f"{self.name}: {which} is damaged: {reason}. Copy or pack the file again; "
+            "`captiondb verify` lists every damaged record."
+        )
+        error.reason = str(reason)
+        return error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from captiondb.store.opening import pickled
+
+        return pickled(self)

@@ -1,0 +1,86 @@
+"""A record made ready for storing. This is the slow part of writing, and any thread may do it."""
+
+import json
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from captiondb.images.encoded import Encoded
+from captiondb.store.base import ImageId
+from captiondb.store.format import dump_record, record_digest
+
+
+class Entry(NamedTuple):
+    image_id: ImageId
+    image: Encoded
+    image_digest: int
+    record: bytes
+    extra: bytes  # empty if there are no extra fields
+    extra_types: dict[str, str]
+    caption_count: int
+    digest: int
+
+
+def make_entry(image_id: Any, image: Encoded, captions: Any, extra: Any = None) -> Entry:
+    """Raises `TypeError` or `ValueError` for a field of the wrong kind."""
+    image_id, captions = plain_id(image_id), plain_captions(captions)
+    text = to_json("extra", extra)
+    fields = json.loads(text)
+    image_digest = xxh3_64_intdigest(image.data)
+    return Entry(
+        image_id,
+        image,
+        image_digest,
+        dump_record(image_id, captions, image.form, image_digest),
+        text if fields else b"",
+        {name: "null" if value is None else type(value).__name__ for name, value in fields.items()},
+        len(captions),
+        record_digest(image_id, captions, image.form, image_digest, fields),
+    )
+
+
+def plain_id(image_id: Any) -> ImageId:
+    """An exact builtin: a NumPy scalar would pickle, and then not load without running code."""
+    if isinstance(image_id, str):
+        return str.__str__(image_id)
+    try:
+        number = operator.index(None if isinstance(image_id, bool) else image_id)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"image_id must be an int or a str, not {image_id!r}") from None
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"image_id {number} does not fit 64 bits; use strings as ids")
+    return int(number)
+
+
+def plain_captions(captions: Any) -> list[str]:
+    """A lone string is one caption."""
+    if isinstance(captions, str):
+        captions = [captions]
+    if not isinstance(captions, Iterable) or isinstance(captions, Mapping | set | bytes):
+        raise TypeError(f"captions must be a list of str, not {type(captions).__name__}")
+    captions = list(captions)
+    for caption in captions:
+        if not isinstance(caption, str):
+            raise TypeError(f"a caption must be a str, not {caption!r:.80}")
+    return [str.__str__(caption) for caption in captions]
+
+
+def to_json(name: str, fields: Any) -> bytes:
+    if fields is None:
+        return b"{}"
+    if not isinstance(fields, Mapping) or not all(isinstance(key, str) for key in fields):
+        raise TypeError(f"{name} must be a dict with str keys, not {fields!r:.80}")
+    try:
+        return json.dumps(dict(fields), separators=(",", ":"), default=_listed).encode()
+    except RecursionError:
+        raise ValueError(f"{name} is nested too deeply") from None
+    except TypeError as error:
+        raise TypeError(f"{name} must hold only what JSON can: {error}") from None
+
+
+def _listed(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers and arrays
+        return value.tolist()
+    raise TypeError(f"found a {type(value).__name__}")

@@ -1,0 +1,187 @@
+"""Reading a captiondb file."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import lmdb
+import numpy as np
+from numpy.typing import NDArray
+
+from captiondb.errors import CaptionDBError
+from captiondb.images.encoded import Bytes, Encoded
+from captiondb.store import format as fmt
+from captiondb.store.base import Head, ImageId, Store
+from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, Row
+from captiondb.store.handle import Handle
+
+_NO_HINTS = Row(0, 0, 0, 0, 0, 0, 0, 0)
+
+
+class UnreadableDataset(CaptionDBError):
+    """The file is captiondb's own, but cannot be used as it is."""
+
+
+class FileStore(Store):
+    def __init__(self, name: str, handle: Handle) -> None:
+        self.name, self.path, self._handle = name, str(Path(name).resolve()), handle
+        try:
+            self._tables = {META: handle.table(META)}
+            self.header = self._read_header()
+            self._tables = {table: handle.table(table) for table in fmt.TABLES}
+        except lmdb.Error as error:
+            raise self._broken(f"its tables cannot be read ({error})") from None
+        self.count, self.fingerprint = self.header.count, self.header.fingerprint
+
+    def _read_header(self) -> fmt.Header:
+        fields = self._json(fmt.HEADER_KEY)
+        try:
+            if fields["version"] > fmt.VERSION:
+                raise UnreadableDataset(
+                    f"{self.name} has format version {fields['version']}, and this captiondb "
+                    f"reads up to {fmt.VERSION}. Upgrade captiondb."
+                )
+            header = fmt.Header(**fields)
+        except (TypeError, KeyError):
+            raise self._broken("its header is malformed") from None
+        if not header.complete:
+            raise UnreadableDataset(
+                f"{self.name} is unfinished: its pack stopped early. Run the pack again."
+            )
+        return header
+
+    def _json(self, key: bytes) -> Any:
+        payload = self._get(META, key)
+        if payload is None:
+            raise self._broken(f"its {key.decode()} fails its checksum")
+        return json.loads(bytes(payload))
+
+    def _broken(self, reason: str) -> CaptionDBError:
+        return UnreadableDataset(f"{self.name} is damaged: {reason}. Copy or pack it again.")
+
+    def _stored(self, table: bytes, key: bytes) -> bytes | None:
+        try:
+            with self._handle.environment.begin() as transaction:
+                value: bytes | None = transaction.get(key, db=self._tables[table])
+        except (lmdb.Error, MemoryError):
+            return b""  # which fails every checksum
+        return value
+
+    def _get(self, table: bytes, key: bytes, digest: int | None = None) -> Bytes | None:
+        return fmt.unseal(table, key, self._stored(table, key), digest)
+
+    def _read(
+        self, table: bytes, position: int, offset: int, length: int, digest: int | None = None
+    ) -> Bytes | None:
+        """By the hint, which from a cold disk is several times quicker, or else through LMDB."""
+        key = fmt.position_key(position)
+        if 0 < offset <= self._handle.size - length:
+            try:
+                value = os.pread(self._handle.descriptor, length, offset)
+            except OSError as error:
+                raise self.damaged(position, f"the disk answered '{error.strerror}'") from None
+            if (payload := fmt.unseal(table, key, value, digest)) is not None:
+                return payload
+            if len(value) < length:
+                raise self._broken("it was cut short while it was open")
+        return self._get(table, key, digest)
+
+    def row(self, position: int) -> Row | None:
+        """None if that part of the index is damaged."""
+        number, line = divmod(position, ROWS_PER_CHUNK)
+        chunk = self._get(META, fmt.chunk_key(number))
+        if chunk is None or len(chunk) < (line + 1) * ROW.size:
+            return None
+        return Row._make(ROW.unpack_from(chunk, line * ROW.size))
+
+    def heads(self, positions: Sequence[int], *, prefetch: bool = False) -> list[Head]:
+        rows = [self.row(position) or _NO_HINTS for position in positions]
+        if prefetch and hasattr(os, "posix_fadvise"):
+            self._announce([(row.record_offset, row.record_length) for row in rows])
+            self._announce([(row.image_offset, row.image_length) for row in rows])
+        return [self._head(position, row) for position, row in zip(positions, rows, strict=True)]
+
+    def _announce(self, ranges: list[tuple[int, int]]) -> None:
+        for offset, length in ranges:
+            if 0 < offset < self._handle.size and length:
+                os.posix_fadvise(self._handle.descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+
+    def _head(self, position: int, row: Row) -> Head:
+        payload = self._read(RECORDS, position, row.record_offset, row.record_length)
+        if payload is None:
+            raise self.damaged(position, "its id and captions fail their checksum")
+        try:
+            image_id, captions, form, digest = fmt.load_record(payload)
+        except ValueError as error:
+            raise self.damaged(position, str(error)) from None
+        return Head(
+            position, image_id, captions, form, (row.image_offset, row.image_length, digest)
+        )
+
+    def image(self, head: Head) -> Encoded:
+        payload = self._read(IMAGES, head.position, *head.locator)
+        if payload is None:
+            raise self.damaged(head.position, "its image fails its checksum", head.image_id)
+        return Encoded(head.form, payload)
+
+    def image_digest(self, head: Head) -> int:
+        return int(head.locator[2])
+
+    def extra(self, position: int) -> dict[str, Any]:
+        row = self.row(position)
+        if (
+            row.extra_length == 0
+            if row
+            else self._stored(EXTRAS, fmt.position_key(position)) is None
+        ):
+            return {}
+        row = row or _NO_HINTS
+        payload = self._read(EXTRAS, position, row.extra_offset, row.extra_length)
+        if payload is None:
+            raise self.damaged(position, "its extra fields fail their checksum")
+        return dict(json.loads(bytes(payload)))
+
+    def indexed_position(self, image_id: ImageId) -> int | None:
+        """What the id index says, which the record itself has to confirm."""
+        payload = self._get(IDS, fmt.id_key(image_id))
+        return None if payload is None else int.from_bytes(payload, "big")
+
+    def indexed_ids(self) -> dict[int, int]:
+        """Integer ids by position, from the id index alone."""
+        if self.header.id_type != "int":
+            return {}
+        with self._handle.environment.begin() as transaction:
+            return {
+                int.from_bytes(payload, "big"): int.from_bytes(key, "big", signed=True)
+                for key, value in transaction.cursor(self._tables[IDS])
+                if (payload := fmt.unseal(IDS, bytes(key), bytes(value))) is not None
+            }
+
+    def sizes(self) -> NDArray[np.uint32]:
+        sizes = np.empty((self.count, 2), np.uint32)
+        for number, start in enumerate(range(0, self.count, ROWS_PER_CHUNK)):
+            chunk = self._get(META, fmt.chunk_key(number))
+            if chunk is None:
+                return super().sizes()
+            rows = np.frombuffer(chunk, fmt.ROW_DTYPE)
+            sizes[start : start + len(rows)] = np.column_stack((rows["height"], rows["width"]))
+        return sizes
+
+    def info(self) -> dict[str, Any]:
+        header = self.header
+        return {
+            "path": self.name,
+            "format": "captiondb",
+            "format_version": header.version,
+            "count": self.count,
+            "size": self._handle.size,
+            "id_type": header.id_type,
+            "settings": dict(header.settings),
+            "extra_fields": {
+                name: " | ".join(sorted(types)) for name, types in header.extra_fields.items()
+            },
+            "fingerprint": self.fingerprint,
+            "metadata": self._json(fmt.METADATA_KEY),
+        }

@@ -1,0 +1,179 @@
+"""One read-only LMDB environment per file and process, since py-lmdb refuses a second."""
+
+import errno
+import fcntl
+import os
+import stat
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import lmdb
+
+from captiondb.errors import CaptionDBError
+from captiondb.store.format import TABLES
+from captiondb.text import size_text
+
+_LMDB_MAGIC = bytes.fromhex("dec0efbe")
+_OTHER_FILES = {
+    b"\xff\xd8\xff": "a JPEG image",
+    b"\x89PNG": "a PNG image",
+    b"PK": "a zip archive",
+    b"\x1f\x8b": "a gzip archive",
+    b"PAR1": "a Parquet file",
+    b"SQLite": "an SQLite database",
+    b"version https://git-lfs": "a Git LFS pointer, whose content `git lfs pull` fetches",
+    b"{": "JSON",
+    b"[": "JSON",
+    b"<": "an HTML or XML page",
+}
+
+
+def try_lock(descriptor: int, kind: int) -> bool:
+    """False if another holder stands in the way. A file system without locks grants any."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True
+
+
+def is_at(descriptor: int, path: str | Path) -> bool:
+    """Whether the path still names the open file."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), Path(path).stat())
+    except OSError:
+        return False
+
+
+class _Shared:
+    def __init__(self, environment: lmdb.Environment, descriptor: int) -> None:
+        self.environment, self.descriptor = environment, descriptor
+        self.tables: dict[bytes, Any] = {}
+        self.users = 0
+
+
+_open: dict[tuple[int, int], _Shared] = {}
+_lock = threading.RLock()
+
+
+def _after_fork() -> None:
+    # Closing would wait for reads that the parent's other threads had under way, for ever.
+    for shared in _open.values():
+        shared.users += 1
+    _lock.release()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork)
+
+
+class Handle:
+    """A share in an open file, which stays locked against edits until the last share is dropped."""
+
+    def __init__(self, name: str) -> None:
+        with _lock:
+            while (shared := _acquire(name)) is None:
+                pass  # The file was replaced just then.
+            self.environment, self.descriptor = shared.environment, shared.descriptor
+            self._shared = shared
+            release = weakref.finalize(self, _release, shared)
+            release.atexit = False  # Daemon threads may still be reading.
+        self.size = os.fstat(self.descriptor).st_size
+        # LMDB maps the file, and a page that is not there kills the process.
+        needed = (self.environment.info()["last_pgno"] + 1) * self.environment.stat()["psize"]
+        if self.size < needed:
+            release()
+            raise CaptionDBError(
+                f"{name} is cut short: {size_text(self.size)} of {size_text(needed)}. "
+                "Copy or download it again."
+            )
+
+    def table(self, name: bytes) -> Any:
+        with _lock:
+            if name not in self._shared.tables:
+                self._shared.tables[name] = self.environment.open_db(name, create=False)
+            return self._shared.tables[name]
+
+
+def _acquire(name: str) -> _Shared | None:
+    descriptor, kept = _open_lmdb_file(name), False
+    try:
+        status = os.fstat(descriptor)
+        identity = status.st_dev, status.st_ino
+        if shared := _open.get(identity):
+            shared.users += 1
+            return shared
+        if not try_lock(descriptor, fcntl.LOCK_SH):
+            raise CaptionDBError(f"{name} is being written. Open it when the writer has finished.")
+        environment = _open_environment(name)
+        if not is_at(descriptor, name):
+            environment.close()
+            return None
+        shared = _open[identity] = _Shared(environment, descriptor)
+        shared.users, kept = 1, True
+        return shared
+    finally:
+        if not kept:
+            os.close(descriptor)
+
+
+def _release(shared: _Shared) -> None:
+    with _lock:
+        shared.users -= 1
+        if shared.users == 0:
+            status = os.fstat(shared.descriptor)
+            del _open[status.st_dev, status.st_ino]
+            shared.environment.close()
+            os.close(shared.descriptor)  # Never LOCK_UN: a forked process shares the lock.
+
+
+def _open_environment(name: str) -> lmdb.Environment:
+    try:
+        return lmdb.open(
+            name, subdir=False, readonly=True, lock=False, readahead=False, max_dbs=len(TABLES)
+        )
+    except lmdb.Error as error:
+        if "already open" in str(error):
+            problem = "is already open through lmdb.open in this process. Close that first."
+        else:
+            problem = f"is cut short or damaged ({error}). Copy or download it again."
+        raise CaptionDBError(f"{name} {problem}") from None
+
+
+def _open_lmdb_file(name: str) -> int:
+    try:
+        descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
+    except FileNotFoundError:
+        raise CaptionDBError(
+            f"{name} does not exist. Check the path, or make it with `captiondb pack`."
+        ) from None
+    except OSError as error:
+        raise CaptionDBError(
+            f"{name} cannot be opened: {error.strerror}. Check the path and its permissions."
+        ) from None
+    if found := _what_else(descriptor, name):
+        os.close(descriptor)
+        raise CaptionDBError(
+            f"{name} is not a packed dataset: it is {found}. Give a file made by `captiondb pack`."
+        )
+    return descriptor
+
+
+def _what_else(descriptor: int, name: str) -> str | None:
+    """What the file is, if not LMDB."""
+    mode = os.fstat(descriptor).st_mode
+    if stat.S_ISDIR(mode):
+        holds_lmdb = (Path(name) / "data.mdb").exists()
+        return "a folder, with an LMDB file in it named data.mdb" if holds_lmdb else "a folder"
+    if not stat.S_ISREG(mode):
+        return "a pipe or a device"
+    start = os.pread(descriptor, 32, 0)
+    if _LMDB_MAGIC in (start[16:20], start[24:28]):  # LMDB 0.9 and 1.0
+        return None
+    if not start:
+        return "an empty file"
+    for signature, kind in _OTHER_FILES.items():
+        if start.startswith(signature):
+            return kind
+    return f"not an LMDB file, and starts with {start!r}"
