@@ -1,0 +1,62 @@
+"""Pack image-caption datasets into LMDB files, and feed them to PyTorch.
+
+Only the names here are public. Each is imported on first use, so that the command line starts
+without PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from captiondb.audit.verify import verify
+    from captiondb.augment.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
+    from captiondb.errors import CaptionDBError
+    from captiondb.packing.report import Report
+    from captiondb.packing.run import pack
+    from captiondb.reader import LmdbReader, SimpleCocoCaptionsReader
+    from captiondb.store.base import Record
+    from captiondb.store.writer import LmdbWriter
+    from captiondb.training.dataset import CaptionDataset
+
+__all__ = [
+    "CaptionDBError",
+    "CaptionDataset",
+    "CenterCrop",
+    "LmdbReader",
+    "LmdbWriter",
+    "RandomCrop",
+    "RandomResizedCrop",
+    "Record",
+    "Report",
+    "Resize",
+    "SimpleCocoCaptionsReader",
+    "pack",
+    "verify",
+]
+
+_HOMES = {
+    "CaptionDBError": "errors",
+    "CaptionDataset": "training.dataset",
+    "CenterCrop": "augment.crops",
+    "LmdbReader": "reader",
+    "LmdbWriter": "store.writer",
+    "RandomCrop": "augment.crops",
+    "RandomResizedCrop": "augment.crops",
+    "Record": "store.base",
+    "Report": "packing.report",
+    "Resize": "augment.crops",
+    "SimpleCocoCaptionsReader": "reader",
+    "pack": "packing.run",
+    "verify": "audit.verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'captiondb' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"captiondb.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

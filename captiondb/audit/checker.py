@@ -1,0 +1,85 @@
+"""The process in which `verify` reads a file. It prints a line of JSON for each record.
+
+LMDB trusts its own tree pages, so damage there could crash the caller.
+"""
+
+import json
+import sys
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import lmdb
+
+from captiondb.errors import CaptionDBError
+from captiondb.store.base import DamagedRecord, Head, Store
+from captiondb.store.file import FileStore
+from captiondb.store.format import record_digest
+from captiondb.store.opening import open_store
+
+
+class _Checker:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def check_file(self) -> dict[str, Any]:
+        store, problems = self._store, []
+        try:
+            store.info()
+        except CaptionDBError:
+            problems.append("its metadata fails its checksum")
+        return {
+            "count": store.count,
+            "fingerprint": store.fingerprint,
+            "checksums": isinstance(store, FileStore),
+            "problems": problems,
+        }
+
+    def check_record(self, position: int) -> dict[str, Any]:
+        head = None
+        try:
+            head = self._store.heads([position])[0]
+            self._store.image(head)
+            return {"digest": self._digest(head)}
+        except DamagedRecord as error:
+            image_id = head.image_id if head else self._ids.get(position)
+            return {"image_id": image_id, "reason": error.reason}
+
+    def _digest(self, head: Head) -> int:
+        store = self._store
+        if not isinstance(store, FileStore):
+            return 0
+        extra, row = store.extra(head.position), store.row(head.position)
+        if row is None or (row.height, row.width) != (head.form.height, head.form.width):
+            raise store.damaged(head.position, "its line in the index is damaged")
+        if store.indexed_position(head.image_id) != head.position:
+            raise store.damaged(head.position, "its entry in the id index is damaged")
+        return record_digest(
+            head.image_id, head.captions, head.form, store.image_digest(head), extra
+        )
+
+    @cached_property
+    def _ids(self) -> dict[int, int]:
+        with suppress(lmdb.Error):
+            if isinstance(self._store, FileStore):
+                return self._store.indexed_ids()
+        return {}
+
+
+def _say(message: dict[str, Any]) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def main(path: str, start: int) -> None:
+    try:
+        store = open_store(path)
+        checker = _Checker(store)
+        _say(checker.check_file())
+        for position in range(start, store.count):
+            _say(checker.check_record(position))
+    except CaptionDBError as error:
+        _say({"error": str(error)})
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,93 @@
+"""`verify`: every record of a file, checked in a process that damage is free to crash."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from captiondb.errors import CaptionDBError
+from captiondb.store.base import ImageId
+from captiondb.store.format import Header, fingerprint_with
+from captiondb.store.opening import PathLike
+
+
+class Damage(NamedTuple):
+    position: int
+    image_id: ImageId | None  # None if the damage took the id too
+    reason: str
+
+
+@dataclass
+class Verification:
+    """What `verify` found. It is true if the file is sound."""
+
+    path: str
+    count: int = 0
+    checksums: bool = True  # VirTex's files have none, so only their structure is checked.
+    damaged: list[Damage] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # of the file, beyond any one record
+
+    @property
+    def ok(self) -> bool:
+        return not self.damaged and not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(path: PathLike) -> Verification:
+    """Read everything in a file. One that does not even open raises `CaptionDBError`."""
+    result = Verification(os.fsdecode(path))
+    expected, found, position = None, Header.fingerprint, 0
+    with tqdm(desc="Verifying", unit=" records", disable=None, leave=False) as progress:
+        while expected is None or position < result.count:
+            for message in _check_from(result.path, position):
+                if "count" in message:
+                    progress.total = result.count = message["count"]
+                    expected, result.checksums = message["fingerprint"], message["checksums"]
+                    result.problems += message["problems"]
+                    continue
+                if "reason" in message:
+                    result.damaged.append(Damage(position, message["image_id"], message["reason"]))
+                else:
+                    found = fingerprint_with(found, position, [message["digest"]])
+                position += 1
+                progress.update()
+    if result.ok and result.checksums and found != expected:
+        result.problems.append("its records do not add up to its fingerprint")
+    result.problems = list(dict.fromkeys(result.problems))
+    return result
+
+
+def _check_from(path: str, position: int) -> Iterator[dict[str, Any]]:
+    """The checker's messages: one on the file, then one per record, up to one that crashes it."""
+    command = [sys.executable, "-m", "captiondb.audit.checker", path, str(position)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    left = None
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=environment,
+    ) as child:
+        try:
+            for line in child.stdout or ():
+                message = json.loads(line)
+                if "error" in message:
+                    raise CaptionDBError(message["error"])
+                left = message["count"] - position if left is None else left - 1
+                yield message
+        except BaseException:
+            child.kill()
+            raise
+    crash = f"reading it crashes LMDB (status {child.returncode})"
+    if left is None:
+        raise CaptionDBError(f"{path} is damaged: {crash}. Copy or pack it again.")
+    if left:
+        yield {"image_id": None, "reason": crash}

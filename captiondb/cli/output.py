@@ -1,0 +1,55 @@
+"""Results go to standard output. Logs and failures go to standard error, one line each."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, NoReturn
+
+import typer
+from loguru import logger
+
+from captiondb.errors import CaptionDBError
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def show(as_json: bool, result: dict[str, Any], text: str) -> None:
+    print(json.dumps(result, indent=2) if as_json else text, flush=True)
+
+
+@contextmanager
+def exit_on_failure() -> Iterator[None]:
+    """Run as a program: set up logging, and turn a failure into one line and a status."""
+    logger.remove()
+    logger.add(_log, level="INFO")
+    signal.signal(signal.SIGTERM, lambda number, frame: _fail("terminated", 128 + number))
+    if hasattr(sys.stdout, "reconfigure"):  # Paths and ids need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    except (KeyboardInterrupt, typer.Abort):
+        _fail("interrupted", 130)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (CaptionDBError, OSError) as error:
+        _fail(str(error), 1)
+    except ValueError as error:  # a flag's value
+        _fail(str(error), 2)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Typer's versions share no class for these.
+            raise
+        _fail(f"{error.format_message()} See --help.", 2)
+
+
+def _log(message: Any) -> None:
+    level = message.record["level"].name.lower()
+    print(("" if level == "info" else f"{level}: ") + message.record["message"], file=sys.stderr)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print("error: " + " ".join(message.splitlines()), file=sys.stderr)
+    sys.exit(status)

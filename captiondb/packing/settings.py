@@ -1,0 +1,86 @@
+"""A pack's settings, from keywords and a TOML file."""
+
+import os
+import sys
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from captiondb.arguments import check_flag, check_int
+from captiondb.errors import CaptionDBError
+from captiondb.images.settings import ImageSettings
+from captiondb.machine import usable_cores
+from captiondb.sources.base import SourceOptions
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+@dataclass(frozen=True)
+class Settings:
+    source: SourceOptions
+    image: ImageSettings
+    workers: int | None = None
+    strict: bool = False
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.workers is not None:
+            check_int("workers", self.workers, 0)
+        check_flag("strict", self.strict)
+        check_flag("overwrite", self.overwrite)
+
+    @property
+    def threads(self) -> int:
+        return min(usable_cores(), 32) if self.workers is None else self.workers
+
+
+def _names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind) if field.name not in ("source", "image")]
+
+
+_KNOWN = sorted([*_names(SourceOptions), *_names(ImageSettings), *_names(Settings), "no_exif"])
+
+
+def make_settings(config: str | os.PathLike[str] | None = None, **given: Any) -> Settings:
+    """Keywords win over the config file. A keyword that is None counts as not given."""
+    values = _read_config(Path(config)) if config is not None else {}
+    return _build(values | _normalised(given))
+
+
+def _normalised(given: dict[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(given.keys() - _KNOWN):
+        raise TypeError(f"unknown setting {unknown[0]!r} (known: {', '.join(_KNOWN)})")
+    values = {name: value for name, value in given.items() if value is not None}
+    if "no_exif" in values:
+        check_flag("no_exif", values["no_exif"])
+        values["exif"] = not values.pop("no_exif")
+    if "images" in values:
+        values["images"] = Path(values["images"])
+    return values
+
+
+def _build(values: dict[str, Any]) -> Settings:
+    def part(kind: Any) -> dict[str, Any]:
+        return {name: values[name] for name in _names(kind) if name in values}
+
+    source, image = SourceOptions(**part(SourceOptions)), ImageSettings(**part(ImageSettings))
+    return Settings(source, image, **part(Settings))
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell's `>` writes
+        table = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig", "replace"))
+        values = _normalised({name.replace("-", "_"): value for name, value in table.items()})
+        _build(values)
+    except OSError as error:
+        raise CaptionDBError(f"{path} cannot be read: {error.strerror}. Check --config.") from None
+    except (TypeError, ValueError) as error:
+        raise CaptionDBError(
+            f'{path}: {error}. A config holds pack\'s flags as TOML, such as codec = "jpeg".'
+        ) from None
+    return values
