@@ -166,7 +166,7 @@ class _Overridden(Store):
         heads = []
         for position in positions:
             image_id, pixels, captions = self._reader[_Slot(position)]
-            size = pixels.shape[:2]
+            size = pixels.shape[0], pixels.shape[1]
             data = np.asarray(pixels).astype(np.uint8, casting="safe").tobytes()
             heads.append(Head(position, image_id, captions, Form("raw", *size, size), data))
         return heads

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Bytes, Encoded, Pixels, upright
@@ -64,7 +64,7 @@ def open_image(data: Bytes) -> Image.Image:
     """Read the header only."""
     try:
         return Image.open(io.BytesIO(data), formats=_available_formats())
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         start = bytes(data[:512]).lstrip(b"\xef\xbb\xbf \t\r\n")
         found = (
             "an HTML or XML page" if start.startswith(b"<") else f"it starts with {start[:12]!r}"

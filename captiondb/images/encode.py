@@ -22,7 +22,8 @@ _LONGEST_SIDE = {"jpeg": 65_500, "webp": 16_383, "png": 1_000_000}
 def encode(image: Any, settings: ImageSettings) -> Encoded:
     """`image` is a path, encoded bytes, an array, a PIL image or an image already stored.
 
-    Raises `BadImage` if it is missing or damaged, and `TypeError` or `ValueError` if it is no image.
+    Raises `BadImage` if it is missing or damaged, and `TypeError` or `ValueError` for a
+    value that is no image.
     """
     if isinstance(image, Encoded):
         return _from_stored(image, settings)
@@ -74,7 +75,7 @@ def read_file(path: Path) -> bytes:
 def _pixels(image: Any, settings: ImageSettings) -> Pixels:
     if not isinstance(image, Image.Image):
         array = _array(image)
-        check_size(*array.shape[:2], settings.max_pixels)
+        check_size(array.shape[0], array.shape[1], settings.max_pixels)
         if array.shape[2] == 3:
             return np.ascontiguousarray(array)
         image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
@@ -86,9 +87,8 @@ def _pixels(image: Any, settings: ImageSettings) -> Pixels:
 def _array(image: Any) -> Pixels:
     """Height x width x channels, from that, from grey, or from channels first."""
     if not hasattr(image, "__array__"):
-        raise TypeError(
-            f"an image is a path, encoded bytes, an array or a PIL image, not {type(image).__name__}"
-        )
+        kind = type(image).__name__
+        raise TypeError(f"an image is a path, encoded bytes, an array or a PIL image, not {kind}")
     array = np.asarray(image)
     if array.dtype != np.uint8:
         raise ValueError(f"an image array must be uint8, from 0 to 255, not {array.dtype}")

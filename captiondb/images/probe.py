@@ -34,7 +34,8 @@ def probe(data: bytes, *, exif: bool, max_pixels: int) -> Probed:
     if picture.format == "PNG":
         _check_png(data)
     pixels, orientation = load_rgb(picture)
-    form = _form(str(picture.format).lower(), *pixels.shape[:2], orientation if exif else 1)
+    height, width, _ = pixels.shape
+    form = _form(str(picture.format).lower(), height, width, orientation if exif else 1)
     return Probed(Encoded(form, data), pixels=pixels)
 
 

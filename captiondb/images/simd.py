@@ -98,7 +98,9 @@ def blend(
 
         shift = ir.Constant(sums, [WEIGHT_BITS] * 8)
         results = [builder.ashr(builder.load(total), shift) for total in totals]
-        low, high = (_narrow(builder, *results[i : i + 2], I16, -32768, 32767) for i in (0, 2))
+        low, high = (
+            _narrow(builder, results[i], results[i + 1], I16, -32768, 32767) for i in (0, 2)
+        )
         to.store(to_at, _narrow(builder, low, high, I8, 0, 255))
 
     return types.void(target, INT, source, INT, INT, weights, INT, INT), generate

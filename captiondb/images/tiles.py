@@ -75,8 +75,10 @@ def cut(image: Encoded, box: Sequence[int], shrink: int) -> tuple[Buffer, int, i
     `box` is top, bottom, left, right. Decoded at 1 / `shrink`, it has the pixels that it has in the
     whole image.
     """
+    top, bottom, left, right = box
+    data = np.frombuffer(image.data, np.uint8)
     try:
-        return _cut(np.frombuffer(image.data, np.uint8), image.form.tiles, *box, shrink)
+        return _cut(data, image.form.tiles, top, bottom, left, right, shrink)
     except ValueError as error:
         raise BadImage(str(error)) from None
 

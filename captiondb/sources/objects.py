@@ -23,6 +23,7 @@ def read_objects(source: Any) -> Source:
 
 
 def _items(name: str, values: Iterable[Any]) -> Iterator[Item]:
+    fields: list[Any]
     for number, value in enumerate(values):
         if isinstance(value, Mapping) and all(field in value for field in _FIELDS):
             extra = {key: item for key, item in value.items() if key not in (*_FIELDS, "extra")}

@@ -112,7 +112,7 @@ def dump_record(image_id: ImageId, captions: list[str], form: Form, image_digest
 
 
 def load_record(payload: Bytes) -> tuple[ImageId, list[str], Form, int]:
-    """The inverse of `dump_record`. It runs no code, and raises `ValueError` for any other pickle."""
+    """The inverse of `dump_record`. It runs no code: any other pickle raises `ValueError`."""
     try:
         image_id, image, captions = _PlainUnpickler(io.BytesIO(payload), buffers=(b"",)).load()
         height, width, orientation = image["height"], image["width"], image["orientation"]

@@ -84,7 +84,7 @@ class _Unavailable(Store):
     def heads(self, positions: Sequence[int], *, prefetch: bool = False) -> list[Head]:
         self._fail()
 
-    def _fail(self, *arguments: Any) -> NoReturn:
+    def _fail(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise CaptionDBError(self._message)
 
     image = extra = info = _fail
