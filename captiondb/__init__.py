@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from captiondb.audit.verify import verify
-    from captiondb.augment.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
+    from captiondb.augment.crops import (
+        AspectBuckets,
+        CenterCrop,
+        RandomCrop,
+        RandomResizedCrop,
+        Resize,
+    )
     from captiondb.errors import CaptionDBError
     from captiondb.packing.report import Report
     from captiondb.packing.run import pack
@@ -17,13 +23,18 @@ if TYPE_CHECKING:
     from captiondb.store.base import Record
     from captiondb.store.writer import LmdbWriter
     from captiondb.training.dataset import CaptionDataset
+    from captiondb.training.loader import Loader
+    from captiondb.training.mix import Mix
 
 __all__ = [
+    "AspectBuckets",
     "CaptionDBError",
     "CaptionDataset",
     "CenterCrop",
     "LmdbReader",
     "LmdbWriter",
+    "Loader",
+    "Mix",
     "RandomCrop",
     "RandomResizedCrop",
     "Record",
@@ -35,11 +46,14 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AspectBuckets": "augment.crops",
     "CaptionDBError": "errors",
     "CaptionDataset": "training.dataset",
     "CenterCrop": "augment.crops",
     "LmdbReader": "reader",
     "LmdbWriter": "store.writer",
+    "Loader": "training.loader",
+    "Mix": "training.mix",
     "RandomCrop": "augment.crops",
     "RandomResizedCrop": "augment.crops",
     "Record": "store.base",

@@ -9,11 +9,11 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from captiondb.arguments import check_index, check_number, check_seed
-from captiondb.epochs import SharedEpoch
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Encoded, Form, Pixels
 from captiondb.selection import Everything, Listed, Ordered, Selection, percentage_of
+from captiondb.sharing import SharedEpoch
 from captiondb.sources.base import Item as SourceItem
 from captiondb.store.base import Head, ImageId, Record, Store
 from captiondb.store.opening import PathLike, open_store
@@ -52,12 +52,7 @@ class LmdbReader(Dataset[Item]):
         return self._selection.count
 
     def __getitem__(self, index: int) -> Item:
-        store = self._selection.store
-        head = store.heads([self._position(index)])[0]
-        try:
-            return head.image_id, decode(store.image(head)), head.captions
-        except BadImage as error:
-            raise store.damaged(head.position, error, head.image_id) from None
+        return read_item(self._selection.store, self._position(index))
 
     def record(self, index: int) -> Record:
         """Everything about `reader[index]` but its image, which is not read."""
@@ -133,11 +128,21 @@ class LmdbReader(Dataset[Item]):
             slots = Ordered(selection, self.shuffle, self._seed).slots(slots, self.shuffle_seed)
         return int(selection.pick(slots).positions[0])
 
+    @property
+    def _runs_user_code(self) -> bool:
+        return type(self).__getitem__ is not LmdbReader.__getitem__
+
     def _population(self) -> Ordered:
-        selection = self._selection
-        if type(self).__getitem__ is not LmdbReader.__getitem__:
-            selection = Everything(_Overridden(self))
+        selection = Everything(_Overridden(self)) if self._runs_user_code else self._selection
         return Ordered(selection, bool(self.shuffle), self._seed)
+
+
+def read_item(store: Store, position: int) -> Item:
+    head = store.heads([position])[0]
+    try:
+        return head.image_id, decode(store.image(head)), head.captions
+    except BadImage as error:
+        raise store.damaged(position, error, head.image_id) from None
 
 
 def _key_position(key: Any, store: Store) -> int:

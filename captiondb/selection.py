@@ -69,7 +69,7 @@ class Sample(Selection):
 class Listed(Selection):
     def __init__(self, store: Store, positions: Indices) -> None:
         self.store, self.count = store, len(positions)
-        self._picks = Picks(positions, _occurrences(positions))
+        self._picks = Picks(positions, occurrences(positions))
 
     def pick(self, slots: Indices) -> Picks:
         return Picks(self._picks.positions[slots], self._picks.repeats[slots])
@@ -80,7 +80,7 @@ class Listed(Selection):
         return f"{self.count} listed records ({digest})"
 
 
-def _occurrences(values: Indices) -> Indices:
+def occurrences(values: Indices) -> Indices:
     """For each value, how many times it came before."""
     by_value = np.argsort(values, kind="stable")
     ordered = values[by_value]
@@ -115,6 +115,8 @@ class Population(ABC):
     count: int
     seed: int
     shuffled: bool
+    is_mix = False
+    mixed_id_types = False  # Then samples give every id as a string, so that they collate.
 
     @abstractmethod
     def draw(self, indices: Indices, shuffle_seed: int) -> Draws: ...

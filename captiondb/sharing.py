@@ -1,4 +1,4 @@
-"""A reader's epoch and shuffle seed, in memory that its DataLoader workers share."""
+"""Small values in memory that a process shares with its DataLoader workers."""
 
 import os
 import threading
@@ -99,6 +99,24 @@ def _attach(page: Any, at: int, owner: int) -> SharedEpoch:
     shared._page, shared._at, shared._owner = page, at, owner
     _living.add(shared)
     return shared
+
+
+class Once:
+    """Tells the first asker from the rest, among a process and its workers."""
+
+    def __init__(self, slot: tuple[Any, int] | None = None) -> None:
+        self._slot = slot or _slots.take()
+
+    def first(self) -> bool:
+        page, at = self._slot
+        if page[at]:
+            return False
+        with _slots.lock:
+            asked, page[at] = page[at], 1
+        return not asked
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Once, (None if get_spawning_popen() is None else self._slot,)
 
 
 _slots = _Slots()

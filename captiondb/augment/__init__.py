@@ -1,0 +1,1 @@
+"""From a record and random numbers to a sample. Nothing here imports torch."""

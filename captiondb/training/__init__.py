@@ -1,0 +1,1 @@
+"""Feeding a model: datasets, the batch schedule and loaders."""

@@ -1,0 +1,70 @@
+"""The two ways from planned samples to a batch, which give the same one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from captiondb.augment.samples import Samples
+
+TOKEN_FIELDS = ("input_ids", "attention_mask")
+
+
+def rows(samples: Samples) -> list[dict[str, Any]]:
+    """A dict for each sample."""
+    columns = {name: list(map(torch.from_numpy, pixels)) for name, pixels in samples.images.items()}
+    for name, column in samples.fields.items():
+        if isinstance(column, np.ndarray):
+            column = column.tolist() if column.ndim == 1 else list(torch.from_numpy(column))
+        columns[name] = column
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """PyTorch's default, except for what differs in length or keys from sample to sample."""
+    first = samples[0]
+    if not isinstance(first, Mapping):
+        return default_collate(list(samples))
+    ragged = ["extra"]
+    if isinstance(first.get("caption"), list):
+        ragged += ["caption", *TOKEN_FIELDS]
+    batch = {}
+    for name in first:
+        column = [sample[name] for sample in samples]
+        if name not in ragged and isinstance(column[0], torch.Tensor):
+            _check_one_shape(name, column)
+        batch[name] = column if name in ragged else default_collate(column)
+    return batch if type(first) is dict else _same_kind(first, batch)
+
+
+def _check_one_shape(name: str, tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.shape != tensors[0].shape:
+            raise ValueError(
+                f"{name!r} has the shapes {tuple(tensors[0].shape)} and {tuple(tensor.shape)} in "
+                "one batch. Give the dataset a crop, or the loader a collate_fn; AspectBuckets "
+                "needs Loader or dataset.batch_sampler."
+            )
+
+
+def _same_kind(sample: Any, batch: dict[str, Any]) -> Any:
+    """Hugging Face's processors return mappings that have methods such as `to`."""
+    try:
+        return type(sample)(batch)
+    except TypeError:
+        return batch
+
+
+def as_batch(samples: Samples) -> Any:
+    """`collate(rows(samples))`, without copying the pixels."""
+    if any(isinstance(pixels, list) for pixels in samples.images.values()):
+        return collate(rows(samples))
+    batch = {
+        name: torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+        for name, column in (samples.images | samples.fields).items()
+    }
+    if isinstance(batch["image_id"][0], int):
+        batch["image_id"] = torch.from_numpy(np.array(batch["image_id"], np.int64))
+    return batch

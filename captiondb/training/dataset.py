@@ -1,0 +1,185 @@
+"""`CaptionDataset`: training samples from a reader."""
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from loguru import logger
+from torch.utils.data import Dataset
+
+from captiondb import order
+from captiondb.arguments import check_index
+from captiondb.augment.crops import Crop
+from captiondb.augment.recipe import Recipe, as_names, as_views
+from captiondb.augment.samples import Allocator, Samples, allocate
+from captiondb.augment.tokens import Tokenizer
+from captiondb.reader import LmdbReader
+from captiondb.selection import Population
+from captiondb.sharing import Once
+from captiondb.training import hooks
+from captiondb.training.collate import TOKEN_FIELDS, collate, rows
+from captiondb.training.mix import Mix
+from captiondb.training.schedule import BatchSampler, Schedule, Step, Ticket
+
+
+class CaptionDataset(Dataset[Any]):
+    """Samples `{"image", "image_id", "caption"}`, decoding only what each crop needs.
+
+    Once an epoch is set, a sample depends on the reader's seed, the epoch and the record, and on
+    nothing else. Until then it draws on torch's generator.
+
+    The steps are: `crop` (or a dict of named crops) and `flip`; the choice of caption;
+    `transform(image)`; `process(sample, rng)`, which may return anything; `tokenizer`.
+    """
+
+    def __init__(
+        self,
+        reader: LmdbReader | Mix,
+        *,
+        crop: Crop | Mapping[str, Crop | None] | None = None,
+        flip: float = 0.0,
+        caption: str = "random",
+        swap_left_right: bool = True,
+        caption_dropout: float = 0.0,
+        include: Iterable[str] = (),
+        transform: Callable[[torch.Tensor], Any] | None = None,
+        process: Callable[[dict[str, Any], np.random.Generator], Any] | None = None,
+        tokenizer: Any = None,
+        max_length: int | None = None,
+        pad_id: int | None = None,
+    ) -> None:
+        if not isinstance(reader, LmdbReader | Mix):
+            raise TypeError(f"reader must be an LmdbReader or a Mix, not a {type(reader).__name__}")
+        for name, hook in (("transform", transform), ("process", process)):
+            if hook is not None and not callable(hook):
+                raise TypeError(f"{name} must be callable, not {hook!r}")
+        if tokenizer is None and (max_length, pad_id) != (None, None):
+            raise ValueError("max_length and pad_id need a tokenizer")
+        self.reader = reader
+        self._recipe = Recipe(
+            as_views(crop), flip, caption, bool(swap_left_right), caption_dropout, as_names(include)
+        )
+        self._transform, self._process = transform, process
+        self._tokenizer = None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id)
+        self._uncaptioned = Once()
+
+    def __len__(self) -> int:
+        return len(self.reader)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._fetch([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        if type(self).__getitem__ is not CaptionDataset.__getitem__:
+            return [self[index] for index in indices]
+        return self._fetch(indices) if len(indices) else []
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch's order and augmentation. Running DataLoader workers see it."""
+        self.reader.set_epoch(epoch)
+
+    def batch_sampler(
+        self,
+        batch_size: int,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+    ) -> BatchSampler:
+        """`Loader`'s schedule, with an epoch of its own, for a DataLoader's `batch_sampler`."""
+        return BatchSampler(
+            Schedule(self.reader, self._recipe, batch_size, rank, world_size, drop_last)
+        )
+
+    @property
+    def collate(self) -> Callable[[Sequence[Any]], Any]:
+        """A `collate_fn` that leaves `extra` and `caption="all"` as lists, one entry per sample."""
+        return collate
+
+    @property
+    def _runs_user_code(self) -> bool:
+        """If so, threads are no use: it holds the GIL and needs the global generators."""
+        return (
+            self._transform is not None
+            or self._process is not None
+            or type(self).__getitem__ is not CaptionDataset.__getitem__
+            or type(self).__getitems__ is not CaptionDataset.__getitems__
+            or self.reader._runs_user_code
+        )
+
+    def _fetch(self, indices: Sequence[int]) -> list[Any]:
+        population, shared = self.reader._population(), self.reader._shared
+        numbers = np.array([check_index(index, population.count) for index in indices])
+        if isinstance(indices[0], Ticket):
+            step = Step.of(numbers, indices)
+        else:
+            step = Step(numbers, shared.shuffle_seed, shared.epoch)
+        samples = self._plan(population, step)
+        samples.render(0, len(samples))
+        made = rows(samples)
+        if self._transform is None and self._process is None:
+            return made
+        with nullcontext() if step.epoch is None else hooks.globals_restored():
+            return self._hooked(made, samples, seeded=step.epoch is not None)
+
+    def _plan(self, population: Population, step: Step, allocator: Allocator = allocate) -> Samples:
+        """Everything but the pixels and the hooks. Any thread may call it."""
+        draws = population.draw(step.indices, step.shuffle_seed)
+        randomness = _fresh_keys(len(step.indices)) if step.epoch is None else step.epoch
+        samples = Samples(self._recipe, population, draws, randomness, allocator)
+        if step.valid is not None:
+            samples.fields["valid"] = step.valid
+        if self._process is None:
+            samples.fields |= self._token_columns(samples.fields["caption"])
+        for head, source in zip(samples.heads, draws.sources.tolist(), strict=True):
+            if not head.captions and self._uncaptioned.first():
+                logger.warning(
+                    "{}: image_id {!r} has no caption, so it and any like it get an empty one.",
+                    population.stores[source].name,
+                    head.image_id,
+                )
+        return samples
+
+    def _token_columns(self, captions: list[Any]) -> dict[str, Any]:
+        if self._tokenizer is None:
+            return {}
+        if isinstance(captions[0], str):
+            return dict(zip(TOKEN_FIELDS, self._tokenizer(captions), strict=True))
+        each = [map(torch.from_numpy, self._tokenizer(list(several))) for several in captions]
+        return dict(zip(TOKEN_FIELDS, map(list, zip(*each, strict=True)), strict=True))
+
+    def _hooked(self, made: list[dict[str, Any]], samples: Samples, seeded: bool) -> list[Any]:
+        seed = hooks.seed_globals if seeded else lambda key: None
+        results = []
+        for sample, head, key in zip(made, samples.heads, samples.keys.tolist(), strict=True):
+            with hooks.naming(head.image_id):
+                if self._transform is not None:
+                    for number, name in enumerate(self._recipe.views):
+                        seed(order.key("transform", key, number))
+                        sample[name] = self._transform(sample[name])
+                if self._process is not None:
+                    seed(order.key("process", key))
+                    valid = sample.get("valid")
+                    sample = self._completed(
+                        self._process(sample, np.random.default_rng(key)), valid
+                    )
+            results.append(sample)
+        return results
+
+    def _completed(self, result: Any, valid: bool | None) -> Any:
+        """What `process` returned, with the fields that come after it."""
+        if valid is not None and isinstance(result, MutableMapping):
+            result.setdefault("valid", valid)
+        if self._tokenizer is not None:
+            if not (isinstance(result, MutableMapping) and "caption" in result):
+                raise TypeError("with a tokenizer, process must return a dict that has a 'caption'")
+            for name, column in self._token_columns([result["caption"]]).items():
+                result[name] = torch.as_tensor(column[0])
+        return result
+
+
+def _fresh_keys(count: int) -> order.Keys:
+    """From the generator itself: `torch.initial_seed()` never changes in a persistent worker."""
+    return torch.randint(2**63 - 1, (count,), device="cpu").numpy().astype(np.uint64)

@@ -1,0 +1,138 @@
+"""Moving batches to a device, and normalising their images there."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from captiondb.augment.samples import allocate
+from captiondb.images.encoded import Pixels
+
+Label = TypeVar("Label")
+Channels = float | Sequence[float]
+
+
+class Delivery:
+    def __init__(
+        self,
+        views: Iterable[str],
+        device: torch.device | str | int | None,
+        mean: Channels | None,
+        std: Channels | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        self._views = list(views)
+        self._device = None if device is None else torch.device(device)
+        self.pins = self._device is not None and self._device.type == "cuda"
+        if self.pins and not torch.cuda.is_available():
+            raise ValueError(f"device is {device!r}, and PyTorch finds no CUDA device")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+        self._normalises = any(value is not None for value in (mean, std, dtype))
+        self._mean, self._std = _channels("mean", mean, 0.0), _channels("std", std, 1.0)
+        if not (self._std > 0).all():
+            raise ValueError(f"std must be above 0, not {std!r}")
+        self._dtype = dtype or torch.float32
+
+    def allocator(self) -> Callable[[tuple[int, ...]], Pixels]:
+        """Where threads are to write a batch: for a GPU, in pinned memory."""
+        if not self.pins:
+            return allocate
+        device = self._cuda_device()
+
+        def pinned(shape: tuple[int, ...]) -> Pixels:
+            with torch.cuda.device(device):  # A new thread would start a context on GPU 0.
+                return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+        return pinned
+
+    def _cuda_device(self) -> torch.device:
+        with torch.cuda.device(self._device):
+            return torch.device("cuda", torch.cuda.current_device())
+
+    def deliver(self, batches: Iterator[tuple[Label, Any]]) -> Iterator[tuple[Label, Any]]:
+        if self.pins:
+            return self._overlapped(batches)
+        return ((label, self._finished(batch)) for label, batch in batches)
+
+    def _overlapped(self, batches: Iterator[tuple[Label, Any]]) -> Iterator[tuple[Label, Any]]:
+        """Copy each batch on a stream of its own while the model works on the one before."""
+        device = self._cuda_device()
+        stream = torch.cuda.Stream(device)
+
+        def send(label: Label, batch: Any) -> tuple[Label, Any, Any, Any]:
+            with torch.cuda.stream(stream):
+                return label, self._finished(batch), stream.record_event(), batch
+
+        for label, batch, copied, _on_host in one_ahead(send(*item) for item in batches):
+            # Torch cannot tell that memory seen through NumPy is still being read, so it is held
+            # until the copy is over. That was started a whole step ago.
+            copied.synchronize()
+            user = torch.cuda.current_stream(device)
+            yield label, map_tensors(batch, lambda tensor, user=user: _used_by(tensor, user))
+
+    def _finished(self, batch: Any) -> Any:
+        if self._device is not None:
+            batch = map_tensors(
+                batch, lambda tensor: tensor.to(self._device, non_blocking=self.pins)
+            )
+        if self._normalises:
+            views = [name for name in self._views if isinstance(batch, Mapping) and name in batch]
+            if not views:
+                raise TypeError(
+                    f"mean, std and dtype need a batch that is a dict with {self._views}"
+                )
+            for name in views:
+                batch[name] = map_tensors(batch[name], self._normalised)
+        return batch
+
+    def _normalised(self, images: torch.Tensor) -> torch.Tensor:
+        """As torchvision's ToTensor and Normalize do it, in at least 32 bits."""
+        if self._mean.device != images.device:
+            self._mean, self._std = self._mean.to(images.device), self._std.to(images.device)
+        values = images.to(torch.promote_types(self._dtype, torch.float32), copy=True)
+        if images.dtype == torch.uint8:
+            values /= 255
+        return values.sub_(self._mean).div_(self._std).to(self._dtype)
+
+
+def _channels(name: str, values: Channels | None, default: float) -> torch.Tensor:
+    numbers = np.asarray(default if values is None else values, np.float32).reshape(-1, 1, 1)
+    if len(numbers) not in (1, 3):
+        raise ValueError(f"{name} must be one number or three, not {values!r}")
+    return torch.from_numpy(numbers.copy())
+
+
+def _used_by(tensor: torch.Tensor, stream: Any) -> torch.Tensor:
+    """Keep the allocator from reusing the memory while that stream may still read it."""
+    tensor.record_stream(stream)
+    return tensor
+
+
+def one_ahead(items: Iterator[Label]) -> Iterator[Label]:
+    """Make each item before the one before it is given. An error still comes in its turn."""
+    held: list[Label] = []
+    try:
+        for item in items:
+            yield from held
+            held = [item]
+    except Exception:
+        yield from held
+        raise
+    yield from held
+
+
+def map_tensors(value: Any, function: Callable[..., torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, MutableMapping):
+        changed = copy.copy(value)
+        changed.update({name: map_tensors(item, function) for name, item in value.items()})
+        return changed
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map_tensors(item, function) for item in value)
+    if isinstance(value, list | tuple):
+        return type(value)(map_tensors(item, function) for item in value)
+    return value

@@ -1,0 +1,80 @@
+"""`Loader`: the same batches as a DataLoader, faster, resumable and split across ranks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from captiondb.arguments import check_int
+from captiondb.machine import usable_cores
+from captiondb.training.dataset import CaptionDataset
+from captiondb.training.delivery import Channels, Delivery
+from captiondb.training.schedule import Pass, Schedule, Scheduled
+from captiondb.training.workers import Batches, Collate, in_processes, on_threads
+
+_MOST_DEFAULT_WORKERS = 16
+
+
+class Loader(Scheduled):
+    """Batches of a `CaptionDataset`. Every pass is a whole new epoch, starting from 0.
+
+    The batches are the same for any `num_workers`. `rank` and `world_size` default to
+    torch.distributed's; every rank takes the same steps with batches of the same size, and with
+    several ranks `batch["valid"]` is false for padding. `mean`, `std` and `dtype` turn images into
+    `(image / 255 - mean) / std` on `device`.
+    """
+
+    def __init__(
+        self,
+        dataset: CaptionDataset,
+        batch_size: int,
+        *,
+        num_workers: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        collate_fn: Collate | None = None,
+        device: torch.device | str | int | None = None,
+        mean: Channels | None = None,
+        std: Channels | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if not isinstance(dataset, CaptionDataset):
+            raise TypeError(
+                f"dataset must be a CaptionDataset, not a {type(dataset).__name__}. Wrap a reader "
+                "as CaptionDataset(reader, crop=...)."
+            )
+        super().__init__(
+            Schedule(dataset.reader, dataset._recipe, batch_size, rank, world_size, drop_last)
+        )
+        self.dataset = dataset
+        self._workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
+        self._collate_fn = collate_fn
+        self._delivery = Delivery(dataset._recipe.views, device, mean, std, dtype)
+
+    def __iter__(self) -> Iterator[Any]:
+        current = self._schedule.begin(skip_spent_epoch=True)
+        with closing(self._batches(current)) as batches:
+            for step, batch in self._delivery.deliver(batches):
+                self._schedule.handed_out(current, step)
+                yield batch
+        self._schedule.ended(current)
+
+    def _batches(self, current: Pass) -> Batches:
+        workers = _default_workers() if self._workers is None else self._workers
+        if self.dataset._runs_user_code:
+            return in_processes(
+                self.dataset, current, self._collate_fn, workers, self._delivery.pins
+            )
+        allocator = self._delivery.allocator()
+        return on_threads(
+            self.dataset, current, self._collate_fn, workers, self.batch_size, allocator
+        )
+
+
+def _default_workers() -> int:
+    """This rank's share of the cores."""
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(usable_cores() // ranks_here, _MOST_DEFAULT_WORKERS))

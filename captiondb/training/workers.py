@@ -1,0 +1,110 @@
+"""Three ways to turn steps into batches, in order, with the same results."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice, tee
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from captiondb import order
+from captiondb.augment.samples import Allocator, Samples
+from captiondb.training import hooks
+from captiondb.training.collate import as_batch, collate, rows
+from captiondb.training.dataset import CaptionDataset
+from captiondb.training.schedule import Pass, Step
+
+Collate = Callable[[Sequence[Any]], Any]
+Batches = Generator[tuple[Step, Any], None, None]
+
+_PART = 16  # images that a thread takes at a time, so that all of them can share one batch
+_LEAST_AHEAD = 3  # batches
+
+
+def on_threads(
+    dataset: CaptionDataset,
+    current: Pass,
+    collate_fn: Collate | None,
+    threads: int,
+    batch_size: int,
+    allocator: Allocator,
+) -> Batches:
+    """Threads write straight into the batch. With none, the caller's own thread does."""
+
+    def finished(step: Step, samples: Samples) -> tuple[Step, Any]:
+        if collate_fn is None:
+            return step, as_batch(samples)
+        with hooks.globals_restored():
+            hooks.seed_globals(_step_key(current.population.seed, step))
+            return step, collate_fn(rows(samples))
+
+    if threads == 0:
+        for step in current.steps:
+            samples = dataset._plan(current.population, step, allocator)
+            samples.render(0, len(samples))
+            yield finished(step, samples)
+        return
+
+    def start(step: Step) -> tuple[Samples, list[Future[None]]]:
+        samples = dataset._plan(current.population, step, allocator)
+        starts = range(0, len(samples), _PART)
+        return samples, [pool.submit(samples.render, at, at + _PART) for at in starts]
+
+    ahead = max(_LEAST_AHEAD, 2 * threads // -(-batch_size // _PART) + 1)
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="captiondb")
+    try:
+        started = ((step, pool.submit(start, step)) for step in current.steps)
+        waiting = deque(islice(started, ahead))
+        while waiting:
+            step, plan = waiting.popleft()
+            samples, parts = plan.result()
+            parts[-1].exception()  # Waiting for the last first saves waking for each.
+            for part in parts:
+                part.result()
+            waiting.extend(islice(started, 1))
+            yield finished(step, samples)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def in_processes(
+    dataset: CaptionDataset, current: Pass, collate_fn: Collate | None, processes: int, pin: bool
+) -> Batches:
+    """For users' own code. PyTorch's workers already handle shared memory, errors and signals."""
+    ahead, steps = tee(current.steps)
+    loader: DataLoader[Any] = DataLoader(
+        _Steps(dataset, collate_fn or collate, current.population.seed),
+        batch_size=None,
+        sampler=ahead,
+        num_workers=processes,
+        collate_fn=_unchanged,
+        pin_memory=pin,
+        generator=torch.Generator(),  # It would otherwise draw from the user's.
+    )
+    batches = iter(loader)
+    try:
+        for step in steps:
+            yield step, next(batches)
+    finally:
+        if processes:  # A traceback may keep the iterator, and so its workers, alive.
+            batches._shutdown_workers()  # type: ignore[attr-defined]
+
+
+class _Steps(Dataset[Any]):
+    def __init__(self, dataset: CaptionDataset, collate_fn: Collate, seed: int) -> None:
+        self._dataset, self._collate, self._seed = dataset, collate_fn, seed
+
+    def __getitem__(self, step: Any) -> Any:
+        with hooks.globals_restored():
+            hooks.seed_globals(_step_key(self._seed, step))
+            return self._collate(self._dataset.__getitems__(step.tickets()))
+
+
+def _step_key(seed: int, step: Step) -> int:
+    return order.key("step", seed, step.shuffle_seed, int(step.indices[0]))
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
