@@ -9,14 +9,32 @@ from typer import Argument, Context, Option
 import captiondb
 from captiondb.cli.output import AsJson, show
 from captiondb.images.settings import CODECS, ImageSettings
+from captiondb.sources.base import POSITION, SourceOptions
+
+_LIMITS = SourceOptions()
 
 
 def pack(
     context: Context,
-    source: Annotated[str, Argument(help="A COCO root folder, or a captions JSON.")],
+    source: Annotated[
+        str, Argument(help="A dataset's folder, annotation file, zip, tars or Parquet.")
+    ],
     output: Annotated[str, Option("--output", "-o", help="The file to write.")],
-    split: Annotated[str | None, Option(help="The split of a COCO root, such as train.")] = None,
-    images: Annotated[Path | None, Option(help="The folder that holds the images.")] = None,
+    format: Annotated[
+        str | None, Option(help="Such as coco, csv, sidecars or webdataset. Default: detected.")
+    ] = None,
+    split: Annotated[str | None, Option(help="The split to pack, such as train.")] = None,
+    images: Annotated[Path | None, Option(help="The folder or zip of the images.")] = None,
+    image_column: Annotated[str | None, Option(help="The column that holds the image.")] = None,
+    caption_column: Annotated[
+        str | None, Option(help="The column of captions, or several with commas between.")
+    ] = None,
+    id_column: Annotated[
+        str | None, Option(help=f"The column of ids, or {POSITION} to number the records.")
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(help="Of text that is not UTF-8, UTF-16 or Windows-1252.")
+    ] = None,
     short_edge_size: Annotated[
         int | None, Option(help="Shrink images to this short edge. Never enlarges.")
     ] = None,
@@ -29,6 +47,19 @@ def pack(
     ] = None,
     max_pixels: Annotated[
         int | None, Option(help=f"Skip larger images. Default: {ImageSettings.max_pixels}.")
+    ] = None,
+    max_file_size: Annotated[
+        int | None, Option(help=f"Skip larger image files. Default: {_LIMITS.max_file_size} bytes.")
+    ] = None,
+    max_annotation_size: Annotated[
+        int | None,
+        Option(help=f"Refuse larger annotations. Default: {_LIMITS.max_annotation_size} bytes."),
+    ] = None,
+    max_caption_length: Annotated[
+        int | None, Option(help=f"Skip longer captions. Default: {_LIMITS.max_caption_length}.")
+    ] = None,
+    max_nesting: Annotated[
+        int | None, Option(help=f"Skip more deeply nested fields. Default: {_LIMITS.max_nesting}.")
     ] = None,
     workers: Annotated[
         int | None, Option("--workers", "-j", help="Threads. Default: one per core.")

@@ -39,8 +39,8 @@ class Report:
 class SkipList:
     """Holds its lines aside until the pack succeeds, so that an earlier pack keeps its list."""
 
-    def __init__(self, output: str) -> None:
-        self.path = Path(f"{output}.skipped.jsonl")
+    def __init__(self, output: str, kind: str = "skipped") -> None:
+        self.path = Path(f"{output}.{kind}.jsonl")
         self.count = 0
         self.first: Skip | None = None
         self._lines = tempfile.SpooledTemporaryFile(max_size=1 << 20)  # noqa: SIM115

@@ -47,10 +47,11 @@ def pack(source: Any, output: PathLike, **settings: Any) -> Report:
             builder.discard()
         try:
             skips.publish()
+            _list_unlisted(builder.name, opened)
         except OSError as error:
             raise CaptionDBError(
-                f"{builder.name} is packed, but {skips.path} could not be written: "
-                f"{error.strerror}. Make room for it and pack again."
+                f"{builder.name} is packed, but {error.filename or skips.path} could not be "
+                f"written: {error.strerror}. Make room for it and pack again."
             ) from None
 
     report = Report(
@@ -102,6 +103,13 @@ def _fill(builder: Builder, skips: SkipList, source: Source, settings: Settings)
     return captions, uncaptioned
 
 
+def _list_unlisted(output: str, source: Source) -> None:
+    with closing(SkipList(output, "unlisted")) as unlisted:
+        for path in source.unlisted:
+            unlisted.add(Skip(None, path, "the annotations do not name it"))
+        unlisted.publish()
+
+
 def _progress(results: Iterable[Entry | Skip], total: int | None) -> "tqdm[Entry | Skip]":
     return tqdm(results, desc="Packing", total=total, unit=" images", disable=None, leave=False)
 
@@ -132,4 +140,5 @@ def _warn(report: Report, source: Source) -> None:
         logger.warning("Kept {} with no caption.", count_text(report.uncaptioned, "image"))
     if report.unlisted_files:
         files = count_text(report.unlisted_files, "image file")
-        logger.warning("Left out {} not named in {}.", files, source.name)
+        listed = f"{report.output}.unlisted.jsonl"
+        logger.warning("Left out {} not named in {}: see {}.", files, source.name, listed)

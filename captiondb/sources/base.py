@@ -1,11 +1,19 @@
 """What every input format is turned into."""
 
+from __future__ import annotations
+
+import codecs
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from captiondb.store.base import ImageId
+from captiondb.arguments import check_int
+
+if TYPE_CHECKING:  # The command line reads the options' defaults, and starts without NumPy.
+    from captiondb.store.base import ImageId
+
+POSITION = "@position"  # the id column that numbers the records from 0
 
 
 class Item(NamedTuple):
@@ -32,6 +40,29 @@ class SourceOptions:
 
     split: str | None = None
     images: Path | None = None
+    format: str | None = None
+    image_column: str | None = None
+    caption_column: str | None = None
+    id_column: str | None = None
+    encoding: str | None = None
+    max_file_size: int = 1_000_000_000  # bytes of one image, or of a file beside it
+    max_annotation_size: int = 8_000_000_000  # bytes of one annotation file, unpacked
+    max_caption_length: int = 100_000  # characters
+    max_nesting: int = 64  # levels of lists and objects in a record's other fields
+
+    def __post_init__(self) -> None:
+        for name in ("split", "format", "image_column", "caption_column", "id_column", "encoding"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise TypeError(f"{name} must be a str, not {value!r}")
+        for name in ("max_file_size", "max_annotation_size", "max_caption_length", "max_nesting"):
+            most = 400 if name == "max_nesting" else 2**50  # Python's JSON code recurses.
+            object.__setattr__(self, name, check_int(name, getattr(self, name), 1, most))
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            raise ValueError(
+                f"encoding must be a name such as cp1251 or gbk, not {self.encoding!r}"
+            ) from None
 
 
 @dataclass
@@ -39,6 +70,12 @@ class Source:
     name: str
     format: str
     items: Iterable[Item | Skip]  # read once, in the order of the output
-    count: int | None = None  # of `items`, where it is known beforehand
+    count: int | None = None  # of `items`, or a little more, where it is known beforehand
     metadata: dict[str, Any] = field(default_factory=dict)
-    unlisted_files: int = 0  # pictures that lie there and that the source does not name
+    # Pictures that lie there and that the source does not name.
+    unlisted: list[str] = field(default_factory=list)
+    columns: str = ""  # which ones were taken for what, for the log
+
+    @property
+    def unlisted_files(self) -> int:
+        return len(self.unlisted)

@@ -1,0 +1,334 @@
+"""From an image's name, as an annotation file spells it, to its file.
+
+One rule serves all names that start alike: a few folders to look in, and how many leading steps of
+the name to drop. It is chosen by trying a sample. Guessing for each name alone would pair a missing
+`train/1.jpg` with `val/1.jpg`.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from loguru import logger
+
+from captiondb.errors import CaptionDBError
+from captiondb.sources import places
+from captiondb.sources.places import Member, Place, composed, is_litter, is_picture, split_name
+from captiondb.sources.splits import split_in
+
+_SAMPLE = 64
+_MOST_FOLDERS = 2000
+_MOST_SURVEYED = 200_000
+_ALL_STEPS = 1 << 30
+_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]|file://")
+_ANNOTATION_FOLDER = re.compile(
+    r"(^|[-_ .])(annotations?|anns?|captions?|labels?|text|meta|metadata|karpathy|splits?|"
+    r"jsons?|csvs?|lists?)$"
+)
+
+
+class Found(NamedTuple):
+    name: str  # the relative path, which serves as an id
+    folder: "_Folder | None"
+    file: str  # the name in that folder, or as written if there is no such file
+
+    def image(self) -> Place | str:
+        return self.file if self.folder is None else self.folder.place / self.file
+
+
+class _Rule(NamedTuple):
+    roots: list["_Folder"]
+    dropped: int
+
+    def shortened(self, steps: tuple[str, ...]) -> tuple[str, ...]:
+        return steps[min(self.dropped, len(steps) - 1) :]
+
+
+def _folded(name: str) -> str:
+    return composed(name).casefold()
+
+
+class _Folder:
+    """A folder that is listed once, and then forgives case, accents and a missing suffix."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.used: set[str] = set()
+
+    @cached_property
+    def entries(self) -> dict[str, bool]:
+        return places.listing(self.place)
+
+    @cached_property
+    def _loose(self) -> dict[str, str | None]:
+        """None stands for a spelling that fits several files."""
+        loose: dict[str, str | None] = {}
+        for name in self.entries:
+            spellings = {"=" + composed(name), "~" + _folded(name)}
+            if is_picture(name):
+                spellings.add("." + _folded(name).rpartition(".")[0])
+            for spelling in spellings:
+                loose[spelling] = None if spelling in loose else name
+        return loose
+
+    def spelling(self, name: str, *, folder: bool) -> str | None:
+        if self.entries.get(name) is folder:
+            return name
+        for key in ("=" + composed(name), "~" + _folded(name), "." + _folded(name)):
+            if (found := self._loose.get(key)) and self.entries[found] is folder:
+                return found
+        return None
+
+
+class Finder:
+    def __init__(
+        self, annotation: Place | None, images: Path | None, names: Collection[str]
+    ) -> None:
+        """`annotation` is the file that gives the names, or None if Python objects do."""
+        self._annotation, self._names, self._told = annotation, names, images is not None
+        self._base = annotation.parent if annotation else Path()
+        self._home = self._base if images is None else places.entered(images)
+        if not self._home.is_dir():
+            raise CaptionDBError(f"There is no image folder {images}. Check --images.")
+        self._folders: dict[Place, _Folder] = {}
+        self._children: dict[tuple[_Folder, str], _Folder | None] = {}
+        self._rules: dict[str, _Rule] = {}
+        self._tiers: list[list[_Folder]] = []
+        self._more_tiers = self._search()
+
+    def find(self, name: str) -> Found:
+        """An image that is not there still gets a path, which then reads as a missing file."""
+        start, steps = _parsed(name)
+        if not steps:
+            return Found(name, None, name)
+        found = None if self._told else self._as_written(name, start)
+        if found is None:
+            if start not in self._rules:
+                self._rules[start] = self._choose(start)
+            rule = self._rules[start]
+            steps = rule.shortened(steps)
+            found = self._under(rule.roots, steps) or self._as_written(name, start)
+            if found is None:
+                relative = "/".join(steps)
+                return Found(composed(relative), rule.roots[0], relative)
+        if found.folder is not None:
+            found.folder.used.add(found.file)
+        return found
+
+    def require_folder(self) -> None:
+        """Refuses a source for whose images not even a likely folder was found."""
+        roots = [root.place for rule in self._rules.values() for root in rule.roots]
+        found = any(folder.used for folder in self._folders.values())
+        if not (found or self._told) and roots == [self._home]:
+            raise CaptionDBError(
+                f"{self._annotation}: there is no image folder near it that holds "
+                f"{next(iter(self._names))}. Name it with --images."
+            )
+
+    def unlisted(self) -> list[str]:
+        """The other pictures in the folders where some were found."""
+        return sorted(
+            f"{folder.place}/{name}"
+            for folder in self._folders.values()
+            if folder.used
+            for name in folder.entries.keys() - folder.used
+            if is_picture(name) and not is_litter(name) and not folder.entries[name]
+        )
+
+    def _folder(self, place: Place) -> _Folder:
+        key = Path(os.path.abspath(place)) if isinstance(place, Path) else place  # noqa: PTH100
+        return self._folders.get(key) or self._folders.setdefault(key, _Folder(place))
+
+    def _child(self, folder: _Folder, step: str) -> _Folder | None:
+        if (folder, step) not in self._children:
+            child = None
+            if name := folder.spelling(step, folder=True):
+                child = self._folder(folder.place / name)
+            elif name := folder.spelling(f"{step}.zip", folder=False):
+                child = self._unzipped(folder.place / name)
+                child = child and (self._child(child, step) or child)
+            self._children[folder, step] = child
+        return self._children[folder, step]
+
+    def _unzipped(self, place: Place) -> _Folder | None:
+        try:
+            if place not in self._folders:
+                self._folders[place] = _Folder(places.entered(place))
+        except CaptionDBError as error:
+            logger.warning("{}", error)
+            self._folders[place] = _Folder(place)
+        return self._folders[place]
+
+    def _in(self, root: _Folder, steps: tuple[str, ...]) -> Found | None:
+        folder = root
+        for step in steps[:-1]:
+            if (child := self._child(folder, step)) is None:
+                return None
+            folder = child
+        file = folder.spelling(steps[-1], folder=False)
+        return None if file is None else Found(composed("/".join(steps)), folder, file)
+
+    def _under(self, roots: list[_Folder], steps: tuple[str, ...]) -> Found | None:
+        if len(roots) == 1:
+            return self._in(roots[0], steps)
+        hits = [found for root in roots if (found := self._in(root, steps))]
+        if len(hits) > 1 and len({os.path.realpath(str(hit.image())) for hit in hits}) > 1:
+            raise CaptionDBError(
+                f"{self._annotation or 'The source'} names {hits[0].name}, which may be "
+                f"{hits[0].image()} or {hits[1].image()}. Name the folder with --images."
+            )
+        return hits[0] if hits else None
+
+    def _as_written(self, name: str, start: str) -> Found | None:
+        """A path that leads out of the annotation's folder, and that exists."""
+        if not start or not isinstance(self._base, Path):
+            return None
+        name = unquote(name[len("file://") :]) if name.startswith("file://") else name
+        path = Path(os.path.normpath(self._base.absolute() / name.replace("\\", "/")))
+        folder = self._folder(path.parent)
+        if (file := folder.spelling(path.name, folder=False)) is None:
+            return None
+        shared = os.path.commonpath([path.parent, self._top])
+        return Found(composed(path.relative_to(shared).as_posix()), folder, file)
+
+    @cached_property
+    def _top(self) -> str:
+        """Ids are relative to this, so that they do not depend on the working directory."""
+        folders = {str(Path(name).parent) for name in self._names if name.startswith("/")}
+        if folders and self._annotation is None and not self._told:
+            return os.path.commonpath(list(folders))
+        return os.path.abspath(str(self._home))  # noqa: PTH100
+
+    def _choose(self, start: str) -> _Rule:
+        names = [name for name in self._names if _start(name) == start]
+        rule = self._best(names, names)
+        if rule is None and len(names) > _SAMPLE:  # Perhaps only a few of the images are there.
+            present = {_folded(name) for name in self._surveyed()}
+            some = [name for name in names if _folded("".join(split_name(name)[-1:])) in present]
+            rule = self._best(some, names)
+        home = self._folder(self._home)
+        named = [
+            folder for tier in self._tiers[1:] for folder in tier if self._is_named(folder.place)
+        ]
+        return rule or _Rule(named[:1] or [home], 0)
+
+    def _surveyed(self) -> Iterator[str]:
+        names = (name for tier in self._each_tier() for folder in tier for name in folder.entries)
+        return islice(names, _MOST_SURVEYED)
+
+    def _best(self, tried: list[str], names: list[str]) -> _Rule | None:
+        """The plainest rule that finds half of the sample, or else the one that finds most."""
+        spread = tried[:: len(tried) // _SAMPLE + 1]
+        sample = [steps for name in spread if (steps := _parsed(name)[1])]
+        longest = min(max(map(len, sample), default=0), 32)
+        best, most = None, 0
+        for dropped in [*range(longest - 1), _ALL_STEPS if longest > 1 else 0] if sample else []:
+            shortened = [_Rule([], dropped).shortened(steps) for steps in sample]
+            for tier in self._each_tier():
+                hits = {root: sum(bool(self._in(root, s)) for s in shortened) for root in tier}
+                roots = [root for root in tier if hits[root]]
+                roots = [root for root in roots if self._is_named(root.place)] or roots
+                count = sum(hits[root] for root in roots)
+                rule = _Rule(roots, dropped)
+                if count > most and not _confuses(rule, names):
+                    best, most = rule, count
+                    if len(roots) > 1:  # The sample may have missed some of the folders.
+                        best = _Rule(tier, dropped)
+                    if 2 * count >= len(sample):
+                        return best
+        return best
+
+    def _is_named(self, folder: Place) -> bool:
+        """As `captions_train2017.json` names `train2017`."""
+        name = folder.name.lower().removesuffix(".zip")
+        own = self._annotation.name.lower() if self._annotation else ""
+        return bool(name and re.search(rf"(^|[^a-z0-9]){re.escape(name)}([^a-z0-9]|$)", own))
+
+    def _each_tier(self) -> Iterator[list[_Folder]]:
+        yield from list(self._tiers)
+        for tier in self._more_tiers:
+            self._tiers.append(tier)
+            yield tier
+
+    def _search(self) -> Iterator[list[_Folder]]:
+        """The folders that may hold the images, the likeliest first."""
+        yield from self._downwards(self._home)
+        if self._told or self._annotation is None:
+            return
+        base = self._base
+        if isinstance(base, Path) and base.name in ("", ".."):
+            base = base.resolve()
+        if _ANNOTATION_FOLDER.search(base.name.lower()):
+            yield from self._downwards(base.parent)
+        if isinstance(base, Member):
+            yield from self._downwards(base.archive.path.parent)
+        # Training scripts take paths from where they are run, which may be above the file.
+        if any(len(split_name(name)) > 1 for name in islice(self._names, _SAMPLE)):
+            yield from ([self._folder(place)] for place in (base.parent, Path()))
+
+    def _downwards(self, top: Place) -> Iterator[list[_Folder]]:
+        tier = [self._folder(top)]
+        yield tier
+        own = split_in(self._annotation.name) if self._annotation else None
+        for _ in range(3):
+            entries = [
+                (folder.place / name, is_folder)
+                for folder in tier
+                for name, is_folder in sorted(folder.entries.items())
+                if (is_folder or places.is_zip(name)) and not is_litter(name)
+                if own is None or split_in(name) in (None, own)
+            ][:_MOST_FOLDERS]
+            tier = [self._folder(place) for place, is_folder in entries if is_folder]
+            yield list(tier)
+            # A zip that has been unpacked beside itself is not a second set of images.
+            unpacked = {str(folder.place) for folder in tier}
+            zips = [p for p, is_folder in entries if not is_folder and str(p)[:-4] not in unpacked]
+            opened = [folder for place in zips if (folder := self._unzipped(place))]
+            yield opened
+            tier += opened
+
+
+class NameOnly:
+    """Stands in for a `Finder` where only the captions are wanted."""
+
+    def find(self, name: str) -> Found:
+        plain = name if "/" not in name and "\\" not in name else "/".join(_parsed(name)[1])
+        return Found(composed(plain), None, name)
+
+    def unlisted(self) -> list[str]:
+        return []
+
+
+def _start(name: str) -> str:
+    if _ABSOLUTE.match(name):
+        return "/"
+    return ".." if ".." in name and ".." in split_name(name) else ""
+
+
+def _parsed(name: str) -> tuple[str, tuple[str, ...]]:
+    """How a name starts (`/`, `..` or neither), and its steps from there down."""
+    if "/" not in name and "\\" not in name:
+        return "", (name,)
+    start = _start(name)
+    if name.startswith("file://"):
+        name = unquote(name[len("file://") :])
+    steps: list[str] = []
+    for step in split_name(name):
+        if step != "..":
+            steps.append(step)
+        elif steps:
+            steps.pop()
+    return start, tuple(steps)
+
+
+def _confuses(rule: _Rule, names: list[str]) -> bool:
+    """Whether dropping steps would give two images one name."""
+    if not rule.dropped:
+        return False
+    whole = {_parsed(name)[1] for name in names} - {()}
+    return len({rule.shortened(steps) for steps in whole}) < len(whole)

@@ -1,0 +1,134 @@
+"""The last step of every source: its records are held to the limits, and made fit to store."""
+
+import base64
+import datetime
+import decimal
+import os
+import stat
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from captiondb.errors import CaptionDBError
+from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
+from captiondb.sources.fields import BadRow
+from captiondb.sources.places import READ_ERRORS, Member, Place, cause_of, size_of
+from captiondb.text import size_text
+
+_CHUNK = 1 << 22
+_SCALARS = frozenset((str, int, float, bool, type(None)))
+
+
+def check_size(size: int, options: SourceOptions) -> None:
+    if size > options.max_file_size:
+        raise BadRow(
+            f"too large: a file of {size_text(size)} is over {size_text(options.max_file_size)}; "
+            "raise --max-file-size"
+        )
+
+
+def read_within(file: IO[bytes], options: SourceOptions) -> bytes:
+    """An archive's header may understate a size."""
+    chunks, size = [], 0
+    while chunk := file.read(_CHUNK):
+        chunks.append(chunk)
+        check_size(size := size + len(chunk), options)
+    return b"".join(chunks)
+
+
+def read_place(place: Place, options: SourceOptions) -> bytes:
+    try:
+        if isinstance(place, Path):
+            _check_file(place, options)
+        check_size(size_of(place), options)
+        with place.open("rb") as file:
+            return read_within(file, options)
+    except FileNotFoundError:
+        raise BadRow("missing file") from None
+    except READ_ERRORS as error:
+        raise BadRow(f"unreadable file {place.name}: {cause_of(error)}") from None
+
+
+def _check_file(path: "str | os.PathLike[str]", options: SourceOptions) -> None:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return  # Reading it will say why.
+    if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
+        raise BadRow("unreadable file: it is not a regular file")
+    check_size(status.st_size, options)
+
+
+def limited(source: Source, options: SourceOptions, *, with_images: bool) -> Source:
+    try:
+        source.metadata = _plain(source.metadata, options.max_nesting)
+    except BadRow as error:
+        raise CaptionDBError(f"{source.name}: {error}.") from None
+    source.items = _items(source.items, options, with_images)
+    return source
+
+
+def _items(
+    items: Iterable[Item | Skip], options: SourceOptions, with_images: bool
+) -> Iterator[Item | Skip]:
+    numbered = options.id_column == POSITION
+    for number, item in enumerate(items):
+        if isinstance(item, Skip):
+            yield item
+            continue
+        image_id, image, captions, extra, where = item
+        image_id = number if numbered else image_id
+        try:
+            _check_captions(captions, options.max_caption_length)
+            if isinstance(extra, dict):
+                extra = _plain(extra, options.max_nesting)
+            if with_images:
+                image = _image(image, options)
+        except BadRow as error:
+            yield Skip(_listable(image_id), where, str(error))
+        else:
+            yield Item(image_id, image, captions, extra, where)
+
+
+def _listable(image_id: Any) -> Any:
+    image_id = image_id.tolist() if hasattr(image_id, "tolist") else image_id
+    return image_id if isinstance(image_id, int | str) else None
+
+
+def _check_captions(captions: Any, limit: int) -> None:
+    for caption in captions if isinstance(captions, list | tuple) else [captions]:
+        if isinstance(caption, str) and len(caption) > limit:
+            raise BadRow(
+                f"a caption of {len(caption):,} characters is over {limit:,}; raise "
+                "--max-caption-length"
+            )
+
+
+def _image(image: Any, options: SourceOptions) -> Any:
+    if isinstance(image, Member):
+        return read_place(image, options)
+    if isinstance(image, str | os.PathLike):
+        _check_file(image, options)
+    elif isinstance(image, bytes):
+        check_size(len(image), options)
+    return image
+
+
+def _plain(value: Any, levels: int) -> Any:
+    """The value in JSON's types, as far as it has a usual spelling there."""
+    if isinstance(value, dict | list | tuple | Mapping):
+        if levels == 0:
+            raise BadRow("its fields are nested too deeply; raise --max-nesting")
+        if isinstance(value, list | tuple):
+            return [v if type(v) in _SCALARS else _plain(v, levels - 1) for v in value]
+        if _SCALARS.issuperset(map(type, value.values())):
+            return value
+        return {k: v if type(v) in _SCALARS else _plain(v, levels - 1) for k, v in value.items()}
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, decimal.Decimal | datetime.timedelta | uuid.UUID | os.PathLike):
+        return str(value)
+    return value

@@ -1,0 +1,147 @@
+"""Finding the dataset in a folder: the files that say what it holds."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from captiondb.errors import CaptionDBError
+from captiondb.sources import coco, imagefolder, places, sidecars, splits, webdataset
+from captiondb.sources.base import SourceOptions
+from captiondb.sources.companions import CAPTION_SUFFIXES
+from captiondb.sources.delimited import Delimited
+from captiondb.sources.given import Given
+from captiondb.sources.places import Place, below
+
+_TABLES = (".csv", ".tsv", ".txt", ".token", ".tab", ".psv")
+_JSON = (".json", ".jsonl", ".ndjson")
+_SUFFIXES: dict[str | None, tuple[str, ...]] = {
+    None: _TABLES + _JSON,
+    "csv": _TABLES,
+    "tsv": _TABLES,
+}
+_SUFFIXES.update(dict.fromkeys(("coco", "karpathy", "llava", "json", "map", "jsonl"), _JSON))
+_DEEPEST_ANNOTATION = 2  # folders down
+_MOST_TRIED = 200
+_USUAL = re.compile(r"(captions|annotations|results)\.\w+(\.gz)?|flickr8k\.token\.txt")
+_NOT_CAPTIONS = re.compile(
+    r"(instances|person_keypoints|panoptic|stuff)_.*|.*(\.skipped\.jsonl|\.unlisted\.jsonl|"
+    r"_stats\.json)|(dataset_infos?|state|package)\.json"
+)
+_PICTURE_IN_TEXT = re.compile("|".join(map(re.escape, places.PICTURES)), re.IGNORECASE)
+
+
+def survey(folder: Place, options: SourceOptions, with_images: bool) -> Given:
+    """`files` is then the annotation file or the shards, or for sidecars the folder itself."""
+    if options.format in (None, "coco") and (found := coco.split_files(folder)):
+        file = coco.split_file(folder, found, options.split)
+        return Given(str(file), [file], replace(options, split=None), with_images, folder)
+    whole = Given(str(folder), [folder], options, with_images, folder, list(places.walk(folder)))
+    return _Survey(whole, folder).choose()
+
+
+class _Survey:
+    def __init__(self, whole: Given, folder: Place) -> None:
+        self._whole, self._folder, self._options = whole, folder, whole.options
+        self._pictures, self._loose = sidecars.pair(whole.contents)
+        self._refusal: CaptionDBError | None = None  # of a file that may be meant as annotations
+
+    def choose(self) -> Given:
+        format = self._options.format
+        if format == "sidecars":
+            return self._whole
+        names = [name for name in self._loose if imagefolder.is_metadata(name)]
+        if format in (None, "folder") and names:
+            return self._shards(self._one_per_folder(names))
+        if format in _SUFFIXES and (names := list(self._annotations(_SUFFIXES[format]))):
+            return self._one(self._shards(names))
+        if format is None and self._has_sidecars():
+            return self._whole
+        for kind, suffixes in (("webdataset", webdataset.SUFFIXES), ("parquet", (".parquet",))):
+            if format in (None, kind) and (names := self._ending(*suffixes)):
+                return self._shards(names)
+        if self._refusal:
+            raise self._refusal
+        if format is None and (self._pictures or self._only_captions()):
+            return self._whole
+        if format in (None, "captiondb", "virtex") and (names := self._ending(".mdb", ".lmdb")):
+            return self._one(self._shards(names))
+        if len(zips := self._ending(".zip")) == 1 and isinstance(self._folder, Path):
+            archive = places.entered(below(self._folder, zips[0]))
+            return survey(archive, self._options, self._whole.with_images)
+        wanted = f"no {format} dataset" if format else "no pictures, annotations, tars or Parquet"
+        raise CaptionDBError(
+            f"{self._folder}: nothing to pack, as it holds {wanted}. Give the dataset's folder, "
+            "or its annotation file."
+        )
+
+    def _ending(self, *suffixes: str) -> list[str]:
+        return [name for name in self._whole.contents if name.lower().endswith(suffixes)]
+
+    def _has_sidecars(self) -> bool:
+        wanted = {*CAPTION_SUFFIXES, "json", (self._options.caption_column or "txt").lstrip(".")}
+        return any(not wanted.isdisjoint(files) for files in self._pictures.values())
+
+    def _only_captions(self) -> bool:
+        return not self._whole.with_images and bool(self._ending(".txt", ".caption"))
+
+    def _annotations(self, suffixes: tuple[str, ...]) -> Iterator[str]:
+        names = [
+            name
+            for name in self._loose
+            if name.lower().removesuffix(".gz").endswith(suffixes)
+            and name.count("/") <= _DEEPEST_ANNOTATION
+            and not _NOT_CAPTIONS.fullmatch(name.rpartition("/")[2])
+            and not sidecars.is_about_the_dataset(name)
+        ]
+        for name in sorted(names, key=lambda n: (n.count("/"), n.endswith(".txt")))[:_MOST_TRIED]:
+            place = below(self._folder, name)
+            given = replace(self._whole, name=str(place), files=[place])
+            try:
+                if _holds_captions(given):
+                    yield name
+            except CaptionDBError as error:
+                if not name.endswith(".txt") or self._whole.with_images:
+                    self._refusal = self._refusal or error
+
+    def _one_per_folder(self, names: list[str]) -> list[str]:
+        folders: dict[str, str] = {}
+        for name in names:
+            if (other := folders.setdefault(name.rpartition("/")[0], name)) != name:
+                raise self._several([other, name])
+        return names
+
+    def _shards(self, names: list[str]) -> Given:
+        """The files of the wanted split."""
+        split = self._options.split
+        chosen = splits.choose_files(str(self._folder), names, split)
+        files = [below(self._folder, name) for name in chosen]
+        settled = split is not None and splits.names_split(chosen[0], split)
+        options = replace(self._options, split=None) if settled else self._options
+        name = str(files[0] if len(files) == 1 else self._folder)
+        return replace(self._whole, name=name, files=files, options=options, contents=[])
+
+    def _one(self, given: Given) -> Given:
+        usual = [file for file in given.files if _USUAL.fullmatch(file.name.lower())]
+        files = usual if len(usual) == 1 else given.files
+        if len(files) > 1:
+            raise self._several([str(file).removeprefix(f"{self._folder}/") for file in files])
+        return replace(given, name=str(files[0]), files=files)
+
+    def _several(self, names: list[str]) -> CaptionDBError:
+        return CaptionDBError(
+            f"{self._folder} has several files that may hold the captions (found: "
+            f"{', '.join(names[:20])}). Give one of them as the source, or choose with --format."
+        )
+
+
+def _holds_captions(given: Given) -> bool:
+    """Judged by the start of the file alone."""
+    head = given.text.head
+    if head.startswith(("{", "[")) or given.has_suffix(*_JSON):
+        marks = ('"image_id"', '"caption"', '"captions"', '"file_name"')
+        return bool(_PICTURE_IN_TEXT.search(head)) or any(mark in head for mark in marks)
+    if given.has_suffix(".txt") and not _PICTURE_IN_TEXT.search(head):
+        return False  # a caption whose picture is missing, or notes
+    Delimited(given)
+    return True
