@@ -1,18 +1,17 @@
 """Whole images to 8-bit RGB."""
 
-import io
 from typing import Any
 
 import numpy as np
 import simplejpeg
-from PIL import Image, UnidentifiedImageError
+from numpy.typing import NDArray
+from PIL import Image
 
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Bytes, Encoded, Pixels, upright
+from captiondb.images.pillow import open_image, read_exif
 
-# Pillow knows many more, some of which start other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
-_ORIENTATION_TAG = 0x0112
+ORIENTATION_TAG = 0x0112
 _INVERSE_TURN = {6: 8, 8: 6}
 
 
@@ -29,9 +28,9 @@ def decode_stored(image: Encoded, shrink: int = 1) -> Pixels:
         if len(image.data) != height * width * 3:
             raise BadImage(f"{len(image.data)} bytes are not {width} x {height} pixels")
         return np.frombuffer(image.data, np.uint8).reshape(height, width, 3)
-    if image.form.codec == "jpeg" and _turbo_reads(image.file, height, width):
+    if image.form.codec == "jpeg" and turbo_reads(image.file, height, width):
         return decode_jpeg(image.file, height, width, shrink)
-    picture = open_image(image.file)
+    picture = open_image(image.file, height * width)
     if picture.height * picture.width != height * width:
         raise BadImage(f"it has {picture.width} x {picture.height} pixels, not {width} x {height}")
     if shrink > 1:
@@ -39,10 +38,10 @@ def decode_stored(image: Encoded, shrink: int = 1) -> Pixels:
     return load_rgb(picture)[0]
 
 
-def _turbo_reads(data: Bytes, height: int, width: int) -> bool:
-    """simplejpeg refuses unusual sampling, and converts CMYK less exactly than Pillow."""
+def turbo_reads(data: Bytes, height: int, width: int) -> bool:
+    """simplejpeg refuses unusual sampling and odd headers, and converts CMYK less exactly."""
     try:
-        *size, colours, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+        *size, colours, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):
         return False
     return size == [height, width] and colours not in ("CMYK", "YCCK")
@@ -60,36 +59,11 @@ def decode_jpeg(data: Any, height: int, width: int, shrink: int) -> Pixels:
     return pixels
 
 
-def open_image(data: Bytes) -> Image.Image:
-    """Read the header only."""
-    try:
-        return Image.open(io.BytesIO(data), formats=_available_formats())
-    except UnidentifiedImageError:
-        start = bytes(data[:512]).lstrip(b"\xef\xbb\xbf \t\r\n")
-        found = (
-            "an HTML or XML page" if start.startswith(b"<") else f"it starts with {start[:12]!r}"
-        )
-        raise BadImage(f"not an image, or a damaged one ({found})") from None
-    except Image.DecompressionBombError as error:
-        raise BadImage(f"too large: {error} Raise PIL.Image.MAX_IMAGE_PIXELS.") from None
-    except Exception as error:  # Pillow's parsers raise many kinds.
-        raise BadImage(f"damaged image: {error}") from None
-
-
-def _available_formats() -> list[str]:
-    Image.init()
-    return [name for name in FORMATS if name in Image.OPEN]
-
-
 def orientation_of(source: Image.Image | bytes) -> int:
     """The EXIF orientation of a picture or an EXIF block; 1 if it has none that can be read."""
     try:
-        if isinstance(source, bytes):
-            exif = Image.Exif()
-            exif.load(source)
-        else:
-            exif = source.getexif()
-        value = exif.get(_ORIENTATION_TAG)
+        exif = read_exif(source) if isinstance(source, bytes) else source.getexif()
+        value = exif.get(ORIENTATION_TAG)
     except Exception:  # Broken metadata is no reason to lose the picture.
         return 1
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
@@ -109,26 +83,37 @@ def load_rgb(picture: Image.Image) -> tuple[Pixels, int]:
 
 
 def _rgb(picture: Image.Image) -> Pixels:
-    _fit_colour_key(picture)
+    keyed = _keyed_pixels(picture)
     picture.load()
     if picture.mode.startswith(("I", "F")):
         return _deep_grey(picture)
+    if keyed is not None:
+        return np.where(keyed[..., None], np.uint8(255), np.asarray(picture.convert("RGB")))
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     return np.asarray(picture if picture.mode == "RGB" else picture.convert("RGB"))
 
 
-def _fit_colour_key(picture: Image.Image) -> None:
-    """Pillow brings a PNG's samples to 8 bits, but not the colour that stands for transparent."""
-    colour, tiles = picture.info.get("transparency"), getattr(picture, "tile", None)
-    if picture.format != "PNG" or colour is None or not tiles:
-        return
-    layout = tiles[0][3]
-    if layout == "RGB;16B":
-        picture.info["transparency"] = tuple(value >> 8 for value in colour)
-    elif layout in ("L;2", "L;4") and colour < 1 << int(layout[-1]):
-        picture.info["transparency"] = colour * 255 // ((1 << int(layout[-1])) - 1)
+def _keyed_pixels(picture: Any) -> NDArray[np.bool_] | None:
+    """Where a PNG has its transparent colour, at the depths for which Pillow gets that wrong.
+
+    Pillow brings the samples to 8 bits, but not the colour that they are compared with.
+    """
+    colour = picture.info.get("transparency")
+    if picture.format != "PNG" or colour is None or not picture.tile:
+        return None
+    layout = picture.tile[0].args
+    if layout in ("L;2", "L;4"):
+        top = (1 << int(layout[-1])) - 1
+        return np.asarray(np.asarray(picture) == (colour & top) * 255 // top)
+    if layout != "RGB;16B":
+        return None
+    picture.fp.seek(0)
+    low_bytes: Any = open_image(picture.fp.read(), picture.height * picture.width)
+    low_bytes.tile = [low_bytes.tile[0]._replace(args="RGB;16L")]
+    samples = np.asarray(picture).astype(np.uint16) << 8 | np.asarray(low_bytes)
+    return np.asarray((samples == colour).all(axis=2))
 
 
 def _deep_grey(picture: Image.Image) -> Pixels:

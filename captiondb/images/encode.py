@@ -12,7 +12,8 @@ from captiondb.errors import BadImage
 from captiondb.images import jpeg, tiles
 from captiondb.images.decode import decode, load_rgb
 from captiondb.images.encoded import Encoded, Form, Pixels, upright
-from captiondb.images.probe import check_size, probe
+from captiondb.images.pillow import check_size
+from captiondb.images.probe import probe
 from captiondb.images.resize import resized
 from captiondb.images.settings import ImageSettings
 

@@ -14,10 +14,13 @@ from captiondb.errors import BadImage
 SOI, EOI = b"\xff\xd8", b"\xff\xd9"
 BASELINE, EXTENDED, DHT, SOS, DQT, DRI = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
 JFIF, EXIF, ADOBE = 0xE0, 0xE1, 0xEE
+_FIRST_ARITHMETIC = 0xC9
 _FRAMES = set(range(0xC0, 0xD0)) - {DHT, 0xC8, 0xCC}
 # A marker that has a length. Searching for it passes over stray bytes, as decoders do.
 _MARKER = re.compile(rb"\xff[\x02-\xcf\xda-\xfe]")
 _MAX_SEGMENTS = 10_000
+_END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_WHOLE_SPECTRUM = bytes([0, 63, 0])  # how the header of a sequential scan should end
 
 
 class Segment(NamedTuple):
@@ -40,6 +43,10 @@ class Header:
 
     def bodies(self, marker: int) -> list[bytes]:
         return [segment.body for segment in self.segments if segment.marker == marker]
+
+    @property
+    def huffman_coded(self) -> bool:
+        return self.frame.marker < _FIRST_ARITHMETIC
 
     def __bytes__(self) -> bytes:
         return SOI + b"".join(map(bytes, self.segments))
@@ -64,6 +71,20 @@ def read_header(data: bytes) -> Header:
     return Header(segments, at, frames[0], height, width)
 
 
+def bare_header(header: Header) -> bytes:
+    """The header without metadata, stray bytes, or the zeros that some phones end it with."""
+    *segments, scan = (segment for segment in header.segments if segment.marker < JFIF)
+    if header.frame.marker in (BASELINE, EXTENDED):
+        scan = Segment(SOS, scan.body[:-3] + _WHOLE_SPECTRUM)
+    return SOI + b"".join(map(bytes, [*segments, scan]))
+
+
+def has_one_scan(data: bytes, header: Header) -> bool:
+    """Whether the picture ends where its first scan does."""
+    found = _END_OF_SCAN.search(data, header.scan_start)
+    return found is not None and found[0] == EOI
+
+
 @dataclass(frozen=True)
 class Scan:
     """How a JPEG with one sequential scan is coded."""
@@ -74,6 +95,7 @@ class Scan:
     mcu_height: int
     mcu_width: int
     restart_interval: int
+    strict_header: bytes  # `header` with only the file's own DC codes: any other in it is damage
 
 
 def describe_scan(header: Header) -> Scan | None:
@@ -105,24 +127,24 @@ def describe_scan(header: Header) -> Scan | None:
 
     tables = _standard_tables() | _tables(header)
     names = [(byte >> 4, 0x10 | byte & 15) for byte in scan[2:-3:2]]
-    places = {}
+    places, strict = {}, out
     for name in sorted({name for pair in names for name in pair}):
-        table = tables.get(name)
+        table = own = tables.get(name)
         if table is not None and name < 0x10:
             table = _with_every_dc_size(table)
-        if table is None:
+        if own is None or table is None:
             return None
         places[name] = len(out) + 5
         out += bytes(Segment(DHT, bytes([name]) + table))
+        strict += bytes(Segment(DHT, bytes([name]) + own[:16] + table[16:]))
 
     coding = [
         (h * v, places[dc], places[ac]) for (h, v), (dc, ac) in zip(sampling, names, strict=True)
     ]
     widest, tallest = map(max, zip(*sampling, strict=True))
     interval = int.from_bytes((header.bodies(DRI) or [b""])[-1][:2], "big")
-    return Scan(
-        out + bytes(header.segments[-1]), size_at, coding, 8 * tallest, 8 * widest, interval
-    )
+    out += bytes(header.segments[-1])
+    return Scan(out, size_at, coding, 8 * tallest, 8 * widest, interval, strict)
 
 
 def _tables(header: Header) -> dict[int, bytes]:

@@ -7,10 +7,12 @@ import simplejpeg
 
 from captiondb.errors import BadImage
 from captiondb.images import jpeg, tiles
-from captiondb.images.decode import decode_stored, load_rgb, open_image, orientation_of
+from captiondb.images.decode import decode_stored, load_rgb, orientation_of, turbo_reads
 from captiondb.images.encoded import ORIENTATIONS, Encoded, Form, Pixels, upright
+from captiondb.images.pillow import check_size, open_image
 
-_STRAY_AT_END = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
+_STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
+_FEW_BYTES = 4
 
 
 class Probed(NamedTuple):
@@ -29,23 +31,13 @@ def probe(data: bytes, *, exif: bool, max_pixels: int) -> Probed:
         raise BadImage("empty file")
     if data.startswith(jpeg.SOI):
         return _probe_jpeg(data, exif, max_pixels)
-    picture = open_image(data)
-    check_size(picture.height, picture.width, max_pixels)
+    picture = open_image(data, max_pixels)
     if picture.format == "PNG":
-        _check_png(data)
+        _check_png(data, max_pixels)
     pixels, orientation = load_rgb(picture)
     height, width, _ = pixels.shape
     form = _form(str(picture.format).lower(), height, width, orientation if exif else 1)
     return Probed(Encoded(form, data), pixels=pixels)
-
-
-def check_size(height: int, width: int, max_pixels: int) -> None:
-    if height * width == 0:
-        raise BadImage(f"empty image: {width} x {height} pixels")
-    if height * width > max_pixels:
-        raise BadImage(
-            f"too large: {width} x {height} is over {max_pixels:,} pixels; raise --max-pixels"
-        )
 
 
 def _form(codec: str, height: int, width: int, orientation: int) -> Form:
@@ -53,57 +45,72 @@ def _form(codec: str, height: int, width: int, orientation: int) -> Form:
     return Form(codec, *size, size, orientation)
 
 
-def _check_png(data: bytes) -> None:
+def _check_png(data: bytes, max_pixels: int) -> None:
     """Decoding alone does not look at the picture data's checksums."""
     try:
-        open_image(data).verify()
+        open_image(data, max_pixels).verify()
     except Exception as error:
         kind = "damaged" if b"IEND" in data else "truncated"
         raise BadImage(f"{kind} PNG: {error}") from None
 
 
+def jpeg_orientation(header: jpeg.Header) -> int:
+    blocks = [body for body in header.bodies(jpeg.EXIF) if body.startswith(b"Exif\0")]
+    return orientation_of(blocks[0]) if blocks else 1
+
+
 def _probe_jpeg(data: bytes, exif: bool, max_pixels: int) -> Probed:
     header = jpeg.read_header(data)
     check_size(header.height, header.width, max_pixels)
-    blocks = [body for body in header.bodies(jpeg.EXIF) if body.startswith(b"Exif\0")]
-    orientation = orientation_of(blocks[0]) if exif and blocks else 1
-    form = _form("jpeg", header.height, header.width, orientation)
+    form = _form("jpeg", header.height, header.width, jpeg_orientation(header) if exif else 1)
     plain = Encoded(form, data)
-
+    tiled = None
     if parts := tiles.tile(data, header):  # Tiling checks every block.
         tiled = Encoded(form._replace(tiles=len(parts[1])), b"".join(parts))
-        if _decodes_a_tile(tiled) and _turbo_accepts(data):
-            return Probed(plain, tiled)
-    if data.find(jpeg.EOI, header.scan_start) < 0:
-        raise BadImage("truncated JPEG: it ends before the picture does")
-    if _turbo_accepts(data):
-        _decode_strictly(bytes(header) + data[header.scan_start :])
-        return Probed(plain)
-    return Probed(plain, pixels=load_rgb(open_image(data))[0])
+        flawless = jpeg.has_one_scan(data, header) and _decodes_a_tile(tiled)
+        tiled = tiled if flawless else None
+    else:
+        flawless = _check_scans(data, header)
+    if flawless and turbo_reads(data, header.height, header.width):
+        return Probed(plain, tiled)
+    # What the checks passed over may still stop the decoder that will have to read it.
+    return Probed(plain, tiled, decode_stored(plain))
 
 
 def _decodes_a_tile(image: Encoded) -> bool:
     """Tiling reads no quantisation table, so the decoder has to accept the header too."""
     try:
-        simplejpeg.decode_jpeg(tiles.cut(image, (0, 1, 0, 1), 1)[0])
+        simplejpeg.decode_jpeg(tiles.cut(image, (0, 1, 0, 1), 1)[0], strict=False)
     except (ValueError, BadImage):
         return False
     return True
 
 
-def _turbo_accepts(data: bytes) -> bool:
+def _check_scans(data: bytes, header: jpeg.Header) -> bool:
+    """Have libjpeg read a JPEG that has no tiles. False if it did not get to the end."""
+    # With Huffman coding a block takes at least a bit, and stands for at most 32 x 32 pixels.
+    too_short = header.huffman_coded and header.height * header.width > 8 * 1024 * len(data)
+    if too_short or data.find(jpeg.EOI, header.scan_start) < 0:
+        raise BadImage("truncated JPEG: it ends before the picture does")
+    # Only the first warning is told, so the header must give no cause for one.
+    data = jpeg.bare_header(header) + data[header.scan_start :]
     try:
-        simplejpeg.decode_jpeg_header(data, strict=False)
+        simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):
+        return False  # Its sampling is unusual, and only Pillow can tell.
+    try:
+        simplejpeg.decode_jpeg(data, min_height=1, min_width=1, strict=True)
+    except ValueError as error:
+        if not _is_padding(str(error), data):
+            raise BadImage(f"damaged JPEG: {error}") from None
         return False
     return True
 
 
-def _decode_strictly(data: bytes) -> None:
-    try:
-        simplejpeg.decode_jpeg(data, min_height=1, min_width=1, strict=True)
-    except ValueError as error:
-        # Zeros before the last marker are padding. Other bytes may be the end of a damaged scan.
-        stray = _STRAY_AT_END.search(str(error))
-        if not (stray and bytes(int(stray[1])) + jpeg.EOI in data):
-            raise BadImage(f"damaged JPEG: {error}") from None
+def _is_padding(warning: str, data: bytes) -> bool:
+    """Encoders leave a few bytes, or zeros, before a marker. More is the end of a damaged scan."""
+    stray = _STRAY.search(warning)
+    if stray is None:
+        return False
+    count, marker = int(stray[1]), bytes.fromhex(f"ff{stray[2]}")
+    return count <= _FEW_BYTES or bytes(count) + marker in data
