@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         Resize,
     )
     from captiondb.errors import CaptionDBError
+    from captiondb.exports.run import export
     from captiondb.packing.report import Report
     from captiondb.packing.run import pack
     from captiondb.reader import LmdbReader, SimpleCocoCaptionsReader
@@ -41,6 +42,7 @@ __all__ = [
     "Report",
     "Resize",
     "SimpleCocoCaptionsReader",
+    "export",
     "pack",
     "verify",
 ]
@@ -60,6 +62,7 @@ _HOMES = {
     "Report": "packing.report",
     "Resize": "augment.crops",
     "SimpleCocoCaptionsReader": "reader",
+    "export": "exports.run",
     "pack": "packing.run",
     "verify": "audit.verify",
 }

@@ -1,7 +1,7 @@
 """The readers: thin adapters from stores and sources to PyTorch's `Dataset`."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -138,7 +138,7 @@ class LmdbReader(Dataset[Item]):
 
 
 def read_item(store: Store, position: int) -> Item:
-    head = store.heads([position])[0]
+    head = store.head(position)
     try:
         return head.image_id, decode(store.image(head)), head.captions
     except BadImage as error:
@@ -167,14 +167,11 @@ class _Overridden(Store):
         self.name, self.path, self.count, self._reader = store.name, store.path, len(reader), reader
         self.fingerprint = f"{store.fingerprint}, {reader._selection.description}"
 
-    def heads(self, positions: Sequence[int], *, prefetch: bool = False) -> list[Head]:
-        heads = []
-        for position in positions:
-            image_id, pixels, captions = self._reader[_Slot(position)]
-            size = pixels.shape[0], pixels.shape[1]
-            data = np.asarray(pixels).astype(np.uint8, casting="safe").tobytes()
-            heads.append(Head(position, image_id, captions, Form("raw", *size, size), data))
-        return heads
+    def head(self, position: int) -> Head:
+        image_id, pixels, captions = self._reader[_Slot(position)]
+        size = pixels.shape[0], pixels.shape[1]
+        data = np.asarray(pixels).astype(np.uint8, casting="safe").tobytes()
+        return Head(position, image_id, captions, Form("raw", *size, size), data)
 
     def image(self, head: Head) -> Encoded:
         return Encoded(head.form, head.locator)

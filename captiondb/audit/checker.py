@@ -38,7 +38,7 @@ class _Checker:
     def check_record(self, position: int) -> dict[str, Any]:
         head = None
         try:
-            head = self._store.heads([position])[0]
+            head = self._store.head(position)
             self._store.image(head)
             return {"digest": self._digest(head)}
         except DamagedRecord as error:

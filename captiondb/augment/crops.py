@@ -10,7 +10,8 @@ import numpy as np
 
 from captiondb import order
 from captiondb.arguments import check_choice, check_int, check_number
-from captiondb.images.resize import Window
+from captiondb.images.resize import HIGH, LOW, START, STEP, Window
+from captiondb.native import array, kernel, leaf
 from captiondb.order import Indices, Keys
 
 Size = int | Sequence[int]
@@ -40,10 +41,6 @@ class Crop(ABC):
         settings = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
         return f"{type(self).__name__}({', '.join(sorted(settings))})"
 
-    def _boxed(self, corners: Indices, extents: Indices, targets: Indices) -> Window:
-        """Crop, then resize: the filter sees nothing outside the box."""
-        return np.stack([corners, corners + extents, corners, extents / targets], axis=-1)
-
     def _scaled(
         self, sizes: Indices, scaled: Indices, corners: Indices, targets: Indices
     ) -> Window:
@@ -67,7 +64,7 @@ class Whole(Crop):
         return sizes
 
     def windows(self, sizes: Indices, keys: Keys) -> Window:
-        return self._boxed(np.zeros_like(sizes), sizes, self.targets(sizes))
+        return _whole(sizes, self.targets(sizes))
 
 
 class _Sized(Crop):
@@ -79,7 +76,7 @@ class _Sized(Crop):
         self.size = check_int("size", sides[0], 1), check_int("size", sides[1], 1)
 
     def targets(self, sizes: Indices) -> Indices:
-        return np.full_like(sizes, self.size)
+        return np.array([self.size]).repeat(len(sizes), axis=0)
 
 
 class Resize(_Sized):
@@ -91,7 +88,7 @@ class Resize(_Sized):
         super().__init__(size, interpolation)
 
     def windows(self, sizes: Indices, keys: Keys) -> Window:
-        return self._boxed(np.zeros_like(sizes), sizes, self.targets(sizes))
+        return _whole(sizes, self.targets(sizes))
 
 
 class RandomResizedCrop(_Sized):
@@ -115,24 +112,43 @@ class RandomResizedCrop(_Sized):
 
     def windows(self, sizes: Indices, keys: Keys) -> Window:
         numbers = order.uniform(keys, "crop", 2 + 2 * _ATTEMPTS)
-        places, shares, shapes = numbers[:, :2], numbers[:, 2::2], numbers[:, 3::2]
-        areas = sizes.prod(axis=1)[:, None] * _between(*self.scale, shares)
-        ratios = np.exp(_between(math.log(self.ratio[0]), math.log(self.ratio[1]), shapes))
-        tried = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)))
-        fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=-1)
-        extents = tried[np.arange(len(sizes)), fits.argmax(axis=1)].astype(np.int64)
-        corners = _placed(sizes - extents, places)
-        for row in np.flatnonzero(~fits.any(axis=1)):
-            extents[row] = self._largest_box(*sizes[row].tolist())
-            corners[row] = (sizes[row] - extents[row]) // 2
-        return self._boxed(corners, extents, self.targets(sizes))
+        return _random_boxes(sizes, numbers, np.array([self.scale, self.ratio, self.size], float))
 
-    def _largest_box(self, height: int, width: int) -> tuple[int, int]:
-        if width / height < self.ratio[0]:
-            return max(round(width / self.ratio[0]), 1), width
-        if width / height > self.ratio[1]:
-            return height, max(round(height * self.ratio[1]), 1)
-        return height, width
+
+@leaf
+def _random_extent(height: int, width: int, numbers: Window, limits: Window) -> tuple[int, int]:
+    """Zeros if no attempt fits the image."""
+    scale, ratio = limits[0], limits[1]
+    for attempt in range(_ATTEMPTS):
+        area = height * width * (scale[0] + (scale[1] - scale[0]) * numbers[2 + 2 * attempt])
+        shape = ratio[0] * (ratio[1] / ratio[0]) ** numbers[3 + 2 * attempt]
+        rows, columns = round(math.sqrt(area / shape)), round(math.sqrt(area * shape))
+        if 0 < rows <= height and 0 < columns <= width:
+            return rows, columns
+    return 0, 0
+
+
+@kernel(array("int64", 2), array("float64", 2), array("float64", 2))
+def _random_boxes(sizes: Indices, numbers: Window, limits: Window) -> Window:
+    """`limits` has the rows scale, ratio and size."""
+    windows = np.empty((len(sizes), 2, 4))
+    for i in range(len(sizes)):
+        height, width = sizes[i, 0], sizes[i, 1]
+        extents = _random_extent(height, width, numbers[i], limits)
+        centred = extents[0] == 0
+        if centred:  # the largest box of an allowed shape
+            rows, columns = round(width / limits[1, 0]), round(height * limits[1, 1])
+            extents = max(min(rows, height), 1), max(min(columns, width), 1)
+        for axis in range(2):
+            room, window = sizes[i, axis] - extents[axis], windows[i, axis]
+            window[LOW] = window[START] = (
+                room // 2 if centred else int((room + 1) * numbers[i, axis])
+            )
+            window[HIGH], window[STEP] = (
+                window[LOW] + extents[axis],
+                extents[axis] / limits[2, axis],
+            )
+    return windows
 
 
 class _ResizeThenCrop(_Sized):
@@ -219,8 +235,8 @@ def _interval(name: str, pair: Sequence[float]) -> tuple[float, float]:
     return least, most
 
 
-def _between(least: float, most: float, numbers: Window) -> Window:
-    return least + (most - least) * numbers
+def _whole(sizes: Indices, targets: Indices) -> Window:
+    return np.stack([0 * sizes, sizes, 0 * sizes, sizes / targets], axis=-1)
 
 
 def _placed(room: Indices, numbers: Window) -> Indices:

@@ -1,27 +1,32 @@
 """A batch of samples: planned at once from the records' small parts, then drawn image by image."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+import captiondb.store.batches  # noqa: F401  (compiled now, so that forked workers inherit it)
 from captiondb import order
 from captiondb.augment import captions
 from captiondb.augment.crops import Crop
 from captiondb.augment.recipe import Recipe
 from captiondb.errors import BadImage
-from captiondb.images.encoded import Pixels
-from captiondb.images.region import Regions
+from captiondb.images.encoded import Blobs, Pixels
+from captiondb.images.region import Facts, Regions
 from captiondb.images.resize import START, STEP
 from captiondb.order import Indices, Keys
 from captiondb.selection import Draws, Population
 from captiondb.store.base import Head
 
-Allocator = Callable[[tuple[int, ...]], Pixels]
+Allocator = Callable[[int], Pixels]
+
+# A part is what a thread takes at a time. Larger ones cost less Python and more memory.
+PART_IMAGES, _PART_BYTES = 64, 28 << 20
 
 
-def allocate(shape: tuple[int, ...]) -> Pixels:
-    return np.empty(shape, np.uint8)
+def allocate(size: int) -> Pixels:
+    return np.empty(size, np.uint8)
 
 
 class _View:
@@ -29,29 +34,30 @@ class _View:
         self,
         crop: Crop,
         flip: float,
-        heads: list[Head],
-        sizes: Indices,
+        facts: Facts,
         keys: Keys,
         allocator: Allocator,
     ) -> None:
+        sizes = facts.sizes
         self.sizes, self.targets, self.windows = (
             sizes,
             crop.targets(sizes),
             crop.windows(sizes, keys),
         )
         self.flipped = order.uniform(keys, "flip", 1)[:, 0] < flip
+        bicubic = crop.interpolation == "bicubic"
         self.regions = Regions(
-            [head.form for head in heads],
-            self.windows,
-            self.flipped.tolist(),
-            bicubic=crop.interpolation == "bicubic",
-            exact=crop.exact,
+            facts, self.windows, self.targets, self.flipped, bicubic=bicubic, exact=crop.exact
         )
-        self.pixels: Pixels | list[Pixels]
-        if (self.targets == self.targets[0]).all():
-            self.pixels = allocator((len(heads), 3, *self.targets[0].tolist()))
-        else:
-            self.pixels = [allocate((3, *target)) for target in self.targets.tolist()]
+        self.buffer = allocator(int(self.regions.ends[-1]))
+
+    def pixels(self) -> Pixels | list[Pixels]:
+        """One array for all, if they have one size."""
+        sizes = self.targets.tolist()
+        if sizes.count(sizes[0]) == len(sizes):
+            return self.buffer.reshape(len(sizes), 3, *sizes[0])
+        parts = np.split(self.buffer, self.regions.ends[:-1])
+        return [part.reshape(3, *size) for part, size in zip(parts, sizes, strict=True)]
 
     def corners(self) -> Indices:
         """Where each crop starts in the image as resized and flipped, which is what SDXL takes."""
@@ -76,21 +82,21 @@ class Samples:
         randomness: int | Keys,
         allocator: Allocator = allocate,
     ) -> None:
-        self._stores = [population.stores[source] for source in draws.sources.tolist()]
-        self.heads = heads = _read_heads(population, draws)
-        ids = [head.image_id for head in heads]
+        self._stores, self._sources = population.stores, draws.sources.tolist()
+        self.heads = _read_heads(population, draws)
+        ids, forms = [head.image_id for head in self.heads], [head.form for head in self.heads]
         if isinstance(randomness, int):
             start = order.key("sample", population.seed, randomness)
             randomness = order.keys(start, order.words(ids), draws.repeats)
         self.keys = randomness
 
-        sizes = np.array([(head.form.height, head.form.width) for head in heads])
+        facts = Facts.of(forms)
         self._views = [
-            _View(crop, recipe.flip, heads, sizes, self.view_keys(number), allocator)
+            _View(crop, recipe.flip, facts, order.keys(self.keys, number), allocator)
             for number, crop in enumerate(recipe.views.values())
         ]
         self.images = {
-            name: view.pixels for name, view in zip(recipe.views, self._views, strict=True)
+            name: view.pixels() for name, view in zip(recipe.views, self._views, strict=True)
         }
         self.fields: dict[str, Any] = {
             "image_id": [str(image_id) for image_id in ids] if population.mixed_id_types else ids,
@@ -104,12 +110,9 @@ class Samples:
     def __len__(self) -> int:
         return len(self.heads)
 
-    def view_keys(self, number: int) -> Keys:
-        return order.keys(self.keys, np.array([number]))
-
     def _captions(self, recipe: Recipe) -> list[str | list[str]]:
         numbers = order.uniform(self.keys, "caption", 2).tolist()
-        swaps = (self._views[0].flipped & recipe.swap_left_right).tolist()
+        swaps = self._views[0].flipped.tolist() if recipe.swap_left_right else [False] * len(self)
         return [
             captions.choose(
                 head.captions, recipe.caption, pick, drop < recipe.caption_dropout, swap
@@ -120,30 +123,48 @@ class Samples:
     def _included(self, name: str) -> Any:
         view = self._views[0]
         if name == "extra":
-            pairs = zip(self._stores, self.heads, strict=True)
-            return [store.extra(head.position) for store, head in pairs]
+            pairs = zip(self._sources, self.heads, strict=True)
+            return [self._stores[source].extra(head.position) for source, head in pairs]
         if name == "original_size":
             return np.array([head.form.original_size for head in self.heads], np.int64)
         if name == "crop_top_left":
             return view.corners()
         return view.flipped if name == "flipped" else view.targets
 
+    def parts(self) -> list[tuple[int, int]]:
+        """Runs of samples to render together."""
+        memory = self._views[0].regions.memory
+        count = min(max(-(-len(self) // PART_IMAGES), -(-memory // _PART_BYTES)), len(self))
+        return list(pairwise(len(self) * part // count for part in range(count + 1)))
+
     def render(self, start: int, stop: int) -> None:
         """Read, decode and resize some of the images. Threads may work on different ones."""
-        for number in range(start, min(stop, len(self))):
-            store, head = self._stores[number], self.heads[number]
-            image = store.image(head)
-            try:
-                for view in self._views:
-                    view.regions.render(number, image, view.pixels[number])
-            except BadImage as error:
-                raise store.damaged(head.position, error, head.image_id) from None
+        sources, heads = self._sources[start:stop], self.heads[start:stop]
+        store = self._stores[sources[0]]
+        if len(set(sources)) == 1:
+            images = store.images(heads)
+        else:
+            pairs = zip(sources, heads, strict=True)
+            images = Blobs.of([self._stores[source].image(head).data for source, head in pairs])
+        try:
+            for view in self._views:
+                view.regions.render(start, images, view.buffer)
+        except BadImage as error:
+            if len(heads) == 1:
+                raise store.damaged(heads[0].position, error, heads[0].image_id) from None
+            for number in range(start, stop):  # to find out which
+                self.render(number, number + 1)
+
+    def render_all(self) -> None:
+        for start, stop in self.parts():
+            self.render(start, stop)
 
 
 def _read_heads(population: Population, draws: Draws) -> list[Head]:
-    prefetch = len(draws.positions) > 1
+    if len(population.stores) == 1:
+        return population.stores[0].heads(draws.positions.tolist())
     heads = {
-        source: iter(store.heads(positions.tolist(), prefetch=prefetch))
+        source: iter(store.heads(positions.tolist()))
         for source, store in enumerate(population.stores)
         if len(positions := draws.positions[draws.sources == source])
     }

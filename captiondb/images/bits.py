@@ -6,7 +6,7 @@ Everything moves eight bytes at a time, so each buffer needs `SLACK` bytes after
 import numpy as np
 from numpy.typing import NDArray
 
-from captiondb.images.native import leaf, load_word, store_word
+from captiondb.native import leaf, load_word, store_word
 
 Buffer = NDArray[np.uint8]
 

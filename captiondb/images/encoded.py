@@ -1,5 +1,7 @@
 """How an image is held between its source and its pixels."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +50,22 @@ class Encoded(NamedTuple):
     def file(self) -> memoryview:
         """The bytes without the tile index: an ordinary image file, unless the codec is raw."""
         return memoryview(self.data)[: len(self.data) - self.form.tiles]
+
+
+@dataclass(frozen=True)
+class Blobs:
+    """Several byte strings end to end, as a kernel takes them."""
+
+    data: NDArray[np.uint8]
+    bounds: NDArray[np.int64]  # one more than there are strings
+
+    @staticmethod
+    def of(parts: Sequence[Bytes]) -> "Blobs":
+        data = np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), np.uint8)
+        return Blobs(data, np.cumsum([0, *map(len, parts)]))
+
+    def __getitem__(self, number: int) -> memoryview:
+        return self.data.data[self.bounds[number] : self.bounds[number + 1]]
 
 
 def upright(pixels: Pixels, orientation: int) -> Pixels:

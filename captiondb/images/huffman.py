@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.images.bits import Buffer, append, peek, put, take
-from captiondb.images.native import helper, leaf
+from captiondb.native import helper, leaf
 
 Table = NDArray[np.uint16]
 Numbers = NDArray[np.int64]

@@ -11,8 +11,8 @@ from numba import types
 from numpy.typing import NDArray
 
 from captiondb.images.encoded import Pixels
-from captiondb.images.native import INT, array, helper, kernel, leaf
 from captiondb.images.simd import HALF, VECTOR, WEIGHT_BITS, blend, transpose
+from captiondb.native import INT, array, helper, kernel, leaf
 
 # The columns of a window, which has one row for y and one for x. Output pixel `i` covers
 # `START + i * STEP` to `START + (i + 1) * STEP`; pixels outside `LOW` to `HIGH` are never read.
@@ -104,7 +104,7 @@ def resize(
     pitch = -(-width // VECTOR) * VECTOR
     plane = (rows + 1) * pitch  # An odd number of taps reads one more row or pixel, weighted 0.
     strip = np.empty((length + 3) * VECTOR, np.uint8)
-    block = np.empty(HALF * VECTOR, np.uint8)
+    block = np.empty(3 * HALF * VECTOR, np.uint8)
     middle = np.empty(3 * plane, np.uint8)
 
     firsts, pairs, weights, most = _taps(window[1], width, bicubic)
@@ -115,13 +115,21 @@ def resize(
             at = (row0 + row) * stride + byte0 + byte
             transpose(strip, byte * VECTOR, VECTOR, HALF, source, at, stride, HALF * stride)
         for x in range(0, width, HALF):
+            for i in range(min(HALF, width - x)):
+                j = np.uint64(width - 1 - x - i if flip else x + i)
+                at, by, count = (
+                    (3 * (x0 + firsts[j]) - byte0) * VECTOR,
+                    np.int64(j) * most,
+                    pairs[j],
+                )
+                for channel in range(3):
+                    to = (channel * HALF + i) * VECTOR
+                    blend(block, to, strip, at + channel * VECTOR, 3 * VECTOR, weights, by, count)
             for channel in range(3):
-                for i in range(min(HALF, width - x)):
-                    j = width - 1 - x - i if flip else x + i
-                    at = (3 * (x0 + firsts[j]) + channel - byte0) * VECTOR
-                    blend(block, i * VECTOR, strip, at, 3 * VECTOR, weights, j * most, pairs[j])
                 at = channel * plane + row * pitch + x
-                transpose(middle, at, pitch, HALF * pitch, block, 0, VECTOR, HALF)
+                transpose(
+                    middle, at, pitch, HALF * pitch, block, channel * HALF * VECTOR, VECTOR, HALF
+                )
 
     firsts, pairs, weights, most = _taps(window[0], height, bicubic)
     target = out.reshape(3 * height * width)

@@ -8,7 +8,7 @@ from captiondb.errors import BadImage
 from captiondb.images.bits import SLACK, Buffer, put, stuff, take, unstuff
 from captiondb.images.huffman import BAD, JOIN_GROWTH, Numbers, Table, join, load_tables, skip_mcu
 from captiondb.images.jpeg import EOI, Scan
-from captiondb.images.native import INT, array, kernel, leaf
+from captiondb.native import INT, array, kernel, leaf
 
 _SOUND, _CUT_SHORT, _DAMAGED = range(3)
 _FIRST_RESTART = 0xD0

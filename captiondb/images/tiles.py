@@ -21,8 +21,8 @@ from captiondb.images.huffman import (
     join,
     load_tables,
 )
-from captiondb.images.native import INT, array, helper, kernel, leaf
 from captiondb.images.scan import Walk, walk
+from captiondb.native import INT, array, helper, kernel, leaf
 
 # The index starts with these 32-bit numbers, and then the coding: three for each of 3 components.
 _HEIGHT, _WIDTH, _MCU_HEIGHT, _MCU_WIDTH, _STEP, _SCAN_AT, _HEADER, _SIZE_AT, _COMPONENTS = range(9)
@@ -78,7 +78,7 @@ def cut(image: Encoded, box: Sequence[int], shrink: int) -> tuple[Buffer, int, i
     top, bottom, left, right = box
     data = np.frombuffer(image.data, np.uint8)
     try:
-        return _cut(data, image.form.tiles, top, bottom, left, right, shrink)
+        return cut_box(data, image.form.tiles, top, bottom, left, right, shrink)
     except ValueError as error:
         raise BadImage(str(error)) from None
 
@@ -140,9 +140,10 @@ def _read_index(index: Buffer) -> tuple[Any, Any, Any, Any]:
 
 
 @kernel(array("uint8"), INT, INT, INT, INT, INT, INT)
-def _cut(
+def cut_box(
     data: Buffer, index_length: int, top: int, bottom: int, left: int, right: int, shrink: int
 ) -> tuple[Any, int, int, int, int]:
+    """`cut`, for other kernels."""
     _require(0 < index_length <= len(data))
     fields, coding, header, entries = _read_index(data[len(data) - index_length :])
     stream = data[fields[_SCAN_AT] : len(data) - index_length]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.errors import BadImage, CaptionDBError
-from captiondb.images.encoded import Encoded, Form
+from captiondb.images.encoded import Blobs, Encoded, Form
 
 ImageId = int | str
 
@@ -55,8 +55,7 @@ class Store(ABC):
     fingerprint: str
 
     @abstractmethod
-    def heads(self, positions: Sequence[int], *, prefetch: bool = False) -> list[Head]:
-        """With `prefetch`, the images are about to be read too."""
+    def head(self, position: int) -> Head: ...
 
     @abstractmethod
     def image(self, head: Head) -> Encoded: ...
@@ -68,13 +67,21 @@ class Store(ABC):
     def info(self) -> dict[str, Any]:
         """Facts about the whole, as JSON."""
 
+    def heads(self, positions: Sequence[int]) -> list[Head]:
+        """Several at once. Their images are about to be read too."""
+        return [self.head(position) for position in positions]
+
+    def images(self, heads: Sequence[Head]) -> Blobs:
+        """Several images' bytes at once."""
+        return Blobs.of([self.image(head).data for head in heads])
+
     def sizes(self) -> NDArray[np.uint32]:
         """Every image's height and width."""
-        forms = (self.heads([position])[0].form for position in range(self.count))
+        forms = (self.head(position).form for position in range(self.count))
         return np.array([(form.height, form.width) for form in forms], np.uint32).reshape(-1, 2)
 
     def record(self, position: int) -> Record:
-        _, image_id, captions, form, _ = self.heads([position])[0]
+        _, image_id, captions, form, _ = self.head(position)
         extra = self.extra(position)
         return Record(image_id, captions, form.width, form.height, form.original_size, extra)
 

@@ -1,7 +1,6 @@
 """Writing a new captiondb file, one commit at a time."""
 
 import copy
-import ctypes
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from captiondb.store import format as fmt
 from captiondb.store.base import ImageId
 from captiondb.store.entry import Entry, to_json
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, Row
+from captiondb.store.handle import offset_of
 from captiondb.store.opening import PathLike
 from captiondb.store.staging import Staging
 
@@ -205,14 +205,8 @@ class Builder:
             wanted = (offsets == 0) & (lengths > (self._page if large else 0))
             for line in np.flatnonzero(wanted).tolist():
                 key = fmt.position_key(number * ROWS_PER_CHUNK + line)
-                offsets[line] = _offset_of(transaction.get(key, db=self._tables[table]), self._page)
+                offsets[line] = offset_of(transaction.get(key, db=self._tables[table]), self._page)
         return rows.tobytes()
-
-
-def _offset_of(value: memoryview, page: int) -> int:
-    """Where a value of LMDB's map lies in the file. Its page starts with the page's own number."""
-    address = np.frombuffer(value, np.uint8).ctypes.data
-    return int(ctypes.c_uint64.from_address(address - address % page).value * page + address % page)
 
 
 def _grown(header: fmt.Header, entries: list[Entry]) -> fmt.Header:

@@ -3,19 +3,23 @@
 import json
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lmdb
 import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.errors import CaptionDBError
-from captiondb.images.encoded import Bytes, Encoded
+from captiondb.images.encoded import Blobs, Bytes, Encoded
 from captiondb.store import format as fmt
 from captiondb.store.base import Head, ImageId, Store
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, Row
 from captiondb.store.handle import Handle
+
+if TYPE_CHECKING:
+    from captiondb.store.batches import BatchReader
 
 _NO_HINTS = Row(0, 0, 0, 0, 0, 0, 0, 0)
 
@@ -96,35 +100,39 @@ class FileStore(Store):
             return None
         return Row._make(ROW.unpack_from(chunk, line * ROW.size))
 
-    def heads(self, positions: Sequence[int], *, prefetch: bool = False) -> list[Head]:
-        rows = [self.row(position) or _NO_HINTS for position in positions]
-        if prefetch and hasattr(os, "posix_fadvise"):
-            self._announce([(row.record_offset, row.record_length) for row in rows])
-            self._announce([(row.image_offset, row.image_length) for row in rows])
-        return [self._head(position, row) for position, row in zip(positions, rows, strict=True)]
-
-    def _announce(self, ranges: list[tuple[int, int]]) -> None:
-        for offset, length in ranges:
-            if 0 < offset < self._handle.size and length:
-                os.posix_fadvise(self._handle.descriptor, offset, length, os.POSIX_FADV_WILLNEED)
-
-    def _head(self, position: int, row: Row) -> Head:
-        payload = self._read(RECORDS, position, row.record_offset, row.record_length)
-        if payload is None:
-            raise self.damaged(position, "its id and captions fail their checksum")
+    def head(self, position: int) -> Head:
+        row = self.row(position) or _NO_HINTS
         try:
-            image_id, captions, form, digest = fmt.load_record(payload)
+            image_id, captions, form, digest = fmt.load_record(self._record(position, row))
         except ValueError as error:
             raise self.damaged(position, str(error)) from None
         return Head(
             position, image_id, captions, form, (row.image_offset, row.image_length, digest)
         )
 
+    def _record(self, position: int, row: Row) -> Bytes:
+        payload = self._read(RECORDS, position, row.record_offset, row.record_length)
+        if payload is None:
+            raise self.damaged(position, "its id and captions fail their checksum")
+        return payload
+
     def image(self, head: Head) -> Encoded:
         payload = self._read(IMAGES, head.position, *head.locator)
         if payload is None:
             raise self.damaged(head.position, "its image fails its checksum", head.image_id)
         return Encoded(head.form, payload)
+
+    @cached_property
+    def _batches(self) -> "BatchReader":
+        from captiondb.store.batches import BatchReader  # `info` has no need of Numba.
+
+        return BatchReader(self._handle, self.count)
+
+    def heads(self, positions: Sequence[int]) -> list[Head]:
+        return self._batches.heads(positions, self.head)
+
+    def images(self, heads: Sequence[Head]) -> Blobs:
+        return self._batches.images(heads) or super().images(heads)
 
     def image_digest(self, head: Head) -> int:
         return int(head.locator[2])

@@ -4,13 +4,16 @@ import io
 import json
 import pickle
 import struct
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from itertools import pairwise, repeat
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest, xxh3_128_intdigest
 
-from captiondb.images.encoded import ORIENTATIONS, Bytes, Form
+from captiondb.images.encoded import Blobs, Bytes, Form
 from captiondb.store.base import ImageId
 
 VERSION = 1
@@ -51,6 +54,27 @@ def unseal(
     if xxh3_64_digest(table + key, found) != value[-CHECKSUM:] or digest not in (None, found):
         return None
     return payload
+
+
+def unsound(
+    table: bytes,
+    positions: Sequence[int],
+    values: Blobs,
+    checksums: bytes,
+    digests: list[int] | None = None,
+) -> list[int]:
+    """`unseal` for many values of a table at once: the numbers of those that fail."""
+    data = values.data.data
+    found = [xxh3_64_intdigest(data[a:b]) for a, b in pairwise(values.bounds.tolist())]
+    keys = [table + position.to_bytes(8, "big") for position in positions]
+    due = list(map(xxh3_64_digest, keys, found))
+    if b"".join(due) == checksums and digests in (None, found):
+        return []
+    return [
+        number
+        for number, digest in enumerate(digests or found)
+        if digest != found[number] or not checksums.startswith(due[number], number * CHECKSUM)
+    ]
 
 
 # The header
@@ -105,32 +129,43 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
 
 
+_Side = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+_Form = tuple[
+    str,
+    _Side,
+    _Side,
+    tuple[_Side, _Side],
+    Annotated[int, msgspec.Meta(ge=1, le=8)],
+    Annotated[int, msgspec.Meta(ge=0, lt=2**32)],
+]
+Loaded = tuple[ImageId, tuple[_Form, int, Any], list[str]]
+_BATCH = list[Loaded]
+
+
 def dump_record(image_id: ImageId, captions: list[str], form: Form, image_digest: int) -> bytes:
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, 5, buffer_callback=lambda buffer: None)
+    pickler.fast = True  # Without a memo, one unpickler can read record after record.
     # The pickle only marks the place of an out-of-band buffer, so an empty one serves.
-    image = {**form._asdict(), "digest": image_digest, "data": pickle.PickleBuffer(b"")}
-    return pickle.dumps((image_id, image, captions), 5, buffer_callback=lambda buffer: None)
+    pickler.dump((image_id, (tuple(form), image_digest, pickle.PickleBuffer(b"")), captions))
+    return file.getvalue()
+
+
+def load_records(payloads: Bytes, count: int) -> list[Loaded]:
+    """Records that lie end to end. It runs no code: any other pickle raises `ValueError`."""
+    # A buffered reader can peek, which saves the unpickler three calls a record.
+    file = io.BufferedReader(io.BytesIO(payloads))
+    load = _PlainUnpickler(file, buffers=repeat(b"")).load
+    try:
+        return msgspec.convert([load() for _ in range(count)], _BATCH)
+    except Exception as error:  # A pickle can raise almost anything, MemoryError included.
+        raise ValueError(f"it is not a valid record ({error or type(error).__name__})") from None
 
 
 def load_record(payload: Bytes) -> tuple[ImageId, list[str], Form, int]:
-    """The inverse of `dump_record`. It runs no code: any other pickle raises `ValueError`."""
-    try:
-        image_id, image, captions = _PlainUnpickler(io.BytesIO(payload), buffers=(b"",)).load()
-        height, width, orientation = image["height"], image["width"], image["orientation"]
-        form = Form(
-            image["codec"], height, width, image["original_size"], orientation, image["tiles"]
-        )
-        if not (
-            type(image_id) in (int, str)
-            and type(captions) is list
-            and type(height) is type(width) is type(form.tiles) is int
-            and 0 < height < 2**32
-            and 0 < width < 2**32
-            and orientation in ORIENTATIONS
-        ):
-            raise ValueError("its fields are of the wrong kind")
-        return image_id, captions, form, image["digest"]
-    except Exception as error:  # A pickle can raise almost anything, MemoryError included.
-        raise ValueError(f"it is not a valid record ({error or type(error).__name__})") from None
+    """The inverse of `dump_record`."""
+    image_id, (form, image_digest, _), captions = load_records(payload, 1)[0]
+    return image_id, captions, Form(*form), image_digest
 
 
 # The fingerprint: sum(digest[i] * BASE**i) mod PRIME. Parts combine, and an edit updates it.

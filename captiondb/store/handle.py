@@ -1,5 +1,6 @@
 """One read-only LMDB environment per file and process, since py-lmdb refuses a second."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import lmdb
+import numpy as np
 
 from captiondb.errors import CaptionDBError
 from captiondb.store.format import TABLES
@@ -45,6 +47,12 @@ def is_at(descriptor: int, path: str | Path) -> bool:
         return os.path.samestat(os.fstat(descriptor), Path(path).stat())
     except OSError:
         return False
+
+
+def offset_of(value: memoryview, page: int) -> int:
+    """Where a value in LMDB's map lies in the file. Its page starts with the page's own number."""
+    address = np.frombuffer(value, np.uint8).ctypes.data
+    return int(ctypes.c_uint64.from_address(address - address % page).value * page + address % page)
 
 
 class _Shared:

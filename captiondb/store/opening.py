@@ -1,7 +1,6 @@
 """Opening a path as the kind of store that it holds."""
 
 import os
-from collections.abc import Sequence
 from itertools import islice
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NoReturn
@@ -9,7 +8,7 @@ from typing import Any, NoReturn
 import lmdb
 
 from captiondb.errors import CaptionDBError
-from captiondb.store.base import Head, Store
+from captiondb.store.base import Store
 from captiondb.store.file import FileStore, UnreadableDataset
 from captiondb.store.format import TABLES
 from captiondb.store.handle import Handle
@@ -81,10 +80,7 @@ class _Unavailable(Store):
         self.name = self.path = path
         self.fingerprint, self.count, self._message = fingerprint, count, message
 
-    def heads(self, positions: Sequence[int], *, prefetch: bool = False) -> list[Head]:
-        self._fail()
-
     def _fail(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise CaptionDBError(self._message)
 
-    image = extra = info = _fail
+    head = image = extra = info = _fail

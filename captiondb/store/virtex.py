@@ -2,7 +2,6 @@
 
 import io
 import pickle
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +35,7 @@ class VirtexStore(Store):
         reasons = []
         for position in positions:
             try:
-                self._head(position)
+                self.head(position)
                 return
             except DamagedRecord as error:
                 reasons.append(error.reason)
@@ -53,7 +52,7 @@ class VirtexStore(Store):
         except (lmdb.Error, MemoryError) as error:
             raise self.damaged(position, f"LMDB cannot read it ({error})") from None
 
-    def _head(self, position: int) -> Head:
+    def head(self, position: int) -> Head:
         value = self._value(position)
         if not value:
             raise self.damaged(position, "the value is missing")
@@ -64,9 +63,6 @@ class VirtexStore(Store):
             raise self.damaged(position, f"{reason}: {error or type(error).__name__}") from None
         size = pixels.shape[0], pixels.shape[1]
         return Head(position, image_id, captions, Form("raw", *size, size), pixels)
-
-    def heads(self, positions: Sequence[int], *, prefetch: bool = False) -> list[Head]:
-        return [self._head(position) for position in positions]
 
     def image(self, head: Head) -> Encoded:
         return Encoded(head.form, head.locator.reshape(-1).data.toreadonly())

@@ -117,7 +117,7 @@ class CaptionDataset(Dataset[Any]):
         else:
             step = Step(numbers, shared.shuffle_seed, shared.epoch)
         samples = self._plan(population, step)
-        samples.render(0, len(samples))
+        samples.render_all()
         made = rows(samples)
         if self._transform is None and self._process is None:
             return made

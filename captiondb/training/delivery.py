@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from captiondb.augment.samples import allocate
+from captiondb.augment.samples import Allocator
 from captiondb.images.encoded import Pixels
+from captiondb.training.memory import Recycler
 
 Label = TypeVar("Label")
 Channels = float | Sequence[float]
@@ -36,15 +37,15 @@ class Delivery:
             raise ValueError(f"std must be above 0, not {std!r}")
         self._dtype = dtype or torch.float32
 
-    def allocator(self) -> Callable[[tuple[int, ...]], Pixels]:
+    def allocator(self) -> Allocator:
         """Where threads are to write a batch: for a GPU, in pinned memory."""
         if not self.pins:
-            return allocate
+            return Recycler()
         device = self._cuda_device()
 
-        def pinned(shape: tuple[int, ...]) -> Pixels:
+        def pinned(size: int) -> Pixels:
             with torch.cuda.device(device):  # A new thread would start a context on GPU 0.
-                return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+                return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
         return pinned
 

@@ -74,6 +74,8 @@ def rank_share(
     """One rank's indices, and which are no padding. Shares are of `size`, or as small as can be."""
     count = len(batch.indices)
     size = size or -(-count // world_size)
+    if (rank + 1) * size <= count:
+        return batch.indices[rank * size : (rank + 1) * size], np.ones(size, bool)
     places = np.arange(rank * size, (rank + 1) * size)
     valid = places < count
     padding = batch.filler[(places[~valid] - count) % len(batch.filler)]

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from captiondb import order
-from captiondb.augment.samples import Allocator, Samples
+from captiondb.augment.samples import PART_IMAGES, Allocator, Samples
 from captiondb.training import hooks
 from captiondb.training.collate import as_batch, collate, rows
 from captiondb.training.dataset import CaptionDataset
@@ -19,8 +19,7 @@ from captiondb.training.schedule import Pass, Step
 Collate = Callable[[Sequence[Any]], Any]
 Batches = Generator[tuple[Step, Any], None, None]
 
-_PART = 16  # images that a thread takes at a time, so that all of them can share one batch
-_LEAST_AHEAD = 3  # batches
+_SPARE_BATCHES = 2  # begun ahead, beyond those that give every thread a part
 
 
 def on_threads(
@@ -43,16 +42,15 @@ def on_threads(
     if threads == 0:
         for step in current.steps:
             samples = dataset._plan(current.population, step, allocator)
-            samples.render(0, len(samples))
+            samples.render_all()
             yield finished(step, samples)
         return
 
     def start(step: Step) -> tuple[Samples, list[Future[None]]]:
         samples = dataset._plan(current.population, step, allocator)
-        starts = range(0, len(samples), _PART)
-        return samples, [pool.submit(samples.render, at, at + _PART) for at in starts]
+        return samples, [pool.submit(samples.render, *part) for part in samples.parts()]
 
-    ahead = max(_LEAST_AHEAD, 2 * threads // -(-batch_size // _PART) + 1)
+    ahead = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES
     pool = ThreadPoolExecutor(threads, thread_name_prefix="captiondb")
     try:
         started = ((step, pool.submit(start, step)) for step in current.steps)

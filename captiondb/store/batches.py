@@ -1,0 +1,87 @@
+"""Reading a batch of records by their byte ranges, with little Python for each.
+
+Nothing read here is trusted until its checksum holds. Whatever fails is read again the slow way,
+through LMDB, which finds the value or names the damage.
+"""
+
+import mmap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import lmdb
+import numpy as np
+
+from captiondb.images.encoded import Blobs, Form
+from captiondb.store import format as fmt
+from captiondb.store import ranges
+from captiondb.store.base import Head
+from captiondb.store.format import IMAGES, META, RECORDS, ROWS_PER_CHUNK
+from captiondb.store.handle import Handle, offset_of
+
+# A named tuple's own constructor is Python code.
+_new_head, _new_form = partial(tuple.__new__, Head), partial(tuple.__new__, Form)
+
+
+class BatchReader:
+    def __init__(self, handle: Handle, count: int) -> None:
+        self._handle = handle
+        self._file = handle.descriptor, handle.size
+        self._chunk_offsets = np.zeros(-(-count // ROWS_PER_CHUNK), np.int64)  # found on first use
+
+    def heads(self, positions: Sequence[int], slowly: Callable[[int], Head]) -> list[Head]:
+        wanted = np.array(positions, np.int64)
+        while not len(spans := ranges.locate(*self._file, wanted, self._chunk_offsets)):
+            self._find_chunks(wanted // ROWS_PER_CHUNK)
+        values, failed = self._read(RECORDS, positions, spans[0])
+        locators = spans[1].tolist()
+        sound = positions
+        if failed:
+            numbers = sorted(set(range(len(positions))) - set(failed))
+            values = Blobs.of([values[number] for number in numbers])
+            sound, locators = [positions[i] for i in numbers], [locators[i] for i in numbers]
+        try:
+            loaded = fmt.load_records(values.data.data, len(sound))
+        except ValueError:
+            return [slowly(position) for position in positions]
+        heads: list[Head] = [
+            _new_head((position, image_id, captions, _new_form(form), (offset, length, digest)))
+            for position, (image_id, (form, digest, _), captions), (offset, length) in zip(
+                sound, loaded, locators, strict=True
+            )
+        ]
+        for number in failed:
+            heads.insert(number, slowly(positions[number]))
+        return heads
+
+    def images(self, heads: Sequence[Head]) -> Blobs | None:
+        """None unless all are sound."""
+        positions, _, _, _, locators = zip(*heads, strict=True)
+        offsets, lengths, digests = zip(*locators, strict=True)
+        spans = np.array((offsets, lengths), np.uint64).view(np.int64).T.copy()
+        values, failed = self._read(IMAGES, positions, spans, list(digests))
+        return None if failed else values
+
+    def _read(
+        self,
+        table: bytes,
+        positions: Sequence[int],
+        spans: ranges.Numbers,
+        digests: list[int] | None = None,
+    ) -> tuple[Blobs, list[int]]:
+        data, bounds, checksums = ranges.read_values(*self._file, spans)
+        values = Blobs(data, bounds)
+        return values, fmt.unsound(table, positions, values, checksums.tobytes(), digests)
+
+    def _find_chunks(self, numbers: ranges.Numbers) -> None:
+        """Note where these parts of the index lie: at the file's end, if LMDB cannot say."""
+        environment, meta = self._handle.environment, self._handle.table(META)
+        page, end = environment.stat()["psize"], self._handle.size
+        for number in set(numbers[self._chunk_offsets[numbers] == 0].tolist()):
+            offset = end
+            with suppress(lmdb.Error), environment.begin(buffers=True) as transaction:
+                value = transaction.get(fmt.chunk_key(number), db=meta)
+                # The map starts on a page of this machine's, and the file's may be larger.
+                if value and page <= mmap.PAGESIZE:
+                    offset = offset_of(memoryview(value), page)
+            self._chunk_offsets[number] = min(offset, end) or end
