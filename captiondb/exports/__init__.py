@@ -1,0 +1,3 @@
+"""Output formats, one file each."""
+
+FORMATS = ("coco", "folder", "webdataset", "parquet", "virtex")

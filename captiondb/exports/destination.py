@@ -1,0 +1,137 @@
+"""An export is built in a hidden folder beside its place, and moved there only when it is whole."""
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
+
+from captiondb.errors import CaptionDBError
+from captiondb.store.handle import is_at, try_lock
+from captiondb.store.staging import SUFFIX
+
+
+class Destination:
+    """Where an export goes. Nothing that is already there is ever replaced."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.size = 0  # bytes, once it is published
+        self._path = Path(os.path.realpath(name))  # A link to a bigger disk stays a link.
+
+    @contextmanager
+    def file(self) -> Iterator[Path]:
+        """A free path, whose file or folder becomes the output."""
+        if os.path.lexists(self._path):
+            raise self._taken(self.name)
+        with self._workshop(self._path.parent) as workshop:
+            yield workshop / self._path.name
+
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        """An empty folder, whose content becomes that of the output."""
+        if not self._path.is_dir():
+            with self.file() as path:
+                path.mkdir()
+                yield path
+            return
+        # An empty folder is filled and not replaced: it may be a mount, or the current folder.
+        if any(path != self._workshop_in(self._path) for path in self._path.iterdir()):
+            raise self._taken(self.name)
+        with self._workshop(self._path) as workshop:
+            yield workshop
+
+    @contextmanager
+    def series(self, names: re.Pattern[str]) -> Iterator[Path]:
+        """An empty folder for numbered files. Older ones would be read as part of the series."""
+        folder = Path(self.name).parent
+        for path in folder.iterdir() if folder.is_dir() else ():
+            if names.fullmatch(path.name):
+                raise self._taken(path)
+        with self._workshop(folder) as workshop:
+            yield workshop
+
+    def _workshop_in(self, folder: Path) -> Path:
+        return folder / f".{xxh3_64_hexdigest(os.fsencode(self._path.name))}{SUFFIX}"
+
+    @contextmanager
+    def _workshop(self, folder: Path) -> Iterator[Path]:
+        workshop = self._workshop_in(folder)
+        descriptor = self._lock(workshop)
+        try:
+            for leftover in list(workshop.iterdir()):  # of an export that was killed
+                _remove(leftover)
+            yield workshop
+            self.size = sum(path.stat().st_size for path in _files(workshop))
+            self._publish(workshop, folder)
+        finally:
+            shutil.rmtree(workshop, ignore_errors=True)
+            os.close(descriptor)
+
+    def _lock(self, workshop: Path) -> int:
+        while True:
+            workshop.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(workshop, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            if not try_lock(descriptor, fcntl.LOCK_EX):
+                os.close(descriptor)
+                raise CaptionDBError(
+                    f"{self.name} is being written by another export. Wait for it, or stop it."
+                )
+            if is_at(descriptor, workshop):
+                return descriptor
+            os.close(descriptor)  # The other export ended just then.
+
+    def _publish(self, workshop: Path, folder: Path) -> None:
+        # What a reader opens first comes last: the annotations, the metadata, the first shard.
+        parts = sorted(workshop.iterdir(), key=lambda path: (path.is_dir(), path), reverse=True)
+        for part in filter(Path.is_file, parts):
+            with part.open("rb") as file:
+                os.fsync(file.fileno())
+        moved = []
+        try:
+            for part in parts:
+                _move(part, folder / part.name)
+                moved.append(part)
+        except BaseException as error:
+            for part in moved:
+                with suppress(OSError):
+                    (folder / part.name).rename(part)
+            if isinstance(error, OSError) and error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+                raise self._taken(folder / parts[len(moved)].name) from None
+            raise
+
+    def _taken(self, path: str | Path) -> CaptionDBError:
+        return CaptionDBError(
+            f"{path} already exists, and an export never overwrites. Choose another name, or "
+            "remove it yourself."
+        )
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            yield from _files(Path(entry)) if entry.is_dir() else [Path(entry)]
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+def _move(source: Path, target: Path) -> None:
+    """Renaming would replace a file that has appeared since the start; linking refuses to."""
+    try:
+        os.link(source, target)
+    except OSError:  # It is taken, it is a folder, or the file system has no links.
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+        source.rename(target)
+    else:
+        source.unlink()

@@ -1,0 +1,109 @@
+"""The records of an export, read ahead on threads and in bounded memory."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any, Generic, TypeVar
+
+from tqdm import tqdm
+
+from captiondb.errors import BadImage, CaptionDBError
+from captiondb.exports.pictures import Picture, picture_file
+from captiondb.images.decode import decode
+from captiondb.images.encoded import Encoded, Form, Pixels
+from captiondb.machine import usable_cores
+from captiondb.order import Indices
+from captiondb.parallel import map_in_order
+from captiondb.store.base import ImageId, Store
+
+Image = TypeVar("Image")
+
+_MOST_THREADS = 8
+_LONGEST_HINT = 60
+# Hugging Face makes a split of the files that have such a word in their names.
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Row(Generic[Image]):
+    number: int  # in the export, from 0
+    image_id: ImageId
+    captions: list[str]
+    extra: dict[str, Any]
+    form: Form
+    image: Image
+
+    @property
+    def stem(self) -> str:
+        """A short name without dots or slashes, unique even where case is ignored."""
+        if isinstance(self.image_id, int) and self.image_id >= 0:
+            return f"{self.image_id:012d}"
+        words = re.findall("[A-Za-z0-9_]+", PurePosixPath(str(self.image_id)).stem)
+        hint = "-".join(words)[:_LONGEST_HINT]
+        return f"{self.number:09d}" + (f"-{hint}" if hint and not _SPLIT_WORD.search(hint) else "")
+
+
+class Records:
+    """Counts what it hands out. Closing it stops its threads."""
+
+    def __init__(self, store: Store, positions: range | Indices) -> None:
+        self.store, self._positions = store, positions
+        self.info = store.info()
+        self.captions = self.converted = 0
+        self._running = ExitStack()
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def close(self) -> None:
+        self._running.close()
+
+    def extras(self) -> Iterator[dict[str, Any]]:
+        """A first pass, for a format whose layout depends on every record's fields."""
+        return map(self.store.extra, map(int, self._shown(self._positions, "Scanning")))
+
+    def files(self) -> Iterator[Row[Picture]]:
+        for row in self._rows(picture_file):
+            self.converted += row.image.converted
+            yield row
+
+    def arrays(self) -> Iterator[Row[Pixels]]:
+        return self._rows(decode)
+
+    def _rows(self, convert: Callable[[Encoded], Image]) -> Iterator[Row[Image]]:
+        threads = min(usable_cores(), _MOST_THREADS)
+        rows = map_in_order(partial(self._row, convert), range(len(self)), threads, 2 * threads)
+        seen: set[ImageId] = set()
+        for row in self._shown(self._running.enter_context(closing(rows)), "Exporting"):
+            if self.info["format"] == "virtex":
+                self._check_id(row.image_id, seen)
+            self.captions += len(row.captions)
+            yield row
+
+    def _row(self, convert: Callable[[Encoded], Image], number: int) -> Row[Image]:
+        position = int(self._positions[number])
+        head = self.store.heads([position])[0]
+        try:
+            image = convert(self.store.image(head))
+        except BadImage as error:
+            raise self.store.damaged(position, error, head.image_id) from None
+        extra = self.store.extra(position)
+        return Row(number, head.image_id, head.captions, extra, head.form, image)
+
+    def _check_id(self, image_id: ImageId, seen: set[ImageId]) -> None:
+        """Nothing makes the ids of VirTex's files unique, or of one type."""
+        if image_id in seen or type(image_id) is not type(next(iter(seen), image_id)):
+            raise CaptionDBError(
+                f"{self.store.name}: image_id {image_id!r} repeats, or is of another type than the "
+                "ids before it. Pack the file with --id-column @position, and export that."
+            )
+        seen.add(image_id)
+
+    def _shown(self, values: Iterable[Any], label: str) -> Iterable[Any]:
+        bar = tqdm(values, desc=label, total=len(self), unit=" images", disable=None, leave=False)
+        return self._running.enter_context(bar)

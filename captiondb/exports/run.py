@@ -1,0 +1,105 @@
+"""`export`: a dataset, or a reader's part of one, in another format."""
+
+import os
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import lmdb
+import numpy as np
+from loguru import logger
+
+from captiondb.arguments import check_choice, check_int
+from captiondb.errors import CaptionDBError
+from captiondb.exports import FORMATS
+from captiondb.exports.destination import Destination
+from captiondb.exports.records import Records
+from captiondb.store.opening import PathLike, open_store
+from captiondb.text import count_text, size_text
+
+if TYPE_CHECKING:
+    from captiondb.reader import LmdbReader
+
+
+@dataclass(frozen=True)
+class Exported:
+    """The result of `export`. `str()` gives its summary."""
+
+    output: str  # for shards, a brace pattern that names them all
+    format: str
+    count: int  # records
+    captions: int
+    converted: int  # images written as PNG, since the format could not take them as stored
+    size: int  # bytes
+    seconds: float
+
+    def __str__(self) -> str:
+        return (
+            f"Exported {count_text(self.count, 'image')} and "
+            f"{count_text(self.captions, 'caption')} to {self.output} ({size_text(self.size)}) "
+            f"in {self.seconds:.1f} s."
+        ) + (f" Wrote {self.converted:,} as PNG." if self.converted else "")
+
+
+def export(
+    source: "PathLike | LmdbReader",
+    output: PathLike,
+    *,
+    format: str,
+    max_count: int | None = None,
+    max_size: int | None = None,
+) -> Exported:
+    """Write a dataset as `coco`, `folder`, `webdataset`, `parquet` or `virtex`.
+
+    A reader gives the records that it has selected, in their order before the shuffle. `max_count`
+    and `max_size` limit a WebDataset shard, in records and bytes. The output appears whole or not
+    at all, and never in place of anything that is already there.
+    """
+    started = time.perf_counter()
+    check_choice("format", format, FORMATS)
+    given = {"max_count": max_count, "max_size": max_size}
+    limits = {name: check_int(name, value, 1) for name, value in given.items() if value is not None}
+    if limits and format != "webdataset":
+        raise ValueError(f"{next(iter(limits))} limits a webdataset's shards; {format} has none")
+    name = os.fsdecode(output)
+    if not name:
+        raise ValueError("output must name a file or a folder, not ''")
+    write = import_module(f"captiondb.exports.{format}").write
+
+    with closing(_records(source)) as records:
+        if not len(records):
+            raise CaptionDBError(f"{records.store.name} has no records to export. Check the file.")
+        try:
+            destination = Destination(name)
+            written = write(records, destination, **limits)
+        except (OSError, lmdb.Error) as error:
+            raise CaptionDBError(
+                f"{name} could not be written: {getattr(error, 'strerror', None) or error}. Check "
+                "the path, and the folder's free space and permissions."
+            ) from None
+    seconds = round(time.perf_counter() - started, 3)
+    return Exported(
+        written,
+        format,
+        len(records),
+        records.captions,
+        records.converted,
+        destination.size,
+        seconds,
+    )
+
+
+def _records(source: "PathLike | LmdbReader") -> Records:
+    if isinstance(source, str | os.PathLike):
+        store = open_store(source)
+        return Records(store, range(store.count))
+    if not hasattr(type(source), "_selection"):
+        raise TypeError(f"source must be a path or an LmdbReader, not {source!r:.80}")
+    selection = source._selection
+    positions = selection.positions()
+    firsts = np.sort(np.unique(positions, return_index=True)[1])
+    if repeats := len(positions) - len(firsts):
+        logger.warning("Left out {}: an id is exported once.", count_text(repeats, "repeat"))
+    return Records(selection.store, positions[firsts])

@@ -1,0 +1,56 @@
+"""VirTex's LMDB: keys `b"0"`, `b"1"`, ..., each a pickled `(image_id, RGB array, captions)`."""
+
+import os
+import pickle
+
+import lmdb
+from loguru import logger
+
+from captiondb.exports.destination import Destination
+from captiondb.exports.records import Records, Row
+from captiondb.images.encoded import Pixels
+
+_COMMIT_BYTES = 64 << 20
+_PROTOCOL = 3  # It has no frames, so pickles can be joined.
+
+
+def write(records: Records, destination: Destination) -> str:
+    with destination.file() as path:
+        # lib_version 0 is the format that older LMDB bindings open.
+        with lmdb.open(str(path), subdir=False, lock=False, lib_version=0) as environment:
+            batch, size = [], 0
+            for row in records.arrays():
+                batch.append((b"%d" % row.number, _pickled(row)))
+                size += len(batch[-1][1])
+                if size >= _COMMIT_BYTES or row.number == len(records) - 1:
+                    _commit(environment, batch, size)
+                    batch, size = [], 0
+            length = _used(environment)
+        os.truncate(path, length)  # LMDB may leave its last, free pages unwritten.
+    if fields := records.info["extra_fields"]:
+        logger.warning("VirTex's format has no place for the extra fields: {}.", ", ".join(fields))
+    return destination.name
+
+
+def _used(environment: lmdb.Environment) -> int:
+    return int((environment.info()["last_pgno"] + 1) * environment.stat()["psize"])
+
+
+def _commit(environment: lmdb.Environment, batch: list[tuple[bytes, bytes]], size: int) -> None:
+    # The map grows as needed: a huge one fails under ulimit.
+    room = size + (4 * len(batch) + 256) * environment.stat()["psize"]
+    environment.set_mapsize(_used(environment) + room)
+    with environment.begin(write=True) as transaction:
+        for key, value in batch:
+            transaction.put(key, value)
+
+
+def _pickled(row: Row[Pixels]) -> bytes:
+    """NumPy 2 names a module that VirTex's NumPy lacks. Every version reads the older name."""
+    image_id, pixels, captions = (
+        pickle.dumps(value, _PROTOCOL)[2:-1] for value in (row.image_id, row.image, row.captions)
+    )
+    if pixels.startswith(b"cnumpy._core."):
+        pixels = pixels.replace(b"_core", b"core", 1)
+    start = pickle.PROTO + bytes([_PROTOCOL])
+    return b"".join([start, image_id, pixels, captions, pickle.TUPLE3, pickle.STOP])

@@ -1,0 +1,91 @@
+"""WebDataset: tars in which KEY.jpg, KEY.txt and KEY.json make a sample."""
+
+import math
+import re
+import tarfile
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+
+from captiondb.exports.destination import Destination
+from captiondb.exports.fields import divided, is_reserved, json_text
+from captiondb.exports.pictures import Picture
+from captiondb.exports.records import Records, Row
+
+_DEFAULT_LIMITS = 10_000, 1_000_000_000  # records and bytes
+_PATTERN = re.compile(r"([^%]*)%(0[1-9])?d([^%]*)")
+_PACKED = re.compile(r"\.(tar\.\w+|tgz)$")
+_END = bytes(2 * tarfile.BLOCKSIZE)
+
+
+def write(
+    records: Records,
+    destination: Destination,
+    max_count: int | None = None,
+    max_size: int | None = None,
+) -> str:
+    """Returns the shards as a brace pattern, which webdataset and `pack` both take."""
+    output = Path(destination.name)
+    if output.suffix != ".tar" and (_PATTERN.fullmatch(output.name) or _PACKED.search(output.name)):
+        raise ValueError(f"{output}: shards are plain tars. End the name with .tar.")
+    limited = max_count is not None or max_size is not None
+    limits = (max_count or math.inf, max_size or math.inf) if limited else _DEFAULT_LIMITS
+    samples = map(_sample, records.files())
+
+    if match := _PATTERN.fullmatch(output.name):
+        folder, pattern = output.parent, output.name
+        place = destination.series(re.compile(rf"{re.escape(match[1])}\d+{re.escape(match[3])}"))
+    elif output.suffix != ".tar":
+        stem = re.sub(r"[^\w-]+", "_", Path(records.store.name).stem)[:50]
+        folder, pattern, place = output, f"{stem}-%06d.tar", destination.folder()
+    elif limited or "%" in output.name:
+        raise ValueError(
+            f"{output} names one tar. For shards, give a folder or a pattern such as name-%06d.tar."
+        )
+    else:
+        with destination.file() as path:
+            _write_tar(path, samples)
+        return destination.name
+
+    last = 0
+    with place as workshop:
+        for last, shard in groupby(_with_shards(samples, *limits), itemgetter(0)):
+            _write_tar(workshop / (pattern % last), map(itemgetter(1), shard))
+    numbers = re.sub(r"%\d*d", lambda d: f"{{{d[0] % 0}..{d[0] % last}}}", pattern)
+    return str(folder / (numbers if last else pattern % 0))
+
+
+def _with_shards(
+    samples: Iterable[bytes], max_count: float, max_size: float
+) -> Iterator[tuple[int, bytes]]:
+    """Each sample with its shard's number. One that is over the size by itself gets a shard."""
+    shard = count = size = 0
+    for sample in samples:
+        if count and (count >= max_count or size + len(sample) + len(_END) > max_size):
+            shard, count, size = shard + 1, 0, 0
+        count, size = count + 1, size + len(sample)
+        yield shard, sample
+
+
+def _write_tar(path: Path, samples: Iterable[bytes]) -> None:
+    # TarFile would keep every member in memory, and pad a shard past its limit.
+    with path.open("xb") as file:
+        file.writelines(samples)
+        file.write(_END)
+
+
+def _sample(row: Row[Picture]) -> bytes:
+    outer, inner = divided(row.extra, lambda name: not is_reserved(name))
+    fields = {"image_id": row.image_id, "captions": row.captions, **outer}
+    files = {
+        row.image.suffix: row.image.data,
+        "txt": "".join(row.captions[:1]).encode(errors="replace"),
+        "json": json_text(fields | ({"extra": inner} if inner else {})).encode(),
+    }
+    parts = []
+    for suffix, data in files.items():
+        member = tarfile.TarInfo(f"{row.stem}.{suffix}")
+        member.size = len(data)
+        parts += [member.tobuf(), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
+    return b"".join(parts)
