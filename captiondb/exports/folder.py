@@ -18,14 +18,15 @@ def write(records: Records, destination: Destination) -> str:
     with destination.folder() as root, (root / "metadata.jsonl").open("w") as out:
         columns, has_others = _columns(records.extras())
         for row in records.files():
+            records.require_unicode(row)
             folder = f"images/{row.number // _PER_FOLDER:04d}"
             if row.number % _PER_FOLDER == 0:
                 (root / folder).mkdir(parents=True)
             name = f"{folder}/{row.stem}.{row.image.suffix}"
             (root / name).write_bytes(row.image.data)
             outer, inner = divided(row.extra, columns.__contains__)
-            line = {"file_name": name, "image_id": row.image_id, "text": "".join(row.captions[:1])}
-            line |= {"captions": row.captions, **outer}
+            line: dict[str, Any] = {"file_name": name, "image_id": row.image_id}
+            line |= {"text": "".join(row.captions[:1]), "captions": row.captions, **outer}
             out.write(json_text(line | ({"extra": json_text(inner)} if has_others else {})) + "\n")
     return destination.name
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from captiondb.errors import CaptionDBError
 from captiondb.exports.destination import Destination
 from captiondb.exports.fields import json_text
 from captiondb.exports.records import Records
@@ -43,15 +42,9 @@ def _schema(arrow: Any, id_type: str) -> Any:
 def _groups(records: Records) -> Iterator[list[dict[str, Any]]]:
     group, size = [], 0
     for row in records.files():
+        records.require_unicode(row)
         extra = json_text(row.extra)
-        try:
-            size += len("".join([str(row.image_id), *row.captions]).encode())
-        except UnicodeError:
-            raise CaptionDBError(
-                f"{records.store.name}: image_id {row.image_id!r} has text that is not valid "
-                "Unicode, which Parquet cannot hold. Mend it, or export as webdataset."
-            ) from None
-        size += len(row.image.data) + len(extra)
+        size += len(row.image.data) + len(extra) + sum(map(len, row.captions))
         image = {"bytes": row.image.data, "path": f"{row.stem}.{row.image.suffix}"}
         group.append(
             {"image_id": row.image_id, "image": image, "captions": row.captions, "extra": extra}

@@ -75,6 +75,16 @@ class Records:
     def arrays(self) -> Iterator[Row[Pixels]]:
         return self._rows(decode)
 
+    def require_unicode(self, row: Row[Picture]) -> None:
+        """Arrow refuses a whole table for half a surrogate pair, as a cut-off emoji leaves."""
+        try:
+            "".join([str(row.image_id), *row.captions]).encode()
+        except UnicodeError:
+            raise CaptionDBError(
+                f"{self.store.name}: image_id {row.image_id!r} has text that is not valid Unicode, "
+                "which this format's readers refuse. Mend it, or export as webdataset or coco."
+            ) from None
+
     def _rows(self, convert: Callable[[Encoded], Image]) -> Iterator[Row[Image]]:
         threads = min(usable_cores(), _MOST_THREADS)
         rows = map_in_order(partial(self._row, convert), range(len(self)), threads, 2 * threads)

@@ -72,11 +72,16 @@ def read_header(data: bytes) -> Header:
 
 
 def bare_header(header: Header) -> bytes:
-    """The header without metadata, stray bytes, or the zeros that some phones end it with."""
-    *segments, scan = (segment for segment in header.segments if segment.marker < JFIF)
-    if header.frame.marker in (BASELINE, EXTENDED):
-        scan = Segment(SOS, scan.body[:-3] + _WHOLE_SPECTRUM)
-    return SOI + b"".join(map(bytes, [*segments, scan]))
+    """The header without metadata or anything else that libjpeg may warn of."""
+    segments = [segment for segment in header.segments[:-1] if segment.marker < JFIF]
+    return SOI + b"".join(map(bytes, [*segments, _scan_header(header)]))
+
+
+def _scan_header(header: Header) -> Segment:
+    """Some phones end it with zeros, which libjpeg ignores after a warning."""
+    scan = header.segments[-1]
+    sequential = header.frame.marker in (BASELINE, EXTENDED)
+    return Segment(SOS, scan.body[:-3] + _WHOLE_SPECTRUM) if sequential else scan
 
 
 def has_one_scan(data: bytes, header: Header) -> bool:
@@ -143,7 +148,7 @@ def describe_scan(header: Header) -> Scan | None:
     ]
     widest, tallest = map(max, zip(*sampling, strict=True))
     interval = int.from_bytes((header.bodies(DRI) or [b""])[-1][:2], "big")
-    out += bytes(header.segments[-1])
+    out += bytes(_scan_header(header))
     return Scan(out, size_at, coding, 8 * tallest, 8 * widest, interval, strict)
 
 

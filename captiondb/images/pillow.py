@@ -46,7 +46,7 @@ def _import_again() -> Any:
     spec = spec_from_file_location(_PACKAGE, PIL.__file__, submodule_search_locations=PIL.__path__)
     assert spec and spec.loader
     sys.modules[_PACKAGE] = package = module_from_spec(spec)
-    sys.modules[f"{_PACKAGE}._imaging"] = PIL.Image.core
+    sys.modules[f"{_PACKAGE}._imaging"] = import_module("PIL._imaging")
     spec.loader.exec_module(package)
 
     image: Any = import_module(f"{_PACKAGE}.Image")

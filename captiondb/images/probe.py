@@ -73,14 +73,14 @@ def _probe_jpeg(data: bytes, exif: bool, max_pixels: int) -> Probed:
         flawless = _check_scans(data, header)
     if flawless and turbo_reads(data, header.height, header.width):
         return Probed(plain, tiled)
-    # What the checks passed over may still stop the decoder that will have to read it.
-    return Probed(plain, tiled, decode_stored(plain))
+    # After a harmless warning simplejpeg reports no error, however grave. Pillow does.
+    return Probed(plain, tiled, load_rgb(open_image(data, max_pixels))[0])
 
 
 def _decodes_a_tile(image: Encoded) -> bool:
     """Tiling reads no quantisation table, so the decoder has to accept the header too."""
     try:
-        simplejpeg.decode_jpeg(tiles.cut(image, (0, 1, 0, 1), 1)[0], strict=False)
+        simplejpeg.decode_jpeg(tiles.cut(image, (0, 1, 0, 1), 1)[0], strict=True)
     except (ValueError, BadImage):
         return False
     return True

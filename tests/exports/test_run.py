@@ -12,7 +12,7 @@ import pytest
 
 import captiondb
 from captiondb import CaptionDBError
-from captiondb.exports import FORMATS, parquet, virtex
+from captiondb.exports import FORMATS, folder, parquet, virtex
 from captiondb.exports.run import export
 from captiondb.store.file import FileStore
 from tests.support import image_bytes, make_records, picture, run_cli, run_python
@@ -25,10 +25,10 @@ def format(request):
     return request.param
 
 
-def content(folder):
+def content(root):
     return {
-        str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
-        for path in folder.rglob("*")
+        str(path.relative_to(root)): path.read_bytes() if path.is_file() else None
+        for path in root.rglob("*")
     }
 
 
@@ -184,6 +184,7 @@ def big_file(tmp_path_factory):
 def test_memory_does_not_grow_with_the_file(format, big_file, small_file, tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_GROUP_BYTES", 1 << 20)
     monkeypatch.setattr(virtex, "_COMMIT_BYTES", 1 << 20)
+    monkeypatch.setattr(folder, "_PER_FOLDER", 128)
     export(small_file, tmp_path / "first", format=format)  # which does the imports
     tracemalloc.start()
     try:
@@ -204,11 +205,15 @@ def test_a_virtex_file_with_a_repeated_id_is_refused(small_file, tmp_path):
         export(path, tmp_path / "out", format="coco")
 
 
-def test_text_that_parquet_cannot_hold_is_refused(tmp_path):
+@pytest.mark.parametrize("format", ["folder", "parquet"])
+def test_text_that_arrow_cannot_hold_is_refused(format, tmp_path):
     pytest.importorskip("pyarrow")
     captiondb.pack([(5, picture(), ["half an emoji \ud83d"])], tmp_path / "in.lmdb")
     with pytest.raises(CaptionDBError, match="image_id 5 has text that is not valid Unicode"):
-        export(tmp_path / "in.lmdb", tmp_path / "out", format="parquet")
+        export(tmp_path / "in.lmdb", tmp_path / "out", format=format)
+    export(tmp_path / "in.lmdb", tmp_path / "out", format="webdataset")
+    captiondb.pack(tmp_path / "out", tmp_path / "back.lmdb")
+    assert captiondb.LmdbReader(tmp_path / "back.lmdb")[0][2] == ["half an emoji \ud83d"]
 
 
 def test_without_pyarrow_the_error_gives_the_command(small_file, tmp_path, monkeypatch):

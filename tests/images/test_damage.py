@@ -182,6 +182,25 @@ def test_an_odd_header_does_not_hide_damage(kind):
     assert is_refused(data[:-60] + b"\xff\xd9")
 
 
+def test_a_harmless_warning_does_not_hide_an_error():
+    data, at = JPEGS["baseline"], scan_start(JPEGS["baseline"])
+    no_chroma_table = data.replace(b"\xff\xdb\0\x43\x01", b"\xff\xdb\0\x43\x02")
+    assert is_refused(no_chroma_table[: at - 3] + bytes(3) + data[at:])
+
+    data = JPEGS["progressive"]
+    at = data.rindex(b"\xff\xc4")
+    for stray in range(16):
+        assert is_refused(data[:at] + bytes(stray) + segment(0xDB, b"\x09") + data[at:])
+
+
+def test_a_dc_code_that_the_file_does_not_define_is_damage():
+    """The tiler adds codes to an optimised table, and must not find them in the file itself."""
+    data = image_bytes(np.full((8, 8), 128, np.uint8), optimize=True)
+    # Its only codes are 0 for a DC size of 0, and 0 for the end of a block.
+    assert data[scan_start(data) :] == bytes([0b00_111111]) + b"\xff\xd9"
+    assert is_refused(data[:-3] + bytes([0b10000_1_0_1]) + b"\xff\xd9")
+
+
 @pytest.mark.parametrize("kind", FILES)
 def test_data_after_the_picture_is_harmless_in_every_format(kind):
     assert np.array_equal(stored(FILES[kind] + bytes(100)), pillow_pixels(FILES[kind]))
