@@ -75,6 +75,7 @@ class Source:
     # Pictures that lie there and that the source does not name.
     unlisted: list[str] = field(default_factory=list)
     columns: str = ""  # which ones were taken for what, for the log
+    within_limits: bool = False  # whether all captions and fields are known to be, and to be JSON
 
     @property
     def unlisted_files(self) -> int:

@@ -1,43 +1,41 @@
 """COCO Captions: a root folder with splits, or one captions file."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import UNSET
+import numpy as np
 
 from captiondb.errors import CaptionDBError
 from captiondb.sources import fields, places, splits
+from captiondb.sources.annotations import Annotations, as_array
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.columns import is_known
-from captiondb.sources.documents import first_of, parsing, pieces_of, value_of
-from captiondb.sources.finder import Finder, Found, NameOnly
+from captiondb.sources.documents import (
+    decoded_as,
+    first_of,
+    is_flat,
+    parsing,
+    pieces_of,
+    value_of,
+    values_of,
+)
+from captiondb.sources.finder import Finder, Found
 from captiondb.sources.given import Format, Given
 from captiondb.sources.places import Place
 from captiondb.store.base import ImageId
 
 _YEARS = ("", "2017", "2014")
 _CAPTIONS_FILE = re.compile(r"captions_(.+)\.json(\.gz)?")
-_NUMBER = re.compile(r"\s*([0-9]{1,40})(\.0)?\s*")
+_USUAL_NESTING = 3  # the fields, their list of captions, and each caption's fields
 _NAMES = ("file_name", "filename", "file_path", "path", "image")
 
 
 class _Image(msgspec.Struct, gc=False):
-    id: int | str
+    id: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | str
     file_name: str
-
-
-class _Annotation(msgspec.Struct, gc=False, forbid_unknown_fields=True):
-    """COCO's own fields decode straight into this. Others take the slower way to `others`."""
-
-    image_id: int | str
-    caption: str
-    id: Any = UNSET
-    others: dict[str, Any] | None = msgspec.field(default=None, name="(others)")
 
 
 def split_files(root: Place) -> dict[str, Place]:
@@ -103,172 +101,115 @@ def _claims(given: Given) -> bool:
 def _read(given: Given) -> Source:
     document, options = given.document, given.options
     with parsing(given.text):
-        entries = pieces_of(document.get("images")) if isinstance(document, dict) else None
+        images = _Images(given, document.get("images") if isinstance(document, dict) else None)
+        ids = images.sort()
+        annotations = Annotations(given, document.get("annotations", []), images.keys)
+        metadata = {n: value_of(document[n]) for n in ("info", "licenses") if n in document}
+    if options.split and not splits.names_split(given.name, options.split):
+        splits.refuse(given.name, options.split, ())
+
+    skips = images.skips + annotations.skips
+    source = Source(given.name, "coco", [], len(ids) + len(skips))
+    source.metadata = {name: value for name, value in metadata.items() if value is not None}
+    source.within_limits = (
+        annotations.usual
+        and annotations.longest <= options.max_caption_length
+        and is_flat(document["images"], len(images.entries))
+        and options.max_nesting >= _USUAL_NESTING
+    )
+    found = None
+    if given.with_images:
+        finder = Finder(given.files[0], options.images, images.names)
+        found = list(map(finder.find, images.names))
+        finder.require_folder()
+        source.unlisted = finder.unlisted()
+
+    def items() -> Iterator[Item | Skip]:
+        with parsing(given.text):
+            pictures = map(Found.image, found) if found else images.names
+            parts = zip(ids, pictures, values_of(images.entries), annotations, strict=True)
+            for image_id, image, extra, (captions, notes) in parts:
+                for name in ("id", "height", "width"):  # The record has its own.
+                    extra.pop(name, None)
+                if any(notes):
+                    extra["captions"] = notes
+                yield Item(image_id, image, captions, fields.merge_extra(extra), str(image))
+        yield from skips
+
+    source.items = items()
+    return source
+
+
+class _Images:
+    """The file's `images`, without repeats. Each entry stays undecoded until its turn."""
+
+    def __init__(self, given: Given, piece: Any) -> None:
+        entries = pieces_of(piece)
         if not isinstance(entries, list):
             raise CaptionDBError(
                 f"{given.name} is not a COCO captions file: it has no list of 'images'. Give one "
                 "like captions_train2017.json."
             )
-        skips: list[Skip] = []
-        images = _images(given, document["images"], entries, skips)
-        captions = _captions(given, document.get("annotations", []), skips)
-        metadata = {n: value_of(document[n]) for n in ("info", "licenses") if n in document}
-    if options.split and not splits.names_split(given.name, options.split):
-        splits.refuse(given.name, options.split, ())
-    _match_spellings(captions, images)
-    reason = "it has captions, but no entry in 'images'"
-    skips += [Skip(key, given.name, reason) for key in captions if key not in images]
+        self._given, self.entries = given, entries
+        self.skips: list[Skip] = []
+        usual = [] if given.options.image_column else decoded_as(piece, list[_Image]) or []
+        self.keys: list[ImageId] = [image.id for image in usual]  # what annotations call them
+        self.names: list[str] = [image.file_name for image in usual]
+        if len(set(self.keys)) < len(entries):
+            self.keys, self.names, self.entries = [], [], []
+            numbers: dict[ImageId, int] = {}
+            for number, entry in enumerate(entries, 1):
+                try:
+                    self._add(entry, numbers)
+                except fields.BadRow as error:
+                    self.skips.append(Skip(None, f"{given.name}, image {number}", str(error)))
 
-    names = [name for name, _ in images.values()]
-    finder = Finder(given.files[0], options.images, names) if given.with_images else NameOnly()
-    found = dict(zip(images, map(finder.find, names), strict=True))
-    if isinstance(finder, Finder):
-        finder.require_folder()
-
-    def items() -> Iterator[Item | Skip]:
-        ids = _ids(given, images, found)
-        with parsing(given.text):
-            for image_id, key in sorted(zip(ids, images, strict=True)):
-                yield _item(image_id, images[key][1], captions.pop(key, []), found[key])
-        yield from skips
-
-    metadata = {name: value for name, value in metadata.items() if value is not None}
-    count = len(images) + len(skips)
-    return Source(given.name, "coco", items(), count, metadata, finder.unlisted())
-
-
-def _decoded(piece: Any, kind: Any) -> Any:
-    """A list of well-formed entries, at the decoder's full speed, or else None."""
-    if isinstance(piece, msgspec.Raw):
-        with suppress(ValueError):
-            return msgspec.json.decode(piece, type=kind)
-    return None
-
-
-def _images(
-    given: Given, piece: Any, entries: list[Any], skips: list[Skip]
-) -> dict[ImageId, tuple[str, Any]]:
-    """Each image's file name and undecoded entry, by its id."""
-    told = given.options.image_column
-    quick = None if told else _decoded(piece, list[_Image])
-    images: dict[ImageId, tuple[str, Any]] = {}
-    for number, entry in enumerate(entries):
-        try:
-            image = quick[number] if quick else _image(value_of(entry), told)
-        except fields.BadRow as error:
-            skips.append(Skip(None, f"{given.name}, image {number + 1}", str(error)))
-            continue
-        if (earlier := images.get(image.id)) is None:
-            images[image.id] = image.file_name, entry
-        elif earlier[0] != image.file_name:
+    def _add(self, entry: Any, numbers: dict[ImageId, int]) -> None:
+        value, told = value_of(entry), self._given.options.image_column
+        if not isinstance(value, dict) or (image_id := fields.id_of(value.get("id"))) is None:
+            raise fields.BadRow("it has no 'id'")
+        name = next((value[key] for key in ([told] if told else _NAMES) if key in value), None)
+        if not isinstance(name, str):
+            raise fields.BadRow(f"it has no {told or 'file_name'!r}; see --image-column")
+        number = numbers.setdefault(image_id, len(self.names))
+        if number == len(self.names):
+            self.keys.append(image_id)
+            self.names.append(name)
+            self.entries.append(entry)
+        elif self.names[number] != name:
             raise CaptionDBError(
-                f"{given.name}: two images have the duplicate id {image.id!r}: {earlier[0]} and "
-                f"{image.file_name}. Give each its own, so that its captions can be told."
+                f"{self._given.name}: two images have the duplicate id {image_id!r}: "
+                f"{self.names[number]} and {name}. Give each its own, and its annotations too."
             )
-        elif value_of(earlier[1]) != value_of(entry):
-            where = f"{given.name}, image {number + 1}"
-            skips.append(Skip(image.id, where, "it repeats an earlier entry, with other fields"))
-    return images
+        elif value_of(self.entries[number]) != value:
+            raise fields.BadRow(f"it repeats {name}, with other fields")
 
-
-def _image(entry: Any, told: str | None) -> _Image:
-    if not isinstance(entry, dict) or (image_id := fields.id_of(entry.get("id"))) is None:
-        raise fields.BadRow("it has no 'id'")
-    name = next((entry[key] for key in ([told] if told else _NAMES) if key in entry), None)
-    if not isinstance(name, str):
-        raise fields.BadRow(f"it has no {told or 'file_name'!r}; see --image-column")
-    return _Image(image_id, name)
-
-
-def _captions(given: Given, piece: Any, skips: list[Skip]) -> dict[ImageId, list[_Annotation]]:
-    annotations = None if given.options.caption_column else _decoded(piece, list[_Annotation])
-    captions = defaultdict(list)
-    for annotation in _unusual(given, piece, skips) if annotations is None else annotations:
-        captions[annotation.image_id].append(annotation)
-    return captions
-
-
-def _unusual(given: Given, piece: Any, skips: list[Skip]) -> Iterator[_Annotation]:
-    entries, column = pieces_of(piece) or [], given.options.caption_column or "caption"
-    if not isinstance(entries, list):
-        raise CaptionDBError(f"{given.name}: its 'annotations' are not a list. Mend the file.")
-    sample = [entry for entry in map(value_of, entries[:100]) if isinstance(entry, dict)]
-    if sample and not any(column in entry for entry in sample):
-        raise CaptionDBError(
-            f"{given.name} has annotations without a {column} (their fields: "
-            f"{', '.join(sample[0]):.300}). Give COCO's captions_*.json, not instances_*.json or "
-            "person_keypoints_*.json, or name the field with --caption-column."
+    def sort(self) -> list[ImageId]:
+        """Puts the images in the order of their records' ids, and returns those."""
+        ids = as_array(self._ids())
+        order = np.argsort(ids)
+        self.keys, self.names, self.entries = (
+            as_array(values)[order].tolist() for values in (self.keys, self.names, self.entries)
         )
-    for number, entry in enumerate(map(value_of, entries), 1):
-        image_id = None
-        try:
-            image_id = (
-                fields.id_of(entry.pop("image_id", None)) if isinstance(entry, dict) else None
-            )
-            if image_id is None:
-                raise fields.BadRow("it has no 'image_id'")
-            if fields.is_absent(value := entry.pop(column, None)):
-                raise fields.BadRow(f"it has no {column!r}")
-            for caption, note in zip(*fields.captions_of(value), strict=True):
-                others = entry | note
-                yield _Annotation(image_id, caption, others.pop("id", UNSET), others or None)
-        except fields.BadRow as error:
-            skips.append(Skip(image_id, f"{given.name}, annotation {number}", str(error)))
+        return list(ids[order].tolist())
 
-
-def _number(image_id: ImageId) -> ImageId:
-    match = _NUMBER.fullmatch(image_id) if isinstance(image_id, str) else None
-    return int(match[1]) if match else image_id
-
-
-def _match_spellings(
-    captions: dict[ImageId, list[_Annotation]], images: dict[ImageId, Any]
-) -> None:
-    """An annotation may say `"042"` where its image says `42`, or the other way round."""
-    if not (strays := [key for key in captions if key not in images]):
-        return
-    spellings: dict[ImageId, ImageId | None] = {}
-    for image_id in images:
-        spellings[_number(image_id)] = None if _number(image_id) in spellings else image_id
-    for stray in strays:
-        if (match := spellings.get(_number(stray))) is not None:
-            captions[match] += captions.pop(stray)
-
-
-def _ids(
-    given: Given, images: dict[ImageId, tuple[str, Any]], found: dict[ImageId, Found]
-) -> list[ImageId]:
-    told = given.options.id_column
-    ids: list[Any] = list(images)
-    try:
-        if told not in (None, "id", POSITION):
-            ids = [value_of(entry)[told] for _, entry in images.values()]
-        ids = [fields.id_of(value) for value in ids]
-    except (KeyError, fields.BadRow):
-        ids = [None]
-    if None in ids:
-        raise CaptionDBError(f"{given.name}: not every image has a {told!r}. Check --id-column.")
-    ids = fields.of_one_type(ids)
-    if len(set(ids)) < len(ids):
-        seen: dict[ImageId, Found] = {}
-        for image_id, image in zip(ids, found.values(), strict=True):
-            if seen.setdefault(image_id, image) is not image:
-                fields.refuse_shared_id(given.name, image_id, seen[image_id].name, image.name)
-    return ids
-
-
-def _item(image_id: ImageId, entry: Any, annotations: list[_Annotation], found: Found) -> Item:
-    extra = value_of(entry)
-    for name in ("id", "height", "width"):  # The record has its own.
-        extra.pop(name, None)
-    notes = [{} if note.id is UNSET else {"id": note.id} for note in annotations]
-    for note, annotation in zip(notes, annotations, strict=True):
-        if annotation.others:
-            note.update(annotation.others)
-    if any(notes):
-        extra["captions"] = notes
-    image, captions = found.image(), [annotation.caption for annotation in annotations]
-    return Item(image_id, image, captions, fields.merge_extra(extra), str(image))
+    def _ids(self) -> list[ImageId]:
+        name, told = self._given.name, self._given.options.id_column
+        ids: list[Any] = self.keys
+        if told in (None, "id", POSITION):
+            if len(set(map(type, ids))) < 2:
+                return ids
+        else:
+            try:
+                ids = [fields.id_of(value_of(entry).get(told)) for entry in self.entries]
+            except fields.BadRow:
+                ids = [None]
+        if None in ids:
+            raise CaptionDBError(f"{name}: not every image has a {told!r}. Check --id-column.")
+        ids = fields.of_one_type(ids)
+        if len(set(ids)) < len(ids):
+            fields.require_unique(name, zip(ids, self.names, strict=True))
+        return ids
 
 
 FORMAT = Format(_claims, _read)

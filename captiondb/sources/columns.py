@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
@@ -93,15 +94,17 @@ class _Chooser:
             ids = (name for known in _IDS for name in self._called(known) if self.values[name])
             image_id = next(ids, None)
         image = self._image()
+        if image is None and image_id is None and list(self.values) == ["1", "2"]:  # no header
+            fits = self._mostly("2", _is_text) and not self._mostly("1", is_url)
+            image_id = "1" if fits and not self._mostly("1", _is_sentence) else None
         if image is None and with_images:
             self._refuse_urls()
             image = image_id  # Ids are often file names without their suffix.
         if image is None and image_id is None:
             self._refuse("has no image column", "image")
-        if image is None and not with_images and told is None:
-            image_id = image_id or image
         embedded = image is not None and self._mostly(image, _is_embedded)
-        others = [name for name in self.values if name != image]
+        texts = [*self._called(*chain(*_CAPTIONS)), self.options.caption_column]
+        others = [name for name in self.values if name != image and name not in texts]
         names = [name for name in others if embedded and self._mostly(name, _is_named)]
         folders = [n for n in self._called("filepath") if not self._mostly(n, _is_named)]
         captions = self._captions({image, image_id, *names})

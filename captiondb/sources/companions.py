@@ -23,7 +23,7 @@ class Companions:
         self._source, self._options, self._decoder = source, options, Decoder(options.encoding)
         self._told = (options.caption_column or "").removeprefix(".")
         self._id_type: type | None = None
-        self._found_told = False
+        self._asked = self._found_told = False
         self._seen: dict[ImageId, str] = {}
 
     def is_text(self, suffix: str) -> bool:
@@ -51,13 +51,12 @@ class Companions:
         if any(notes):
             extra["captions"] = notes
         image_id = self._id(key, extra)
-        checked = self._options.id_column != POSITION
-        if checked and self._seen.setdefault(image_id, where) is not where:
-            fields.refuse_shared_id(self._source, image_id, self._seen[image_id], where)
+        if self._options.id_column != POSITION:
+            fields.claim_id(self._source, self._seen, image_id, where)
         return Item(image_id, image, captions, fields.merge_extra(extra), where)
 
     def finish(self) -> None:
-        if self._told and self._seen and not self._found_told:
+        if self._told and self._asked and not self._found_told:
             raise CaptionDBError(
                 f"{self._source} has no file suffix or JSON field {self._told!r}. Check "
                 "--caption-column."
@@ -81,6 +80,7 @@ class Companions:
     ) -> tuple[list[str], list[dict[str, Any]]]:
         """Takes the captions out of the texts or the fields."""
         if self._told:
+            self._asked = True
             self._found_told |= self._told.lower() in texts or self._told in extra
             value = texts.pop(self._told.lower(), None)
             return fields.captions_of(extra.pop(self._told, None) if value is None else value or [])

@@ -38,8 +38,8 @@ from captiondb.sources.survey import survey
 _REGISTERED = (
     (("sidecars",), sidecars.FORMAT),
     (("folder",), imagefolder.FORMAT),
-    (("captiondb", "virtex"), packed.FORMAT),
     (("webdataset",), webdataset.FORMAT),
+    (("captiondb", "virtex"), packed.FORMAT),
     (("parquet",), parquet.FORMAT),
     (("jsonl",), jsonl.FORMAT),
     (("coco",), coco.FORMAT),

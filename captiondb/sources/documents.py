@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from captiondb.errors import CaptionDBError
 from captiondb.sources.decoding import TextFile
 
+_BATCH = 64
+_CHUNK = 1 << 18
 _whole = msgspec.json.Decoder().decode
 _outer = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw]).decode
 
@@ -23,7 +26,32 @@ def loads(text: bytes | str | msgspec.Raw) -> Any:
 
 
 def value_of(piece: Any) -> Any:
-    return loads(piece) if isinstance(piece, msgspec.Raw) else piece
+    return loads(piece) if type(piece) is msgspec.Raw else piece
+
+
+def values_of(pieces: list[Any]) -> Iterator[Any]:
+    """Decodes a few at a time, which is quicker than one by one."""
+    for start in range(0, len(pieces), _BATCH):
+        batch = pieces[start : start + _BATCH]
+        yield from loads(msgspec.json.encode(batch)) if type(batch[0]) is msgspec.Raw else batch
+
+
+def decoded_as(piece: Any, kind: Any) -> Any:
+    """The piece as that type, at the decoder's full speed, or None if it does not fit."""
+    if isinstance(piece, msgspec.Raw):
+        with suppress(ValueError):
+            return msgspec.json.decode(piece, type=kind)
+    return None
+
+
+def is_flat(piece: Any, count: int) -> bool:
+    """True only if a list of `count` objects has no further list or object in it."""
+    if not isinstance(piece, msgspec.Raw):
+        return False
+    text = np.frombuffer(memoryview(piece), np.uint8)
+    chunks = (text[start : start + _CHUNK] for start in range(0, len(text), _CHUNK))
+    # "[" and "{" differ in one bit.
+    return bool(sum(np.count_nonzero(chunk | 0x20 == ord("{")) for chunk in chunks) == count + 1)
 
 
 def pieces_of(piece: Any) -> Any:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from captiondb.errors import CaptionDBError
 from captiondb.sources.base import POSITION
@@ -57,11 +57,27 @@ def id_of(value: Any) -> ImageId | None:
     raise BadRow(f"its id is {value!r:.80}, neither a whole number nor text")
 
 
-def refuse_shared_id(source: str, image_id: ImageId, first: str, second: str) -> NoReturn:
-    raise CaptionDBError(
-        f"{source}: two images have the duplicate id {image_id!r}: {first} and {second}. Give each "
-        f"its own, or choose other ids with --id-column ({POSITION} numbers them)."
-    )
+def respelled(image_id: ImageId | None) -> ImageId | None:
+    """`42` for `"42"`, and the other way round."""
+    if isinstance(image_id, str) and is_whole_number(image_id):
+        return int(image_id)
+    return None if image_id is None else str(image_id)
+
+
+def claim_id(source: str, seen: dict[ImageId, str], image_id: ImageId, where: str) -> None:
+    if image_id in seen:
+        raise CaptionDBError(
+            f"{source}: two images have the duplicate id {image_id!r}: {seen[image_id]} and "
+            f"{where}. Give each its own, or choose other ids with --id-column ({POSITION} "
+            "numbers them)."
+        )
+    seen[image_id] = where
+
+
+def require_unique(source: str, images: Iterable[tuple[ImageId, str]]) -> None:
+    seen: dict[ImageId, str] = {}
+    for image_id, where in images:
+        claim_id(source, seen, image_id, where)
 
 
 def picture_of(value: Any) -> Picture:

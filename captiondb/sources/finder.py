@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -92,6 +92,8 @@ class Finder:
         """`annotation` is the file that gives the names, or None if Python objects do."""
         self._annotation, self._names, self._told = annotation, names, images is not None
         self._base = annotation.parent if annotation else Path()
+        if annotation and isinstance(self._base, Path) and self._base.name in ("", ".."):
+            self._base = self._base.resolve()  # to have a name and a parent
         self._home = self._base if images is None else places.entered(images)
         if not self._home.is_dir():
             raise CaptionDBError(f"There is no image folder {images}. Check --images.")
@@ -229,7 +231,8 @@ class Finder:
         best, most = None, 0
         for dropped in [*range(longest - 1), _ALL_STEPS if longest > 1 else 0] if sample else []:
             shortened = [_Rule([], dropped).shortened(steps) for steps in sample]
-            for tier in self._each_tier():
+            outside = self._outside() if longest > 1 and not dropped else []
+            for tier in chain(self._each_tier(), outside):
                 hits = {root: sum(bool(self._in(root, s)) for s in shortened) for root in tier}
                 roots = [root for root in tier if hits[root]]
                 roots = [root for root in roots if self._is_named(root.place)] or roots
@@ -261,20 +264,21 @@ class Finder:
         if self._told or self._annotation is None:
             return
         base = self._base
-        if isinstance(base, Path) and base.name in ("", ".."):
-            base = base.resolve()
         if _ANNOTATION_FOLDER.search(base.name.lower()):
             yield from self._downwards(base.parent)
         if isinstance(base, Member):
             yield from self._downwards(base.archive.path.parent)
-        # Training scripts take paths from where they are run, which may be above the file.
-        if any(len(split_name(name)) > 1 for name in islice(self._names, _SAMPLE)):
-            yield from ([self._folder(place)] for place in (base.parent, Path()))
+
+    def _outside(self) -> list[list[_Folder]]:
+        """Training scripts take paths from where they are run, which may be above the file."""
+        if self._told or self._annotation is None:
+            return []
+        return [[self._folder(place)] for place in (self._base.parent, Path())]
 
     def _downwards(self, top: Place) -> Iterator[list[_Folder]]:
         tier = [self._folder(top)]
         yield tier
-        own = split_in(self._annotation.name) if self._annotation else None
+        own = split_in(self._annotation.name) if self._annotation and not self._told else None
         for _ in range(3):
             entries = [
                 (folder.place / name, is_folder)

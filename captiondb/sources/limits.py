@@ -6,7 +6,8 @@ import decimal
 import os
 import stat
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,30 +66,28 @@ def limited(source: Source, options: SourceOptions, *, with_images: bool) -> Sou
         source.metadata = _plain(source.metadata, options.max_nesting)
     except BadRow as error:
         raise CaptionDBError(f"{source.name}: {error}.") from None
-    source.items = _items(source.items, options, with_images)
+    if not source.within_limits:
+        source.items = _each(source.items, partial(_with_plain_fields, options))
+    if with_images:
+        source.items = _each(source.items, partial(_with_image, options))
+    if options.id_column == POSITION:
+        source.items = _numbered(source.items)
     return source
 
 
-def _items(
-    items: Iterable[Item | Skip], options: SourceOptions, with_images: bool
-) -> Iterator[Item | Skip]:
-    numbered = options.id_column == POSITION
+def _each(items: Iterable[Item | Skip], step: Callable[[Item], Item]) -> Iterator[Item | Skip]:
+    for item in items:
+        if isinstance(item, Item):
+            try:
+                item = step(item)
+            except BadRow as error:
+                item = Skip(_listable(item.image_id), item.where, str(error))
+        yield item
+
+
+def _numbered(items: Iterable[Item | Skip]) -> Iterator[Item | Skip]:
     for number, item in enumerate(items):
-        if isinstance(item, Skip):
-            yield item
-            continue
-        image_id, image, captions, extra, where = item
-        image_id = number if numbered else image_id
-        try:
-            _check_captions(captions, options.max_caption_length)
-            if isinstance(extra, dict):
-                extra = _plain(extra, options.max_nesting)
-            if with_images:
-                image = _image(image, options)
-        except BadRow as error:
-            yield Skip(_listable(image_id), where, str(error))
-        else:
-            yield Item(image_id, image, captions, extra, where)
+        yield item._replace(image_id=number) if isinstance(item, Item) else item
 
 
 def _listable(image_id: Any) -> Any:
@@ -96,23 +95,26 @@ def _listable(image_id: Any) -> Any:
     return image_id if isinstance(image_id, int | str) else None
 
 
-def _check_captions(captions: Any, limit: int) -> None:
+def _with_plain_fields(options: SourceOptions, item: Item) -> Item:
+    image_id, image, captions, extra, where = item
     for caption in captions if isinstance(captions, list | tuple) else [captions]:
-        if isinstance(caption, str) and len(caption) > limit:
+        if isinstance(caption, str) and len(caption) > options.max_caption_length:
             raise BadRow(
-                f"a caption of {len(caption):,} characters is over {limit:,}; raise "
-                "--max-caption-length"
+                f"a caption of {len(caption):,} characters is over "
+                f"{options.max_caption_length:,}; raise --max-caption-length"
             )
+    return Item(image_id, image, captions, _plain(extra, options.max_nesting), where)
 
 
-def _image(image: Any, options: SourceOptions) -> Any:
+def _with_image(options: SourceOptions, item: Item) -> Item:
+    image = item.image
     if isinstance(image, Member):
-        return read_place(image, options)
+        return item._replace(image=read_place(image, options))
     if isinstance(image, str | os.PathLike):
         _check_file(image, options)
     elif isinstance(image, bytes):
         check_size(len(image), options)
-    return image
+    return item
 
 
 def _plain(value: Any, levels: int) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from captiondb.errors import CaptionDBError
 from captiondb.sources.base import Skip, Source
-from captiondb.sources.documents import first_of, parsing, pieces_of, value_of
+from captiondb.sources.documents import first_of, parsing, pieces_of, value_of, values_of
 from captiondb.sources.given import Format, Given
 from captiondb.sources.jsonl import as_row
 from captiondb.sources.table import Row, Table, read_table
@@ -24,8 +24,8 @@ def _list_name(document: dict[str, Any]) -> str | None:
 def _rows(given: Given, entries: list[Any]) -> Iterator[Row | Skip]:
     name = str(given.text)
     with parsing(given.text):
-        for number, entry in enumerate(entries, 1):
-            yield as_row(f"{name}, entry {number}", value_of(entry))
+        for number, entry in enumerate(values_of(entries), 1):
+            yield as_row(f"{name}, entry {number}", entry)
 
 
 def _claims(given: Given) -> bool:

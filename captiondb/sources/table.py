@@ -213,6 +213,8 @@ class _Groups:
             if offsets:
                 # Two spellings of one file are one image.
                 ids = images.setdefault(found[1:] if found.folder else found.name, {})
+                if (twin := fields.respelled(image_id)) in ids:
+                    image_id = twin
                 ids.setdefault(image_id, (found, []))[1].extend(offsets)
         self._rows.clear()
         by_id = self._roles.image_id is not None and not (
@@ -233,15 +235,9 @@ class _Groups:
             (i, found, sorted(at)) for i, (_, found, at) in zip(chosen, records, strict=True)
         ]
         if self._table.options.id_column != POSITION:
-            self._check_unique(records)
+            named = ((image_id, found.name) for image_id, found, _ in records)
+            fields.require_unique(self._table.name, named)
         return records
-
-    def _check_unique(self, records: list[tuple[ImageId, Found, list[int]]]) -> None:
-        seen: dict[ImageId, Found] = {}
-        for image_id, found, _ in records:
-            if (first := seen.setdefault(image_id, found)) is not found:
-                both = (str(image.image()) for image in (first, found))
-                fields.refuse_shared_id(self._table.name, image_id, *both)
 
     def _items(self, records: list[tuple[ImageId, Found, list[int]]]) -> Iterator[Item | Skip]:
         with closing(self._spool):
@@ -262,7 +258,6 @@ class _Groups:
 def _streamed(table: Table, roles: Roles, lines: Iterable[_Line | Skip]) -> Iterator[Item | Skip]:
     """Rows that hold their images. Only neighbours can be one record."""
     seen: dict[ImageId, str] = {}
-    check = table.options.id_column != POSITION
     kind: type | None = None
     finder: Finder | NameOnly | None = None
     for number, run in enumerate(_runs(table, roles, lines)):
@@ -287,8 +282,8 @@ def _streamed(table: Table, roles: Roles, lines: Iterable[_Line | Skip]) -> Iter
         kind = kind or type(image_id)
         image_id = str(image_id) if kind is str else image_id
         where = f"{where} ({name})" if name else where
-        if check and seen.setdefault(image_id, where) is not where:
-            fields.refuse_shared_id(table.name, image_id, seen[image_id], where)
+        if table.options.id_column != POSITION:
+            fields.claim_id(table.name, seen, image_id, where)
         image = image if table.with_images else name
         yield Item(image_id, image, _captions(run), _extra(run, _differing(run)), where)
 

@@ -1,0 +1,116 @@
+"""Sources that are Python objects or packed files."""
+
+import pickle
+
+import lmdb
+import numpy as np
+import pytest
+
+import captiondb
+from captiondb.store.opening import open_store
+from tests.sources.support import A, B, C, Read, refusal, write
+from tests.support import picture, pillow_image, run_python
+
+
+@pytest.fixture
+def datasets(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    return pytest.importorskip("datasets")
+
+
+def test_dicts_with_other_keys_are_a_table_that_is_read_as_it_goes():
+    def rows():
+        yield {"jpg": A, "txt": "x", "__key__": "a", "score": 1}
+        yield {"jpg": B, "txt": "y", "__key__": "b", "score": 2}
+
+    read = Read(rows())
+    assert read.records == {"a": (A, ["x"]), "b": (B, ["y"])}
+    assert read.extras == {"a": {"score": 1}, "b": {"score": 2}}
+    assert "(found: image, en, fr)" in refusal([{"image": A, "en": "a dog", "fr": "un chien"}])
+
+
+def test_a_torch_dataset_of_pairs_is_numbered():
+    import torch
+
+    class Pairs(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return pillow_image((A, B)[index]), [f"caption {index}"]
+
+    read = Read(Pairs())
+    assert read.captions == {0: ["caption 0"], 1: ["caption 1"]}
+    assert read.items[1].image.tobytes() == pillow_image(B).tobytes()
+
+
+def test_a_hugging_face_dataset_gives_the_bytes_that_it_stores(datasets, tmp_path):
+    write(tmp_path, {"b.jpg": B})
+    images = [{"bytes": A, "path": "a.jpg"}, {"bytes": None, "path": str(tmp_path / "b.jpg")}]
+    dataset = datasets.Dataset.from_dict({"image": images, "text": ["x", "y"], "label": [3, 4]})
+    dataset = dataset.cast_column("image", datasets.Image())
+    expected = {"a.jpg": (A, ["x"]), "b.jpg": (B, ["y"])}
+    for source in (dataset, dataset.with_format("numpy"), dataset.to_iterable_dataset()):
+        read = Read(source)
+        assert (read.records, read.extras["b.jpg"]) == (expected, {"label": 4})
+
+    splits = datasets.DatasetDict(train=dataset, validation=dataset.select([1]))
+    assert "(found: train, validation). Name one with --split" in refusal(splits)
+    assert Read(splits, split="val").records == {"b.jpg": (B, ["y"])}
+
+    shouting = dataset.with_transform(
+        lambda rows: rows | {"text": [t.upper() for t in rows["text"]]}
+    )
+    assert list(Read(shouting).captions.values()) == [["X"], ["Y"]]
+
+
+def test_a_dataframe(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    write(tmp_path, {"a.jpg": A, "b.jpg": B})
+    frame = pandas.DataFrame(
+        {
+            "path": [tmp_path / "a.jpg", tmp_path / "b.jpg", tmp_path / "a.jpg"],
+            "caption": ["x", None, "NA"],
+            "seen": pandas.to_datetime(["2020-01-02", None, "2020-01-02"]),
+            "score": pandas.array([1, None, 1], "Int64"),
+        }
+    )
+    read = Read(frame)
+    assert read.records == {"a.jpg": (A, ["x", "NA"]), "b.jpg": (B, [])}
+    assert read.extras == {
+        "a.jpg": {"seen": "2020-01-02T00:00:00", "score": 1},
+        "b.jpg": {"seen": None, "score": None},
+    }
+
+    captions = [np.array(["x", "y"], object), np.array([], object)]
+    frame = pandas.DataFrame({"image_id": [7, 8], "image": [A, B], "captions": captions})
+    assert Read(frame.set_index("image_id")).records == {7: (A, ["x", "y"]), 8: (B, [])}
+
+
+def test_a_virtex_file_is_packed_with_its_pixels_and_a_damaged_record_is_listed(tmp_path):
+    records = [(10 + i, picture(16, 24, i), [f"caption {i}"]) for i in range(3)]
+    with lmdb.open(str(tmp_path / "old"), subdir=False) as old, old.begin(write=True) as writing:
+        for number, value in enumerate([*map(pickle.dumps, records), b"junk"]):
+            writing.put(b"%d" % number, value)
+    report = captiondb.pack(tmp_path / "old", tmp_path / "new.lmdb")
+    assert (report.format, report.count, report.skipped) == ("virtex", 3, 1)
+    reader = captiondb.LmdbReader(tmp_path / "new.lmdb", shuffle=False)
+    np.testing.assert_equal([reader[i] for i in range(3)], records)
+
+
+def test_a_packed_file_keeps_its_metadata_extras_and_fingerprint(tmp_path):
+    with captiondb.LmdbWriter(tmp_path / "a.lmdb", metadata={"licence": "CC"}) as writer:
+        for number, image in enumerate((A, B, C)):
+            writer.add(f"00{number}", image, ["x"], {"split": "val" if number else "train"})
+    report = captiondb.pack(tmp_path / "a.lmdb", tmp_path / "b.lmdb")
+    copy = open_store(tmp_path / "b.lmdb")
+    assert (report.format, copy.info()["metadata"]) == ("captiondb", {"licence": "CC"})
+    assert copy.fingerprint == open_store(tmp_path / "a.lmdb").fingerprint
+    assert Read(tmp_path / "a.lmdb", split="train").extras == {"000": {"split": "train"}}
+
+
+def test_loading_the_sources_loads_no_large_library():
+    heavy = "{'torch', 'pandas', 'pyarrow', 'datasets'}"
+    code = f"import sys, captiondb.packing.run; print(sorted({heavy} & set(sys.modules)))"
+    assert run_python("-c", code).stdout == "[]\n"
