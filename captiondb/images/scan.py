@@ -32,7 +32,8 @@ def walk(data: bytes, start: int, scan: Scan, mcus: int) -> Walk:
     bits, dc = np.empty(mcus + 1, np.int64), np.zeros((mcus + 1, 3), np.int64)
     header, coding = np.frombuffer(scan.header, np.uint8), np.array(scan.coding, np.int64)
     stream = np.frombuffer(data, np.uint8, offset=start)
-    verdict, end, joined = _walk(stream, header, coding, scan.restart_interval, bits, dc)
+    strict = np.frombuffer(scan.strict_header, np.uint8)
+    verdict, end, joined = _walk(stream, header, strict, coding, scan.restart_interval, bits, dc)
     if verdict == _DAMAGED:
         raise BadImage("damaged JPEG: its picture data is corrupt")
     if verdict == _CUT_SHORT or data.find(EOI, start + end) < 0:
@@ -78,16 +79,24 @@ def _count_stuffing(bits: Numbers, data: Buffer) -> None:
 @kernel(
     array("uint8"),
     array("uint8"),
+    array("uint8"),
     array("int64", 2),
     INT,
     array("int64", writable=True),
     array("int64", 2, writable=True),
 )
 def _walk(
-    stream: Buffer, header: Buffer, coding: Numbers, interval: int, bits: Numbers, dc: Numbers
+    stream: Buffer,
+    header: Buffer,
+    strict_header: Buffer,
+    coding: Numbers,
+    interval: int,
+    bits: Numbers,
+    dc: Numbers,
 ) -> tuple[int, int, Any]:
     mcus = len(bits) - 1
-    tables = load_tables(header, coding)
+    # A code that only the completed DC tables have is damage here, and for `join` to use.
+    tables, complete = load_tables(strict_header, coding), load_tables(header, coding)
     data = np.zeros(len(stream) + SLACK, np.uint8)
     runs = -(-mcus // interval) if interval else 0
     joined = np.empty(len(stream) + runs * JOIN_GROWTH + SLACK if runs else 0, np.uint8)
@@ -118,7 +127,7 @@ def _walk(
         ):
             return _DAMAGED, at, data[:0]
         if runs and written != BAD:
-            written = join(tables, coding, joined, written, data, 0, position, shift)
+            written = join(complete, coding, joined, written, data, 0, position, shift)
 
     if not runs:
         _count_stuffing(bits, data)

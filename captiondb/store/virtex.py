@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 from pathlib import Path
 from typing import Any
 
@@ -119,11 +120,15 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _load(value: bytes) -> tuple[ImageId, Pixels, list[str]]:
+    # Unpickling allocates what a length or a memo number asks for, before it checks either.
+    for opcode, number, _ in pickletools.genops(value):
+        if opcode.name.endswith("PUT") and isinstance(number, int) and number > len(value):
+            raise ValueError("it is malformed")
     item = _Unpickler(io.BytesIO(value)).load()
     if not isinstance(item, tuple | list) or len(item) != 3:
         raise ValueError(f"it holds a {type(item).__name__}")
     image_id, image, captions = _plain(item[0]), item[1], item[2]
-    if not isinstance(image_id, int | str):
+    if type(image_id) not in (int, str):
         raise ValueError(f"its id is a {type(image_id).__name__}")
     if not isinstance(captions, list | tuple):
         raise ValueError(f"its captions are a {type(captions).__name__}")
