@@ -206,7 +206,7 @@ class _Images:
                 ids = [None]
         if None in ids:
             raise CaptionDBError(f"{name}: not every image has a {told!r}. Check --id-column.")
-        ids = fields.of_one_type(ids)
+        ids = fields.of_one_type(name, ids)
         if len(set(ids)) < len(ids):
             fields.require_unique(name, zip(ids, self.names, strict=True))
         return ids

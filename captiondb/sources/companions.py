@@ -73,7 +73,9 @@ class Companions:
             raise BadRow(f"its .{suffix} is nested too deeply") from None
         except ValueError as error:
             raise BadRow(f"its .{suffix} is not valid JSON: {error}") from None
-        return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        end = text.find("\n", len(text.rstrip()))  # Blank lines go; the last line stays whole.
+        return text if end < 0 else text[:end]
 
     def _captions(
         self, texts: dict[str, Any], extra: dict[str, Any]

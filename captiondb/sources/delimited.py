@@ -21,6 +21,7 @@ from captiondb.sources.table import Row, Table, read_table
 
 _SAMPLE_LINES = 300
 _SAMPLE_CHARACTERS = 1 << 20
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _CAPTION_NUMBER = re.compile(r"#\d+$")  # as in Flickr8k's `name.jpg#0`
 _NUMBER_THEN_TEXT = re.compile(r"( *\d+)\s+(\S.*)", re.DOTALL)
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
@@ -51,10 +52,13 @@ class Delimited:
         self.roles = choose_roles(given.name, named, given.options, with_images=given.with_images)
         self._caption = self._columns.index(self.roles.captions[-1])
 
-        later = [cell for cells in sample for cell in cells[1:] if cell.strip()]
-        self._padded = _nearly_all(later, lambda cell: cell.startswith((" ", '" ')))
+        self._padded = _is_padded(sample, self._caption)
         earlier = [cell for cells in sample for cell in cells[:-1] if cell.strip()]
         self._padded_behind = _nearly_all(earlier, lambda cell: cell.endswith(" "))
+        # A note, a total or a row of units must not decide a column's type.
+        records = [row for row in named if names_picture(row.get(self.roles.image or ""))]
+        self._by_suffix = 2 * len(records) > len(named)
+        named = records if self._by_suffix else named
         self._listed = {
             name
             for name in self.roles.captions
@@ -79,7 +83,7 @@ class Delimited:
         """A column holds numbers only if all of its cells do."""
         kinds: dict[str, Callable[[str], Any]] = dict.fromkeys(self._numeric, int)
         for row in self._rows() if kinds else ():
-            cells = {} if isinstance(row, Skip) else row[1]
+            cells = {} if isinstance(row, Skip) or not self._names_picture(row[1]) else row[1]
             for name in cells.keys() & kinds.keys():
                 if not is_whole_number(cell := cells[name]):
                     kinds[name] = float
@@ -88,8 +92,14 @@ class Delimited:
                         del kinds[name]
         for row in self._rows():
             if not isinstance(row, Skip):
-                row[1].update({n: kind(row[1][n]) for n, kind in kinds.items() if n in row[1]})
+                for name in row[1].keys() & kinds.keys():
+                    fits = is_whole_number if kinds[name] is int else _DECIMAL.fullmatch
+                    if fits(row[1][name]):
+                        row[1][name] = kinds[name](row[1][name])
             yield row
+
+    def _names_picture(self, row: dict[str, Any]) -> bool:
+        return not self._by_suffix or names_picture(row.get(self.roles.image or ""))
 
     def _rows(self) -> Iterator[tuple[str, dict[str, Any]] | Skip]:
         layout, file = self._layout, self._given.text
@@ -144,6 +154,8 @@ class Delimited:
             elif cell := _trimmed(cell):
                 numbered = "#" in cell and name == self.roles.image and names_picture(cell)
                 row[name] = _CAPTION_NUMBER.sub("", cell) if numbered else cell
+        if row.keys().isdisjoint(self.roles.captions) and not self._names_picture(row):
+            raise BadRow("it has no picture's name and no caption")
         return row
 
     def _caption_in(self, cell: str) -> str:
@@ -173,6 +185,16 @@ def _nearly_all(cells: list[str], test: Callable[[str], Any]) -> bool:
     return bool(cells) and 10 * sum(bool(test(cell)) for cell in cells) >= 9 * len(cells)
 
 
+def _is_padded(rows: list[list[str]], caption: int) -> bool:
+    """Whether a space follows each separator. Converting a file may move it inside the quotes."""
+    bare = [cells[caption] for cells in rows if _trimmed(cells[caption]) == cells[caption].strip()]
+    later = [unquoted(cell) for cells in rows for cell in cells[1:]]
+    return any(
+        _nearly_all([cell for cell in cells if cell.strip()], lambda cell: cell.startswith(" "))
+        for cells in (bare, later)
+    )
+
+
 def _is_name_or_number(cell: str) -> bool:
     return names_picture(cell := _trimmed(cell)) or " " not in cell
 
@@ -189,7 +211,9 @@ def _as_list(cell: str) -> Any:
 
 
 def _claims(given: Given) -> bool:
-    return "\0" not in given.text.head[:1000]
+    """Any text may be a table. One byte in nine of other data is a control character."""
+    head = given.text.head[:1000]
+    return len(_CONTROL.findall(head)) <= max(3, len(head) // 50)
 
 
 def _read(given: Given) -> Source:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from loguru import logger
+
 from captiondb.errors import CaptionDBError
 from captiondb.sources.base import POSITION
 from captiondb.sources.documents import loads
@@ -163,7 +165,11 @@ def merge_extra(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name != "extra"} | dict(inner or {})
 
 
-def of_one_type(ids: Iterable[ImageId]) -> list[ImageId]:
+def of_one_type(source: str, ids: Iterable[ImageId]) -> list[ImageId]:
     """A file holds numbers or text, so a mixture becomes text."""
     ids = list(ids)
-    return [str(value) for value in ids] if len(set(map(type, ids))) > 1 else ids
+    if len(set(map(type, ids))) < 2:
+        return ids
+    text = next(value for value in ids if isinstance(value, str))
+    logger.warning("{}: all ids are kept as text, since some are, such as {!r}.", source, text)
+    return [str(value) for value in ids]

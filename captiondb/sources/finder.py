@@ -108,15 +108,17 @@ class Finder:
         start, steps = _parsed(name)
         if not steps:
             return Found(name, None, name)
-        found = None if self._told else self._as_written(name, start)
+        found = self._as_written(name) if start and not self._told else None
         if found is None:
             if start not in self._rules:
                 self._rules[start] = self._choose(start)
             rule = self._rules[start]
-            steps = rule.shortened(steps)
-            found = self._under(rule.roots, steps) or self._as_written(name, start)
+            found = self._under(rule.roots, rule.shortened(steps))
+            if found is None:  # The name as it stands is never a guess.
+                home = self._folder(self._home)
+                found = self._as_written(name) if start else self._in(home, steps)
             if found is None:
-                relative = "/".join(steps)
+                relative = "/".join(rule.shortened(steps))
                 return Found(composed(relative), rule.roots[0], relative)
         if found.folder is not None:
             found.folder.used.add(found.file)
@@ -186,9 +188,9 @@ class Finder:
             )
         return hits[0] if hits else None
 
-    def _as_written(self, name: str, start: str) -> Found | None:
+    def _as_written(self, name: str) -> Found | None:
         """A path that leads out of the annotation's folder, and that exists."""
-        if not start or not isinstance(self._base, Path):
+        if not isinstance(self._base, Path):
             return None
         name = unquote(name[len("file://") :]) if name.startswith("file://") else name
         path = Path(os.path.normpath(self._base.absolute() / name.replace("\\", "/")))
@@ -196,7 +198,7 @@ class Finder:
         if (file := folder.spelling(path.name, folder=False)) is None:
             return None
         shared = os.path.commonpath([path.parent, self._top])
-        return Found(composed(path.relative_to(shared).as_posix()), folder, file)
+        return Found(composed(os.path.relpath(path, shared)), folder, file)
 
     @cached_property
     def _top(self) -> str:

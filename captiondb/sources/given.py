@@ -1,5 +1,6 @@
 """A source on disk, as detection and the formats see it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +10,9 @@ from captiondb.sources.base import Source, SourceOptions
 from captiondb.sources.decoding import TextFile
 from captiondb.sources.documents import read_document
 from captiondb.sources.places import Place
+
+# A table may start with a bracket too, as in "[draft] captions" or "[1].jpg".
+_JSON_START = re.compile(r'\{\s*["}]|\[\s*[\[\]{"]')
 
 
 @dataclass
@@ -28,8 +32,9 @@ class Given:
 
     @cached_property
     def document(self) -> Any:
-        """The JSON in the file, or None if it does not start as JSON does."""
-        return read_document(self.text) if self.text.head.startswith(("{", "[")) else None
+        """The JSON in the file, or None if neither its name nor its start says that it is JSON."""
+        is_json = self.has_suffix(".json") or _JSON_START.match(self.text.head)
+        return read_document(self.text) if is_json else None
 
     def has_suffix(self, *suffixes: str) -> bool:
         return self.files[0].name.lower().removesuffix(".gz").endswith(suffixes)

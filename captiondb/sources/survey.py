@@ -9,6 +9,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.sources import coco, imagefolder, places, sidecars, splits, webdataset
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.companions import CAPTION_SUFFIXES
+from captiondb.sources.decoding import TextFile
 from captiondb.sources.delimited import Delimited
 from captiondb.sources.given import Given
 from captiondb.sources.places import Place, below
@@ -28,6 +29,7 @@ _NOT_CAPTIONS = re.compile(
     r"(instances|person_keypoints|panoptic|stuff)_.*|.*(\.skipped\.jsonl|\.unlisted\.jsonl|"
     r"_stats\.json)|(dataset_infos?|state|package)\.json"
 )
+_AROUND_NAMES = re.compile(r'["/\\,;|#\t\r\n]')
 _PICTURE_IN_TEXT = re.compile("|".join(map(re.escape, places.PICTURES)), re.IGNORECASE)
 
 
@@ -53,7 +55,8 @@ class _Survey:
         names = [name for name in self._loose if imagefolder.is_metadata(name)]
         if format in (None, "folder") and names:
             return self._shards(self._one_per_folder(names))
-        if format in _SUFFIXES and (names := list(self._annotations(_SUFFIXES[format]))):
+        names = list(self._annotations(_SUFFIXES[format])) if format in _SUFFIXES else []
+        if names and not (format is None and self._sidecars_prevail(names)):
             return self._one(self._shards(names))
         if format is None and self._has_sidecars():
             return self._whole
@@ -82,6 +85,23 @@ class _Survey:
         wanted = {*CAPTION_SUFFIXES, "json", (self._options.caption_column or "txt").lstrip(".")}
         return any(not wanted.isdisjoint(files) for files in self._pictures.values())
 
+    def _sidecars_prevail(self, annotations: list[str]) -> bool:
+        """Over files that name none of the pictures, such as a trainer's settings."""
+        captioned = sum(
+            not own.keys().isdisjoint(CAPTION_SUFFIXES) for own in self._pictures.values()
+        )
+        if 2 * captioned <= len(self._pictures):
+            return False
+        pictures = {name.rpartition("/")[2] for name in self._pictures}
+        for name in annotations:
+            head = TextFile(below(self._folder, name), self._options).head
+            if not pictures.isdisjoint(map(str.strip, _AROUND_NAMES.split(head))):
+                raise CaptionDBError(
+                    f"{self._folder} has captions both in {name} and beside its pictures. Give "
+                    "that file as the source, or use --format sidecars."
+                )
+        return True
+
     def _only_captions(self) -> bool:
         return not self._whole.with_images and bool(self._ending(".txt", ".caption"))
 
@@ -101,8 +121,7 @@ class _Survey:
                 if _holds_captions(given):
                     yield name
             except CaptionDBError as error:
-                if not name.endswith(".txt") or self._whole.with_images:
-                    self._refusal = self._refusal or error
+                self._refusal = self._refusal or error
 
     def _one_per_folder(self, names: list[str]) -> list[str]:
         folders: dict[str, str] = {}

@@ -230,7 +230,7 @@ class _Groups:
                 ids[known] = joining[0][0], [offset for _, some in joining for offset in some]
             for image_id, (found, offsets) in ids.items():
                 records.append((found.name if image_id is None else image_id, found, offsets))
-        chosen = fields.of_one_type(record[0] for record in records)
+        chosen = fields.of_one_type(self._table.name, (record[0] for record in records))
         records = [
             (i, found, sorted(at)) for i, (_, found, at) in zip(chosen, records, strict=True)
         ]

@@ -37,6 +37,7 @@ SAVED = {
     "unknown header": "foto,Beschreibung\n" + BODY,
     "openclip": ("filepath,title\n" + BODY).replace(",", "\t"),
     "title": "Captions, as of May\n\n" + CLEAN,
+    "title in brackets": "[draft] captions\n" + CLEAN,
     "padded title": "Captions,\n,\n" + CLEAN,
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,\n  \n"),
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
@@ -126,6 +127,18 @@ def test_a_row_with_two_readings_is_listed_with_its_line(table):
         ("line 3", "it has 4 cells fo"),
         ("line 4", "it names no image"),
     ]
+
+
+def test_padding_goes_from_a_table_that_quotes_only_some_cells(table):
+    for row in ('a.jpg, "x, y"', 'a.jpg," x, y"'):
+        read = Read(table(f"image,caption\n{row}\nb.jpg, z\0\n"))
+        assert read.captions == {"a.jpg": ["x, y"], "b.jpg": ["z\0"]}
+
+
+def test_a_total_is_listed_and_changes_no_columns_type(table):
+    read = Read(table("image_id,image,caption,n\n7,a.jpg,x,1\n8,b.jpg,y,2\nTotal,,,3\nEnd\n"))
+    assert read.extras == {7: {"n": 1}, 8: {"n": 2}}
+    assert [skip.where[-6:] for skip in read.skips] == ["line 4", "line 5"]
 
 
 def test_an_unquoted_comma_before_a_column_of_numbers(table):

@@ -22,6 +22,7 @@ def listing(*names):
         "IMAGES/{}",
         "../set/images/{}",
         "ROOT/images/{}",
+        "/ROOT/images/{}",
         "file://ROOT/images/{}",
         "/home/someone/else/images/{}",
         "C:\\Users\\me\\set\\images\\{}",

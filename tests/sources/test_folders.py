@@ -16,7 +16,7 @@ def test_sidecars_as_people_save_them(tmp_path):
         "caf\u00e9.TXT": "café".encode("cp1252"),
         "cafe\u0301.json": {"score": 0.5},
         "c.png": C,
-        "c.png.txt": "\ufeffNA\n",
+        "c.png.txt": "\ufeffNA\n  \n",
         "empty.jpg": A,
         "empty.txt": "\n",
         "lost.txt": "its picture is gone",
@@ -78,6 +78,14 @@ def test_two_annotation_files_are_refused_by_name(tmp_path):
     write(tmp_path, {"a.jpg": A, "blip.csv": "a.jpg,x\n", "human.json": {"a.jpg": "y"}})
     assert "(found: blip.csv, human.json). Give one of them" in refusal(tmp_path)
     assert Read(tmp_path, format="map").captions == {"a.jpg": ["y"]}
+
+
+def test_sidecars_beside_a_table_are_ambiguous_and_beside_settings_are_not(tmp_path):
+    write(tmp_path, {"a.jpg": A, "a.txt": "x", "settings.json": {"preview": "sample.png"}})
+    assert Read(tmp_path).captions == {"a.jpg": ["x"]}
+    write(tmp_path, {"labels.csv": "image,label\na.jpg,dog\n"})
+    assert "both in labels.csv and beside its pictures" in refusal(tmp_path)
+    assert Read(tmp_path, format="sidecars").captions == {"a.jpg": ["x"]}
 
 
 def test_a_table_that_cannot_be_read_is_not_passed_over_for_bare_pictures(tmp_path):

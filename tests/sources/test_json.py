@@ -197,5 +197,6 @@ def test_the_fields_that_exports_write(file):
     }
 
 
-def test_json_that_is_cut_short_is_refused(file):
-    assert "is not valid JSON" in refusal(file(json.dumps(coco())[:-20]))
+def test_json_that_is_not_valid_is_refused(file):
+    for text in (json.dumps(coco())[:-20], "// captions\n" + json.dumps(ROWS), ""):
+        assert "is not valid JSON" in refusal(file(text))
