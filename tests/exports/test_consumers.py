@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import captiondb
-from captiondb.exports.run import export
+from captiondb import export
 from tests.support import image_bytes, make_records, picture, pillow_pixels
 
 

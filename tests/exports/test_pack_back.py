@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import captiondb
+from captiondb import export
 from captiondb.exports import FORMATS
-from captiondb.exports.run import export
 from tests.support import image_bytes, picture, pillow_pixels
 
 

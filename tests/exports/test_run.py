@@ -11,9 +11,8 @@ import lmdb
 import pytest
 
 import captiondb
-from captiondb import CaptionDBError
+from captiondb import CaptionDBError, export
 from captiondb.exports import FORMATS, folder, parquet, virtex
-from captiondb.exports.run import export
 from captiondb.store.file import FileStore
 from tests.support import image_bytes, make_records, picture, run_cli, run_python
 
@@ -154,7 +153,7 @@ def test_two_exports_do_not_share_an_output(small_file, tmp_path, monkeypatch):
 
 KILLED = """
 import os, sys
-from captiondb.exports.run import export
+from captiondb import export
 from captiondb.store.file import FileStore
 
 read = FileStore.image
