@@ -75,11 +75,10 @@ class BatchReader:
 
     def _find_chunks(self, numbers: ranges.Numbers) -> None:
         """Note where these parts of the index lie: at the file's end, if LMDB cannot say."""
-        environment, meta = self._handle.environment, self._handle.table(META)
-        page, end = environment.stat()["psize"], self._handle.size
+        meta, page, end = self._handle.table(META), self._handle.page, self._handle.size
         for number in set(numbers[self._chunk_offsets[numbers] == 0].tolist()):
             offset = end
-            with suppress(lmdb.Error), environment.begin(buffers=True) as transaction:
+            with suppress(lmdb.Error), self._handle.begin(buffers=True) as transaction:
                 value = transaction.get(fmt.chunk_key(number), db=meta)
                 # The map starts on a page of this machine's, and the file's may be larger.
                 if value and page <= mmap.PAGESIZE:

@@ -67,7 +67,7 @@ class FileStore(Store):
 
     def _stored(self, table: bytes, key: bytes) -> bytes | None:
         try:
-            with self._handle.environment.begin() as transaction:
+            with self._handle.begin() as transaction:
                 value: bytes | None = transaction.get(key, db=self._tables[table])
         except (lmdb.Error, MemoryError):
             return b""  # which fails every checksum
@@ -88,8 +88,6 @@ class FileStore(Store):
                 raise self.damaged(position, f"the disk answered '{error.strerror}'") from None
             if (payload := fmt.unseal(table, key, value, digest)) is not None:
                 return payload
-            if len(value) < length:
-                raise self._broken("it was cut short while it was open")
         return self._get(table, key, digest)
 
     def row(self, position: int) -> Row | None:
@@ -160,7 +158,7 @@ class FileStore(Store):
         """Integer ids by position, from the id index alone."""
         if self.header.id_type != "int":
             return {}
-        with self._handle.environment.begin() as transaction:
+        with self._handle.begin() as transaction:
             return {
                 int.from_bytes(payload, "big"): int.from_bytes(key, "big", signed=True)
                 for key, value in transaction.cursor(self._tables[IDS])

@@ -60,6 +60,8 @@ class _Shared:
         self.environment, self.descriptor = environment, descriptor
         self.tables: dict[bytes, Any] = {}
         self.users = 0
+        self.page: int = environment.stat()["psize"]
+        self.needed = (environment.info()["last_pgno"] + 1) * self.page
 
 
 _open: dict[tuple[int, int], _Shared] = {}
@@ -84,18 +86,26 @@ class Handle:
             while (shared := _acquire(name)) is None:
                 pass  # The file was replaced just then.
             self.environment, self.descriptor = shared.environment, shared.descriptor
-            self._shared = shared
+            self._shared, self.page = shared, shared.page
             release = weakref.finalize(self, _release, shared)
             release.atexit = False  # Daemon threads may still be reading.
-        self.size = os.fstat(self.descriptor).st_size
-        # LMDB maps the file, and a page that is not there kills the process.
-        needed = (self.environment.info()["last_pgno"] + 1) * self.environment.stat()["psize"]
-        if self.size < needed:
+        self._name, self.size = name, os.fstat(self.descriptor).st_size
+        if self.size < shared.needed:
             release()
-            raise CaptionDBError(
-                f"{name} is cut short: {size_text(self.size)} of {size_text(needed)}. "
-                "Copy or download it again."
-            )
+            raise self._cut_short(self.size)
+
+    def begin(self, *, buffers: bool = False) -> Any:
+        """A transaction. LMDB maps the file, and a page that is not there kills the process."""
+        size = os.lseek(self.descriptor, 0, os.SEEK_END)
+        if size < self._shared.needed:
+            raise self._cut_short(size)
+        return self.environment.begin(buffers=buffers)
+
+    def _cut_short(self, size: int) -> CaptionDBError:
+        return CaptionDBError(
+            f"{self._name} is cut short: {size_text(size)} of {size_text(self._shared.needed)}. "
+            "Copy or download it again."
+        )
 
     def table(self, name: bytes) -> Any:
         with _lock:

@@ -22,7 +22,7 @@ def open_store(path: PathLike) -> Store:
     name = os.fsdecode(path)
     handle = Handle(name)
     try:
-        with handle.environment.begin() as transaction:
+        with handle.begin() as transaction:
             keys = [bytes(key) for key in islice(transaction.cursor().iternext(values=False), 6)]
     except lmdb.Error as error:
         raise CaptionDBError(f"{name} is damaged ({error}). Copy or download it again.") from None
@@ -30,7 +30,7 @@ def open_store(path: PathLike) -> Store:
     if len(set(keys) & set(TABLES)) >= len(TABLES) - 1:  # One name may be damaged.
         return FileStore(name, handle)
     if keys and keys[0] == b"0":
-        with handle.environment.begin() as transaction:
+        with handle.begin() as transaction:
             if transaction.cursor().set_key(b"%d" % (entries - 1)):
                 return VirtexStore(name, handle)
     found = "is empty"

@@ -48,7 +48,7 @@ class VirtexStore(Store):
 
     def _value(self, position: int) -> bytes:
         try:
-            with self._handle.environment.begin() as transaction:
+            with self._handle.begin() as transaction:
                 return bytes(transaction.get(b"%d" % position) or b"")
         except (lmdb.Error, MemoryError) as error:
             raise self.damaged(position, f"LMDB cannot read it ({error})") from None

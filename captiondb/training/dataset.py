@@ -154,7 +154,7 @@ class CaptionDataset(Dataset[Any]):
         seed = hooks.seed_globals if seeded else lambda key: None
         results = []
         for sample, head, key in zip(made, samples.heads, samples.keys.tolist(), strict=True):
-            with hooks.naming(head.image_id):
+            try:
                 if self._transform is not None:
                     for number, name in enumerate(self._recipe.views):
                         seed(order.key("transform", key, number))
@@ -165,6 +165,8 @@ class CaptionDataset(Dataset[Any]):
                     sample = self._completed(
                         self._process(sample, np.random.default_rng(key)), valid
                     )
+            except Exception as error:
+                raise hooks.naming(error, head.image_id) from error
             results.append(sample)
         return results
 

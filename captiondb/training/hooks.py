@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -28,18 +28,12 @@ def globals_restored() -> Iterator[None]:
         torch.set_rng_state(cpu)
 
 
-@contextmanager
-def naming(image_id: ImageId) -> Iterator[None]:
-    """Add the record's id to an error's message, keeping its type where that can be built."""
-    try:
-        yield
-    except Exception as error:
-        message = f"{error} (while making the sample of image_id {image_id!r})"
-        try:
-            named = type(error)(message)
-        except Exception:
-            named = None
+def naming(error: Exception, image_id: ImageId) -> Exception:
+    """The error with the record's id in its message, and of the same type if that can be built."""
+    message = f"{error} (while making the sample of image_id {image_id!r})"
+    with suppress(Exception):
+        named = type(error)(message)
         # A loop would take StopIteration for the end of the epoch.
-        if named is None or isinstance(named, StopIteration) or "image_id" not in str(named):
-            named = RuntimeError(f"{type(error).__name__}: {message}")
-        raise named from error
+        if "image_id" in str(named) and not isinstance(named, StopIteration):
+            return named
+    return RuntimeError(f"{type(error).__name__}: {message}")

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+import captiondb
+from tests.support import ROOT, make_records, run_cli, run_python, write_coco
+
+
+def test_demo_pack_info_and_verify_work_together(tmp_path):
+    assert run_cli("demo", "coco", "--count", 10, cwd=tmp_path).returncode == 0
+    flags = ["--split", "train", "-o", "out/a.lmdb", "-j", 2, "--no-exif", "--short-edge-size", 64]
+    report = json.loads(run_cli("pack", "coco", *flags, "--json", cwd=tmp_path).stdout)
+    assert (report["count"], report["captions"], report["skipped"]) == (10, 30, 0)
+
+    path = tmp_path / "out/a.lmdb"
+    info = json.loads(run_cli("info", path, "--json").stdout)
+    assert (info["count"], info["size"]) == (10, path.stat().st_size)
+    assert info["fingerprint"] == report["fingerprint"]
+    assert (info["settings"]["exif"], info["settings"]["short_edge_size"]) == (False, 64)
+    assert info["extra_fields"]["file_name"] == "str"
+    result = run_cli("verify", path, "--json")
+    assert result.returncode == 0 and json.loads(result.stdout)["ok"]
+
+
+@pytest.mark.parametrize("command", ["--help", "info", "pack"])
+def test_commands_do_not_import_torch(small_file, tmp_path, command):
+    write_coco(tmp_path, make_records(1))
+    arguments = {"--help": [], "info": [small_file], "pack": [tmp_path, "-o", tmp_path / "a.lmdb"]}
+    result = run_python("-X", "importtime", "-m", "captiondb", command, *arguments[command])
+    assert result.returncode == 0 and result.stdout
+    modules = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "torch" not in modules
+    assert ("numba" in modules) == (command == "pack")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["info", "absent.lmdb"], "absent.lmdb"),
+        (["verify", "notes.txt"], "notes.txt"),
+        (["pack", "coco", "-o", "notes.txt", "--overwrite"], "notes.txt"),
+        (["pack", "coco", "-o", "notes.txt/a.lmdb"], "notes.txt"),
+        (["pack", "coco", "-o", "a.lmdb", "--codec", "gif"], "gif"),
+        (["pack", "coco"], "--output"),
+        (["demo", "coco"], "not empty"),
+    ],
+)
+def test_a_failure_is_one_line_and_a_status(tmp_path, arguments, named):
+    write_coco(tmp_path / "coco", make_records(1))
+    (tmp_path / "notes.txt").write_text("precious")
+    result = run_cli(*arguments, cwd=tmp_path)
+    (line,) = (line for line in result.stderr.splitlines() if not line.startswith("Detected"))
+    assert result.returncode != 0 and not result.stdout
+    assert line.startswith("error: ") and named in line
+    assert (tmp_path / "notes.txt").read_text() == "precious"
+
+
+def test_the_script_takes_virtexs_flags(tmp_path):
+    write_coco(tmp_path / "coco", make_records(3), "val2017")
+    script = ROOT / "scripts/serialize_coco.py"
+    short = ["-d", "coco", "-s", "val", "-b", 16, "-j", 2, "-e", 20, "-o", "out/a.lmdb"]
+    long = ["--data-root", "coco", "--split", "val", "--batch-size", 4, "--cpu-workers", 0]
+    for flags, path, edge in (
+        (short, "out/a.lmdb", 20),
+        ([*long, "--short-edge-size", 30], "datasets/serialized/coco_val2017.lmdb", 30),
+    ):
+        assert run_python(script, *flags, cwd=tmp_path).returncode == 0
+        assert [min(item[1].shape[:2]) for item in captiondb.LmdbReader(tmp_path / path)] == [
+            edge
+        ] * 3

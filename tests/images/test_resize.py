@@ -1,0 +1,39 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from captiondb.images.resize import resize
+from tests.support import picture
+
+SIDES = st.integers(1, 140)
+
+
+def ours(pixels, height, width, bicubic, flip=False):
+    window = [
+        [0, old, 0, old / new] for old, new in zip(pixels.shape, (height, width), strict=False)
+    ]
+    out = np.empty((3, height, width), np.uint8)
+    resize(pixels, 0, 0, np.array(window, float), flip, bicubic, out)
+    return out.transpose(1, 2, 0)
+
+
+@settings(max_examples=400)
+@given(SIDES, SIDES, SIDES, SIDES, st.booleans(), st.booleans())
+def test_any_size_is_within_rounding_of_pillow(rows, columns, height, width, bicubic, flip):
+    pixels = np.random.default_rng(rows).integers(0, 256, (rows, columns, 3), np.uint8)
+    expected = Image.fromarray(pixels)
+    for size in ((width, rows), (width, height)):  # Pillow swaps its passes on very tall images.
+        expected = expected.resize(size, Image.BICUBIC if bicubic else Image.BILINEAR)
+    expected = np.asarray(expected, int)[:, :: -1 if flip else 1]
+    assert abs(ours(pixels, height, width, bicubic, flip) - expected).max() <= 2
+
+
+def test_flat_colours_stay_flat_however_far_they_shrink():
+    pixels = np.full((40, 9000, 3), (0, 131, 255), np.uint8)
+    assert (ours(pixels, 7, 3, bicubic=True) == (0, 131, 255)).all()
+
+
+def test_the_same_size_is_a_copy():
+    pixels = picture(45, 70)
+    assert np.array_equal(ours(pixels, 45, 70, bicubic=True), pixels)
