@@ -1,0 +1,28 @@
+"""LitData: JPEGs in 64 MB chunks, decoded by torchvision to tensors, as its README advises."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import litdata
+from PIL import Image
+
+from benchmarks.contenders.files import AUGMENT, OPTIONS
+from benchmarks.workloads import Row, rows
+
+
+def _stored(row: Row) -> dict[str, Any]:
+    """A JPEG that Pillow has only opened is stored as its file's bytes."""
+    return {"image": Image.open(row[1]), "captions": "\0".join(row[2])}
+
+
+def _sample(item: dict[str, Any]) -> tuple[Any, str]:
+    return AUGMENT(item["image"].expand(3, -1, -1)), random.choice(item["captions"].split("\0"))
+
+
+def build(folder: Path, raw: bool) -> Any:
+    chunks = folder / "litdata"
+    if not (chunks / "index.json").exists():
+        litdata.optimize(_stored, rows(folder), str(chunks), chunk_bytes="64MB", num_workers=1)
+    dataset = litdata.StreamingDataset(str(chunks), shuffle=True, transform=_sample)
+    return litdata.StreamingDataLoader(dataset, **OPTIONS)

@@ -1,0 +1,102 @@
+"""Images per second of captiondb and its peers, taking turns in one run.
+
+python -m benchmarks.loaders COCO_ROOT LARGE_PHOTOS --peers PYTHON [--chart docs/speed.png]
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import workloads
+from benchmarks.workloads import WORKLOADS
+
+Speeds = dict[str, list[float]]  # for each tool, one per round
+
+
+class Tool(NamedTuple):
+    module: str
+    function: str = "build"
+    workloads: tuple[str, ...] = ("original", "256", "large")
+
+
+TOOLS = {
+    "captiondb Loader": Tool("ours", workloads=tuple(WORKLOADS)),
+    "captiondb + DataLoader": Tool("ours", "Stock", tuple(WORKLOADS)),
+    "FFCV": Tool("ffcv", workloads=tuple(WORKLOADS)),
+    "LitData": Tool("litdata"),
+    "WebDataset": Tool("webdataset"),
+    "Files + torchvision": Tool("files"),
+    "VirTex-style LMDB": Tool("virtex", workloads=("raw",)),  # It only stores pixels.
+}
+
+
+def _epoch(process: "subprocess.Popen[str]", expected: int) -> float:
+    print(file=process.stdin, flush=True)
+    answer = process.stdout.readline().split()
+    if not answer or int(answer[0]) != expected:
+        raise SystemExit(f"{process.args} answered {answer}, not {expected} images. See its log.")
+    return expected / float(answer[1])
+
+
+def measure(name: str, folder: Path, tools: list[str], peers: str, rounds: int) -> Speeds:
+    """After an epoch to warm up, the tools take turns, so that a slow minute hits them alike."""
+    workload, processes = WORKLOADS[name], {}
+    with ExitStack() as stack:
+        log = stack.enter_context((folder / "log.txt").open("w"))
+        for title in tools:
+            tool = TOOLS[title]
+            python = sys.executable if tool.module == "ours" else peers
+            command = [python, "-m", "benchmarks.contenders", *tool[:2], folder, str(workload.raw)]
+            processes[title] = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+            )
+            stack.callback(processes[title].wait)
+            stack.callback(processes[title].terminate)
+            _epoch(processes[title], workload.count)
+        os.sync()
+        speeds: Speeds = {title: [] for title in tools}
+        for _ in range(rounds):
+            for title, process in processes.items():
+                speeds[title].append(_epoch(process, workload.count))
+    return speeds
+
+
+def _print(title: str, speeds: Speeds) -> None:
+    print(f"\n{title}\n{'':24}images/s   against FFCV (least to most)")
+    for tool, values in speeds.items():
+        line = f"{tool:24}{statistics.median(values):8,.0f}"
+        if "FFCV" in speeds:
+            ratios = [ours / theirs for ours, theirs in zip(values, speeds["FFCV"], strict=True)]
+            line += f"   {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(line, flush=True)
+
+
+def main() -> None:
+    parser = workloads.argument_parser(__doc__)
+    parser.add_argument("--peers", required=True, help="The Python that has the peers installed.")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="Draw the results into this picture.")
+    arguments = parser.parse_args()
+
+    results = {}
+    for name in arguments.workloads:
+        folder, title = workloads.prepared(name, arguments), WORKLOADS[name].title
+        tools = [tool for tool in arguments.tools if name in TOOLS[tool].workloads]
+        results[title] = measure(name, folder, tools, arguments.peers, arguments.rounds)
+        _print(title, results[title])
+    (arguments.work / "loaders.json").write_text(json.dumps(results))
+    if arguments.chart:
+        from benchmarks.chart import draw
+
+        draw(results, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

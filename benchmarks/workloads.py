@@ -1,0 +1,92 @@
+"""The work that every tool is given: real photographs, repeated, as a COCO-style folder."""
+
+import argparse
+import io
+import json
+import shutil
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+
+from PIL import Image
+
+SIZE, BATCH, WORKERS = 224, 64, 2
+
+Photo = tuple[bytes, list[str]]
+Row = tuple[int, Path, list[str]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    count: int
+    raw: bool = False  # Tools store decoded pixels.
+
+
+WORKLOADS = {
+    "original": Workload("Original COCO JPEGs", 3200),
+    "256": Workload("Short edge 256, quality 90", 6400),
+    "raw": Workload("Short edge 256, raw", 6400, raw=True),
+    "large": Workload("Photographs of 2 megapixels", 1280),
+}
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("coco", type=Path, help="A COCO 2017 root, whole or in part.")
+    parser.add_argument("large", type=Path, help="A folder of JPEGs of 2 megapixels or more.")
+    parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="Takes 12 GB.")
+    return parser
+
+
+def prepared(name: str, arguments: argparse.Namespace) -> Path:
+    """The workload's folder. Each record has its own bytes, so none is found in a CPU cache."""
+    folder: Path = arguments.work.resolve() / name
+    if (folder / "captions.json").exists():
+        return folder
+    photos = _coco_photos(arguments.coco)
+    if name == "large":
+        files = sorted(arguments.large.glob("*.jpg"))
+        photos = [(file.read_bytes(), photos[0][1]) for file in files]
+    elif name != "original":
+        photos = [(_shrunk(data), captions) for data, captions in photos]
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "images").mkdir(parents=True)
+    images, annotations = [], []
+    for number, (data, captions) in enumerate(islice(cycle(photos), WORKLOADS[name].count)):
+        (folder / "images" / f"{number}.jpg").write_bytes(data)
+        images.append({"id": number, "file_name": f"{number}.jpg"})
+        annotations += [{"image_id": number, "caption": caption} for caption in captions]
+    (folder / "captions.json").write_text(
+        json.dumps({"images": images, "annotations": annotations})
+    )
+    return folder
+
+
+def rows(folder: Path) -> list[Row]:
+    return _rows(folder / "captions.json", folder / "images")
+
+
+def _rows(captions: Path, images: Path) -> list[Row]:
+    content = json.loads(captions.read_text())
+    found = {
+        image["id"]: (image["id"], images / image["file_name"], []) for image in content["images"]
+    }
+    for annotation in content["annotations"]:
+        found[annotation["image_id"]][2].append(annotation["caption"])
+    return list(found.values())
+
+
+def _coco_photos(root: Path, most: int = 3200) -> list[Photo]:
+    found: list[Row] = []
+    for split in ("train2017", "val2017"):
+        found += _rows(root / "annotations" / f"captions_{split}.json", root / split)
+    return [(path.read_bytes(), captions) for _, path, captions in found[:most]]
+
+
+def _shrunk(data: bytes) -> bytes:
+    image = Image.open(io.BytesIO(data)).convert("RGB")
+    size = [round(side * 256 / min(image.size)) for side in image.size]
+    file = io.BytesIO()
+    image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
+    return file.getvalue()
