@@ -177,13 +177,15 @@ class _Groups:
             offsets = self._skips
             if isinstance(line, _Line):
                 if line.picture.name is None and (self._table.with_images or line.image_id is None):
-                    line = Skip(line.image_id, line.where, "it names no image")
+                    line = Skip(line.image_id, line.where, "it names no image file")
                 else:
                     offsets = self._rows.setdefault((line.picture.name, line.image_id), [])
                     if roles.split and not splits.keeps(line.fields.get(roles.split)):
                         continue
             try:
-                data = pickle.dumps((isinstance(line, Skip), *line))
+                # Plain tuples pickle several times faster than named ones.
+                values = line if isinstance(line, Skip) else (*line[:2], None, *line[3:])
+                data = pickle.dumps((isinstance(line, Skip), *values))
             except RecursionError:
                 data = pickle.dumps((True, None, line.where, "its fields are nested too deeply"))
                 offsets = self._skips
