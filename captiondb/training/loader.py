@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -62,6 +62,12 @@ class Loader(Scheduled):
                 yield batch
         self._schedule.ended(current)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            # Lightning reads `batch_sampler` from any validation loader that has a `sampler`.
+            return None if name == "batch_sampler" else object.__getattribute__(self, name)
+
     def _batches(self, current: Pass) -> Batches:
         workers = _default_workers() if self._workers is None else self._workers
         if self.dataset._runs_user_code:
@@ -76,5 +82,14 @@ class Loader(Scheduled):
 
 def _default_workers() -> int:
     """This rank's share of the cores."""
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, min(usable_cores() // ranks_here, _MOST_DEFAULT_WORKERS))
+    return max(1, min(usable_cores() // _ranks_here(), _MOST_DEFAULT_WORKERS))
+
+
+def _ranks_here() -> int:
+    """torchrun says how many ranks share this machine. Lightning's own launcher does not."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        world_size = torch.distributed.get_world_size()
+        return min(world_size, torch.cuda.device_count() or world_size)
+    return 1

@@ -1,5 +1,6 @@
 """Which records form each batch, and how far training has come. Both loaders run this."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -78,6 +79,7 @@ class Schedule:
         self._begun = False  # A pass has taken this epoch, so the next one takes another.
         self._held = False  # `set_epoch` has asked for this very epoch.
         self._turn = 0  # Only the latest pass moves the place.
+        self._overtaken = 0  # the last turn that was reported for ignoring `set_epoch`
         self._logged: tuple[int, int] | None = None
         self._bucketed: tuple[Any, Layout] | None = None
         self._buckets: dict[str, Indices] = {}
@@ -95,13 +97,21 @@ class Schedule:
             raise ValueError(f"rank must be below world_size ({world_size}), not {rank}")
         return rank, world_size
 
+    def can_be_dealt_out(self) -> bool:
+        """Whether these are all the batches, with none short but the last, as Accelerate needs."""
+        return self.ranks()[1] == 1 and self._recipe.buckets is None
+
     def __len__(self) -> int:
         return len(self._layout(self._reader._population(), self._epoch))
 
     def set_epoch(self, epoch: int) -> None:
         epoch = check_seed("epoch", epoch)
-        resuming = epoch == self._epoch and not self._begun
-        self._move(epoch, self._consumed if resuming else 0)
+        if epoch != self._epoch:
+            self._move(epoch, 0)
+        elif self._begun:
+            # The next pass starts this epoch again. The turn stays, as the pass under way may be
+            # the one meant: Lightning starts a DataLoader's workers first, and sets the epoch next.
+            self._consumed, self._begun = 0, False
         self._held = True
 
     def _move(self, epoch: int, consumed: int) -> None:
@@ -117,6 +127,7 @@ class Schedule:
         if self._begun or (spent and skip_spent_epoch and not self._held):
             self._move(self._epoch + 1, 0)
         self._begun = True
+        self._turn += 1
         rank, world_size = self.ranks()
         layout = self._layout(population, self._epoch)
         if world_size > 1 and self._logged != (rank, world_size):
@@ -131,7 +142,15 @@ class Schedule:
 
     def handed_out(self, current: "Pass", step: Step) -> None:
         if current.turn == self._turn:
-            self._consumed = step.consumed
+            self._consumed, self._begun = step.consumed, True
+        elif self._held and not self._begun and self._overtaken != current.turn:
+            self._overtaken = current.turn
+            logger.warning(
+                "set_epoch({}) came after a pass had begun, which keeps epoch {}'s order and "
+                "crops. Lightning does this when it resumes a DataLoader that has workers: give "
+                "it a Loader instead.",
+                *(self._epoch, step.epoch),
+            )
 
     def ended(self, current: "Pass") -> None:
         if current.turn == self._turn:
@@ -241,9 +260,29 @@ class Scheduled:
 
 class BatchSampler(Scheduled):
     def __iter__(self) -> Iterator[list[int]]:
+        if not self._schedule.can_be_dealt_out() and _accelerate_deals_out():
+            raise ValueError(
+                "accelerator.prepare splits this batch_sampler's batches across ranks again, which "
+                "loses records. Leave the DataLoader out of prepare, or use a Loader."
+            )
         # StatefulDataLoader starts a pass of its own after a spent one, so that must stay empty.
         current = self._schedule.begin(skip_spent_epoch=False)
         for step in current.steps:
             self._schedule.handed_out(current, step)
             yield step.tickets()
         self._schedule.ended(current)
+
+
+def _accelerate_deals_out() -> bool:
+    """Whether a caller is one of Accelerate's wrappers that share batches among processes.
+
+    They tell a sampler nothing and cannot be turned off, so the stack is the only evidence.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") == "accelerate.data_loader":
+            wrapper = frame.f_locals.get("self")
+            # A BatchSamplerShard has the count itself, and a DataLoaderDispatcher in its state.
+            if getattr(getattr(wrapper, "state", wrapper), "num_processes", 1) > 1:
+                return True
+    return False
