@@ -1,6 +1,7 @@
 """What every run here trains on, and how to tell what it saw."""
 
 import hashlib
+import os
 from collections import Counter
 
 from torch.utils.data import DataLoader
@@ -49,5 +50,9 @@ def undisturbed(dataset, batch_size):
     return steps
 
 
-def torchrun(*arguments):
-    return run_python("-m", "tests.trainers.torchrun", *arguments, cwd=ROOT)
+def torchrun(script, *arguments, preload=()):
+    """With `preload`, ranks are forked after those imports, which then cost a third as much."""
+    forked = ["--run-path", "--start-method=fork"] if preload else []
+    environment = {"OMP_NUM_THREADS": "1", "PRELOAD": " ".join(preload), "PYTHONPATH": str(ROOT)}
+    command = "-m", "tests.trainers.torchrun", *forked, script, *arguments
+    return run_python(*command, env=os.environ | environment)

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from tests.support import ROOT
 from tests.trainers.rank import BATCH_SIZE, KILLED_AFTER, SAVED_AFTER, STEPS, TRAINERS
 from tests.trainers.runs import EPOCHS, has_each_record_once, make_dataset, torchrun, undisturbed
 
@@ -22,8 +23,9 @@ def journal(small_file, tmp_path_factory):
     def launch(trainer):
         pytest.importorskip(trainer)
         folder = tmp_path_factory.mktemp(trainer)
-        command = "-m", "tests.trainers.rank", trainer, small_file, folder
-        return folder, torchrun(*command, "first"), torchrun(*command, "second")
+        command = ROOT / "tests" / "trainers" / "rank.py", trainer, small_file, folder
+        preload = [] if trainer == "torch" else [trainer, "torch._dynamo", "tests.trainers.rank"]
+        return folder, *(torchrun(*command, turn, preload=preload) for turn in ("first", "second"))
 
     def read(trainer, run, rank):
         folder, first, second = launch(trainer)
