@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -48,3 +48,17 @@ def check_index(index: Any, count: int) -> int:
     if not -count <= number < count:
         raise IndexError(f"index {number} is out of range for {count} records")
     return number % count
+
+
+def check_indices(indices: Iterable[Any], count: int) -> Any:
+    """An array of positions from 0, given indices or a mask of `count` booleans."""
+    import numpy as np  # The command line starts without it.
+
+    values = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
+    if values.dtype == bool and values.shape == (count,):
+        return np.flatnonzero(values)
+    if values.ndim != 1 or (len(values) and values.dtype.kind not in "iu"):
+        raise TypeError(f"indices must be integers, or {count} booleans, not {values!r:.80}")
+    for extreme in (values.min(), values.max()) if len(values) else ():
+        check_index(extreme, count)
+    return values.astype(np.int64) % max(count, 1)

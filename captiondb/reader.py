@@ -1,21 +1,33 @@
 """The readers: thin adapters from stores and sources to PyTorch's `Dataset`."""
 
+import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from captiondb.arguments import check_index, check_number, check_seed
+from captiondb.arguments import check_index, check_indices, check_int, check_seed
 from captiondb.errors import BadImage, CaptionDBError
+from captiondb.exports.frame import to_dataframe
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Encoded, Form, Pixels
-from captiondb.selection import Everything, Listed, Ordered, Selection, percentage_of
+from captiondb.population import Ordered
+from captiondb.selection import (
+    Everything,
+    Listed,
+    Repeated,
+    Selection,
+    Sliced,
+    percentage_of,
+    split,
+)
 from captiondb.sharing import SharedEpoch
 from captiondb.sources.base import Item as SourceItem
-from captiondb.store.base import Head, ImageId, Record, Store
+from captiondb.store.base import Head, ImageId, Record, Store, UnknownId
+from captiondb.store.entry import plain_id
 from captiondb.store.opening import PathLike, open_store
 
 Item = tuple[ImageId, Pixels, list[str]]
@@ -38,7 +50,6 @@ class LmdbReader(Dataset[Item]):
         seed: int = 0,
         subset_seed: int = 0,
     ) -> None:
-        check_number("percentage", percentage, 0, 100)
         self.lmdb_path, self.shuffle, self.percentage = lmdb_path, shuffle, percentage
         self._seed = check_seed("seed", seed)
         subset_seed = check_seed("subset_seed", subset_seed)
@@ -47,16 +58,69 @@ class LmdbReader(Dataset[Item]):
         )
         self._shared = SharedEpoch()
         self._generation = 0
+        self._settled: int | None = None
 
     def __len__(self) -> int:
         return self._selection.count
 
-    def __getitem__(self, index: int) -> Item:
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> "LmdbReader": ...
+    def __getitem__(self, index: int | slice) -> "Item | LmdbReader":
+        """An item, or a view of the records that a slice names at this moment."""
+        if isinstance(index, slice):
+            return self._view(Sliced(self._in_order(), index), self.shuffle_seed)
         return read_item(self._selection.store, self._position(index))
 
     def record(self, index: int) -> Record:
         """Everything about `reader[index]` but its image, which is not read."""
         return self._selection.store.record(self._position(index))
+
+    def records(self) -> Iterator[Record]:
+        """Every record without its image, in the order before the shuffle."""
+        return self._selection.records()
+
+    @overload
+    def by_id(self, image_id: ImageId, *, image: Literal[False] = False) -> Record: ...
+    @overload
+    def by_id(self, image_id: ImageId, *, image: Literal[True]) -> Item: ...
+    def by_id(self, image_id: ImageId, *, image: bool = False) -> Record | Item:
+        """The record of this id, or with `image` its item. Raises `KeyError` if there is none."""
+        store, image_id = self._selection.store, plain_id(image_id)
+        position = store.position_of(image_id)
+        if position is None or not self._selection.holds(position):
+            raise UnknownId(f"This reader of {store.name}", image_id)
+        return read_item(store, position) if image else store.record(position)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What `captiondb info --json` says of the whole file."""
+        return self._selection.store.info()
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame of `records()`, with a column for each extra field."""
+        return to_dataframe(self.records())
+
+    def select(self, indices: Iterable[int]) -> "LmdbReader":
+        """A view of the records that these indices name at this moment."""
+        slots = check_indices(indices, len(self))
+        chosen = Listed(self._selection.store, self._in_order().pick(slots).positions)
+        return self._view(chosen, self.shuffle_seed)
+
+    def filter(self, predicate: Callable[[Record], Any]) -> "LmdbReader":
+        """A view of the records for which `predicate` is true. No image is read."""
+        kept = np.fromiter((bool(predicate(record)) for record in self.records()), bool)
+        return self._view(Listed(self._selection.store, self._selection.positions()[kept]))
+
+    def repeat(self, times: int) -> "LmdbReader":
+        """A view with each record several times. Each time gets its own augmentation."""
+        return self._view(Repeated(self._selection, check_int("times", times, 1)))
+
+    def split(self, fractions: Sequence[float], *, seed: int = 0) -> list["LmdbReader"]:
+        """Views that share out the records at random, by `seed` alone."""
+        parts = split(self._selection, fractions, check_seed("seed", seed))
+        return [self._view(part) for part in parts]
 
     @property
     def shuffle_seed(self) -> int:
@@ -121,20 +185,31 @@ class LmdbReader(Dataset[Item]):
             )
         return self._selected
 
+    def _view(self, selection: Selection, settled: int | None = None) -> "LmdbReader":
+        view = copy.copy(self)
+        view._selected, view._settled = selection, settled
+        return view
+
+    def _ordered(self, selection: Selection) -> Ordered:
+        return Ordered(selection, bool(self.shuffle), self._seed, self._settled)
+
+    def _in_order(self) -> Selection:
+        return self._ordered(self._selection).at(self.shuffle_seed)
+
     def _position(self, index: int) -> int:
-        selection = self._selection
-        slots = np.array([check_index(index, selection.count)])
-        if not isinstance(index, _Slot):
-            slots = Ordered(selection, self.shuffle, self._seed).slots(slots, self.shuffle_seed)
-        return int(selection.pick(slots).positions[0])
+        selection = self._selection if isinstance(index, _Slot) else self._in_order()
+        return int(selection.pick(np.array([check_index(index, selection.count)])).positions[0])
 
     @property
     def _runs_user_code(self) -> bool:
         return type(self).__getitem__ is not LmdbReader.__getitem__
 
     def _population(self) -> Ordered:
-        selection = Everything(_Overridden(self)) if self._runs_user_code else self._selection
-        return Ordered(selection, bool(self.shuffle), self._seed)
+        return self._ordered(self._contents())
+
+    def _contents(self) -> Selection:
+        """The selection, as `__getitem__` shows it."""
+        return Everything(_Overridden(self)) if self._runs_user_code else self._selection
 
 
 def read_item(store: Store, position: int) -> Item:
@@ -176,8 +251,8 @@ class _Overridden(Store):
     def image(self, head: Head) -> Encoded:
         return Encoded(head.form, head.locator)
 
-    def extra(self, position: int) -> dict[str, Any]:
-        return self._reader.record(_Slot(position)).extra
+    def extra(self, head: Head) -> dict[str, Any]:
+        return self._reader.record(_Slot(head.position)).extra
 
     def info(self) -> dict[str, Any]:
         return self._reader._selection.store.info()
@@ -201,6 +276,13 @@ class SimpleCocoCaptionsReader(Dataset[dict[str, Any]]):
 
     def __len__(self) -> int:
         return len(self.id_filename)
+
+    def _files(self) -> list[tuple[ImageId, str, list[str]]] | None:
+        """For `pack`, which then keeps the JPEGs as they are. None if a subclass changes items."""
+        if type(self).__getitem__ is not SimpleCocoCaptionsReader.__getitem__:
+            return None
+        listed = self.id_filename[: len(self)]
+        return [(image_id, path, self._captions[image_id]) for image_id, path in listed]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         from captiondb.images.encode import read_pixels

@@ -4,16 +4,22 @@ A selection never changes. Its places are called slots, to tell them from the st
 from a reader's shuffled indices.
 """
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from captiondb import order
+from captiondb.arguments import check_number
 from captiondb.order import Indices
-from captiondb.store.base import Store
+from captiondb.store.base import Record, Store
+
+_SCANNED_TOGETHER = 512
 
 
 class Picks(NamedTuple):
@@ -26,58 +32,91 @@ class Picks(NamedTuple):
 class Selection(ABC):
     store: Store
     count: int
+    description: str  # equal for two selections of one dataset only if they are the same
 
     @abstractmethod
     def pick(self, slots: Indices) -> Picks: ...
 
-    @property
-    @abstractmethod
-    def description(self) -> str:
-        """Equal for two selections of one dataset only if they are the same."""
-
     def positions(self) -> Indices:
         return self.pick(np.arange(self.count)).positions
+
+    def runs(self, size: int) -> Iterator[list[int]]:
+        """The positions, a few at a time."""
+        for start in range(0, self.count, size):
+            yield self.pick(np.arange(start, min(start + size, self.count))).positions.tolist()
+
+    def records(self) -> Iterator[Record]:
+        for positions in self.runs(_SCANNED_TOGETHER):
+            yield from self.store.records(positions)
+
+    def holds(self, position: int) -> bool:
+        at = np.searchsorted(self._members, position)
+        return bool(at < len(self._members) and self._members[at] == position)
+
+    @cached_property
+    def _members(self) -> Indices:
+        return np.unique(self.positions())
 
 
 class Everything(Selection):
     def __init__(self, store: Store) -> None:
-        self.store, self.count = store, store.count
+        self.store, self.count, self.description = store, store.count, "all"
 
     def pick(self, slots: Indices) -> Picks:
         return Picks(slots, np.zeros_like(slots))
 
-    @property
-    def description(self) -> str:
-        return "all records"
-
-
-class Sample(Selection):
-    """A random subset. For one seed, a smaller one is a prefix of a larger one."""
-
-    def __init__(self, store: Store, count: int, subset_seed: int) -> None:
-        self.store, self.count, self._seed = store, count, subset_seed
-
-    def pick(self, slots: Indices) -> Picks:
-        positions = order.permute(slots, self.store.count, order.key("subset", self._seed))
-        return Picks(positions, np.zeros_like(slots))
-
-    @property
-    def description(self) -> str:
-        return f"{self.count} records by subset_seed {self._seed}"
+    def holds(self, position: int) -> bool:
+        return True
 
 
 class Listed(Selection):
     def __init__(self, store: Store, positions: Indices) -> None:
         self.store, self.count = store, len(positions)
+        self.description = (
+            f"{self.count} listed ({xxh3_64_hexdigest(positions.astype('<i8').tobytes())})"
+        )
         self._picks = Picks(positions, occurrences(positions))
 
     def pick(self, slots: Indices) -> Picks:
         return Picks(self._picks.positions[slots], self._picks.repeats[slots])
 
-    @cached_property
-    def description(self) -> str:
-        digest = xxh3_64_hexdigest(self._picks.positions.astype("<i8").tobytes())
-        return f"{self.count} listed records ({digest})"
+
+class Permuted(Selection):
+    def __init__(self, base: Selection, *key: int | str) -> None:
+        self.store, self.count, self._base, self._key = (
+            base.store,
+            base.count,
+            base,
+            order.key(*key),
+        )
+        self.description = f"{base.description}, in the order {key}"
+
+    def pick(self, slots: Indices) -> Picks:
+        return self._base.pick(order.permute(slots, self.count, self._key))
+
+
+class Sliced(Selection):
+    def __init__(self, base: Selection, part: slice) -> None:
+        self._base, self._slots = base, range(base.count)[part]
+        self.store, self.count = base.store, len(self._slots)
+        self.description = f"{base.description}, {self._slots}"
+
+    def pick(self, slots: Indices) -> Picks:
+        return self._base.pick(self._slots.start + slots * self._slots.step)
+
+
+class Repeated(Selection):
+    def __init__(self, base: Selection, times: int) -> None:
+        self.store, self.count, self._base = base.store, base.count * times, base
+        self.description = f"{base.description}, {times} times"
+
+    def pick(self, slots: Indices) -> Picks:
+        rounds, slots = np.divmod(slots, self._base.count)
+        positions, repeats = self._base.pick(slots)
+        return Picks(positions, repeats + rounds * self._base.count)
+
+    def holds(self, position: int) -> bool:
+        return self._base.holds(position)
 
 
 def occurrences(values: Indices) -> Indices:
@@ -89,63 +128,30 @@ def occurrences(values: Indices) -> Indices:
     return counts
 
 
+def sample(store: Store, count: int, subset_seed: int) -> Selection:
+    """A random subset. For one seed, a smaller one is a prefix of a larger one."""
+    return Sliced(Permuted(Everything(store), "subset", subset_seed), slice(count))
+
+
 def percentage_of(store: Store, percentage: float, subset_seed: int) -> Selection:
-    if percentage == 100:
+    if check_number("percentage", percentage, 0, 100) == 100:
         return Everything(store)
     count = int(store.count * percentage / 100)
     if count == 0:
         raise ValueError(
             f"percentage={percentage} leaves none of the {store.count} records of {store.name}"
         )
-    return Sample(store, count, subset_seed)
+    return sample(store, count, subset_seed)
 
 
-class Draws(NamedTuple):
-    """`Picks` from several stores."""
-
-    sources: Indices
-    positions: Indices
-    repeats: Indices
-
-
-class Population(ABC):
-    """What a reader or a mix offers to training: for any shuffle seed, a record at each index."""
-
-    stores: list[Store]
-    count: int
-    seed: int
-    shuffled: bool
-    is_mix = False
-    mixed_id_types = False  # Then samples give every id as a string, so that they collate.
-
-    @abstractmethod
-    def draw(self, indices: Indices, shuffle_seed: int) -> Draws: ...
-
-    @abstractmethod
-    def describe(self) -> dict[str, Any]:
-        """Everything that decides the draws, as JSON, for a checkpoint to be checked against."""
-
-
-class Ordered(Population):
-    """A selection, shuffled or not."""
-
-    def __init__(self, selection: Selection, shuffled: bool, seed: int) -> None:
-        self.selection, self.shuffled, self.seed = selection, shuffled, seed
-        self.stores, self.count = [selection.store], selection.count
-
-    def slots(self, indices: Indices, shuffle_seed: int) -> Indices:
-        if not self.shuffled:
-            return indices
-        return order.permute(indices, self.count, order.key("shuffle", self.seed, shuffle_seed))
-
-    def draw(self, indices: Indices, shuffle_seed: int) -> Draws:
-        picks = self.selection.pick(self.slots(indices, shuffle_seed))
-        return Draws(np.zeros_like(indices), *picks)
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "fingerprint": self.selection.store.fingerprint,
-            "selection": self.selection.description,
-            "shuffle": self.shuffled,
-            "seed": self.seed,
-        }
+def split(selection: Selection, fractions: Sequence[float], seed: int) -> list[Selection]:
+    """Disjoint parts that make up the whole. `fractions` add up to 1, or are the parts' sizes."""
+    sizes = [check_number("a fraction", fraction, 0, math.inf) for fraction in fractions]
+    total = math.fsum(sizes)
+    if not (math.isclose(total, 1, abs_tol=1e-6) or total == selection.count > 0):
+        raise ValueError(
+            f"fractions must add up to 1, or to the {selection.count} records: {sizes}"
+        )
+    bounds = [round(selection.count * part / total) for part in accumulate([0, *sizes[:-1]])]
+    shuffled = Permuted(selection, "split", seed)
+    return [Sliced(shuffled, slice(*ends)) for ends in pairwise([*bounds, selection.count])]

@@ -1,4 +1,14 @@
-"""Numbers as messages spell them."""
+"""What users are shown: numbers as messages spell them, and progress."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+def progress_bar(label: str, total: int | None = None, values: Iterable[Any] | None = None) -> Any:
+    """On standard error, and only if that is a terminal or a notebook."""
+    from tqdm import tqdm
+
+    return tqdm(values, desc=label, total=total, unit=" records", disable=None, leave=False)
 
 
 def size_text(size: float) -> str:

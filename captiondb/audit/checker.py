@@ -10,11 +10,13 @@ from functools import cached_property
 from typing import Any
 
 import lmdb
+from lmdb.verify import VerifyError
+from lmdb.verify import verify as verify_pages
 
 from captiondb.errors import CaptionDBError
 from captiondb.store.base import DamagedRecord, Head, Store
 from captiondb.store.file import FileStore
-from captiondb.store.format import record_digest
+from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, id_key, position_key, record_digest
 from captiondb.store.opening import open_store
 
 
@@ -28,6 +30,8 @@ class _Checker:
             store.info()
         except CaptionDBError:
             problems.append("its metadata fails its checksum")
+        with suppress(VerifyError):  # It knows only this machine's kind of file.
+            problems += [f"LMDB's own pages: {found}" for found in verify_pages(store.path)[:1]]
         return {
             "count": store.count,
             "fingerprint": store.fingerprint,
@@ -49,14 +53,21 @@ class _Checker:
         store = self._store
         if not isinstance(store, FileStore):
             return 0
-        extra, row = store.extra(head.position), store.row(head.position)
+        # Reads go by the index's hints. Edits, and copies with stale hints, go through the tree.
+        key, (_, _, image_digest, extra_digest) = position_key(head.position), head.locator
+        store.extra(head)
+        record, row = store.sealed(RECORDS, key), store.row(head.position)
+        if (
+            record is None
+            or store.sealed(IMAGES, key, image_digest) is None
+            or (extra_digest and store.sealed(EXTRAS, key, extra_digest) is None)
+        ):
+            raise store.damaged(head.position, "LMDB's tree does not lead to it")
         if row is None or (row.height, row.width) != (head.form.height, head.form.width):
             raise store.damaged(head.position, "its line in the index is damaged")
-        if store.indexed_position(head.image_id) != head.position:
+        if store.sealed(IDS, id_key(head.image_id)) != key:
             raise store.damaged(head.position, "its entry in the id index is damaged")
-        return record_digest(
-            head.image_id, head.captions, head.form, store.image_digest(head), extra
-        )
+        return record_digest(record)
 
     @cached_property
     def _ids(self) -> dict[int, int]:

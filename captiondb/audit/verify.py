@@ -6,14 +6,15 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
-
-from tqdm import tqdm
 
 from captiondb.errors import CaptionDBError
 from captiondb.store.base import ImageId
-from captiondb.store.format import Header, fingerprint_with
+from captiondb.store.format import Header, changed
+from captiondb.store.handle import is_being_written
 from captiondb.store.opening import PathLike
+from captiondb.text import progress_bar
 
 
 class Damage(NamedTuple):
@@ -31,6 +32,7 @@ class Verification:
     checksums: bool = True  # VirTex's files have none, so only their structure is checked.
     damaged: list[Damage] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # of the file, beyond any one record
+    salvaged: int | None = None  # the number of records copied out
 
     @property
     def ok(self) -> bool:
@@ -40,11 +42,32 @@ class Verification:
         return self.ok
 
 
-def verify(path: PathLike) -> Verification:
-    """Read everything in a file. One that does not even open raises `CaptionDBError`."""
+def verify(path: PathLike, *, salvage: PathLike | None = None) -> Verification:
+    """Read everything in a file. One that does not even open raises `CaptionDBError`.
+
+    With `salvage`, every sound record is copied into that new file, even from one that does not
+    open.
+    """
     result = Verification(os.fsdecode(path))
+    try:
+        _check(result)
+        opened = True
+    except CaptionDBError as error:
+        if salvage is None or not Path(path).is_file() or is_being_written(path):
+            raise
+        result.problems, opened = [str(error).removeprefix(f"{result.path} ").split(". ")[0]], False
+    if salvage is not None:
+        from captiondb.audit.salvage import salvage as copy_out
+
+        damaged = {damage.position for damage in result.damaged}
+        done = copy_out(result.path, salvage, result.count if opened else None, damaged)
+        result.salvaged, result.count = done.count, done.expected or 0
+    return result
+
+
+def _check(result: Verification) -> None:
     expected, found, position = None, Header.fingerprint, 0
-    with tqdm(desc="Verifying", unit=" records", disable=None, leave=False) as progress:
+    with progress_bar("Verifying") as progress:
         while expected is None or position < result.count:
             for message in _check_from(result.path, position):
                 if "count" in message:
@@ -55,13 +78,12 @@ def verify(path: PathLike) -> Verification:
                 if "reason" in message:
                     result.damaged.append(Damage(position, message["image_id"], message["reason"]))
                 else:
-                    found = fingerprint_with(found, position, [message["digest"]])
+                    found = changed(found, {position: message["digest"]})
                 position += 1
                 progress.update()
     if result.ok and result.checksums and found != expected:
         result.problems.append("its records do not add up to its fingerprint")
     result.problems = list(dict.fromkeys(result.problems))
-    return result
 
 
 def _check_from(path: str, position: int) -> Iterator[dict[str, Any]]:

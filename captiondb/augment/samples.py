@@ -16,7 +16,7 @@ from captiondb.images.encoded import Blobs, Pixels
 from captiondb.images.region import Facts, Regions
 from captiondb.images.resize import START, STEP
 from captiondb.order import Indices, Keys
-from captiondb.selection import Draws, Population
+from captiondb.population import Draws, Population
 from captiondb.store.base import Head
 
 Allocator = Callable[[int], Pixels]
@@ -124,7 +124,7 @@ class Samples:
         view = self._views[0]
         if name == "extra":
             pairs = zip(self._sources, self.heads, strict=True)
-            return [self._stores[source].extra(head.position) for source, head in pairs]
+            return [self._stores[source].extra(head) for source, head in pairs]
         if name == "original_size":
             return np.array([head.form.original_size for head in self.heads], np.int64)
         if name == "crop_top_left":

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from captiondb.cli import demo, export, inspect, pack
+from captiondb.cli import demo, derive, export, inspect, pack
 from captiondb.cli.output import exit_on_failure
 
 app = typer.Typer(
@@ -14,7 +14,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (pack.pack, inspect.info, inspect.verify, export.export, demo.demo):
+for command in (
+    pack.pack,
+    inspect.info,
+    inspect.verify,
+    export.export,
+    derive.subset,
+    derive.merge,
+    derive.edit,
+    demo.demo,
+):
     app.command()(command)
 
 

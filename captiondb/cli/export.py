@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from captiondb.cli.inspect import File
+from captiondb.cli.flags import File
 from captiondb.cli.output import AsJson, show
 from captiondb.exports import FORMATS
 

@@ -2,14 +2,13 @@
 
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Option
 
 import captiondb
+from captiondb.cli.flags import File
 from captiondb.cli.output import AsJson, show
 from captiondb.errors import CaptionDBError
 from captiondb.text import count_text, size_text
-
-File = Annotated[str, Argument(help="A packed dataset.")]
 
 
 def info(file: File, as_json: AsJson = False) -> None:
@@ -30,9 +29,15 @@ def _listed(values: dict[str, Any], pattern: str) -> str:
     return ", ".join(pattern.format(*item) for item in values.items()) or "none"
 
 
-def verify(file: File, as_json: AsJson = False) -> None:
+def verify(
+    file: File,
+    salvage: Annotated[
+        str | None, Option(help="Copy every sound record into this new file.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Read every record, and name those that are damaged."""
-    found = captiondb.verify(file)
+    found = captiondb.verify(file, salvage=salvage)
     lines = [f"{file}: {problem}" for problem in found.problems]
     for position, image_id, reason in found.damaged:
         which = "" if image_id is None else f" (image_id {image_id!r})"
@@ -41,6 +46,8 @@ def verify(file: File, as_json: AsJson = False) -> None:
         lines.append(f"{file}: {count_text(found.count, 'record')}, all sound.")
     if not found.checksums:
         lines.append("VirTex's files have no checksums: this checked their structure only.")
+    if salvage:
+        lines.append(f"Salvaged {count_text(found.salvaged or 0, 'record')} into {salvage}.")
     result = {"ok": found.ok, **vars(found), "damaged": [item._asdict() for item in found.damaged]}
     show(as_json, result, "\n".join(lines))
     if not found.ok:
@@ -49,4 +56,5 @@ def verify(file: File, as_json: AsJson = False) -> None:
             if found.damaged
             else found.problems[0]
         )
-        raise CaptionDBError(f"{file} is damaged: {cause}. Copy or pack it again.")
+        cure = f"Use {salvage}" if salvage else "Copy or pack it again, or see --salvage"
+        raise CaptionDBError(f"{file} is damaged: {cause}. {cure}.")

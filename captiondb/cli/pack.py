@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 import captiondb
+from captiondb.cli import flags
 from captiondb.cli.output import AsJson, show
 from captiondb.images.settings import CODECS, ImageSettings
-from captiondb.sources.base import POSITION, SourceOptions
+from captiondb.sources.base import SourceOptions
 
 _LIMITS = SourceOptions()
 
@@ -19,22 +20,14 @@ def pack(
     source: Annotated[
         str, Argument(help="A dataset's folder, annotation file, zip, tars or Parquet.")
     ],
-    output: Annotated[str, Option("--output", "-o", help="The file to write.")],
-    format: Annotated[
-        str | None, Option(help="Such as coco, csv, sidecars or webdataset. Default: detected.")
-    ] = None,
-    split: Annotated[str | None, Option(help="The split to pack, such as train.")] = None,
+    output: flags.Output,
+    format: flags.Format = None,
+    split: flags.Split = None,
     images: Annotated[Path | None, Option(help="The folder or zip of the images.")] = None,
-    image_column: Annotated[str | None, Option(help="The column that holds the image.")] = None,
-    caption_column: Annotated[
-        str | None, Option(help="The column of captions, or several with commas between.")
-    ] = None,
-    id_column: Annotated[
-        str | None, Option(help=f"The column of ids, or {POSITION} to number the records.")
-    ] = None,
-    encoding: Annotated[
-        str | None, Option(help="Of text that is not UTF-8, UTF-16 or Windows-1252.")
-    ] = None,
+    image_column: flags.ImageColumn = None,
+    caption_column: flags.CaptionColumn = None,
+    id_column: flags.IdColumn = None,
+    encoding: flags.Encoding = None,
     short_edge_size: Annotated[
         int | None, Option(help="Shrink images to this short edge. Never enlarges.")
     ] = None,
@@ -67,9 +60,7 @@ def pack(
     strict: Annotated[
         bool | None, Option("--strict", help="Stop at a bad image instead of skipping it.")
     ] = None,
-    overwrite: Annotated[
-        bool | None, Option("--overwrite", help="Replace the output if it is a dataset.")
-    ] = None,
+    overwrite: flags.Overwrite = None,
     config: Annotated[Path | None, Option(help="A TOML file of these flags. Flags win.")] = None,
     as_json: AsJson = False,
 ) -> None:

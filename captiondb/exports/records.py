@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, Generic, TypeVar
 
-from tqdm import tqdm
-
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.exports.pictures import Picture, picture_file
 from captiondb.images.decode import decode
@@ -18,6 +16,7 @@ from captiondb.machine import usable_cores
 from captiondb.order import Indices
 from captiondb.parallel import map_in_order
 from captiondb.store.base import ImageId, Store
+from captiondb.text import progress_bar
 
 Image = TypeVar("Image")
 
@@ -65,7 +64,8 @@ class Records:
 
     def extras(self) -> Iterator[dict[str, Any]]:
         """A first pass, for a format whose layout depends on every record's fields."""
-        return map(self.store.extra, map(int, self._shown(self._positions, "Scanning")))
+        positions = self._shown(self._positions, "Scanning")
+        return (self.store.record(int(position)).extra for position in positions)
 
     def files(self) -> Iterator[Row[Picture]]:
         for row in self._rows(picture_file):
@@ -97,12 +97,12 @@ class Records:
 
     def _row(self, convert: Callable[[Encoded], Image], number: int) -> Row[Image]:
         position = int(self._positions[number])
-        head = self.store.heads([position])[0]
+        head = self.store.head(position)
         try:
             image = convert(self.store.image(head))
         except BadImage as error:
             raise self.store.damaged(position, error, head.image_id) from None
-        extra = self.store.extra(position)
+        extra = self.store.extra(head)
         return Row(number, head.image_id, head.captions, extra, head.form, image)
 
     def _check_id(self, image_id: ImageId, seen: set[ImageId]) -> None:
@@ -115,5 +115,5 @@ class Records:
         seen.add(image_id)
 
     def _shown(self, values: Iterable[Any], label: str) -> Iterable[Any]:
-        bar = tqdm(values, desc=label, total=len(self), unit=" images", disable=None, leave=False)
-        return self._running.enter_context(bar)
+        bar: Iterable[Any] = self._running.enter_context(progress_bar(label, len(self), values))
+        return bar

@@ -97,7 +97,7 @@ def _records(source: "PathLike | LmdbReader") -> Records:
         return Records(store, range(store.count))
     if not hasattr(type(source), "_selection"):
         raise TypeError(f"source must be a path or an LmdbReader, not {source!r:.80}")
-    selection = source._selection
+    selection = source._contents()
     positions = selection.positions()
     firsts = np.sort(np.unique(positions, return_index=True)[1])
     if repeats := len(positions) - len(firsts):

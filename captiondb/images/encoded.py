@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +64,10 @@ class Blobs:
     def of(parts: Sequence[Bytes]) -> "Blobs":
         data = np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), np.uint8)
         return Blobs(data, np.cumsum([0, *map(len, parts)]))
+
+    def views(self) -> list[memoryview]:
+        data = self.data.data
+        return [data[start:end] for start, end in pairwise(self.bounds.tolist())]
 
     def __getitem__(self, number: int) -> memoryview:
         return self.data.data[self.bounds[number] : self.bounds[number + 1]]

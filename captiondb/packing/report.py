@@ -22,6 +22,8 @@ class Report:
     skipped_list: str | None  # the file that gives each one's reason
     uncaptioned: int  # records packed without a caption
     unlisted_files: int  # pictures beside the packed ones that the source does not name
+    dropped: int  # by `transform`
+    resumed: int  # records that an earlier, stopped run had packed
     size: int  # bytes
     fingerprint: str
     seconds: float
@@ -30,6 +32,8 @@ class Report:
         skipped = f"Skipped {self.skipped:,}" + (
             f": see {self.skipped_list}" if self.skipped else "."
         )
+        if self.dropped:
+            skipped = f"The transform dropped {self.dropped:,}. {skipped}"
         return (
             f"Packed {count_text(self.count, 'image')} and {count_text(self.captions, 'caption')} "
             f"into {self.output} ({size_text(self.size)}) in {self.seconds:.1f} s. {skipped}"

@@ -1,7 +1,8 @@
 """`pack`: a whole source into one file."""
 
+import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
@@ -9,39 +10,53 @@ from pathlib import Path
 from typing import Any
 
 from loguru import logger
-from tqdm import tqdm
 
-from captiondb.errors import BadImage, CaptionDBError
-from captiondb.images.encode import encode
-from captiondb.images.settings import ImageSettings
+from captiondb.errors import CaptionDBError
+from captiondb.packing.prepare import prepare
+from captiondb.packing.progress import Progress
 from captiondb.packing.report import Report, SkipList
 from captiondb.packing.settings import Settings, make_settings
 from captiondb.parallel import map_in_order
 from captiondb.sources.base import Item, Skip, Source
 from captiondb.sources.detect import open_source
 from captiondb.store.builder import Builder
-from captiondb.store.entry import Entry, make_entry, plain_id
+from captiondb.store.entry import Entry
 from captiondb.store.opening import PathLike
-from captiondb.text import count_text
+from captiondb.text import count_text, progress_bar
 
 _AHEAD_PER_THREAD = 8  # keeps the threads busy while a commit is written
 
 
 def pack(source: Any, output: PathLike, **settings: Any) -> Report:
-    """Pack a path, or an iterable or `Dataset` of `(image_id, image, captions)`, into `output`.
+    """Pack a path, a reader, or an iterable or `Dataset` of records, into `output`.
 
-    The settings are the flags of `captiondb pack`, with underscores. The result does not depend on
-    `workers`. If packing fails or is stopped, whatever was at `output` stays as it was.
+    The settings are the flags of `captiondb pack`, with underscores, and `transform`. That is given
+    each record as a dict of `image_id`, `image`, `captions` and `extra`, on several threads, and
+    returns it or None.
+
+    The result does not depend on `workers`. If packing fails or is stopped, whatever was at
+    `output` stays as it was, and the same call goes on from the last commit.
     """
     started = time.perf_counter()
     chosen = make_settings(**settings)
     opened = open_source(source, chosen.source)
-    builder = Builder(
-        output, replace=chosen.overwrite, settings=asdict(chosen.image), metadata=opened.metadata
-    )
-    with closing(SkipList(builder.name)) as skips:
+    # A stream cannot be read again if it turns out to differ, and a function cannot be compared.
+    resumable = chosen.transform is None and not isinstance(source, Iterator)
+    with closing(SkipList(os.fsdecode(output))) as skips:
+        progress = Progress(opened, chosen, skips)
+        builder = Builder(
+            output,
+            replace=chosen.overwrite,
+            settings=asdict(chosen.image),
+            metadata=opened.metadata,
+            progress=progress.note if resumable else None,
+        )
         try:
-            captions, uncaptioned = _fill(builder, skips, opened, chosen)
+            items = _remaining(
+                builder, progress, opened, lambda: open_source(source, chosen.source)
+            )
+            resumed = len(builder)
+            _fill(builder, progress, items, opened, chosen)
             builder.finish()
         finally:
             builder.discard()
@@ -58,10 +73,12 @@ def pack(source: Any, output: PathLike, **settings: Any) -> Report:
         output=builder.name,
         format=opened.format,
         count=len(builder),
-        captions=captions,
+        captions=progress.tally.captions,
         skipped=skips.count,
         skipped_list=str(skips.path) if skips.count else None,
-        uncaptioned=uncaptioned,
+        uncaptioned=progress.tally.uncaptioned,
+        dropped=progress.tally.dropped,
+        resumed=resumed,
         unlisted_files=opened.unlisted_files,
         size=Path(builder.name).stat().st_size,
         fingerprint=builder.header.fingerprint,
@@ -71,26 +88,51 @@ def pack(source: Any, output: PathLike, **settings: Any) -> Report:
     return report
 
 
-def _fill(builder: Builder, skips: SkipList, source: Source, settings: Settings) -> tuple[int, int]:
-    """Returns the number of captions, and of records without one."""
-    captions = uncaptioned = 0
-    prepare = partial(_prepare, source.name, settings.image)
-    threads = settings.threads
-    with (
-        closing(
-            map_in_order(prepare, source.items, threads, threads * _AHEAD_PER_THREAD)
-        ) as results,
-        _progress(results, source.count) as shown,
-    ):
-        for result in shown:
+def _remaining(
+    builder: Builder, progress: Progress, source: Source, reopen: Callable[[], Source]
+) -> Iterator[Item | Skip]:
+    """The items that are still to be packed, after whatever a stopped run left."""
+    items = iter(source.items)
+    if not builder.earlier:
+        if builder.found_leftover:
+            logger.info(
+                "{}: a stopped pack left nothing to go on from. Starting afresh.", builder.name
+            )
+        return items
+    if changed := progress.resume(builder.earlier, items):
+        logger.warning(
+            "{}: the {} changed since its pack stopped. Starting afresh.", builder.name, changed
+        )
+        builder.restart()
+        return iter(reopen().items)
+    logger.info("Resuming {} after {}.", builder.name, count_text(len(builder), "record"))
+    return items
+
+
+def _fill(
+    builder: Builder,
+    progress: Progress,
+    items: Iterator[Item | Skip],
+    source: Source,
+    settings: Settings,
+) -> None:
+    threads, skips = settings.threads, progress.skips
+    results = map_in_order(
+        partial(prepare, source.name, settings), items, threads, threads * _AHEAD_PER_THREAD
+    )
+    with closing(results), progress_bar("Packing", source.count) as bar:
+        bar.update(progress.tally.consumed)
+        for stamp, result in results:
             if isinstance(result, Entry):
-                builder.append(result)
-                captions += result.caption_count
-                uncaptioned += result.caption_count == 0
-            elif settings.strict:
+                builder.append(result)  # Any commit comes first, and so agrees with `progress`.
+            elif result is not None and settings.strict:
                 raise CaptionDBError(f"{_described(result)}. Mend it, or drop --strict to skip it.")
-            else:
-                skips.add(result)
+            progress.count(stamp, result)
+            bar.update()
+    if progress.tally.dropped and not len(builder):
+        raise CaptionDBError(
+            f"{source.name}: nothing to pack, as the transform dropped all. Check it."
+        )
     if skips.first and not len(builder):
         raise CaptionDBError(
             f"{source.name}: nothing to pack, as all {skips.count:,} were skipped. The first is "
@@ -100,7 +142,6 @@ def _fill(builder: Builder, skips: SkipList, source: Source, settings: Settings)
         raise CaptionDBError(
             f"{source.name}: nothing to pack, as it has no images. Check the source."
         )
-    return captions, uncaptioned
 
 
 def _list_unlisted(output: str, source: Source) -> None:
@@ -108,24 +149,6 @@ def _list_unlisted(output: str, source: Source) -> None:
         for path in source.unlisted:
             unlisted.add(Skip(None, path, "the annotations do not name it"))
         unlisted.publish()
-
-
-def _progress(results: Iterable[Entry | Skip], total: int | None) -> "tqdm[Entry | Skip]":
-    return tqdm(results, desc="Packing", total=total, unit=" images", disable=None, leave=False)
-
-
-def _prepare(source: str, settings: ImageSettings, item: Item | Skip) -> Entry | Skip:
-    if isinstance(item, Skip):
-        return item
-    try:
-        image_id = plain_id(item.image_id)
-        if item.image is None:
-            return Skip(image_id, item.where, "missing image")
-        return make_entry(image_id, encode(item.image, settings), item.captions, item.extra)
-    except BadImage as error:
-        return Skip(image_id, item.where, str(error))
-    except (TypeError, ValueError) as error:
-        raise CaptionDBError(f"{source}, {item.where}: {error}.") from error
 
 
 def _described(skip: Skip) -> str:

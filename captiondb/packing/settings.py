@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,13 @@ class Settings:
     workers: int | None = None
     strict: bool = False
     overwrite: bool = False
+    transform: Callable[[dict[str, Any]], Any] | None = None
 
     def __post_init__(self) -> None:
         if self.workers is not None:
             check_int("workers", self.workers, 0)
+        if not (self.transform is None or callable(self.transform)):
+            raise TypeError(f"transform must be callable, not {self.transform!r}")
         check_flag("strict", self.strict)
         check_flag("overwrite", self.overwrite)
 

@@ -1,12 +1,13 @@
 """Python objects as sources: iterables and datasets of tuples or dicts."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources import frames, huggingface
+from captiondb.sources import frames, huggingface, packed, tfdata
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.fields import merge_extra
 from captiondb.sources.splits import refuse
@@ -16,11 +17,18 @@ _FIELDS = ("image_id", "image", "captions")
 
 
 def read_objects(source: Any, options: SourceOptions) -> Source:
+    readers = sys.modules.get("captiondb.reader")  # Importing it would import torch.
+    if readers and isinstance(source, readers.LmdbReader):
+        return packed.read_selection(source._contents(), options)
+    name = f"the {type(source).__name__}"
+    if readers and isinstance(source, readers.SimpleCocoCaptionsReader):
+        source = source._files() or source
+    if tfdata.is_dataset(source):
+        name, source = "the tf.data.Dataset", tfdata.Elements(source)
     if huggingface.is_dataset(source):
         return read_table(huggingface.table(source, options))
     if frames.is_frame(source):
         return read_table(frames.table(source, options))
-    name = f"the {type(source).__name__}"
     count = _length(source)
     if isinstance(source, Iterable):
         values = source

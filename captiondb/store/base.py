@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from captiondb.images.encoded import Blobs, Encoded, Form
 ImageId = int | str
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Record:
     """A record without its image. `original_size` is `(height, width)` before any resize."""
 
@@ -42,6 +43,14 @@ class DamagedRecord(CaptionDBError):
     reason = ""
 
 
+class UnknownId(CaptionDBError, KeyError):
+    def __init__(self, name: str, image_id: ImageId | None = None) -> None:
+        # With one argument it is a message, as when PyTorch rebuilds a worker's error.
+        super().__init__(name if image_id is None else f"{name} has no image_id {image_id!r}.")
+
+    __str__ = Exception.__str__
+
+
 class Store(ABC):
     """Records at positions `0` to `count - 1`. Any thread, and any forked child, may read them.
 
@@ -60,8 +69,8 @@ class Store(ABC):
     @abstractmethod
     def image(self, head: Head) -> Encoded: ...
 
-    @abstractmethod
-    def extra(self, position: int) -> dict[str, Any]: ...
+    def extra(self, head: Head) -> dict[str, Any]:
+        return {}
 
     @abstractmethod
     def info(self) -> dict[str, Any]:
@@ -81,9 +90,19 @@ class Store(ABC):
         return np.array([(form.height, form.width) for form in forms], np.uint32).reshape(-1, 2)
 
     def record(self, position: int) -> Record:
-        _, image_id, captions, form, _ = self.head(position)
-        extra = self.extra(position)
-        return Record(image_id, captions, form.width, form.height, form.original_size, extra)
+        head = self.head(position)
+        _, height, width, original_size, *_ = head.form
+        return Record(head.image_id, head.captions, width, height, original_size, self.extra(head))
+
+    def records(self, positions: Sequence[int]) -> list[Record]:
+        return [self.record(position) for position in positions]
+
+    def position_of(self, image_id: ImageId) -> int | None:
+        return self._positions_by_id.get(image_id)
+
+    @cached_property
+    def _positions_by_id(self) -> dict[ImageId, int]:
+        return {self.head(position).image_id: position for position in reversed(range(self.count))}
 
     def damaged(
         self, position: int, reason: str | BadImage, image_id: ImageId | None = None

@@ -14,11 +14,12 @@ import numpy as np
 
 from captiondb.images.encoded import Blobs, Form
 from captiondb.store import format as fmt
-from captiondb.store import ranges
-from captiondb.store.base import Head
-from captiondb.store.format import IMAGES, META, RECORDS, ROWS_PER_CHUNK
+from captiondb.store import pickles, ranges
+from captiondb.store.base import Head, Record
+from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, ROWS_PER_CHUNK
 from captiondb.store.handle import Handle, offset_of
 
+_RECORD, _IMAGE, _EXTRA = range(3)
 # A named tuple's own constructor is Python code.
 _new_head, _new_form = partial(tuple.__new__, Head), partial(tuple.__new__, Form)
 
@@ -30,23 +31,21 @@ class BatchReader:
         self._chunk_offsets = np.zeros(-(-count // ROWS_PER_CHUNK), np.int64)  # found on first use
 
     def heads(self, positions: Sequence[int], slowly: Callable[[int], Head]) -> list[Head]:
-        wanted = np.array(positions, np.int64)
-        while not len(spans := ranges.locate(*self._file, wanted, self._chunk_offsets)):
-            self._find_chunks(wanted // ROWS_PER_CHUNK)
-        values, failed = self._read(RECORDS, positions, spans[0])
-        locators = spans[1].tolist()
+        spans = self._locate(positions, _IMAGE)
+        values, failed = self._read(RECORDS, positions, spans[_RECORD])
+        locators = spans[_IMAGE].tolist()
         sound = positions
         if failed:
             numbers = sorted(set(range(len(positions))) - set(failed))
             values = Blobs.of([values[number] for number in numbers])
             sound, locators = [positions[i] for i in numbers], [locators[i] for i in numbers]
         try:
-            loaded = fmt.load_records(values.data.data, len(sound))
+            loaded = pickles.load_all(values.data.data, len(sound))
         except ValueError:
             return [slowly(position) for position in positions]
         heads: list[Head] = [
-            _new_head((position, image_id, captions, _new_form(form), (offset, length, digest)))
-            for position, (image_id, (form, digest, _), captions), (offset, length) in zip(
+            _new_head((position, image_id, captions, _new_form(form), (at, length, image, extra)))
+            for position, (image_id, (form, image, extra, _), captions), (at, length) in zip(
                 sound, loaded, locators, strict=True
             )
         ]
@@ -57,10 +56,37 @@ class BatchReader:
     def images(self, heads: Sequence[Head]) -> Blobs | None:
         """None unless all are sound."""
         positions, _, _, _, locators = zip(*heads, strict=True)
-        offsets, lengths, digests = zip(*locators, strict=True)
+        offsets, lengths, digests, _ = zip(*locators, strict=True)
         spans = np.array((offsets, lengths), np.uint64).view(np.int64).T.copy()
         values, failed = self._read(IMAGES, positions, spans, list(digests))
         return None if failed else values
+
+    def records(self, positions: Sequence[int]) -> list[Record] | None:
+        """None unless all are sound."""
+        spans = self._locate(positions, _EXTRA)
+        values, failed = self._read(RECORDS, positions, spans[_RECORD])
+        try:
+            loaded = [] if failed else pickles.load_all(values.data.data, len(positions))
+        except ValueError:
+            return None
+        having = [number for number, (_, image, _) in enumerate(loaded) if image[2]]
+        digests = [loaded[number][1][2] for number in having]
+        values, failed = self._read(
+            EXTRAS, [positions[i] for i in having], spans[_EXTRA, having], digests
+        )
+        if failed or not loaded:
+            return None
+        extras = dict(zip(having, map(fmt.load_extra, values.views()), strict=True))
+        return [
+            Record(image_id, captions, form[2], form[1], form[3], extras.get(number) or {})
+            for number, (image_id, (form, _, _, _), captions) in enumerate(loaded)
+        ]
+
+    def _locate(self, positions: Sequence[int], wanted: int) -> ranges.Numbers:
+        array = np.array(positions, np.int64)
+        while not len(spans := ranges.locate(*self._file, array, self._chunk_offsets, wanted)):
+            self._find_chunks(array // ROWS_PER_CHUNK)
+        return spans
 
     def _read(
         self,

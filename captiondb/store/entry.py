@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from captiondb.images.encoded import Encoded
+from captiondb.store import pickles
 from captiondb.store.base import ImageId
-from captiondb.store.format import dump_record, record_digest
+from captiondb.store.format import dump_extra, extra_digest, load_extra
 
 
 class Entry(NamedTuple):
@@ -18,27 +19,43 @@ class Entry(NamedTuple):
     image_digest: int
     record: bytes
     extra: bytes  # empty if there are no extra fields
-    extra_types: dict[str, str]
+    extra_types: list[tuple[str, str]]
     caption_count: int
-    digest: int
 
 
 def make_entry(image_id: Any, image: Encoded, captions: Any, extra: Any = None) -> Entry:
     """Raises `TypeError` or `ValueError` for a field of the wrong kind."""
-    image_id, captions = plain_id(image_id), plain_captions(captions)
-    text = to_json("extra", extra)
-    fields = json.loads(text)
-    image_digest = xxh3_64_intdigest(image.data)
-    return Entry(
-        image_id,
-        image,
-        image_digest,
-        dump_record(image_id, captions, image.form, image_digest),
-        text if fields else b"",
-        {name: "null" if value is None else type(value).__name__ for name, value in fields.items()},
-        len(captions),
-        record_digest(image_id, captions, image.form, image_digest, fields),
-    )
+    return plain_entry(plain_id(image_id), image, plain_captions(captions), plain_extra(extra))
+
+
+def plain_entry(
+    image_id: ImageId, image: Encoded, captions: list[str], extra: dict[str, Any]
+) -> Entry:
+    """From fields that are known to be plain, as those of a stored record are."""
+    text, image_digest = dump_extra(extra), xxh3_64_intdigest(image.data)
+    record = pickles.dump(image_id, captions, image.form, image_digest, extra_digest(text))
+    return Entry(image_id, image, image_digest, record, text, types_of(extra), len(captions))
+
+
+def types_of(extra: dict[str, Any]) -> list[tuple[str, str]]:
+    return [
+        (name, "null" if value is None else type(value).__name__) for name, value in extra.items()
+    ]
+
+
+def with_notes(extra: dict[str, Any], notes: list[Any]) -> dict[str, Any] | None:
+    """`extra` with these fields of each caption in place of its own. None if that is no change."""
+    if any(notes):
+        return extra | {"captions": notes}
+    if "captions" not in extra:
+        return None
+    extra = extra.copy()
+    del extra["captions"]
+    return extra
+
+
+def plain_extra(extra: Any) -> dict[str, Any]:
+    return {} if extra is None else load_extra(to_json("extra", extra))
 
 
 def plain_id(image_id: Any) -> ImageId:

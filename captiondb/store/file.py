@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Blobs, Bytes, Encoded
 from captiondb.store import format as fmt
-from captiondb.store.base import Head, ImageId, Store
+from captiondb.store import pickles
+from captiondb.store.base import Head, ImageId, Record, Store
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, Row
 from captiondb.store.handle import Handle
 
@@ -57,7 +58,7 @@ class FileStore(Store):
         return header
 
     def _json(self, key: bytes) -> Any:
-        payload = self._get(META, key)
+        payload = self.sealed(META, key)
         if payload is None:
             raise self._broken(f"its {key.decode()} fails its checksum")
         return json.loads(bytes(payload))
@@ -73,7 +74,8 @@ class FileStore(Store):
             return b""  # which fails every checksum
         return value
 
-    def _get(self, table: bytes, key: bytes, digest: int | None = None) -> Bytes | None:
+    def sealed(self, table: bytes, key: bytes, digest: int | None = None) -> Bytes | None:
+        """A payload as LMDB's tree finds it. None if it is absent or damaged."""
         return fmt.unseal(table, key, self._stored(table, key), digest)
 
     def _read(
@@ -88,12 +90,12 @@ class FileStore(Store):
                 raise self.damaged(position, f"the disk answered '{error.strerror}'") from None
             if (payload := fmt.unseal(table, key, value, digest)) is not None:
                 return payload
-        return self._get(table, key, digest)
+        return self.sealed(table, key, digest)
 
     def row(self, position: int) -> Row | None:
         """None if that part of the index is damaged."""
         number, line = divmod(position, ROWS_PER_CHUNK)
-        chunk = self._get(META, fmt.chunk_key(number))
+        chunk = self.sealed(META, fmt.chunk_key(number))
         if chunk is None or len(chunk) < (line + 1) * ROW.size:
             return None
         return Row._make(ROW.unpack_from(chunk, line * ROW.size))
@@ -101,11 +103,11 @@ class FileStore(Store):
     def head(self, position: int) -> Head:
         row = self.row(position) or _NO_HINTS
         try:
-            image_id, captions, form, digest = fmt.load_record(self._record(position, row))
+            image_id, captions, form, *digests = pickles.load(self._record(position, row))
         except ValueError as error:
             raise self.damaged(position, str(error)) from None
         return Head(
-            position, image_id, captions, form, (row.image_offset, row.image_length, digest)
+            position, image_id, captions, form, (row.image_offset, row.image_length, *digests)
         )
 
     def _record(self, position: int, row: Row) -> Bytes:
@@ -115,7 +117,7 @@ class FileStore(Store):
         return payload
 
     def image(self, head: Head) -> Encoded:
-        payload = self._read(IMAGES, head.position, *head.locator)
+        payload = self._read(IMAGES, head.position, *head.locator[:3])
         if payload is None:
             raise self.damaged(head.position, "its image fails its checksum", head.image_id)
         return Encoded(head.form, payload)
@@ -132,27 +134,26 @@ class FileStore(Store):
     def images(self, heads: Sequence[Head]) -> Blobs:
         return self._batches.images(heads) or super().images(heads)
 
-    def image_digest(self, head: Head) -> int:
-        return int(head.locator[2])
+    def records(self, positions: Sequence[int]) -> list[Record]:
+        return self._batches.records(positions) or super().records(positions)
 
-    def extra(self, position: int) -> dict[str, Any]:
-        row = self.row(position)
-        if (
-            row.extra_length == 0
-            if row
-            else self._stored(EXTRAS, fmt.position_key(position)) is None
-        ):
+    def extra(self, head: Head) -> dict[str, Any]:
+        if not (digest := head.locator[3]):
             return {}
-        row = row or _NO_HINTS
-        payload = self._read(EXTRAS, position, row.extra_offset, row.extra_length)
+        row = self.row(head.position) or _NO_HINTS
+        payload = self._read(EXTRAS, head.position, row.extra_offset, row.extra_length, digest)
         if payload is None:
-            raise self.damaged(position, "its extra fields fail their checksum")
-        return dict(json.loads(bytes(payload)))
+            raise self.damaged(head.position, "its extra fields fail their checksum", head.image_id)
+        return fmt.load_extra(payload)
 
-    def indexed_position(self, image_id: ImageId) -> int | None:
-        """What the id index says, which the record itself has to confirm."""
-        payload = self._get(IDS, fmt.id_key(image_id))
-        return None if payload is None else int.from_bytes(payload, "big")
+    def position_of(self, image_id: ImageId) -> int | None:
+        key = fmt.id_key(image_id)
+        if (value := self._stored(IDS, key)) is None:
+            return None
+        position = int.from_bytes(fmt.unseal(IDS, key, value) or b"\xff" * 8, "big")
+        if position >= self.count or self.head(position).image_id != image_id:
+            raise self._broken(f"the index entry of image_id {image_id!r} is wrong")
+        return position
 
     def indexed_ids(self) -> dict[int, int]:
         """Integer ids by position, from the id index alone."""
@@ -168,7 +169,7 @@ class FileStore(Store):
     def sizes(self) -> NDArray[np.uint32]:
         sizes = np.empty((self.count, 2), np.uint32)
         for number, start in enumerate(range(0, self.count, ROWS_PER_CHUNK)):
-            chunk = self._get(META, fmt.chunk_key(number))
+            chunk = self.sealed(META, fmt.chunk_key(number))
             if chunk is None:
                 return super().sizes()
             rows = np.frombuffer(chunk, fmt.ROW_DTYPE)

@@ -1,19 +1,16 @@
-"""The bytes of a captiondb file. docs/format.md describes them; this module is their one source."""
+"""The bytes of a captiondb file. docs/format.md describes them; `pickles` has the records'."""
 
-import io
 import json
-import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import pairwise, repeat
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest, xxh3_128_intdigest
 
-from captiondb.images.encoded import Blobs, Bytes, Form
+from captiondb.images.encoded import Blobs, Bytes
 from captiondb.store.base import ImageId
 
 VERSION = 1
@@ -64,8 +61,7 @@ def unsound(
     digests: list[int] | None = None,
 ) -> list[int]:
     """`unseal` for many values of a table at once: the numbers of those that fail."""
-    data = values.data.data
-    found = [xxh3_64_intdigest(data[a:b]) for a, b in pairwise(values.bounds.tolist())]
+    found = list(map(xxh3_64_intdigest, values.views()))
     keys = [table + position.to_bytes(8, "big") for position in positions]
     due = list(map(xxh3_64_digest, keys, found))
     if b"".join(due) == checksums and digests in (None, found):
@@ -90,8 +86,22 @@ class Header:
     settings: dict[str, Any] = field(default_factory=dict)
     extra_fields: dict[str, dict[str, int]] = field(default_factory=dict)  # name: {type: records}
 
+    def count_fields(self, changes: Mapping[tuple[str, str], int]) -> None:
+        for (name, kind), change in changes.items():
+            counts = self.extra_fields.setdefault(name, {})
+            counts[kind] = counts.get(kind, 0) + change
+            if not counts[kind]:
+                del counts[kind]
+            if not counts:
+                del self.extra_fields[name]
+
     def to_json(self) -> bytes:
         return json.dumps(asdict(self)).encode()
+
+
+def progress_key(number: int) -> bytes:
+    """Of an unfinished pack's notes. A finished file has none."""
+    return b"progress" + number.to_bytes(8, "big")
 
 
 # The index
@@ -121,51 +131,28 @@ def chunk_key(number: int) -> bytes:
     return b"index" + number.to_bytes(8, "big")
 
 
-# Records
+# Extra fields
+
+_encode_extra = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+def dump_extra(fields: dict[str, Any]) -> bytes:
+    """Equal fields give equal bytes, and no fields none."""
+    return _encode_extra(fields).encode() if fields else b""
 
 
-_Side = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-_Form = tuple[
-    str,
-    _Side,
-    _Side,
-    tuple[_Side, _Side],
-    Annotated[int, msgspec.Meta(ge=1, le=8)],
-    Annotated[int, msgspec.Meta(ge=0, lt=2**32)],
-]
-Loaded = tuple[ImageId, tuple[_Form, int, Any], list[str]]
-_BATCH = list[Loaded]
-
-
-def dump_record(image_id: ImageId, captions: list[str], form: Form, image_digest: int) -> bytes:
-    file = io.BytesIO()
-    pickler = pickle.Pickler(file, 5, buffer_callback=lambda buffer: None)
-    pickler.fast = True  # Without a memo, one unpickler can read record after record.
-    # The pickle only marks the place of an out-of-band buffer, so an empty one serves.
-    pickler.dump((image_id, (tuple(form), image_digest, pickle.PickleBuffer(b"")), captions))
-    return file.getvalue()
-
-
-def load_records(payloads: Bytes, count: int) -> list[Loaded]:
-    """Records that lie end to end. It runs no code: any other pickle raises `ValueError`."""
-    # A buffered reader can peek, which saves the unpickler three calls a record.
-    file = io.BufferedReader(io.BytesIO(payloads))
-    load = _PlainUnpickler(file, buffers=repeat(b"")).load
+def load_extra(payload: Bytes) -> dict[str, Any]:
     try:
-        return msgspec.convert([load() for _ in range(count)], _BATCH)
-    except Exception as error:  # A pickle can raise almost anything, MemoryError included.
-        raise ValueError(f"it is not a valid record ({error or type(error).__name__})") from None
+        return _decode_extra(payload)
+    except msgspec.DecodeError:  # It is several times quicker, but refuses NaN and lone surrogates.
+        return dict(json.loads(bytes(payload)))
 
 
-def load_record(payload: Bytes) -> tuple[ImageId, list[str], Form, int]:
-    """The inverse of `dump_record`."""
-    image_id, (form, image_digest, _), captions = load_records(payload, 1)[0]
-    return image_id, captions, Form(*form), image_digest
+_decode_extra = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+def extra_digest(payload: bytes) -> int:
+    return xxh3_64_intdigest(payload) if payload else 0
 
 
 # The fingerprint: sum(digest[i] * BASE**i) mod PRIME. Parts combine, and an edit updates it.
@@ -174,17 +161,17 @@ _PRIME = 2**127 - 1
 _BASE = 0x5851F42D4C957F2D14057B7EF767814F
 
 
-def record_digest(
-    image_id: ImageId, captions: list[str], form: Form, image_digest: int, extra: dict[str, Any]
-) -> int:
-    """A hash of a record's content. Pickle's bytes vary with object identity; JSON's do not."""
-    content = [image_id, captions, form, image_digest, extra]
-    return xxh3_128_intdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+def record_digest(record: Bytes) -> int:
+    """A record's pickle is canonical, and holds the digests of its image and extra fields."""
+    return xxh3_128_intdigest(record)
 
 
-def fingerprint_with(fingerprint: str, position: int, digests: list[int]) -> str:
-    """The fingerprint once records with these digests stand from `position` on."""
-    total = 0
-    for digest in reversed(digests):
-        total = (total * _BASE + digest) % _PRIME
-    return f"{(int(fingerprint, 16) + total * pow(_BASE, position, _PRIME)) % _PRIME:032x}"
+def changed(fingerprint: str, digests: Mapping[int, int]) -> str:
+    """The fingerprint once these amounts are added to the digests at these positions."""
+    total, power, at = int(fingerprint, 16), 1, 0
+    for position in sorted(digests):
+        power = (
+            power * (_BASE if position == at + 1 else pow(_BASE, position - at, _PRIME)) % _PRIME
+        )
+        total, at = total + digests[position] * power, position
+    return f"{total % _PRIME:032x}"

@@ -7,6 +7,7 @@ import os
 import stat
 import threading
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,18 @@ def try_lock(descriptor: int, kind: int) -> bool:
     return True
 
 
+def is_being_written(path: str | os.PathLike[str]) -> bool:
+    with Path(path).open("rb") as file:
+        return not try_lock(file.fileno(), fcntl.LOCK_SH)
+
+
+def unlock(descriptor: int) -> None:
+    """Close a writer's descriptor. That alone is not enough while a forked child has it too."""
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
+
+
 def is_at(descriptor: int, path: str | Path) -> bool:
     """Whether the path still names the open file."""
     try:
@@ -53,6 +66,10 @@ def offset_of(value: memoryview, page: int) -> int:
     """Where a value in LMDB's map lies in the file. Its page starts with the page's own number."""
     address = np.frombuffer(value, np.uint8).ctypes.data
     return int(ctypes.c_uint64.from_address(address - address % page).value * page + address % page)
+
+
+class Busy(CaptionDBError):
+    """A writer holds the file."""
 
 
 class _Shared:
@@ -99,7 +116,7 @@ class Handle:
         size = os.lseek(self.descriptor, 0, os.SEEK_END)
         if size < self._shared.needed:
             raise self._cut_short(size)
-        return self.environment.begin(buffers=buffers)
+        return self.environment.begin(buffers=True) if buffers else self.environment.begin()
 
     def _cut_short(self, size: int) -> CaptionDBError:
         return CaptionDBError(
@@ -123,7 +140,7 @@ def _acquire(name: str) -> _Shared | None:
             shared.users += 1
             return shared
         if not try_lock(descriptor, fcntl.LOCK_SH):
-            raise CaptionDBError(f"{name} is being written. Open it when the writer has finished.")
+            raise Busy(f"{name} is being written. Wait until that writer has finished.")
         environment = _open_environment(name)
         if not is_at(descriptor, name):
             environment.close()

@@ -11,7 +11,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.store.base import Store
 from captiondb.store.file import FileStore, UnreadableDataset
 from captiondb.store.format import TABLES
-from captiondb.store.handle import Handle
+from captiondb.store.handle import Busy, Handle
 from captiondb.store.virtex import VirtexStore
 from captiondb.text import count_text
 
@@ -48,6 +48,8 @@ def is_dataset(path: PathLike) -> bool:
     """Whether the file is known to be captiondb's or VirTex's, usable or not."""
     try:
         open_store(path)
+    except Busy:
+        raise
     except CaptionDBError as error:
         return isinstance(error, UnreadableDataset)
     return True

@@ -13,7 +13,7 @@ from captiondb.store.format import CHECKSUM, ROW, ROWS_PER_CHUNK
 Numbers = NDArray[np.int64]
 
 _ROW = ROW.size
-_OFFSET_WORDS = 2, 5  # where a row's record and image ranges start, in 32-bit words
+_OFFSET_WORDS = 2, 5, 8  # where a row's three ranges start, in 32-bit words
 _LONGEST = 1 << 26  # A damaged hint must not cost gigabytes. Longer values are read one by one.
 
 _pread = types.ExternalFunction("pread", INT(types.int32, types.intp, INT, INT))
@@ -36,14 +36,22 @@ def _is_inside(offset: int, length: int, size: int) -> bool:
     return offset > 0 and 0 < length <= min(size - offset, _LONGEST)
 
 
-@kernel(INT, INT, array("int64"), array("int64"))
-def locate(descriptor: int, size: int, positions: Numbers, chunk_offsets: Numbers) -> Numbers:
-    """The `(offset, length)` of each record, and then of each image, from the index.
+@kernel(types.MemoryView(types.uint8, 1, "C", readonly=True))
+def address_of(view: Any) -> int:
+    """Several times quicker than asking NumPy."""
+    return int(np.intp(np.frombuffer(view, np.uint8).ctypes.data))
 
-    The operating system is told that they come next, so that the disk can start on them. Nothing
-    is returned if a chunk's offset is still 0.
+
+@kernel(INT, INT, array("int64"), array("int64"), INT)
+def locate(
+    descriptor: int, size: int, positions: Numbers, chunk_offsets: Numbers, wanted: int
+) -> Numbers:
+    """The `(offset, length)` of each record, of each image and of each one's extra fields.
+
+    The operating system is told that the records come next, and then the values of the `wanted`
+    number, so that the disk can start. Nothing is returned if a chunk's offset is still 0.
     """
-    ranges = np.zeros((2, len(positions), 2), np.int64)
+    ranges = np.zeros((3, len(positions), 2), np.int64)
     words = np.zeros(_ROW // 4, np.uint32)
     for i in range(len(positions)):
         number, line = divmod(positions[i], ROWS_PER_CHUNK)
@@ -54,7 +62,7 @@ def locate(descriptor: int, size: int, positions: Numbers, chunk_offsets: Number
             for table, word in enumerate(_OFFSET_WORDS):
                 ranges[table, i, 0] = words[word] | (words[word + 1] & 0x7FFFFFFF) << 32
                 ranges[table, i, 1] = words[word + 2]
-    for table in range(2):
+    for table in (0, wanted):
         for i in range(len(positions)):
             offset, length = ranges[table, i, 0], ranges[table, i, 1]
             if _is_inside(offset, length, size):

@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from captiondb.errors import CaptionDBError
-from captiondb.store.handle import is_at, try_lock
+from captiondb.store.handle import is_at, try_lock, unlock
 from captiondb.store.opening import PathLike, is_dataset
 
 SUFFIX = ".captiondb-partial"
 
 
 class Staging:
-    """The locked file at `partial`. Whatever a killed writer left there is emptied."""
+    """The locked file at `partial`, which may hold what a stopped writer left."""
 
     def __init__(self, output: PathLike, *, replace: bool) -> None:
         self.name, self._replace = os.fsdecode(output), replace
@@ -24,9 +24,8 @@ class Staging:
         try:
             self._target.parent.mkdir(parents=True, exist_ok=True)
             self.descriptor = self._lock()
-            os.ftruncate(self.descriptor, 0)
         except OSError as error:
-            raise self.failure(error) from None
+            raise write_failure(self.name, error) from None
 
     def _check_target(self) -> None:
         if not os.path.lexists(self._target):
@@ -54,12 +53,11 @@ class Staging:
                 return descriptor
             os.close(descriptor)  # The other writer published it just then.
 
-    def failure(self, error: Exception) -> CaptionDBError:
-        cause = getattr(error, "strerror", None) or error
-        return CaptionDBError(
-            f"{self.name} could not be written: {cause}. Check the folder's free space and "
-            "permissions, and run it again."
-        )
+    def is_empty(self) -> bool:
+        return os.fstat(self.descriptor).st_size == 0
+
+    def empty(self) -> None:
+        os.ftruncate(self.descriptor, 0)
 
     def publish(self) -> None:
         os.fsync(self.descriptor)
@@ -73,14 +71,20 @@ class Staging:
             finally:
                 os.close(folder)
 
-    def discard(self) -> None:
+    def discard(self, *, keep: bool) -> None:
         if self.descriptor >= 0:
-            if is_at(self.descriptor, self.partial):
+            if not keep and is_at(self.descriptor, self.partial):
                 self.partial.unlink()
             self._unlock()
 
     def _unlock(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1
-        with suppress(OSError):  # Closing is not enough while a forked child has the descriptor.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+        unlock(descriptor)
+
+
+def write_failure(name: str, error: Exception) -> CaptionDBError:
+    cause = getattr(error, "strerror", None) or error
+    return CaptionDBError(
+        f"{name} could not be written: {cause}. Check its folder's free space and permissions, "
+        "and run it again."
+    )

@@ -68,9 +68,6 @@ class VirtexStore(Store):
     def image(self, head: Head) -> Encoded:
         return Encoded(head.form, head.locator.reshape(-1).data.toreadonly())
 
-    def extra(self, position: int) -> dict[str, Any]:
-        return {}
-
     def info(self) -> dict[str, Any]:
         return {
             "path": self.name,

@@ -12,33 +12,43 @@ from loguru import logger
 from captiondb.arguments import check_choice
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.encode import encode
+from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
 from captiondb.store.base import ImageId
 from captiondb.store.builder import Builder
-from captiondb.store.entry import make_entry
+from captiondb.store.editor import Editor
+from captiondb.store.entry import make_entry, plain_captions, plain_extra, plain_id, with_notes
+from captiondb.store.inplace import InPlace
 from captiondb.store.opening import PathLike
 
 
 class LmdbWriter:
-    """Writes a dataset, with images stored as `--codec auto` stores them.
+    """Writes a dataset record by record.
 
-    The file appears at `path`, whole, on `close()` or at the end of a `with` block. If the block
-    raises, or the process dies, whatever was at `path` stays as it was.
+    Mode `"x"` creates a file, and `"w"` may also replace a dataset, but never another file. The
+    file appears, whole, on `close()` or at the end of a `with` block. `metadata` is any JSON that
+    describes the whole.
 
-    Mode `"x"` creates a file. Mode `"w"` may also replace a dataset, but never another file.
-    `metadata` is any JSON that describes the whole.
+    Mode `"a"` edits a file in place, which no reader may have open. New images are stored with the
+    settings that it was packed with. Changes take effect together, at `flush()` or `close()`.
+
+    If the block raises, or the process dies, whatever has not taken effect is dropped. A call that
+    is refused changes nothing.
     """
 
     def __init__(
         self, path: PathLike, mode: str = "x", *, metadata: Mapping[str, Any] | None = None
     ) -> None:
-        check_choice("mode", mode, ("x", "w"))
-        self._settings = ImageSettings()
-        self._builder = Builder(
-            path, replace=mode == "w", settings=asdict(self._settings), metadata=metadata
-        )
+        check_choice("mode", mode, ("x", "w", "a"))
+        self._editor: Editor
+        if mode != "a":
+            settings = asdict(ImageSettings())
+            self._editor = Builder(path, replace=mode == "w", settings=settings, metadata=metadata)
+        else:
+            self._editor = InPlace(path, metadata)
+        self._settings = ImageSettings(**self._editor.header.settings)
         self._lock = threading.Lock()
-        self._abandon = weakref.finalize(self, _abandon, self._builder, os.getpid())
+        self._abandon = weakref.finalize(self, _abandon, self._editor, os.getpid())
 
     def add(
         self,
@@ -47,35 +57,52 @@ class LmdbWriter:
         captions: Iterable[str],
         extra: Mapping[str, Any] | None = None,
     ) -> None:
-        """Append a record. One that is refused leaves the writer as it was."""
-        try:
-            encoded = encode(image, self._settings)
-        except BadImage as error:
-            source = f" ({image})" if isinstance(image, str | os.PathLike) else ""
-            raise CaptionDBError(
-                f"{self._builder.name}: image {image_id!r}{source} cannot be stored: {error}. "
-                "Replace it or leave it out."
-            ) from None
-        entry = make_entry(image_id, encoded, captions, extra)
+        entry = make_entry(image_id, self._encode(image_id, image), captions, extra)
         with self._lock:
-            self._open_builder().append(entry)
+            self._editor.append(entry)
+
+    def update(
+        self,
+        image_id: ImageId,
+        image: Any = None,
+        captions: Iterable[str] | None = None,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Replace the parts that are given. New captions drop the old ones' `extra["captions"]`."""
+        encoded = None if image is None else self._encode(image_id, image)
+        texts = None if captions is None else plain_captions(captions)
+        fields = None if extra is None else plain_extra(extra)
+        with self._lock:
+            old = self._editor.find(plain_id(image_id))
+            texts = old.captions if texts is None else texts
+            if fields is None and texts != old.captions:
+                fields = with_notes(old.extra, [])
+            self._editor.update(old, texts, fields, encoded)
+
+    def remove(self, image_id: ImageId) -> None:
+        """The last record moves into the gap."""
+        with self._lock:
+            self._editor.remove(self._editor.find(plain_id(image_id)))
 
     def flush(self) -> None:
-        """Move the records held in memory to disk. A new file still appears only on `close()`."""
+        """Make an edit's changes so far permanent. A new file still appears only on `close()`."""
         with self._lock:
-            self._open_builder().commit()
+            self._editor.commit()
 
     def close(self) -> None:
         with self._lock:
             if self._abandon.detach():
-                self._open_builder().finish()
+                self._editor.finish()
 
-    def _open_builder(self) -> Builder:
-        if self._builder.closed:
+    def _encode(self, image_id: ImageId, image: Any) -> Encoded:
+        try:
+            return encode(image, self._settings)
+        except BadImage as error:
+            source = f" ({image})" if isinstance(image, str | os.PathLike) else ""
             raise CaptionDBError(
-                f"{self._builder.name}: the writer is closed, or a write failed. Make a new one."
-            )
-        return self._builder
+                f"{self._editor.name}: image {image_id!r}{source} cannot be stored: {error}. "
+                "Replace it or leave it out."
+            ) from None
 
     def __enter__(self) -> "LmdbWriter":
         return self
@@ -84,10 +111,10 @@ class LmdbWriter:
         if kind is None:
             self.close()
         elif self._abandon.detach():
-            self._builder.discard()
+            self._editor.discard()
 
 
-def _abandon(builder: Builder, owner: int) -> None:
-    if os.getpid() == owner and not builder.closed:
-        builder.discard()
-        logger.warning("{} was not written: its LmdbWriter was never closed.", builder.name)
+def _abandon(editor: Editor, owner: int) -> None:
+    if os.getpid() == owner and not editor.closed:
+        editor.discard()
+        logger.warning("{}: changes are dropped, as its LmdbWriter was never closed.", editor.name)

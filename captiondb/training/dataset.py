@@ -15,8 +15,9 @@ from captiondb.augment.crops import Crop
 from captiondb.augment.recipe import Recipe, as_names, as_views
 from captiondb.augment.samples import Allocator, Samples, allocate
 from captiondb.augment.tokens import Tokenizer
+from captiondb.hooks import naming
+from captiondb.population import Population
 from captiondb.reader import LmdbReader
-from captiondb.selection import Population
 from captiondb.sharing import Once
 from captiondb.training import hooks
 from captiondb.training.collate import TOKEN_FIELDS, collate, rows
@@ -166,7 +167,7 @@ class CaptionDataset(Dataset[Any]):
                         self._process(sample, np.random.default_rng(key)), valid
                     )
             except Exception as error:
-                raise hooks.naming(error, head.image_id) from error
+                raise naming(error, head.image_id) from error
             results.append(sample)
         return results
 

@@ -1,13 +1,11 @@
-"""Running users' code reproducibly, and saying which record it failed on."""
+"""Running users' code reproducibly."""
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import torch
-
-from captiondb.store.base import ImageId
 
 
 def seed_globals(key: int) -> None:
@@ -26,14 +24,3 @@ def globals_restored() -> Iterator[None]:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
-
-
-def naming(error: Exception, image_id: ImageId) -> Exception:
-    """The error with the record's id in its message, and of the same type if that can be built."""
-    message = f"{error} (while making the sample of image_id {image_id!r})"
-    with suppress(Exception):
-        named = type(error)(message)
-        # A loop would take StopIteration for the end of the epoch.
-        if "image_id" in str(named) and not isinstance(named, StopIteration):
-            return named
-    return RuntimeError(f"{type(error).__name__}: {message}")

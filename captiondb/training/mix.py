@@ -11,8 +11,9 @@ from xxhash import xxh3_64_hexdigest
 from captiondb import order
 from captiondb.arguments import check_index, check_int, check_number, check_seed
 from captiondb.order import Indices
+from captiondb.population import Draws, Ordered, Population
 from captiondb.reader import Item, LmdbReader, read_item
-from captiondb.selection import Draws, Ordered, Population, occurrences
+from captiondb.selection import occurrences
 from captiondb.sharing import SharedEpoch
 from captiondb.store.base import Record, Store
 

@@ -28,7 +28,7 @@ from captiondb.images.decode import decode, decode_jpeg, decode_stored
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded, Form
 from captiondb.images.settings import ImageSettings
-from captiondb.store import format as fmt
+from captiondb.store import pickles
 from captiondb.store.base import DamagedRecord
 from captiondb.store.virtex import VirtexStore
 from tests.support import DATA, image_bytes, picture
@@ -178,9 +178,9 @@ def fuzz_formats(rng):
 def fuzz_record(rng):
     """A record's pickle is refused, or has fields of the right kinds."""
     form = Form("jpeg", 480, 640, (960, 1280), 6, 900)
-    data = fmt.dump_record(rng.choice((17, "a/b.jpg")), ["a cat", "un café"], form, 2**63)
+    data = pickles.dump(rng.choice((17, "a/b.jpg")), ["a cat", "un café"], form, 2**63, 5)
     try:
-        image_id, captions, form, digest = fmt.load_record(mutate(rng, data))
+        image_id, captions, form, digest, _ = pickles.load(mutate(rng, data))
     except ValueError:
         return "refused"
     assert type(image_id) in (int, str) and type(digest) is int, "the id or digest is wrong"
@@ -205,7 +205,7 @@ def fuzz_virtex(rng):
     item = rng.choice((17, np.int64(17), "a")), pixels, ["a cat", np.str_("a dog")]
     store = OneValue(mutate(rng, pickle.dumps(item, rng.randint(2, 5))))
     try:
-        head = store.heads([0])[0]
+        head = store.head(0)
     except DamagedRecord:
         return "refused"
     assert type(head.image_id) in (int, str), "the id is neither an int nor a str"

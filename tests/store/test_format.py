@@ -43,7 +43,7 @@ def test_the_file_follows_its_description(tmp_path, monkeypatch):
     for position, row in enumerate(struct.iter_unpack("<IIQIQIQI", index)):
         key, (image_id, source, captions, extra) = position.to_bytes(8, "big"), records[position]
         image = tables[b"images"][key][:-8]
-        stored_id, (form, digest, data), texts = pickle.loads(
+        stored_id, (form, digest, extra_digest, data), texts = pickle.loads(
             tables[b"records"][key], buffers=[image]
         )
         assert (stored_id, texts, digest) == (image_id, captions, xxh3_64_intdigest(image))
@@ -56,12 +56,10 @@ def test_the_file_follows_its_description(tmp_path, monkeypatch):
             (b"records", b"images", b"extras"), row[2::2], row[3::2], strict=True
         ):
             assert content[offset : offset + length] == tables[name].get(key, b"")
-        text = json.dumps(
-            [image_id, captions, form, digest, extra or {}], sort_keys=True, separators=(",", ":")
-        )
-        fingerprint += xxh3_128_intdigest(text.encode()) * pow(
-            0x5851F42D4C957F2D14057B7EF767814F, position, prime
-        )
+        fields = tables[b"extras"].get(key, b"")[:-8]
+        assert extra_digest == (xxh3_64_intdigest(fields) if fields else 0)
+        power = pow(0x5851F42D4C957F2D14057B7EF767814F, position, prime)
+        fingerprint += xxh3_128_intdigest(tables[b"records"][key][:-8]) * power
 
     header = json.loads(tables[b"meta"][b"header"][:-8])
     assert (header["version"], header["complete"], header["count"]) == (1, True, len(records))

@@ -1,0 +1,105 @@
+"""`captiondb subset`, `merge` and `edit`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from loguru import logger
+from typer import Argument, Option
+
+from captiondb.cli import flags
+from captiondb.cli.output import AsJson, show
+from captiondb.sources.base import SourceOptions
+from captiondb.text import count_text, size_text
+
+_SHOWN = 10  # of the ids or rows that a warning lists
+
+
+def _written(result: dict[str, Any]) -> str:
+    records = count_text(result["count"], "record")
+    return f"Wrote {records} to {result['output']} ({size_text(result['size'])})."
+
+
+def subset(
+    file: flags.File,
+    output: flags.Output,
+    percentage: Annotated[
+        float | None, Option(help="The subset that a reader takes with it.")
+    ] = None,
+    count: Annotated[int | None, Option(help="This many records, chosen the same way.")] = None,
+    ids: Annotated[Path | None, Option(help="A file of ids: one a line, or a JSON list.")] = None,
+    subset_seed: Annotated[int, Option("--subset-seed", "--seed", help="As a reader's.")] = 0,
+    overwrite: flags.Overwrite = None,
+    as_json: AsJson = False,
+) -> None:
+    """Copy some of a dataset's records into a new file."""
+    from captiondb.packing.subset import subset as run
+
+    result = run(
+        file,
+        output,
+        percentage=percentage,
+        count=count,
+        ids=ids,
+        subset_seed=subset_seed,
+        overwrite=bool(overwrite),
+    )
+    show(as_json, result, _written(result))
+
+
+def merge(
+    files: Annotated[list[str], Argument(help="Packed datasets.")],
+    output: flags.Output,
+    on_clash: Annotated[
+        str, Option(help="For an id that repeats: error, keep the first or last, or renumber all.")
+    ] = "error",
+    overwrite: flags.Overwrite = None,
+    as_json: AsJson = False,
+) -> None:
+    """Join datasets into a new file."""
+    from captiondb.packing.merge import merge as run
+
+    result = run(files, output, on_clash=on_clash, overwrite=bool(overwrite))
+    clashes = f" Kept the {on_clash} of {count_text(result['clashes'], 'repeated id')}."
+    show(as_json, result, _written(result) + (clashes if result["clashes"] else ""))
+
+
+def edit(
+    file: flags.File,
+    captions: Annotated[str, Option(help="New captions, in any annotation format.")],
+    append: Annotated[bool, Option("--append", help="Keep the old captions too.")] = False,
+    output: Annotated[
+        str | None, Option("--output", "-o", help="Write a new dataset, and leave FILE as it is.")
+    ] = None,
+    format: flags.Format = None,
+    split: flags.Split = None,
+    image_column: flags.ImageColumn = None,
+    caption_column: flags.CaptionColumn = None,
+    id_column: flags.IdColumn = None,
+    encoding: flags.Encoding = None,
+    overwrite: flags.Overwrite = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replace a dataset's captions, or add to them, without rewriting its images."""
+    from captiondb.packing.recaption import recaption
+
+    options = SourceOptions(split, None, format, image_column, caption_column, id_column, encoding)
+    result = recaption(
+        file, captions, options, append=append, output=output, overwrite=bool(overwrite)
+    )
+    unknown, skipped = result["unknown_ids"], result["skipped"]
+    for noun, values in (
+        ("unknown id", [repr(image_id) for image_id in unknown]),
+        ("unusable row", [f"{skip['where']} ({skip['reason']})" for skip in skipped]),
+    ):
+        if values:
+            more = "; --json lists them all" if len(values) > _SHOWN else ""
+            listed = ", ".join(values[:_SHOWN])
+            logger.warning(
+                "{} has {}: {}{}.", captions, count_text(len(values), noun), listed, more
+            )
+    show(
+        as_json,
+        result,
+        f"Changed the captions of {count_text(result['updated'], 'record')} in {result['output']}, "
+        f"and left {result['unchanged']:,}. Unknown ids: {len(unknown):,}.",
+    )

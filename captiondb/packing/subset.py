@@ -1,0 +1,76 @@
+"""`captiondb subset`: some of a file's records, as a file of their own."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from captiondb.arguments import check_int, check_seed
+from captiondb.errors import CaptionDBError
+from captiondb.packing.copying import building, copy_into, summary
+from captiondb.selection import Listed, Selection, percentage_of, sample
+from captiondb.sources.base import SourceOptions
+from captiondb.sources.decoding import TextFile
+from captiondb.store.base import Store
+from captiondb.store.opening import open_store
+
+
+def subset(
+    file: str,
+    output: str,
+    *,
+    percentage: float | None,
+    count: int | None,
+    ids: Path | None,
+    subset_seed: int,
+    overwrite: bool,
+) -> dict[str, Any]:
+    if [percentage, count, ids].count(None) != 2:
+        raise ValueError("Choose the records with one of --percentage, --count and --ids.")
+    store, subset_seed = open_store(file), check_seed("subset_seed", subset_seed)
+    if percentage is not None:
+        selection = percentage_of(store, percentage, subset_seed)
+    elif ids is not None:
+        selection = _named(store, ids)
+    else:
+        selection = sample(store, check_int("count", count, 1, store.count), subset_seed)
+    with building(output, [store], overwrite) as builder:
+        copy_into(builder, selection)
+    return summary(builder)
+
+
+def _named(store: Store, path: Path) -> Selection:
+    names = _read_ids(path)
+    if not names:
+        raise CaptionDBError(f"{path} names no id. Give one a line, or a JSON list.")
+    numeric = store.count > 0 and isinstance(store.head(0).image_id, int)
+    positions = [_position(store, name, numeric) for name in names]
+    if positions[0] is None and len(names) > 1 and names[0].lower() in ("id", "image_id"):
+        del names[0], positions[0]  # a column's heading
+    if unknown := [name for name, at in zip(names, positions, strict=True) if at is None]:
+        raise CaptionDBError(
+            f"{path} names {len(unknown):,} of {len(names):,} ids that {store.name} lacks, such as "
+            f"{', '.join(map(repr, unknown[:3]))}. Take them out of the list."
+        )
+    return Listed(store, np.array(list(dict.fromkeys(positions)), np.int64))
+
+
+def _position(store: Store, name: str, numeric: bool) -> int | None:
+    for spelling in (name, name.strip().strip('"')):
+        with suppress(ValueError, OverflowError):
+            position = store.position_of(int(spelling.removesuffix(".0")) if numeric else spelling)
+            if position is not None:
+                return position
+    return None
+
+
+def _read_ids(path: Path) -> list[str]:
+    if not path.is_file():
+        raise CaptionDBError(f"{path} is not a file. Check --ids.")
+    lines = [line.rstrip("\r\n") for line in TextFile(path, SourceOptions()).lines()]
+    with suppress(ValueError, RecursionError):
+        if isinstance(listed := json.loads("\n".join(lines)), list):
+            return [str(value) for value in listed]
+    return [line for line in lines if line.strip()]

@@ -1,0 +1,81 @@
+"""Finding values by reading a file page by page, for when LMDB's own structure is damaged.
+
+A value's checksum covers its table and key, so one that is found this way is known for what it is.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from captiondb.images.encoded import Bytes
+from captiondb.store import format as fmt
+
+# LMDB 0.9 on a 64-bit machine.
+_PAGE = struct.Struct("<QxxHHxx")  # its number, its flags, the end of its list of nodes
+_NODE = struct.Struct("<IHH")  # the value's length, flags, the key's length
+_LEAF, _OWN_PAGES = 0x02, 0x01
+_PAGE_SIZES = (4096, 8192, 16384, 32768)
+_TABLES = (fmt.RECORDS, fmt.IMAGES, fmt.EXTRAS, fmt.META)
+_LONGEST = 1 << 30
+
+
+class Value(NamedTuple):
+    table: bytes
+    key: bytes
+    offset: int
+    length: int
+
+    def read(self, descriptor: int) -> Bytes | None:
+        return fmt.unseal(self.table, self.key, os.pread(descriptor, self.length, self.offset))
+
+
+def sound_values(descriptor: int) -> Iterator[tuple[Value, Bytes]]:
+    """Every sound value with its payload. Pages that LMDB has freed give their old values too."""
+    size, page_size = os.fstat(descriptor).st_size, _page_size(descriptor)
+    for number in range(2, -(-size // page_size)):
+        for key, offset, length in _nodes(
+            os.pread(descriptor, page_size, number * page_size), number, page_size
+        ):
+            if offset + length <= size:
+                value = os.pread(descriptor, length, offset)
+                for table in _TABLES:
+                    if (payload := fmt.unseal(table, key, value)) is not None:
+                        yield Value(table, key, offset, length), payload
+                        break
+
+
+def _page_size(descriptor: int) -> int:
+    """Most pages start with their own number."""
+
+    def matches(size: int) -> int:
+        return sum(
+            os.pread(descriptor, 8, n * size) == n.to_bytes(8, "little") for n in range(1, 256)
+        )
+
+    return max(_PAGE_SIZES, key=matches)
+
+
+def _nodes(page: bytes, number: int, page_size: int) -> Iterator[tuple[bytes, int, int]]:
+    """A leaf page's keys, each with its value's offset and length."""
+    if len(page) < _PAGE.size:
+        return
+    found, flags, end = _PAGE.unpack_from(page)
+    # Any one field may be the damaged one.
+    if (found == number) + (flags & 0x0F == _LEAF) + (_PAGE.size < end <= page_size) < 2:
+        return
+    lowest = len(page)
+    for place in range(_PAGE.size, len(page) - 1, 2):
+        at = int.from_bytes(page[place : place + 2], "little")
+        if place >= lowest or at == 0:
+            return
+        with suppress(struct.error):
+            length, flags, key_length = _NODE.unpack_from(page, at)
+            value_at = at + _NODE.size + key_length
+            offset = number * page_size + value_at
+            if flags & _OWN_PAGES:
+                offset = struct.unpack_from("<Q", page, value_at)[0] * page_size + _PAGE.size
+            if at > place and 0 < key_length <= 16 and length <= _LONGEST:
+                lowest = min(lowest, at)
+                yield page[at + _NODE.size : value_at], offset, length

@@ -1,0 +1,79 @@
+"""A record as a pickle of `(image_id, image, captions)`.
+
+The opcodes are written by hand, so that equal records have equal bytes in every Python. The
+fingerprint rests on that.
+"""
+
+import io
+import pickle
+import struct
+from itertools import repeat
+from pickle import APPENDS, BININT, BINUNICODE, EMPTY_LIST, LONG1, MARK, STOP, TUPLE, TUPLE2, TUPLE3
+from typing import Annotated, Any
+
+import msgspec
+
+from captiondb.images.encoded import Bytes, Form
+from captiondb.store.base import ImageId
+
+_Side = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+_Orientation = Annotated[int, msgspec.Meta(ge=1, le=8)]
+_Length = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Form = tuple[str, _Side, _Side, tuple[_Side, _Side], _Orientation, _Length]
+# The image is its form, the digests of its bytes and of the extra fields (0 if none), its buffer.
+Loaded = tuple[ImageId, tuple[_Form, int, int, Any], list[str]]
+_BATCH = list[Loaded]
+
+_START = pickle.PROTO + b"\x05"
+_TEXT = struct.Struct("<cI").pack
+_NUMBERS = struct.Struct("<cicicicic" + "cici").pack
+_DIGESTS = struct.Struct("<cBQxcBQx").pack
+_BUFFER = pickle.NEXT_BUFFER + pickle.READONLY_BUFFER
+
+
+def _text(text: str) -> bytes:
+    data = text.encode("utf-8", "surrogatepass")
+    return _TEXT(BINUNICODE, len(data)) + data
+
+
+def dump(
+    image_id: ImageId, captions: list[str], form: _Form, image_digest: int, extra_digest: int
+) -> bytes:
+    codec, height, width, (old_height, old_width), orientation, tiles = form
+    sizes = (BININT, height, BININT, width, BININT, old_height, BININT, old_width, TUPLE2)
+    return b"".join(
+        [
+            _START,
+            _text(image_id)
+            if isinstance(image_id, str)
+            else struct.pack("<cBq", LONG1, 8, image_id),
+            MARK + MARK + _text(codec),
+            _NUMBERS(*sizes, BININT, orientation, BININT, tiles) + TUPLE,
+            _DIGESTS(LONG1, 9, image_digest, LONG1, 9, extra_digest) + _BUFFER + TUPLE,
+            EMPTY_LIST + MARK,
+            *map(_text, captions),
+            APPENDS + TUPLE3 + STOP,
+        ]
+    )
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+
+
+def load_all(payloads: Bytes, count: int) -> list[Loaded]:
+    """Records that lie end to end. It runs no code: any other pickle raises `ValueError`."""
+    # A buffered reader can peek, which saves the unpickler a call for each opcode.
+    file = io.BufferedReader(io.BytesIO(payloads))
+    load_next = _PlainUnpickler(file, buffers=repeat(b"")).load
+    try:
+        return msgspec.convert([load_next() for _ in range(count)], _BATCH)
+    except Exception as error:  # A pickle can raise almost anything, MemoryError included.
+        raise ValueError(f"it is not a valid record ({error or type(error).__name__})") from None
+
+
+def load(payload: Bytes) -> tuple[ImageId, list[str], Form, int, int]:
+    """The inverse of `dump`."""
+    image_id, (form, image_digest, extra_digest, _), captions = load_all(payload, 1)[0]
+    return image_id, captions, Form(*form), image_digest, extra_digest
