@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from captiondb.training.dataset import CaptionDataset
     from captiondb.training.loader import Loader
     from captiondb.training.mix import Mix
+    from captiondb.training.tensorflow import to_tensorflow
 
 __all__ = [
     "AspectBuckets",
@@ -44,6 +45,7 @@ __all__ = [
     "SimpleCocoCaptionsReader",
     "export",
     "pack",
+    "to_tensorflow",
     "verify",
 ]
 
@@ -64,6 +66,7 @@ _HOMES = {
     "SimpleCocoCaptionsReader": "reader",
     "export": "exports.run",
     "pack": "packing.run",
+    "to_tensorflow": "training.tensorflow",
     "verify": "audit.verify",
 }
 

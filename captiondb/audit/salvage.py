@@ -2,21 +2,24 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from loguru import logger
 from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Encoded
 from captiondb.store import format as fmt
 from captiondb.store import pickles
+from captiondb.store.base import DamagedRecord, Store
 from captiondb.store.builder import Builder
 from captiondb.store.entry import Entry, plain_entry
-from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS
+from captiondb.store.file import FileStore
+from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, Header
 from captiondb.store.opening import PathLike, open_store
 from captiondb.store.pages import Value, sound_values
 
@@ -24,35 +27,24 @@ from captiondb.store.pages import Value, sound_values
 @dataclass
 class Salvaged:
     count: int
-    expected: int | None  # None if the damage took the header
+    expected: int  # 0 if the damage took the header
 
 
-def salvage(path: str, output: PathLike, count: int | None, damaged: set[int]) -> Salvaged:
-    """`damaged` are the positions that verifying failed; `count` is None if the file did not open.
-
-    The others are read as usual. For these, the file is searched page by page.
-    """
-    store = None if count is None else open_store(path)
+def salvage(path: str, output: PathLike, opens: bool, crashing: set[int]) -> Salvaged:
+    """Read each record as usual, unless that crashes; search the file's pages for the rest."""
     with Path(path).open("rb") as file:
-        pages = _Pages(file.fileno(), None if count is None else damaged)
-        header, metadata = pages.header(), pages.metadata()
-        if store is not None:
-            with suppress(CaptionDBError):
-                header = store.info()
-                metadata = header["metadata"]
-        builder = Builder(
-            output, replace=False, settings=header.get("settings", {}), metadata=metadata
-        )
+        store = open_store(path) if opens else None
+        pages = _Pages(file.fileno())
+        header, metadata = pages.description() if store is None else _description(store)
+        if header.edited and store is None:
+            logger.warning("{} was edited: some of its records may be as they were before.", path)
+        builder = Builder(output, replace=False, settings=header.settings, metadata=metadata)
         try:
-            expected = header.get("count") if count is None else count
-            for position in pages.positions(expected) if count is None else range(count):
-                if store is None or position in damaged:
+            for position in range(store.count) if store else pages.positions(header.count):
+                entry = _read(store, position) if store and position not in crashing else None
+                # In an edited file, a search might find a record's older version.
+                if entry is None and not (store and header.edited):
                     entry = pages.entry(position)
-                else:
-                    head = store.head(position)
-                    entry = plain_entry(
-                        head.image_id, store.image(head), head.captions, store.extra(head)
-                    )
                 if entry and builder.position_of(entry.image_id) is None:
                     builder.append(entry)
             if not len(builder):
@@ -60,40 +52,59 @@ def salvage(path: str, output: PathLike, count: int | None, damaged: set[int]) -
             builder.finish()
         finally:
             builder.discard()
-    return Salvaged(len(builder), expected)
+    return Salvaged(len(builder), header.count)
+
+
+def _description(store: Store) -> tuple[Header, Any]:
+    header = store.header if isinstance(store, FileStore) else Header(count=store.count)
+    with suppress(CaptionDBError):
+        return header, store.info()["metadata"]
+    return header, {}
+
+
+def _read(store: Store, position: int) -> Entry | None:
+    with suppress(DamagedRecord):
+        head = store.head(position)
+        return plain_entry(head.image_id, store.image(head), head.captions, store.extra(head))
+    return None
 
 
 class _Pages:
-    """What a search of the pages finds for some positions, or for all."""
+    """What a search of the pages finds. It is made on first need."""
 
-    def __init__(self, descriptor: int, wanted: set[int] | None) -> None:
+    def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._values: dict[tuple[bytes, bytes], dict[int, Value]] = defaultdict(dict)  # by digest
-        keys = None if wanted is None else set(map(fmt.position_key, wanted))
-        for value, payload in sound_values(descriptor) if keys != set() else ():
-            if keys is None or value.key in keys or value.table == META:
-                self._values[value.table, value.key][xxh3_64_intdigest(payload)] = value
+
+    @cached_property
+    def _values(self) -> dict[tuple[bytes, bytes], dict[int, Value]]:
+        """By table and key, and then by digest."""
+        values: dict[tuple[bytes, bytes], dict[int, Value]] = defaultdict(dict)
+        for value, payload in sound_values(self._descriptor):
+            values[value.table, value.key][xxh3_64_intdigest(payload)] = value
+        return values
 
     def _payloads(self, table: bytes, key: bytes, digest: int | None = None) -> list[bytes]:
         versions = self._values.get((table, key), {})
-        chosen = (value for found, value in versions.items() if digest in (None, found))
-        return [bytes(value.read(self._descriptor) or b"") for value in chosen]
+        return [
+            v.read(self._descriptor) for found, v in versions.items() if digest in (None, found)
+        ]
 
-    def header(self) -> dict[str, Any]:
-        """Each commit leaves one. The count is known only if those of the finished file agree."""
-        headers = [json.loads(payload) for payload in self._payloads(META, fmt.HEADER_KEY)]
-        counts = {header["count"] for header in headers if header["complete"]}
-        settings = headers[0]["settings"] if headers else {}
-        return {"settings": settings, "count": counts.pop() if len(counts) == 1 else None}
-
-    def metadata(self) -> Any:
-        return json.loads((self._payloads(META, fmt.METADATA_KEY) or [b"{}"])[0])
-
-    def positions(self, count: int | None) -> Iterator[int]:
-        found = sorted(
-            int.from_bytes(key, "big") for table, key in self._values if table == RECORDS
+    def description(self) -> tuple[Header, Any]:
+        """Each commit leaves a header. The count is known if those of the finished file agree."""
+        found = [json.loads(payload) for payload in self._payloads(META, fmt.HEADER_KEY)]
+        if any(fields["version"] > fmt.VERSION for fields in found):
+            raise CaptionDBError("This file is of a newer format. Upgrade captiondb.")
+        counts = {fields["count"] for fields in found if fields["complete"]}
+        header = Header(
+            count=counts.pop() if len(counts) == 1 else 0,
+            edited=any(fields["edited"] for fields in found),
+            settings=found[0]["settings"] if found else {},
         )
-        return (position for position in found if count is None or position < count)
+        return header, json.loads((self._payloads(META, fmt.METADATA_KEY) or [b"{}"])[0])
+
+    def positions(self, count: int) -> list[int]:
+        found = (int.from_bytes(key, "big") for table, key in self._values if table == RECORDS)
+        return sorted(position for position in found if not count or position < count)
 
     def entry(self, position: int) -> Entry | None:
         """None unless exactly one version of the record is found, with its image and fields."""

@@ -16,6 +16,8 @@ from captiondb.store.handle import is_being_written
 from captiondb.store.opening import PathLike
 from captiondb.text import progress_bar
 
+_CRASH = "reading it crashes LMDB"
+
 
 class Damage(NamedTuple):
     position: int
@@ -59,9 +61,9 @@ def verify(path: PathLike, *, salvage: PathLike | None = None) -> Verification:
     if salvage is not None:
         from captiondb.audit.salvage import salvage as copy_out
 
-        damaged = {damage.position for damage in result.damaged}
-        done = copy_out(result.path, salvage, result.count if opened else None, damaged)
-        result.salvaged, result.count = done.count, done.expected or 0
+        crashing = {damage.position for damage in result.damaged if _CRASH in damage.reason}
+        done = copy_out(result.path, salvage, opened, crashing)
+        result.salvaged, result.count = done.count, done.expected
     return result
 
 
@@ -108,7 +110,7 @@ def _check_from(path: str, position: int) -> Iterator[dict[str, Any]]:
         except BaseException:
             child.kill()
             raise
-    crash = f"reading it crashes LMDB (status {child.returncode})"
+    crash = f"{_CRASH} (status {child.returncode})"
     if left is None:
         raise CaptionDBError(f"{path} is damaged: {crash}. Copy or pack it again.")
     if left:

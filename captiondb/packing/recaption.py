@@ -33,6 +33,7 @@ def recaption(
         store = open_store(file)
         with building(output, [store], overwrite) as builder:
             copy_into(builder, Everything(store))
+            builder.commit()
             return _apply(builder, source, append, file) | {"output": output}
     editor = InPlace(file)
     try:

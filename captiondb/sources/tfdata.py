@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from captiondb.errors import CaptionDBError
+from captiondb.sources.fields import captions_of
 
 # TFDS names the fields of an image like paths.
 _RENAMED = {"image/id": "image_id", "image/filename": "file_name"}
@@ -34,6 +35,9 @@ class Elements:
             if isinstance(value, dict):
                 renamed = {old: new for old, new in _RENAMED.items() if new not in value}
                 value = {renamed.get(name, name): item for name, item in value.items()}
+                if isinstance(value.get("captions"), dict) and "text" in value["captions"]:
+                    value["captions"], notes = captions_of(value["captions"])
+                    value["extra"] = {"captions": notes} if any(notes) else None
             yield value
 
 

@@ -156,6 +156,7 @@ class Editor(ABC):
         """Change what `find` just gave. What is None stays. `extra` holds JSON's types only."""
         with self._guard:
             self._make_room(len(image.data) if image else 0)
+            self.header.edited = True
             key, put = fmt.position_key(old.position), self._tables.put
             row = list(self._index.row(old.position))
             form, image_digest, extra_digest = old.form, old.image_digest, old.extra_digest
@@ -180,6 +181,7 @@ class Editor(ABC):
     def remove(self, old: Found) -> None:
         """The last record moves into the gap."""
         with self._guard:
+            self.header.edited = True
             last = self._at(len(self) - 1)
             row = self._index.row(last.position)
             self._make_room(row.image_length)

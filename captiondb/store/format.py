@@ -82,6 +82,7 @@ class Header:
     complete: bool = False
     count: int = 0
     fingerprint: str = f"{0:032x}"
+    edited: bool = False  # If so, freed pages may hold older versions of its records.
     id_type: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     extra_fields: dict[str, dict[str, int]] = field(default_factory=dict)  # name: {type: records}

@@ -15,7 +15,8 @@ from captiondb.store import format as fmt
 # LMDB 0.9 on a 64-bit machine.
 _PAGE = struct.Struct("<QxxHHxx")  # its number, its flags, the end of its list of nodes
 _NODE = struct.Struct("<IHH")  # the value's length, flags, the key's length
-_LEAF, _OWN_PAGES = 0x02, 0x01
+_LEAF = 0x02  # of a page
+_OWN_PAGES = 0x01  # of a node
 _PAGE_SIZES = (4096, 8192, 16384, 32768)
 _TABLES = (fmt.RECORDS, fmt.IMAGES, fmt.EXTRAS, fmt.META)
 _LONGEST = 1 << 30
@@ -27,23 +28,42 @@ class Value(NamedTuple):
     offset: int
     length: int
 
-    def read(self, descriptor: int) -> Bytes | None:
-        return fmt.unseal(self.table, self.key, os.pread(descriptor, self.length, self.offset))
+    def read(self, descriptor: int) -> bytes:
+        """The payload."""
+        return os.pread(descriptor, self.length - fmt.CHECKSUM, self.offset)
 
 
 def sound_values(descriptor: int) -> Iterator[tuple[Value, Bytes]]:
-    """Every sound value with its payload. Pages that LMDB has freed give their old values too."""
+    """Every sound value that a leaf page or the index leads to, with its payload.
+
+    Pages that LMDB has freed give their old values too.
+    """
     size, page_size = os.fstat(descriptor).st_size, _page_size(descriptor)
+    seen = set()
+
+    def follow(key: bytes, offset: int, length: int) -> Iterator[tuple[Value, Bytes]]:
+        if (key, offset) in seen or not 0 < offset <= size - length or length > _LONGEST:
+            return
+        value = os.pread(descriptor, length, offset)
+        for table in _TABLES:
+            if (payload := fmt.unseal(table, key, value)) is not None:
+                seen.add((key, offset))
+                yield Value(table, key, offset, length), payload
+                if table == fmt.META and key[:-8] == fmt.chunk_key(0)[:-8]:
+                    for hint in _hints(key, payload):
+                        yield from follow(*hint)
+                return
+
     for number in range(2, -(-size // page_size)):
-        for key, offset, length in _nodes(
-            os.pread(descriptor, page_size, number * page_size), number, page_size
-        ):
-            if offset + length <= size:
-                value = os.pread(descriptor, length, offset)
-                for table in _TABLES:
-                    if (payload := fmt.unseal(table, key, value)) is not None:
-                        yield Value(table, key, offset, length), payload
-                        break
+        for node in _nodes(os.pread(descriptor, page_size, number * page_size), number, page_size):
+            yield from follow(*node)
+
+
+def _hints(key: bytes, chunk: Bytes) -> Iterator[tuple[bytes, int, int]]:
+    first = int.from_bytes(key[-8:], "big") * fmt.ROWS_PER_CHUNK
+    for position, row in enumerate(fmt.ROW.iter_unpack(chunk), first):
+        for offset, length in zip(row[2::2], row[3::2], strict=True):
+            yield fmt.position_key(position), offset, length
 
 
 def _page_size(descriptor: int) -> int:
@@ -76,6 +96,6 @@ def _nodes(page: bytes, number: int, page_size: int) -> Iterator[tuple[bytes, in
             offset = number * page_size + value_at
             if flags & _OWN_PAGES:
                 offset = struct.unpack_from("<Q", page, value_at)[0] * page_size + _PAGE.size
-            if at > place and 0 < key_length <= 16 and length <= _LONGEST:
+            if at > place and 0 < key_length <= 16:
                 lowest = min(lowest, at)
                 yield page[at + _NODE.size : value_at], offset, length

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from captiondb.arguments import check_choice
 from captiondb.augment.samples import Allocator
 from captiondb.images.encoded import Pixels
 from captiondb.training.memory import Recycler
@@ -23,7 +24,12 @@ class Delivery:
         mean: Channels | None,
         std: Channels | None,
         dtype: torch.dtype | None,
+        output: str,
     ) -> None:
+        check_choice("output", output, ("torch", "numpy"))
+        self._to_numpy = output == "numpy"
+        if self._to_numpy and (device not in (None, "cpu") or dtype == torch.bfloat16):
+            raise ValueError("NumPy has no devices and no bfloat16: drop output='numpy', or them")
         self._views = list(views)
         self._device = None if device is None else torch.device(device)
         self.pins = self._device is not None and self._device.type == "cuda"
@@ -87,7 +93,7 @@ class Delivery:
                 )
             for name in views:
                 batch[name] = map_tensors(batch[name], self._normalised)
-        return batch
+        return map_tensors(batch, torch.Tensor.numpy) if self._to_numpy else batch
 
     def _normalised(self, images: torch.Tensor) -> torch.Tensor:
         """As torchvision's ToTensor and Normalize do it, in at least 32 bits."""
@@ -125,7 +131,7 @@ def one_ahead(items: Iterator[Label]) -> Iterator[Label]:
     yield from held
 
 
-def map_tensors(value: Any, function: Callable[..., torch.Tensor]) -> Any:
+def map_tensors(value: Any, function: Callable[..., Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, MutableMapping):

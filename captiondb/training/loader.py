@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -24,7 +24,10 @@ class Loader(Scheduled):
     torch.distributed's; every rank takes the same steps with batches of the same size, and with
     several ranks `batch["valid"]` is false for padding. `mean`, `std` and `dtype` turn images into
     `(image / 255 - mean) / std` on `device`.
+    `pad` fills a short batch too, and `output="numpy"` gives arrays in place of tensors.
     """
+
+    batch_sampler = None  # Lightning reads it from any validation loader that has a `sampler`.
 
     def __init__(
         self,
@@ -35,11 +38,13 @@ class Loader(Scheduled):
         rank: int | None = None,
         world_size: int | None = None,
         drop_last: bool = False,
+        pad: bool = False,
         collate_fn: Collate | None = None,
         device: torch.device | str | int | None = None,
         mean: Channels | None = None,
         std: Channels | None = None,
         dtype: torch.dtype | None = None,
+        output: str = "torch",
     ) -> None:
         if not isinstance(dataset, CaptionDataset):
             raise TypeError(
@@ -47,12 +52,12 @@ class Loader(Scheduled):
                 "as CaptionDataset(reader, crop=...)."
             )
         super().__init__(
-            Schedule(dataset.reader, dataset._recipe, batch_size, rank, world_size, drop_last)
+            Schedule(dataset.reader, dataset._recipe, batch_size, rank, world_size, drop_last, pad)
         )
         self.dataset = dataset
         self._workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
         self._collate_fn = collate_fn
-        self._delivery = Delivery(dataset._recipe.views, device, mean, std, dtype)
+        self._delivery = Delivery(dataset._recipe.views, device, mean, std, dtype, output)
 
     def __iter__(self) -> Iterator[Any]:
         current = self._schedule.begin(skip_spent_epoch=True)
@@ -61,12 +66,6 @@ class Loader(Scheduled):
                 self._schedule.handed_out(current, step)
                 yield batch
         self._schedule.ended(current)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            # Lightning reads `batch_sampler` from any validation loader that has a `sampler`.
-            return None if name == "batch_sampler" else object.__getattribute__(self, name)
 
     def _batches(self, current: Pass) -> Batches:
         workers = _default_workers() if self._workers is None else self._workers

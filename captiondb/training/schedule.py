@@ -16,8 +16,8 @@ from captiondb.augment.crops import AspectBuckets
 from captiondb.augment.recipe import Recipe
 from captiondb.errors import CaptionDBError
 from captiondb.order import Indices
+from captiondb.population import Population
 from captiondb.reader import LmdbReader
-from captiondb.selection import Population
 from captiondb.training.layout import Bucketed, Consecutive, Layout, rank_share
 from captiondb.training.mix import Mix
 
@@ -68,7 +68,11 @@ class Schedule:
         rank: int | None,
         world_size: int | None,
         drop_last: bool,
+        pad: bool = False,
     ) -> None:
+        if pad and drop_last:
+            raise ValueError("pad fills the last batch and drop_last drops it: choose one")
+        self._pad = pad
         self._reader, self._recipe, self._drop_last = reader, recipe, bool(drop_last)
         self.batch_size = check_int("batch_size", batch_size, 1)
         self._rank = None if rank is None else check_int("rank", rank, 0)
@@ -137,7 +141,14 @@ class Schedule:
                 *(rank, world_size, self.batch_size, self.batch_size * world_size),
                 *(len(layout), population.count),
             )
-        steps = _steps(layout, self._epoch, self._consumed, rank, world_size)
+        steps = _steps(
+            layout,
+            self._epoch,
+            self._consumed,
+            rank,
+            world_size,
+            self.batch_size if self._pad else None,
+        )
         return Pass(population, steps, self._turn)
 
     def handed_out(self, current: "Pass", step: Step) -> None:
@@ -219,11 +230,13 @@ class Pass(NamedTuple):
     turn: int
 
 
-def _steps(layout: Layout, epoch: int, consumed: int, rank: int, world_size: int) -> Iterator[Step]:
+def _steps(
+    layout: Layout, epoch: int, consumed: int, rank: int, world_size: int, size: int | None
+) -> Iterator[Step]:
     for batch in layout.batches(consumed):
         consumed += len(batch.indices)
-        indices, valid = rank_share(batch, rank, world_size)
-        yield Step(indices, epoch, epoch, valid if world_size > 1 else None, consumed)
+        indices, valid = rank_share(batch, rank, world_size, size)
+        yield Step(indices, epoch, epoch, valid if world_size > 1 or size else None, consumed)
 
 
 class Scheduled:

@@ -172,3 +172,11 @@ def test_buckets_fit_the_pictures_keep_short_batches_and_change_by_epoch(coco_fi
         misfit = batch["original_size"][:, 1] / batch["original_size"][:, 0] / (width / height)
         assert ((misfit > 1 / 1.3) & (misfit < 1.3)).all()  # midway from 2.4:1 to 4:1
     assert [b["image"].shape for b in loader] != [b["image"].shape for b in batches]
+
+
+@pytest.mark.parametrize("world", [1, 3])
+@pytest.mark.parametrize("crop", [RandomResizedCrop(8), BUCKETS], ids=["plain", "buckets"])
+def test_pad_fills_every_batch_and_marks_the_padding(small_file, world, crop):
+    steps = list(zip(*ranks(dataset_of(small_file, crop=crop), 7, world, pad=True), strict=True))
+    assert {len(batch["valid"]) for step in steps for batch in step} == {7}
+    assert sorted(sample[0] for step in steps for sample in samples(step)) == list(range(100, 140))

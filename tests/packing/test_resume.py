@@ -1,0 +1,169 @@
+"""Packs that are really stopped, in forked processes."""
+
+import json
+import multiprocessing
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from captiondb import CaptionDBError, LmdbReader, pack, verify
+from captiondb.packing import prepare
+from captiondb.store import builder
+from tests.support import make_records, write_coco
+
+RECORDS = [
+    (i, None if i % 25 == 3 else data, captions[: i % 4])
+    for i, data, captions in make_records(120, 0)
+]
+
+
+@pytest.fixture(autouse=True)
+def small_commits(monkeypatch):
+    monkeypatch.setattr(builder, "_COMMIT_RECORDS", 10)
+
+
+@pytest.fixture
+def source(tmp_path):
+    write_coco(tmp_path / "coco", RECORDS)
+    return tmp_path / "coco"
+
+
+def in_child(function):
+    def run():
+        try:
+            function()
+        except (CaptionDBError, KeyboardInterrupt):
+            os._exit(3)
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    return process
+
+
+def stop_at(image_id, source, output, number=signal.SIGKILL, **settings):
+    """Run a pack that gets a signal as a worker reaches an image."""
+
+    def run():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stamp_of = prepare.stamp_of
+
+        def stamp(item):
+            if item.image_id == image_id:
+                os.kill(os.getpid(), number)
+            return stamp_of(item)
+
+        prepare.stamp_of = stamp
+        pack(source, output, workers=1, **settings)
+
+    process = in_child(run)
+    process.join()
+    assert process.exitcode != 0
+
+
+def assert_undisturbed(report, source, **settings):
+    expected = pack(
+        source, Path(report.output).with_name("expected.lmdb"), overwrite=True, **settings
+    )
+    for name in ("fingerprint", "count", "captions", "skipped", "uncaptioned"):
+        assert getattr(report, name) == getattr(expected, name)
+    if expected.skipped:
+        assert Path(report.skipped_list).read_text() == Path(expected.skipped_list).read_text()
+    assert not list(Path(report.output).parent.glob("*partial"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_pack_leaves_the_old_file_and_goes_on_from_its_last_commit(
+    source, tmp_path, number, logs
+):
+    output = tmp_path / "a.lmdb"
+    pack(make_records(1), output)
+    before = output.read_bytes()
+    for image_id in (40, 90):
+        stop_at(image_id, source, output, number, overwrite=True)
+        assert output.read_bytes() == before
+    report = pack(source, output, overwrite=True, workers=3)
+    assert report.resumed >= 70 and any("Resuming" in line for line in logs)
+    assert_undisturbed(report, source)
+    assert verify(output).ok
+
+
+def test_kills_at_many_points_never_leave_a_wrong_file(source, tmp_path):
+    output = tmp_path / "a.lmdb"
+    for delay in range(30):
+        process = in_child(lambda: pack(source, output))
+        time.sleep(0.004 * delay)
+        process.kill()
+        process.join()
+        if output.exists():
+            assert len(list(LmdbReader(output))) == 115
+            output.unlink()
+        elif delay % 4 == 0:
+            assert_undisturbed(pack(source, output), source)
+            output.unlink()
+
+
+def test_a_pack_that_hits_a_write_limit_goes_on_once_there_is_room(source, tmp_path):
+    def limited():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+        pack(source, tmp_path / "a.lmdb")
+
+    process = in_child(limited)
+    process.join()
+    assert process.exitcode == 3 and not (tmp_path / "a.lmdb").exists()
+    report = pack(source, tmp_path / "a.lmdb")
+    assert report.resumed
+    assert_undisturbed(report, source)
+
+
+@pytest.mark.parametrize("change", ["settings", "image", "missing image", "captions", "cut short"])
+def test_after_a_change_it_says_so_and_starts_afresh(source, tmp_path, change, logs):
+    stop_at(80, source, tmp_path / "a.lmdb")
+    annotations = source / "annotations/captions_train2017.json"
+    if "image" in change:
+        (source / f"train2017/{1 if change == 'image' else 3:012d}.jpg").write_bytes(RECORDS[50][1])
+    elif change == "captions":
+        annotations.write_text(
+            json.dumps(
+                json.loads(annotations.read_text().replace("119,", "x,").replace(": x,", ": 119,"))
+            )
+        )
+    elif change == "cut short":
+        os.truncate(next(tmp_path.glob("*partial")), 30_000)
+    settings = {"codec": "png"} if change == "settings" else {}
+    report = pack(source, tmp_path / "a.lmdb", **settings)
+    assert report.resumed == 0 and any("afresh" in line for line in logs)
+    assert_undisturbed(report, source, **settings)
+
+
+def test_a_list_resumes_and_a_generator_starts_afresh(tmp_path):
+    records = make_records(60, 0)
+    for source, resumes in ((records, True), (iter(records), False), (records[::-1], False)):
+        stop_at(50, records, tmp_path / "a.lmdb", overwrite=True)
+        report = pack(source, tmp_path / "a.lmdb", overwrite=True)
+        assert bool(report.resumed) == resumes
+        assert_undisturbed(report, source if isinstance(source, list) else records)
+
+
+def test_a_worker_that_dies_ends_the_pack_and_leaves_no_file(source, tmp_path):
+    def transform(record):
+        return os._exit(9) if record["image_id"] == 60 else record
+
+    process = in_child(lambda: pack(source, tmp_path / "a.lmdb", transform=transform))
+    process.join(60)
+    assert process.exitcode == 9 and not (tmp_path / "a.lmdb").exists()
+    assert_undisturbed(pack(source, tmp_path / "a.lmdb"), source)
+
+
+def test_two_packs_to_one_output_cannot_mix(source, tmp_path):
+    def records():
+        yield from make_records(30)
+        with pytest.raises(CaptionDBError, match="another pack"):
+            pack(source, tmp_path / "a.lmdb")
+        yield from make_records(30, 200)
+
+    assert pack(records(), tmp_path / "a.lmdb").count == 60
+    assert verify(tmp_path / "a.lmdb").ok

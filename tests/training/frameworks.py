@@ -1,0 +1,119 @@
+"""TensorFlow and JAX. They start threads that make a later fork unsafe, so `test_frameworks.py`
+runs these in a process of their own."""
+
+import json
+from itertools import islice
+
+import jax
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from captiondb import AspectBuckets, CaptionDBError, LmdbReader, Loader, pack, to_tensorflow
+from tests.support import make_records, picture, pillow_pixels
+from tests.training.support import dataset_of
+
+
+def test_numpy_output_with_padding_serves_jax_without_recompiling(small_file):
+    dataset, traced = dataset_of(small_file), []
+
+    @jax.jit
+    def total(images, valid):
+        traced.append(images.shape)
+        return (images.sum(axis=(1, 2, 3), dtype="int32") * valid).sum()
+
+    batches = list(Loader(dataset, 16, output="numpy", pad=True))
+    assert all(
+        type(batch[name]) is np.ndarray
+        for batch in batches
+        for name in ("image", "image_id", "valid")
+    )
+    assert batches[-1]["valid"].tolist() == [True] * 8 + [False] * 8
+    expected = sum(int(batch["image"].sum()) for batch in Loader(dataset, 16))
+    assert sum(int(total(batch["image"], batch["valid"])) for batch in batches) == expected
+    assert traced == [(16, 3, 16, 16)]
+
+
+def test_batches_are_the_loaders_with_channels_last(small_file):
+    dataset = dataset_of(small_file)
+    loader, batches = Loader(dataset, 16), to_tensorflow(dataset, 16, epochs=2, num_workers=2)
+    assert len(batches) == 6
+    assert batches.element_spec["image"] == tf.TensorSpec((None, 16, 16, 3), tf.uint8)
+    for _ in range(2):  # A second pass goes on to new epochs.
+        for ours, expected in zip(batches.as_numpy_iterator(), [*loader, *loader], strict=True):
+            assert np.array_equal(ours["image"], expected["image"].permute(0, 2, 3, 1))
+            assert ours["image_id"].tolist() == expected["image_id"].tolist()
+            assert [text.decode() for text in ours["caption"]] == expected["caption"]
+
+
+def test_full_batches_have_a_static_size_and_none_repeats_for_ever(small_file):
+    dataset = dataset_of(small_file)
+    assert to_tensorflow(dataset, 16, drop_last=True).element_spec["image"].shape == (16, 16, 16, 3)
+    endless = to_tensorflow(dataset, 20, epochs=None, prefetch=0)
+    assert endless.element_spec["caption"].shape == (20,)
+    assert endless.cardinality() == tf.data.INFINITE_CARDINALITY
+    assert len({batch["image"].numpy().tobytes() for batch in islice(endless, 9)}) == 9
+
+
+def test_buckets_extras_and_all_captions_come_through(tmp_path):
+    records = [(f"é{i}", data, texts[: i % 3], {"n": i}) for i, data, texts in make_records(12, 0)]
+    pack(records, tmp_path / "a.lmdb")
+    tokens = {"tokenizer": lambda text: [len(text)], "max_length": 2, "pad_id": 0}
+    dataset = dataset_of(
+        tmp_path / "a.lmdb", crop=AspectBuckets(24, 4), caption="all", include=["extra"], **tokens
+    )
+    seen = {}
+    for batch in to_tensorflow(dataset, 3):
+        assert batch["input_ids"].row_lengths().numpy().tolist() == list(
+            map(len, batch["caption"].to_list())
+        )
+        for image_id, texts, extra in zip(
+            batch["image_id"].numpy(),
+            batch["caption"].to_list(),
+            batch["extra"].numpy(),
+            strict=True,
+        ):
+            seen[image_id.decode()] = [text.decode() for text in texts], json.loads(extra)
+    assert seen == {record[0]: record[2:] for record in records}
+
+
+def test_keras_learns_from_it(tmp_path):
+    pack(
+        [(i, picture(20, 20, i) // 2 + i % 2 * 127, ["dark", "light"][i % 2]) for i in range(64)],
+        tmp_path / "a.lmdb",
+    )
+    batches = to_tensorflow(dataset_of(tmp_path / "a.lmdb"), 16)
+    pairs = batches.map(
+        lambda batch: (batch["image"], tf.cast(batch["caption"] == "light", tf.float32))
+    )
+    keras.utils.set_random_seed(0)
+    layers = [
+        keras.layers.Rescaling(2 / 255, -1),
+        keras.layers.GlobalAveragePooling2D(),
+        keras.layers.Dense(1, "sigmoid"),
+    ]
+    model = keras.Sequential(layers)
+    model.compile(keras.optimizers.Adam(0.3), "binary_crossentropy", metrics=["accuracy"])
+    history = model.fit(pairs, epochs=6, verbose=0).history
+    assert history["loss"][-1] < history["loss"][0] / 2 and history["accuracy"][-1] == 1
+
+
+def test_pack_takes_tuples_of_encoded_images_and_tfdss_dicts(tmp_path):
+    records = make_records(5)
+    ids, images, captions = map(list, zip(*records, strict=True))
+    tuples = tf.data.Dataset.from_tensor_slices((ids, images, tf.ragged.constant(captions)))
+    assert pack(tuples, tmp_path / "a").fingerprint == pack(records, tmp_path / "b").fingerprint
+
+    def as_coco_captions(image_id, data, texts):
+        fields = {"text": texts, "id": tf.range(tf.size(texts))}
+        image = tf.io.decode_jpeg(data, dct_method="INTEGER_ACCURATE")
+        return {"image": image, "image/id": image_id, "image/filename": "a.jpg", "captions": fields}
+
+    pack(tuples.map(as_coco_captions).filter(lambda row: True), tmp_path / "c")
+    for item, (image_id, data, texts) in zip(
+        LmdbReader(tmp_path / "c", False), records, strict=True
+    ):
+        assert item[::2] == (image_id, texts) and np.array_equal(item[1], pillow_pixels(data))
+    with pytest.raises(CaptionDBError, match="never ends"):
+        pack(tuples.repeat(), tmp_path / "d")
