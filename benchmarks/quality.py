@@ -10,13 +10,14 @@ import captiondb
 from benchmarks import workloads
 from benchmarks.contenders import ours
 from benchmarks.workloads import SIZE, WORKLOADS
-from captiondb.images.resize import HIGH, LOW
+from captiondb.images.resize import HIGH, LOW, Window
+from captiondb.order import Indices, Keys
 
 _CROPS = 200
 
 
 class _Noting(captiondb.RandomResizedCrop):
-    def windows(self, sizes, keys):
+    def windows(self, sizes: Indices, keys: Keys) -> Window:
         windows = super().windows(sizes, keys)
         (top, bottom), (left, right) = windows[0, :, LOW : HIGH + 1].astype(int).tolist()
         self.box = left, top, right, bottom

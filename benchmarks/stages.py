@@ -1,15 +1,18 @@
-"""Microseconds per image in each stage, and with the GIL held, from py-spy's samples.
+"""Microseconds per image in each stage of the Loader, and with the GIL held.
 
 python -m benchmarks.stages COCO_ROOT LARGE_PHOTOS
+
+It needs a C compiler, and a Python that is linked to a shared libpython.
 """
 
-import multiprocessing
+import ctypes
+import gc
+import os
+import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
-from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,60 +20,76 @@ import captiondb
 from benchmarks import workloads
 from benchmarks.contenders import ours
 from benchmarks.workloads import BATCH, WORKLOADS
+from captiondb.images import region
+from captiondb.store.file import FileStore
 
-_SECONDS, _RATE = 5, 500
-# The first of these that is in a sample's stack names its stage.
+_ROUNDS = 3
 _STAGES = {
-    "store/file.py": "read",
-    "images/tiles.py": "cut",
-    "images/decode.py": "decode",
-    "render (captiondb/images/region.py": "resize",
-    "": "plan",
+    "read": [(FileStore, "heads"), (FileStore, "images")],
+    "cut": [(region, "_cut_all")],
+    "decode": [(region.Regions, "_decode")],
+    "resize": [(region, "_resize_all")],
 }
+_spent: Counter[str] = Counter()
 
 
-def _load(folder: Path, raw: bool, images: Any, seconds: Any) -> None:
-    """One thread, so that no sample is of waiting for the GIL."""
-    loader = captiondb.Loader(ours.dataset(folder, raw), BATCH, num_workers=0)
-    sum(1 for _ in loader)
-    started = time.thread_time()
-    for batch in chain.from_iterable(repeat(loader)):
-        images.value += len(batch["image"])
-        seconds.value = time.thread_time() - started
+def _time_calls(stage: str, owner: Any, name: str) -> None:
+    function = getattr(owner, name)
+
+    def timed(*arguments: Any) -> Any:
+        started = time.perf_counter_ns()
+        result = function(*arguments)
+        _spent[stage] += time.perf_counter_ns() - started
+        return result
+
+    setattr(owner, name, timed)
 
 
-def _samples(pid: int | None, *options: str) -> Counter[str]:
-    with tempfile.NamedTemporaryFile("r") as out:
-        spy = [Path(sys.executable).with_name("py-spy"), "record", "-f", "raw", "-o", out.name]
-        settings = ["-p", str(pid), "-d", str(_SECONDS), "-r", str(_RATE), "--full-filenames"]
-        subprocess.run([*spy, *settings, *options], check=True, capture_output=True)
-        root = f"{Path(captiondb.__file__).parent.parent}/"
-        found: Counter[str] = Counter()
-        for line in out.read().replace(root, "").splitlines():
-            stack, count = line.rsplit(" ", 1)
-            if "captiondb" in stack:
-                found[next(stage for mark, stage in _STAGES.items() if mark in stack)] += int(count)
-    return found
+def _epoch(loader: captiondb.Loader, released: ctypes.c_longlong) -> dict[str, float]:
+    _spent.clear()
+    before, started = released.value, time.perf_counter_ns()
+    count = sum(len(batch["caption"]) for batch in loader)
+    total = time.perf_counter_ns() - started
+    if released.value == before:
+        raise SystemExit("The GIL cannot be watched: this Python has libpython built in.")
+    times = {stage: _spent[stage] for stage in _STAGES}
+    times |= {
+        "rest": total - _spent.total(),
+        "total": total,
+        "GIL": total - released.value + before,
+    }
+    return {name: value / count / 1000 for name, value in times.items()}
 
 
 def main() -> None:
     arguments = workloads.argument_parser(__doc__).parse_args()
-    print(f"{'':30}" + "".join(f"{name:>8}" for name in (*_STAGES.values(), "total", "GIL")))
+    library = arguments.work.resolve() / "gil.so"
+    if os.environ.get("LD_PRELOAD") != str(library):
+        library.parent.mkdir(parents=True, exist_ok=True)
+        source = Path(__file__).with_name("gil.c")
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            os.environ | {"LD_PRELOAD": str(library)},
+        )
+    released = ctypes.c_longlong.in_dll(ctypes.CDLL(str(library)), "nanoseconds_without_gil")
+    for stage, functions in _STAGES.items():
+        for owner, name in functions:
+            _time_calls(stage, owner, name)
+
+    print(f"{'':30}batch" + "".join(f"{name:>8}" for name in (*_STAGES, "rest", "total", "GIL")))
     for name, workload in WORKLOADS.items():
-        images, seconds = multiprocessing.RawValue("q"), multiprocessing.RawValue("d")
-        folder = workloads.prepared(name, arguments)
-        child = multiprocessing.Process(target=_load, args=(folder, workload.raw, images, seconds))
-        child.start()
-        try:
-            while seconds.value < 2 and child.is_alive():
-                time.sleep(0.1)
-            total = 1e6 * seconds.value / images.value  # before sampling slows it
-            every, held = _samples(child.pid), _samples(child.pid, "--gil")
-        finally:
-            child.kill()
-        counts = [*(every[stage] for stage in _STAGES.values()), every.total(), held.total()]
-        cells = "".join(f"{total * count / every.total():8.0f}" for count in counts)
-        print(f"{workload.title:30}{cells}", flush=True)
+        dataset = ours.dataset(workloads.prepared(name, arguments), workload.raw)
+        for batch_size in (BATCH, 4 * BATCH):
+            loader = captiondb.Loader(dataset, batch_size, num_workers=0)
+            next(iter(loader))
+            gc.collect()  # of what importing left
+            rounds = [_epoch(loader, released) for _ in range(_ROUNDS)]
+            cells = "".join(
+                f"{statistics.median(r[part] for r in rounds):8.0f}" for part in rounds[0]
+            )
+            print(f"{workload.title:30}{batch_size:5}{cells}", flush=True)
 
 
 if __name__ == "__main__":

@@ -158,7 +158,7 @@ class Editor(ABC):
             self._make_room(len(image.data) if image else 0)
             self.header.edited = True
             key, put = fmt.position_key(old.position), self._tables.put
-            row = list(self._index.row(old.position))
+            row = self._index.row(old.position)
             form, image_digest, extra_digest = old.form, old.image_digest, old.extra_digest
             if image is not None:
                 form, image_digest = image.form, xxh3_64_intdigest(image.data)
@@ -175,7 +175,7 @@ class Editor(ABC):
                     self._field_changes[field] += 1
             record = pickles.dump(old.image_id, captions, form, image_digest, extra_digest)
             row[2:4] = 0, put(RECORDS, key, record)
-            self._index.set(old.position, tuple(row))
+            self._index.set(old.position, row)
             self._digest_changes[old.position] += fmt.record_digest(record) - old.digest
 
     def remove(self, old: Found) -> None:
@@ -183,7 +183,7 @@ class Editor(ABC):
         with self._guard:
             self.header.edited = True
             last = self._at(len(self) - 1)
-            row = self._index.row(last.position)
+            row = fmt.Row(*self._index.row(last.position))
             self._make_room(row.image_length)
             if last.position != old.position:
                 self._move(last, old.position)

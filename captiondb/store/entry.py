@@ -12,6 +12,8 @@ from captiondb.store import pickles
 from captiondb.store.base import ImageId
 from captiondb.store.format import dump_extra, extra_digest, load_extra
 
+_ONLY_TEXT = frozenset([str])
+
 
 class Entry(NamedTuple):
     image_id: ImageId
@@ -73,6 +75,8 @@ def plain_id(image_id: Any) -> ImageId:
 
 def plain_captions(captions: Any) -> list[str]:
     """A lone string is one caption."""
+    if type(captions) is list and _ONLY_TEXT.issuperset(map(type, captions)):
+        return captions.copy()
     if isinstance(captions, str):
         captions = [captions]
     if not isinstance(captions, Iterable) or isinstance(captions, Mapping | set | bytes):

@@ -1,12 +1,12 @@
 """Keeping the index true while a file is written."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from captiondb.store import format as fmt
-from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, Row
+from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK
 from captiondb.store.handle import offset_of
 from captiondb.store.ranges import address_of
 from captiondb.store.tables import Tables
@@ -38,13 +38,14 @@ class Index:
             self._changed[number] = bytearray(payload or b"")
         return self._changed[number]
 
-    def row(self, position: int) -> Row:
+    def row(self, position: int) -> list[int]:
+        """The fields of a `Row`."""
         number, line = divmod(position, ROWS_PER_CHUNK)
         if len(chunk := self._chunk(number)) <= line * ROW.size:
             raise DamagedIndex(number)
-        return Row(*ROW.unpack_from(chunk, line * ROW.size))
+        return list(ROW.unpack_from(chunk, line * ROW.size))
 
-    def set(self, position: int, row: tuple[int, ...] | None) -> None:
+    def set(self, position: int, row: Sequence[int] | None) -> None:
         """None removes the last row."""
         number, line = divmod(position, ROWS_PER_CHUNK)
         self._chunk(number)[line * ROW.size : (line + 1) * ROW.size] = (

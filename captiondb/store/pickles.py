@@ -22,7 +22,13 @@ _Length = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Form = tuple[str, _Side, _Side, tuple[_Side, _Side], _Orientation, _Length]
 # The image is its form, the digests of its bytes and of the extra fields (0 if none), its buffer.
 Loaded = tuple[ImageId, tuple[_Form, int, int, Any], list[str]]
-_BATCH = list[Loaded]
+
+
+class _Batch(msgspec.Struct, array_like=True):
+    """msgspec works out how to check a struct once, and any other type on every call."""
+
+    records: list[Loaded]
+
 
 _START = pickle.PROTO + b"\x05"
 _TEXT = struct.Struct("<cI").pack
@@ -65,10 +71,10 @@ class _PlainUnpickler(pickle.Unpickler):
 def load_all(payloads: Bytes, count: int) -> list[Loaded]:
     """Records that lie end to end. It runs no code: any other pickle raises `ValueError`."""
     # A buffered reader can peek, which saves the unpickler a call for each opcode.
-    file = io.BufferedReader(io.BytesIO(payloads))
+    file = io.BufferedReader(io.BytesIO(payloads), min(len(payloads) + 1, 1 << 16))
     load_next = _PlainUnpickler(file, buffers=repeat(b"")).load
     try:
-        return msgspec.convert([load_next() for _ in range(count)], _BATCH)
+        return msgspec.convert([[load_next() for _ in range(count)]], _Batch).records
     except Exception as error:  # A pickle can raise almost anything, MemoryError included.
         raise ValueError(f"it is not a valid record ({error or type(error).__name__})") from None
 
