@@ -1,0 +1,110 @@
+"""What users' files and experiments depend on. Never change an expected value or a file here."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import captiondb
+from captiondb import (
+    AspectBuckets,
+    CaptionDataset,
+    LmdbReader,
+    LmdbWriter,
+    Loader,
+    Mix,
+    RandomCrop,
+    RandomResizedCrop,
+)
+from captiondb.selection import sample
+from captiondb.store.opening import open_store
+from tests.images.test_tiles import rendered
+from tests.support import pillow_pixels
+
+VERSION_1 = Path(__file__).with_name("version-1.lmdb")
+GRADIENT = np.arange(6 * 8 * 3, dtype=np.uint8).reshape(6, 8, 3)
+
+
+def test_a_version_1_file_opens_whole():
+    assert captiondb.verify(VERSION_1).ok
+    reader, store = LmdbReader(VERSION_1, shuffle=False), open_store(VERSION_1)
+    assert reader.info["fingerprint"] == "2762655ddd36095dd80846ec8b3ba7ba"
+    assert [(r.image_id, r.captions, r.extra, r.height, r.width) for r in reader.records()] == [
+        (1, ["tiled", "猫"], {"captions": [{"id": 1}, {}], "score": 0.5}, 40, 72),
+        (-2, ["turned"], {}, 72, 40),
+        (3, [], {}, 6, 8),
+        (4, ["raw"], {}, 6, 8),
+    ]
+    for position in (0, 1):
+        image = store.image(store.head(position))
+        whole = pillow_pixels(bytes(image.file))
+        assert image.form.tiles and np.array_equal(reader[position][1], whole)
+        assert np.array_equal(rendered(image, 18, 39, 20, 37), whole[18:39, 20:37])
+    assert np.array_equal(reader[2][1], GRADIENT) and np.array_equal(reader[3][1], GRADIENT)
+
+
+def test_a_version_1_file_can_be_edited(tmp_path):
+    path = tmp_path / "a.lmdb"
+    path.write_bytes(VERSION_1.read_bytes())
+    with LmdbWriter(path, "a") as writer:
+        writer.remove(1)
+    assert captiondb.verify(path).ok and LmdbReader(path, shuffle=False)[0][0] == 4
+
+
+@pytest.fixture
+def reader(small_file):
+    return LmdbReader(small_file, seed=3)
+
+
+def first_ids(source):
+    source.set_epoch(2)
+    return [source.record(index).image_id for index in range(6)]
+
+
+def test_subsets_never_change(small_file):
+    assert LmdbReader(small_file, percentage=10).get_keys() == [b"31", b"33", b"16", b"8"]
+    store = open_store(small_file)
+    store.count = 118_287  # COCO's: past the size up to which a permutation is a sort
+    assert sample(store, 5, subset_seed=1).positions().tolist() == [
+        18115,
+        117365,
+        110781,
+        6209,
+        63418,
+    ]
+
+
+def test_orders_never_change(reader):
+    assert first_ids(reader) == [110, 133, 102, 106, 111, 130]
+    assert first_ids(reader.repeat(100)) == [127, 131, 104, 121, 126, 130]
+    assert first_ids(reader.split([0.5, 0.5], seed=1)[1]) == [110, 100, 122, 105, 127, 124]
+    assert first_ids(Mix([reader[:10], reader[10:]], [1, 2], seed=4)) == [
+        126,
+        118,
+        109,
+        130,
+        100,
+        124,
+    ]
+
+
+def test_boxes_flips_and_captions_never_change(reader):
+    def first_batch(crop):
+        dataset = CaptionDataset(
+            reader, crop=crop, flip=0.5, caption_dropout=0.3, include=["crop_top_left", "flipped"]
+        )
+        loader = Loader(dataset, 4)
+        loader.set_epoch(1)
+        return next(iter(loader))
+
+    batch = first_batch(RandomResizedCrop(1000))
+    assert batch["crop_top_left"].tolist() == [[30, 105], [77, 35], [391, 833], [0, 846]]
+    assert batch["flipped"].tolist() == [True, False, False, False]
+    assert [caption[-1:] for caption in batch["caption"]] == ["1", "", "0", ""]
+    assert first_batch(RandomCrop(20, 40))["crop_top_left"].tolist() == [
+        [2, 7],
+        [17, 7],
+        [11, 32],
+        [6, 39],
+    ]
+    assert first_batch(AspectBuckets(32, 4))["image_id"].tolist() == [120, 132, 108]
