@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 
@@ -20,6 +20,7 @@ def check_int(name: str, value: Any, least: int | None = None, most: int | None 
 
 
 def check_number(name: str, value: Any, least: float, most: float) -> float:
+    value = value.tolist() if hasattr(value, "tolist") else value  # a tensor of one number
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not least <= float(value) <= most:
@@ -50,15 +51,10 @@ def check_index(index: Any, count: int) -> int:
     return number % count
 
 
-def check_indices(indices: Iterable[Any], count: int) -> Any:
-    """An array of positions from 0, given indices or a mask of `count` booleans."""
-    import numpy as np  # The command line starts without it.
-
-    values = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
-    if values.dtype == bool and values.shape == (count,):
-        return np.flatnonzero(values)
+def check_indices(values: Any, count: int) -> Any:
+    """`check_index`, for a NumPy array."""
     if values.ndim != 1 or (len(values) and values.dtype.kind not in "iu"):
         raise TypeError(f"indices must be integers, or {count} booleans, not {values!r:.80}")
     for extreme in (values.min(), values.max()) if len(values) else ():
         check_index(extreme, count)
-    return values.astype(np.int64) % max(count, 1)
+    return values.astype("int64") % max(count, 1)

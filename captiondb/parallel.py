@@ -1,5 +1,6 @@
 """Ordered work on threads, in bounded memory."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,6 +8,17 @@ from typing import TypeVar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+_NAME = "captiondb"
+
+
+def start_threads(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, thread_name_prefix=_NAME)
+
+
+def stop_threads(pool: ThreadPoolExecutor) -> None:
+    """The garbage collector may end an abandoned iterator on a worker, which must not wait."""
+    pool.shutdown(wait=not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
 
 
 def map_in_order(
@@ -16,7 +28,7 @@ def map_in_order(
     if threads == 0:
         yield from map(function, tasks)
         return
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="captiondb")
+    pool = start_threads(threads)
     begun: deque[Future[Result]] = deque()
     try:
         for task in tasks:
@@ -26,4 +38,4 @@ def map_in_order(
         while begun:
             yield begun.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        stop_threads(pool)

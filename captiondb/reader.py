@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -13,10 +14,10 @@ from captiondb.arguments import check_index, check_indices, check_int, check_see
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.exports.frame import to_dataframe
 from captiondb.images.decode import decode
-from captiondb.images.encoded import Encoded, Form, Pixels
+from captiondb.images.encoded import Pixels
+from captiondb.overrides import Overridden, Slot
 from captiondb.population import Ordered
 from captiondb.selection import (
-    Everything,
     Listed,
     Repeated,
     Selection,
@@ -26,7 +27,7 @@ from captiondb.selection import (
 )
 from captiondb.sharing import SharedEpoch
 from captiondb.sources.base import Item as SourceItem
-from captiondb.store.base import Head, ImageId, Record, Store, UnknownId
+from captiondb.store.base import ImageId, Record, Store, UnknownId
 from captiondb.store.entry import plain_id
 from captiondb.store.opening import PathLike, open_store
 
@@ -87,8 +88,9 @@ class LmdbReader(Dataset[Item]):
     def by_id(self, image_id: ImageId, *, image: Literal[True]) -> Item: ...
     def by_id(self, image_id: ImageId, *, image: bool = False) -> Record | Item:
         """The record of this id, or with `image` its item. Raises `KeyError` if there is none."""
-        store, image_id = self._selection.store, plain_id(image_id)
-        position = store.position_of(image_id)
+        store, position = self._selection.store, None
+        with suppress(ValueError):  # No file holds an id of over 64 bits.
+            position = store.position_of(plain_id(image_id))
         if position is None or not self._selection.holds(position):
             raise UnknownId(f"This reader of {store.name}", image_id)
         return read_item(store, position) if image else store.record(position)
@@ -103,15 +105,22 @@ class LmdbReader(Dataset[Item]):
         return to_dataframe(self.records())
 
     def select(self, indices: Iterable[int]) -> "LmdbReader":
-        """A view of the records that these indices name at this moment."""
-        slots = check_indices(indices, len(self))
-        chosen = Listed(self._selection.store, self._in_order().pick(slots).positions)
-        return self._view(chosen, self.shuffle_seed)
+        """A view of the records that these indices name at this moment.
+
+        A mask of booleans is matched with `records()` and `to_dataframe()` instead.
+        """
+        values = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
+        selection = self._selection
+        if values.dtype == bool and values.shape == (selection.count,):
+            return self._view(Listed(selection.store, selection.positions()[values]))
+        positions = self._in_order().pick(check_indices(values, selection.count)).positions
+        return self._view(Listed(selection.store, positions), self.shuffle_seed)
 
     def filter(self, predicate: Callable[[Record], Any]) -> "LmdbReader":
         """A view of the records for which `predicate` is true. No image is read."""
-        kept = np.fromiter((bool(predicate(record)) for record in self.records()), bool)
-        return self._view(Listed(self._selection.store, self._selection.positions()[kept]))
+        return self.select(
+            np.fromiter((bool(predicate(record)) for record in self.records()), bool)
+        )
 
     def repeat(self, times: int) -> "LmdbReader":
         """A view with each record several times. Each time gets its own augmentation."""
@@ -152,7 +161,7 @@ class LmdbReader(Dataset[Item]):
             raise ValueError("keys must name at least one record")
         if np.array_equal(positions, self._selection.positions()):
             return
-        self._selected = Listed(store, positions)
+        self._selected, self._settled = Listed(store, positions), None
         self._generation = self._shared.next_generation()
 
     def close(self) -> None:
@@ -187,7 +196,7 @@ class LmdbReader(Dataset[Item]):
 
     def _view(self, selection: Selection, settled: int | None = None) -> "LmdbReader":
         view = copy.copy(self)
-        view._selected, view._settled = selection, settled
+        view._selected, view._settled = selection, settled if self.shuffle else None
         return view
 
     def _ordered(self, selection: Selection) -> Ordered:
@@ -197,7 +206,7 @@ class LmdbReader(Dataset[Item]):
         return self._ordered(self._selection).at(self.shuffle_seed)
 
     def _position(self, index: int) -> int:
-        selection = self._selection if isinstance(index, _Slot) else self._in_order()
+        selection = self._selection if isinstance(index, Slot) else self._in_order()
         return int(selection.pick(np.array([check_index(index, selection.count)])).positions[0])
 
     @property
@@ -209,7 +218,8 @@ class LmdbReader(Dataset[Item]):
 
     def _contents(self) -> Selection:
         """The selection, as `__getitem__` shows it."""
-        return Everything(_Overridden(self)) if self._runs_user_code else self._selection
+        selection = self._selection
+        return Overridden(selection, self.__getitem__) if self._runs_user_code else selection
 
 
 def read_item(store: Store, position: int) -> Item:
@@ -228,34 +238,6 @@ def _key_position(key: Any, store: Store) -> int:
             f"{store.name} has no key {key!r}: its keys are b'0' to b'{store.count - 1}'"
         )
     return int(key)
-
-
-class _Slot(int):
-    """An index that is shuffled already."""
-
-
-class _Overridden(Store):
-    """What a subclass's `__getitem__` returns, so that training does not bypass it."""
-
-    def __init__(self, reader: LmdbReader) -> None:
-        store = reader._selection.store
-        self.name, self.path, self.count, self._reader = store.name, store.path, len(reader), reader
-        self.fingerprint = f"{store.fingerprint}, {reader._selection.description}"
-
-    def head(self, position: int) -> Head:
-        image_id, pixels, captions = self._reader[_Slot(position)]
-        size = pixels.shape[0], pixels.shape[1]
-        data = np.asarray(pixels).astype(np.uint8, casting="safe").tobytes()
-        return Head(position, image_id, captions, Form("raw", *size, size), data)
-
-    def image(self, head: Head) -> Encoded:
-        return Encoded(head.form, head.locator)
-
-    def extra(self, head: Head) -> dict[str, Any]:
-        return self._reader.record(_Slot(head.position)).extra
-
-    def info(self) -> dict[str, Any]:
-        return self._reader._selection.store.info()
 
 
 class SimpleCocoCaptionsReader(Dataset[dict[str, Any]]):

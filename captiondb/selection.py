@@ -32,6 +32,7 @@ class Picks(NamedTuple):
 class Selection(ABC):
     store: Store
     count: int
+    may_repeat = False
     description: str  # equal for two selections of one dataset only if they are the same
 
     @abstractmethod
@@ -76,6 +77,7 @@ class Listed(Selection):
             f"{self.count} listed ({xxh3_64_hexdigest(positions.astype('<i8').tobytes())})"
         )
         self._picks = Picks(positions, occurrences(positions))
+        self.may_repeat = bool(self._picks.repeats.any())
 
     def pick(self, slots: Indices) -> Picks:
         return Picks(self._picks.positions[slots], self._picks.repeats[slots])
@@ -90,6 +92,7 @@ class Permuted(Selection):
             order.key(*key),
         )
         self.description = f"{base.description}, in the order {key}"
+        self.may_repeat = base.may_repeat
 
     def pick(self, slots: Indices) -> Picks:
         return self._base.pick(order.permute(slots, self.count, self._key))
@@ -100,6 +103,7 @@ class Sliced(Selection):
         self._base, self._slots = base, range(base.count)[part]
         self.store, self.count = base.store, len(self._slots)
         self.description = f"{base.description}, {self._slots}"
+        self.may_repeat = base.may_repeat
 
     def pick(self, slots: Indices) -> Picks:
         return self._base.pick(self._slots.start + slots * self._slots.step)
@@ -109,6 +113,7 @@ class Repeated(Selection):
     def __init__(self, base: Selection, times: int) -> None:
         self.store, self.count, self._base = base.store, base.count * times, base
         self.description = f"{base.description}, {times} times"
+        self.may_repeat = base.may_repeat or times > 1
 
     def pick(self, slots: Indices) -> Picks:
         rounds, slots = np.divmod(slots, self._base.count)
@@ -146,6 +151,10 @@ def percentage_of(store: Store, percentage: float, subset_seed: int) -> Selectio
 
 def split(selection: Selection, fractions: Sequence[float], seed: int) -> list[Selection]:
     """Disjoint parts that make up the whole. `fractions` add up to 1, or are the parts' sizes."""
+    if selection.may_repeat and len(selection._members) < selection.count:
+        raise ValueError(
+            "records that repeat would land in several parts: split first, then repeat"
+        )
     sizes = [check_number("a fraction", fraction, 0, math.inf) for fraction in fractions]
     total = math.fsum(sizes)
     if not (math.isclose(total, 1, abs_tol=1e-6) or total == selection.count > 0):

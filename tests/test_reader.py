@@ -236,3 +236,6 @@ def test_training_does_not_bypass_a_subclasss_getitem(small_file):
         (image_id, image, captions), sample = reader[index], dataset[index]
         assert (sample["image_id"], sample["caption"]) == (image_id, captions[0])
         assert np.array_equal(sample["image"].permute(1, 2, 0), image)
+    twice = CaptionDataset(reader.repeat(2), crop=captiondb.RandomResizedCrop(16))
+    (batch,) = captiondb.Loader(twice, 40, num_workers=0)
+    assert len({image.numpy().tobytes() for image in batch["image"]}) == 40

@@ -123,3 +123,19 @@ def test_records_info_and_the_dataframe_hold_what_was_packed(tmp_path):
     assert frame["captions"].tolist() == [record[2] for record in records]
     assert frame["width"].tolist() == [48, 56, 64] and frame["extra.width"][0] == "wide"
     assert frame["score"].isna().tolist() == [False, True, False]
+
+
+def test_a_mask_from_the_dataframe_selects_those_records_of_a_shuffled_reader(small_file):
+    reader = LmdbReader(small_file)
+    assert sorted(ids(reader.select(reader.to_dataframe()["image_id"] >= 135))) == IDS[35:]
+
+
+def test_a_view_of_an_unshuffled_reader_shuffles_from_epoch_0_once_told_to(small_file):
+    view = LmdbReader(small_file, shuffle=False)[:30]
+    view.shuffle = True
+    assert sorted(ids(view)) == IDS[:30] != ids(view)
+
+
+def test_repeated_records_cannot_leak_across_a_split(small_file):
+    with pytest.raises(ValueError, match="split first"):
+        LmdbReader(small_file).repeat(2).split([0.5, 0.5])

@@ -26,6 +26,7 @@ class Crop(ABC):
     exact = False  # Evaluation crops never let the decoder shrink the image.
 
     def __init__(self, interpolation: str) -> None:
+        interpolation = getattr(interpolation, "value", interpolation)  # torchvision's enum
         check_choice("interpolation", interpolation, ("bilinear", "bicubic"))
         self.interpolation = interpolation
 
@@ -70,10 +71,10 @@ class Whole(Crop):
 class _Sized(Crop):
     def __init__(self, size: Size, interpolation: str) -> None:
         super().__init__(interpolation)
-        sides = size if isinstance(size, Sequence) else (size, size)
-        if len(sides) != 2:
+        sides = np.ravel(size).tolist()
+        if len(sides) not in (1, 2):
             raise ValueError(f"size must be a number or (height, width), not {size!r}")
-        self.size = check_int("size", sides[0], 1), check_int("size", sides[1], 1)
+        self.size = check_int("size", sides[0], 1), check_int("size", sides[-1], 1)
 
     def targets(self, sizes: Indices) -> Indices:
         return np.array([self.size]).repeat(len(sizes), axis=0)
@@ -227,7 +228,7 @@ class AspectBuckets(Crop):
 
 
 def _interval(name: str, pair: Sequence[float]) -> tuple[float, float]:
-    if not isinstance(pair, Sequence) or len(pair) != 2:
+    if np.shape(pair) != (2,):
         raise TypeError(f"{name} must be a pair (least, most), not {pair!r}")
     least, most = (check_number(name, value, 0, 1e6) for value in pair)
     if least > most or most == 0:

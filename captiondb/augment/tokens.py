@@ -73,7 +73,7 @@ class Tokenizer:
         """OpenCLIP gives one padded row. Its pad, 0, is also "!", so only the tail is padding."""
         if getattr(tokens, "ndim", 1) != 2:
             return tokens
-        row, pad = np.asarray(tokens[0]), self._own_pad or 0
+        row, pad = np.asarray(tokens[0]), self._pad if self._own_pad is None else self._own_pad
         return row[: len(np.trim_zeros(row - pad, "b")) + (pad == self._end)]
 
 

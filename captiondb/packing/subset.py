@@ -47,7 +47,7 @@ def _named(store: Store, path: Path) -> Selection:
         raise CaptionDBError(f"{path} names no id. Give one a line, or a JSON list.")
     numeric = store.count > 0 and isinstance(store.head(0).image_id, int)
     positions = [_position(store, name, numeric) for name in names]
-    if positions[0] is None and len(names) > 1 and names[0].lower() in ("id", "image_id"):
+    if positions[0] is None and len(names) > 1 and names[0].strip().lower() in ("id", "image_id"):
         del names[0], positions[0]  # a column's heading
     if unknown := [name for name, at in zip(names, positions, strict=True) if at is None]:
         raise CaptionDBError(

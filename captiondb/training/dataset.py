@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,12 @@ from captiondb.sharing import Once
 from captiondb.training import hooks
 from captiondb.training.collate import TOKEN_FIELDS, collate, rows
 from captiondb.training.mix import Mix
-from captiondb.training.schedule import BatchSampler, Schedule, Step, Ticket
+from captiondb.training.sampler import BatchSampler
+from captiondb.training.schedule import Schedule
+from captiondb.training.steps import Step, Ticket
+
+# The ticket that a subclass's `__getitem__` is serving, in case it passes on another index.
+_serving: ContextVar[Any] = ContextVar("serving", default=None)
 
 
 class CaptionDataset(Dataset[Any]):
@@ -53,6 +59,8 @@ class CaptionDataset(Dataset[Any]):
     ) -> None:
         if not isinstance(reader, LmdbReader | Mix):
             raise TypeError(f"reader must be an LmdbReader or a Mix, not a {type(reader).__name__}")
+        if isinstance(reader, Mix) and type(reader).__getitem__ is not Mix.__getitem__:
+            raise TypeError("training would bypass a Mix's __getitem__: override its readers'")
         for name, hook in (("transform", transform), ("process", process)):
             if hook is not None and not callable(hook):
                 raise TypeError(f"{name} must be callable, not {hook!r}")
@@ -64,7 +72,7 @@ class CaptionDataset(Dataset[Any]):
         )
         self._transform, self._process = transform, process
         self._tokenizer = None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id)
-        self._uncaptioned = Once()
+        self._uncaptioned, self._unmarked = Once(), Once()
 
     def __len__(self) -> int:
         return len(self.reader)
@@ -74,7 +82,7 @@ class CaptionDataset(Dataset[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not CaptionDataset.__getitem__:
-            return [self[index] for index in indices]
+            return [self._through_override(index) for index in indices]
         return self._fetch(indices) if len(indices) else []
 
     def set_epoch(self, epoch: int) -> None:
@@ -90,9 +98,7 @@ class CaptionDataset(Dataset[Any]):
         drop_last: bool = False,
     ) -> BatchSampler:
         """`Loader`'s schedule, with an epoch of its own, for a DataLoader's `batch_sampler`."""
-        return BatchSampler(
-            Schedule(self.reader, self._recipe, batch_size, rank, world_size, drop_last)
-        )
+        return BatchSampler(Schedule(self, batch_size, rank, world_size, drop_last))
 
     @property
     def collate(self) -> Callable[[Sequence[Any]], Any]:
@@ -110,11 +116,20 @@ class CaptionDataset(Dataset[Any]):
             or self.reader._runs_user_code
         )
 
+    def _through_override(self, index: int) -> Any:
+        token = _serving.set(index)
+        try:
+            return self._with_valid(self[index], getattr(index, "valid", None))
+        finally:
+            _serving.reset(token)
+
     def _fetch(self, indices: Sequence[int]) -> list[Any]:
         population, shared = self.reader._population(), self.reader._shared
         numbers = np.array([check_index(index, population.count) for index in indices])
         if isinstance(indices[0], Ticket):
             step = Step.of(numbers, indices)
+        elif isinstance(ticket := _serving.get(), Ticket):
+            step = Step.of(numbers, [ticket] * len(numbers))
         else:
             step = Step(numbers, shared.shuffle_seed, shared.epoch)
         samples = self._plan(population, step)
@@ -132,8 +147,8 @@ class CaptionDataset(Dataset[Any]):
         samples = Samples(self._recipe, population, draws, randomness, allocator)
         if step.valid is not None:
             samples.fields["valid"] = step.valid
-        if self._process is None:
-            samples.fields |= self._token_columns(samples.fields["caption"])
+        if self._process is None and self._tokenizer is not None:
+            samples.fields |= self._tokenized(samples)
         for head, source in zip(samples.heads, draws.sources.tolist(), strict=True):
             if not head.captions and self._uncaptioned.first():
                 logger.warning(
@@ -143,9 +158,19 @@ class CaptionDataset(Dataset[Any]):
                 )
         return samples
 
+    def _tokenized(self, samples: Samples) -> dict[str, Any]:
+        try:
+            return self._token_columns(samples.fields["caption"])
+        except Exception:
+            for head, caption in zip(samples.heads, samples.fields["caption"], strict=True):
+                try:  # one by one, to find out which
+                    self._token_columns([caption])
+                except Exception as error:
+                    raise naming(error, head.image_id) from error
+            raise
+
     def _token_columns(self, captions: list[Any]) -> dict[str, Any]:
-        if self._tokenizer is None:
-            return {}
+        assert self._tokenizer is not None
         if isinstance(captions[0], str):
             return dict(zip(TOKEN_FIELDS, self._tokenizer(captions), strict=True))
         each = [map(torch.from_numpy, self._tokenizer(list(several))) for several in captions]
@@ -163,18 +188,25 @@ class CaptionDataset(Dataset[Any]):
                 if self._process is not None:
                     seed(order.key("process", key))
                     valid = sample.get("valid")
-                    sample = self._completed(
-                        self._process(sample, np.random.default_rng(key)), valid
-                    )
+                    result = self._process(sample, np.random.default_rng(key))
+                    sample = self._with_tokens(self._with_valid(result, valid))
             except Exception as error:
                 raise naming(error, head.image_id) from error
             results.append(sample)
         return results
 
-    def _completed(self, result: Any, valid: bool | None) -> Any:
-        """What `process` returned, with the fields that come after it."""
+    def _with_valid(self, result: Any, valid: bool | None) -> Any:
         if valid is not None and isinstance(result, MutableMapping):
             result.setdefault("valid", valid)
+        elif valid is False and self._unmarked.first():
+            logger.warning(
+                "Batches hold padding, and a {} has no place for `valid`. Return a dict, or pass "
+                "sample['valid'] on yourself.",
+                type(result).__name__,
+            )
+        return result
+
+    def _with_tokens(self, result: Any) -> Any:
         if self._tokenizer is not None:
             if not (isinstance(result, MutableMapping) and "caption" in result):
                 raise TypeError("with a tokenizer, process must return a dict that has a 'caption'")

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,31 +24,33 @@ class Delivery:
         device: torch.device | str | int | None,
         mean: Channels | None,
         std: Channels | None,
-        dtype: torch.dtype | None,
+        dtype: Any,
         output: str,
     ) -> None:
         check_choice("output", output, ("torch", "numpy"))
         self._to_numpy = output == "numpy"
-        if self._to_numpy and (device not in (None, "cpu") or dtype == torch.bfloat16):
+        if self._to_numpy and (str(device) not in ("None", "cpu") or dtype == torch.bfloat16):
             raise ValueError("NumPy has no devices and no bfloat16: drop output='numpy', or them")
         self._views = list(views)
         self._device = None if device is None else torch.device(device)
         self.pins = self._device is not None and self._device.type == "cuda"
         if self.pins and not torch.cuda.is_available():
             raise ValueError(f"device is {device!r}, and PyTorch finds no CUDA device")
+        if dtype in (np.float16, np.float32, np.float64):
+            dtype = torch.from_numpy(np.empty(0, dtype)).dtype
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
         self._normalises = any(value is not None for value in (mean, std, dtype))
         self._mean, self._std = _channels("mean", mean, 0.0), _channels("std", std, 1.0)
         if not (self._std > 0).all():
             raise ValueError(f"std must be above 0, not {std!r}")
+        self._off_scale = bool((self._mean > 1).any())
         self._dtype = dtype or torch.float32
 
     def allocator(self) -> Allocator:
         """Where threads are to write a batch: for a GPU, in pinned memory."""
-        if not self.pins:
+        if (device := self.pinned_for()) is None:
             return Recycler()
-        device = self._cuda_device()
 
         def pinned(size: int) -> Pixels:
             with torch.cuda.device(device):  # A new thread would start a context on GPU 0.
@@ -55,21 +58,32 @@ class Delivery:
 
         return pinned
 
-    def _cuda_device(self) -> torch.device:
+    def pinned_for(self) -> torch.device | None:
+        """The GPU that batches go to, by its number."""
+        if not self.pins:
+            return None
         with torch.cuda.device(self._device):
             return torch.device("cuda", torch.cuda.current_device())
 
     def deliver(self, batches: Iterator[tuple[Label, Any]]) -> Iterator[tuple[Label, Any]]:
-        if self.pins:
-            return self._overlapped(batches)
+        if device := self.pinned_for():
+            return self._overlapped(batches, device)
         return ((label, self._finished(batch)) for label, batch in batches)
 
-    def _overlapped(self, batches: Iterator[tuple[Label, Any]]) -> Iterator[tuple[Label, Any]]:
+    def _overlapped(
+        self, batches: Iterator[tuple[Label, Any]], device: torch.device
+    ) -> Iterator[tuple[Label, Any]]:
         """Copy each batch on a stream of its own while the model works on the one before."""
-        device = self._cuda_device()
-        stream = torch.cuda.Stream(device)
+        stream = _copy_stream(device)
+
+        def on_its_way(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cuda:  # A user's function may still be making it.
+                stream.wait_stream(torch.cuda.current_stream(tensor.device))
+            return tensor if tensor.is_cuda or tensor.is_pinned() else tensor.pin_memory()
 
         def send(label: Label, batch: Any) -> tuple[Label, Any, Any, Any]:
+            with torch.cuda.device(device):
+                batch = map_tensors(batch, on_its_way)
             with torch.cuda.stream(stream):
                 return label, self._finished(batch), stream.record_event(), batch
 
@@ -101,8 +115,16 @@ class Delivery:
             self._mean, self._std = self._mean.to(images.device), self._std.to(images.device)
         values = images.to(torch.promote_types(self._dtype, torch.float32), copy=True)
         if images.dtype == torch.uint8:
+            if self._off_scale:
+                raise ValueError("mean and std are on a scale of 0 to 1: divide them by 255")
             values /= 255
         return values.sub_(self._mean).div_(self._std).to(self._dtype)
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    """One for good: the allocator keeps a pool of memory for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 def _channels(name: str, values: Channels | None, default: float) -> torch.Tensor:

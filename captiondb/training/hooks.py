@@ -15,10 +15,12 @@ def seed_globals(key: int) -> None:
 
 
 @contextmanager
-def globals_restored() -> Iterator[None]:
-    """Leave the generators of Python, NumPy and torch as they were."""
+def globals_restored(key: int | None = None) -> Iterator[None]:
+    """Leave the generators of Python, NumPy and torch as they were. `key` seeds them first."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
+        if key is not None:
+            seed_globals(key)
         yield
     finally:
         random.setstate(python)

@@ -11,7 +11,8 @@ from captiondb.arguments import check_int
 from captiondb.machine import usable_cores
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.delivery import Channels, Delivery
-from captiondb.training.schedule import Pass, Schedule, Scheduled
+from captiondb.training.sampler import Scheduled
+from captiondb.training.schedule import Pass, Schedule
 from captiondb.training.workers import Batches, Collate, in_processes, on_threads
 
 _MOST_DEFAULT_WORKERS = 16
@@ -43,7 +44,7 @@ class Loader(Scheduled):
         device: torch.device | str | int | None = None,
         mean: Channels | None = None,
         std: Channels | None = None,
-        dtype: torch.dtype | None = None,
+        dtype: Any = None,
         output: str = "torch",
     ) -> None:
         if not isinstance(dataset, CaptionDataset):
@@ -51,9 +52,7 @@ class Loader(Scheduled):
                 f"dataset must be a CaptionDataset, not a {type(dataset).__name__}. Wrap a reader "
                 "as CaptionDataset(reader, crop=...)."
             )
-        super().__init__(
-            Schedule(dataset.reader, dataset._recipe, batch_size, rank, world_size, drop_last, pad)
-        )
+        super().__init__(Schedule(dataset, batch_size, rank, world_size, drop_last, pad))
         self.dataset = dataset
         self._workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
         self._collate_fn = collate_fn
@@ -63,15 +62,15 @@ class Loader(Scheduled):
         current = self._schedule.begin(skip_spent_epoch=True)
         with closing(self._batches(current)) as batches:
             for step, batch in self._delivery.deliver(batches):
-                self._schedule.handed_out(current, step)
+                self._schedule.place.handed_out(current.era, step)
                 yield batch
-        self._schedule.ended(current)
+        self._schedule.place.ended(current.era, current.epoch)
 
     def _batches(self, current: Pass) -> Batches:
         workers = _default_workers() if self._workers is None else self._workers
         if self.dataset._runs_user_code:
             return in_processes(
-                self.dataset, current, self._collate_fn, workers, self._delivery.pins
+                self.dataset, current, self._collate_fn, workers, self._delivery.pinned_for()
             )
         allocator = self._delivery.allocator()
         return on_threads(

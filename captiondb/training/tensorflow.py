@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
+from loguru import logger
 
 from captiondb.arguments import check_int
 from captiondb.augment.crops import AspectBuckets, Whole
@@ -27,43 +29,37 @@ def to_tensorflow(
 ) -> Any:
     """`Loader`'s batches, with images channels last. `epochs=None` repeats for ever.
 
-    Each pass goes on to new epochs, as Keras's `fit(epochs=...)` needs. The batch axis is static if
-    all batches are full, which `drop_last` ensures. `prefetch` is in batches, and tuned by default.
+    It starts at the dataset's epoch. With `epochs=1`, each pass is a new epoch, as Keras's
+    `fit(epochs=...)` needs; otherwise every pass is the same. The batch axis is static if all
+    batches are full, which `drop_last` ensures. `prefetch` is in batches, and tuned by default.
     """
     tf = require("tensorflow", "tensorflow")
     epochs = None if epochs is None else check_int("epochs", epochs, 1)
     prefetch = tf.data.AUTOTUNE if prefetch is None else check_int("prefetch", prefetch, 0)
-    loader = Loader(
-        dataset, batch_size, num_workers=num_workers, drop_last=drop_last, output="numpy"
-    )
+    passes = _Passes(dataset, batch_size, epochs, num_workers=num_workers, drop_last=drop_last)
+    loader, recipe = passes.loader(), dataset._recipe
     if not len(loader):
         raise ValueError(f"{len(dataset)} records make no batch of {batch_size}")
 
-    def batches() -> Iterator[Any]:
-        for _ in count() if epochs is None else range(epochs):
-            for batch in loader:
-                yield _for_tensorflow(tf, batch)
-
-    recipe = dataset._recipe
-    world_size = loader._schedule.ranks()[1]
-    full = drop_last or (recipe.buckets is None and len(dataset) % (batch_size * world_size) == 0)
+    global_size = batch_size * loader._schedule.ranks()[1]
+    full = drop_last or (recipe.buckets is None and len(dataset) % global_size == 0)
+    one_size = not any(isinstance(crop, AspectBuckets | Whole) for crop in recipe.views.values())
     example = _for_tensorflow(tf, next(iter(Loader(dataset, 1, num_workers=0, output="numpy"))))
     signature = tf.nest.map_structure(
-        lambda value: _spec(tf, value, batch_size if full else None), example
+        lambda value: _spec(tf, value, batch_size if full else None, one_size), example
     )
-    views = [
-        name for name in recipe.views if isinstance(example, dict) and _is_planar(example.get(name))
-    ]
-    for name in views:
-        if isinstance(recipe.views[name], AspectBuckets | Whole):
-            spec = signature[name]
-            signature[name] = tf.TensorSpec((*spec.shape[:2], None, None), spec.dtype)
 
-    result = tf.data.Dataset.from_generator(batches, output_signature=signature)
-    if views:  # TensorFlow does this without the GIL.
-        result = result.map(
-            lambda b: b | {name: tf.transpose(b[name], (0, 2, 3, 1)) for name in views}
+    def channels_last(*parts: Any) -> Any:
+        """TensorFlow does this without the GIL. It spreads a tuple over the arguments."""
+        return tf.nest.map_structure(
+            lambda value: tf.transpose(value, (0, 2, 3, 1)) if _is_planar(value) else value,
+            parts if isinstance(example, tuple) else parts[0],
         )
+
+    result = tf.data.Dataset.from_generator(
+        lambda: (_for_tensorflow(tf, batch) for batch in passes.batches()),
+        output_signature=signature,
+    ).map(channels_last)
     if epochs is None:
         result = result.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
     elif recipe.buckets is None or isinstance(dataset.reader, LmdbReader):
@@ -72,8 +68,35 @@ def to_tensorflow(
     return result.prefetch(prefetch) if prefetch else result
 
 
+class _Passes:
+    """Gives each of TensorFlow's iterators a loader of its own, and its epochs."""
+
+    def __init__(
+        self, dataset: CaptionDataset, batch_size: int, epochs: int | None, **options: Any
+    ) -> None:
+        self.loader = partial(Loader, dataset, batch_size, output="numpy", **options)
+        self._epochs, self._first = epochs, dataset.reader._shared.epoch or 0
+        self._next, self._running = count(self._first), 0
+
+    def batches(self) -> Iterator[Any]:
+        loader = self.loader()
+        loader.set_epoch(next(self._next) if self._epochs == 1 else self._first)
+        if self._running and self._epochs == 1:
+            logger.warning(
+                "Two passes over one to_tensorflow dataset run at once, and are different epochs. "
+                "To pair images with labels, use one map rather than a zip of two."
+            )
+        self._running += 1
+        try:
+            for _ in count() if self._epochs is None else range(self._epochs):
+                yield from loader
+        finally:
+            self._running -= 1
+
+
 def _is_planar(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim == 4 and value.shape[1] in (1, 3)
+    """Whether it is a batch of images, channels first."""
+    return len(value.shape) == 4 and value.shape[1] in (1, 3)
 
 
 def _for_tensorflow(tf: Any, value: Any, name: str | None = None) -> Any:
@@ -96,8 +119,12 @@ def _for_tensorflow(tf: Any, value: Any, name: str | None = None) -> Any:
     return tuple(_for_tensorflow(tf, item) for item in value)
 
 
-def _spec(tf: Any, value: Any, batch_size: int | None) -> Any:
+def _spec(tf: Any, value: Any, batch_size: int | None, one_size: bool) -> Any:
     shape = (batch_size, *value.shape[1:])
+    if len(shape) == 4 and not one_size:
+        shape = (
+            (*shape[:2], None, None) if _is_planar(value) else (batch_size, None, None, shape[3])
+        )
     if isinstance(value, tf.RaggedTensor):
         return tf.RaggedTensorSpec(shape, value.dtype, ragged_rank=1)
     return tf.TensorSpec(shape, tf.string if value.dtype == object else value.dtype)

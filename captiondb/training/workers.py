@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice, tee
 from typing import Any
 
@@ -11,10 +12,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from captiondb import order
 from captiondb.augment.samples import PART_IMAGES, Allocator, Samples
+from captiondb.parallel import start_threads, stop_threads
 from captiondb.training import hooks
 from captiondb.training.collate import as_batch, collate, rows
 from captiondb.training.dataset import CaptionDataset
-from captiondb.training.schedule import Pass, Step
+from captiondb.training.schedule import Pass
+from captiondb.training.steps import Step
 
 Collate = Callable[[Sequence[Any]], Any]
 Batches = Generator[tuple[Step, Any], None, None]
@@ -35,8 +38,7 @@ def on_threads(
     def finished(step: Step, samples: Samples) -> tuple[Step, Any]:
         if collate_fn is None:
             return step, as_batch(samples)
-        with hooks.globals_restored():
-            hooks.seed_globals(_step_key(current.population.seed, step))
+        with _seeded(current.population.seed, step):
             return step, collate_fn(rows(samples))
 
     if threads == 0:
@@ -51,7 +53,7 @@ def on_threads(
         return samples, [pool.submit(samples.render, *part) for part in samples.parts()]
 
     ahead = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="captiondb")
+    pool = start_threads(threads)
     try:
         started = ((step, pool.submit(start, step)) for step in current.steps)
         waiting = deque(islice(started, ahead))
@@ -64,11 +66,15 @@ def on_threads(
             waiting.extend(islice(started, 1))
             yield finished(step, samples)
     finally:
-        pool.shutdown(cancel_futures=True)
+        stop_threads(pool)
 
 
 def in_processes(
-    dataset: CaptionDataset, current: Pass, collate_fn: Collate | None, processes: int, pin: bool
+    dataset: CaptionDataset,
+    current: Pass,
+    collate_fn: Collate | None,
+    processes: int,
+    pin_for: torch.device | None,
 ) -> Batches:
     """For users' own code. PyTorch's workers already handle shared memory, errors and signals."""
     ahead, steps = tee(current.steps)
@@ -78,10 +84,12 @@ def in_processes(
         sampler=ahead,
         num_workers=processes,
         collate_fn=_unchanged,
-        pin_memory=pin,
+        pin_memory=pin_for is not None,
         generator=torch.Generator(),  # It would otherwise draw from the user's.
     )
-    batches = iter(loader)
+    # Its pinning thread takes the device that is current now.
+    with nullcontext() if pin_for is None else torch.cuda.device(pin_for):
+        batches = iter(loader)
     try:
         for step in steps:
             yield step, next(batches)
@@ -95,13 +103,12 @@ class _Steps(Dataset[Any]):
         self._dataset, self._collate, self._seed = dataset, collate_fn, seed
 
     def __getitem__(self, step: Any) -> Any:
-        with hooks.globals_restored():
-            hooks.seed_globals(_step_key(self._seed, step))
+        with _seeded(self._seed, step):
             return self._collate(self._dataset.__getitems__(step.tickets()))
 
 
-def _step_key(seed: int, step: Step) -> int:
-    return order.key("step", seed, step.shuffle_seed, int(step.indices[0]))
+def _seeded(seed: int, step: Step) -> AbstractContextManager[None]:
+    return hooks.globals_restored(order.key("step", seed, step.shuffle_seed, int(step.indices[0])))
 
 
 def _unchanged(batch: Any) -> Any:

@@ -40,7 +40,8 @@ def test_batches_are_the_loaders_with_channels_last(small_file):
     loader, batches = Loader(dataset, 16), to_tensorflow(dataset, 16, epochs=2, num_workers=2)
     assert len(batches) == 6
     assert batches.element_spec["image"] == tf.TensorSpec((None, 16, 16, 3), tf.uint8)
-    for _ in range(2):  # A second pass goes on to new epochs.
+    for _ in range(2):  # Every pass is the same.
+        loader.set_epoch(0)
         for ours, expected in zip(batches.as_numpy_iterator(), [*loader, *loader], strict=True):
             assert np.array_equal(ours["image"], expected["image"].permute(0, 2, 3, 1))
             assert ours["image_id"].tolist() == expected["image_id"].tolist()
@@ -117,3 +118,21 @@ def test_pack_takes_tuples_of_encoded_images_and_tfdss_dicts(tmp_path):
         assert item[::2] == (image_id, texts) and np.array_equal(item[1], pillow_pixels(data))
     with pytest.raises(CaptionDBError, match="never ends"):
         pack(tuples.repeat(), tmp_path / "d")
+
+
+def test_single_epochs_start_at_the_datasets_and_go_on_with_each_pass(small_file):
+    dataset = dataset_of(small_file)
+    dataset.set_epoch(3)
+    loader, batches = Loader(dataset, 40), to_tensorflow(dataset, 40)
+    loader.set_epoch(3)
+    for _ in range(2):
+        (ours,), (expected,) = batches, loader
+        assert ours["image_id"].numpy().tolist() == expected["image_id"].tolist()
+
+
+def test_images_are_channels_last_wherever_process_puts_them(small_file):
+    dataset = dataset_of(
+        small_file, crop=AspectBuckets(24, 4), process=lambda s, rng: (s["image"], s["image_id"])
+    )
+    shapes = {tuple(images.shape[1:]) for images, _ in to_tensorflow(dataset, 4, num_workers=0)}
+    assert len(shapes) > 1 and {shape[2] for shape in shapes} == {3}

@@ -17,6 +17,7 @@ from torchvision import transforms
 import captiondb
 from captiondb import Loader
 from captiondb.augment import samples as planning
+from captiondb.parallel import start_threads, stop_threads
 from captiondb.store.file import FileStore
 from captiondb.training.delivery import one_ahead
 from tests.support import image_bytes, make_records, picture
@@ -237,3 +238,22 @@ def test_a_loader_sees_set_keys_on_its_next_pass(small_file):
 def test_wrong_arguments_are_refused(small_file, options):
     with pytest.raises((ValueError, TypeError)):
         Loader(dataset_of(small_file), **{"batch_size": 4} | options)
+
+
+def test_a_pool_can_be_stopped_from_one_of_its_own_threads():
+    # as when the garbage collector finds an abandoned iterator there
+    pool = start_threads(1)
+    assert pool.submit(stop_threads, pool).exception(30) is None
+
+
+def test_an_error_in_a_tokenizer_names_the_record(small_file):
+    def tokenizer(text):
+        return [1 // (not text.startswith("picture 117"))]
+
+    with pytest.raises(ZeroDivisionError, match="image_id 117"):
+        list(Loader(dataset_of(small_file, tokenizer=tokenizer, max_length=2, pad_id=0), 8))
+
+
+def test_a_mean_on_the_scale_of_bytes_is_refused(small_file):
+    with pytest.raises(ValueError, match="255"):
+        list(Loader(dataset_of(small_file), 8, mean=(124, 116, 104)))

@@ -180,3 +180,35 @@ def test_pad_fills_every_batch_and_marks_the_padding(small_file, world, crop):
     steps = list(zip(*ranks(dataset_of(small_file, crop=crop), 7, world, pad=True), strict=True))
     assert {len(batch["valid"]) for step in steps for batch in step} == {7}
     assert sorted(sample[0] for step in steps for sample in samples(step)) == list(range(100, 140))
+
+
+def test_a_look_at_another_pass_inside_the_loop_does_not_move_the_place(small_file, logs):
+    (loader,), states = ranks(dataset_of(small_file), 8, 2)[:1], []
+    for step, _ in enumerate(loader):
+        states.append(loader.state_dict())
+        if step == 0:
+            next(iter(loader))
+    assert [(state["epoch"], state["consumed"]) for state in states] == [(0, 16), (0, 32), (0, 40)]
+    assert loader.state_dict()["epoch"] == 1
+    assert "call set_epoch" in logs[-1]
+
+
+def test_a_subclass_with_its_own_length_and_indices_keeps_epochs_and_padding(small_file):
+    class Twice(captiondb.CaptionDataset):
+        def __len__(self):
+            return 80
+
+        def __getitem__(self, index):
+            return dict(super().__getitem__(index % 40))
+
+    loaders = ranks(Twice(captiondb.LmdbReader(small_file), crop=RandomResizedCrop(8)), 9, 3)
+    epochs = [[sample[0] for step in run(loaders) for sample in step] for _ in range(2)]
+    assert (
+        epochs[0] != epochs[1] and set(Counter(epochs[0]).values()) == {2} and len(epochs[0]) == 80
+    )
+
+
+def test_padding_that_cannot_be_marked_is_reported(small_file, logs):
+    dataset = dataset_of(small_file, process=lambda sample, rng: (sample["image"], 0))
+    list(Loader(dataset, 16, pad=True, num_workers=0))
+    assert sum("no place for `valid`" in line for line in logs) == 1
