@@ -88,11 +88,12 @@ class LmdbReader(Dataset[Item]):
     def by_id(self, image_id: ImageId, *, image: Literal[True]) -> Item: ...
     def by_id(self, image_id: ImageId, *, image: bool = False) -> Record | Item:
         """The record of this id, or with `image` its item. Raises `KeyError` if there is none."""
-        store, position = self._selection.store, None
+        position = None
         with suppress(ValueError):  # No file holds an id of over 64 bits.
-            position = store.position_of(plain_id(image_id))
+            position = self._selection.store.position_of(plain_id(image_id))
         if position is None or not self._selection.holds(position):
-            raise UnknownId(f"This reader of {store.name}", image_id)
+            raise UnknownId(f"This reader of {self.lmdb_path}", image_id)
+        store = self._selection.store  # Only now: a traceback would keep the file open.
         return read_item(store, position) if image else store.record(position)
 
     @property

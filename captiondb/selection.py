@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from loguru import logger
 from xxhash import xxh3_64_hexdigest
 
 from captiondb import order
@@ -163,4 +164,9 @@ def split(selection: Selection, fractions: Sequence[float], seed: int) -> list[S
         )
     bounds = [round(selection.count * part / total) for part in accumulate([0, *sizes[:-1]])]
     shuffled = Permuted(selection, "split", seed)
-    return [Sliced(shuffled, slice(*ends)) for ends in pairwise([*bounds, selection.count])]
+    parts: list[Selection] = [
+        Sliced(shuffled, slice(*ends)) for ends in pairwise([*bounds, selection.count])
+    ]
+    if any(size and not part.count for size, part in zip(sizes, parts, strict=True)):
+        logger.warning("Splitting {} records by {} leaves a part empty.", selection.count, sizes)
+    return parts

@@ -4,7 +4,6 @@ LMDB trusts its own tree pages, so damage there could crash the caller.
 """
 
 import json
-import sys
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -30,7 +29,7 @@ class _Checker:
             store.info()
         except CaptionDBError:
             problems.append("its metadata fails its checksum")
-        with suppress(VerifyError):  # It knows only this machine's kind of file.
+        with suppress(VerifyError, MemoryError):  # It knows only this machine's kind of file.
             problems += [f"LMDB's own pages: {found}" for found in verify_pages(store.path)[:1]]
         return {
             "count": store.count,
@@ -90,7 +89,3 @@ def main(path: str, start: int) -> None:
             _say(checker.check_record(position))
     except CaptionDBError as error:
         _say({"error": str(error)})
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))

@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +18,14 @@ from captiondb.store.handle import is_being_written
 from captiondb.store.opening import PathLike
 from captiondb.text import progress_bar
 
+# The child takes this process's import path, and not the current folder, before it imports a thing.
+_CHECKER = """
+import sys
+sys.path[:] = sys.argv[3:]
+from captiondb.audit.checker import main
+main(sys.argv[1], int(sys.argv[2]))
+"""
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 _CRASH = "reading it crashes LMDB"
 
 
@@ -90,16 +100,14 @@ def _check(result: Verification) -> None:
 
 def _check_from(path: str, position: int) -> Iterator[dict[str, Any]]:
     """The checker's messages: one on the file, then one per record, up to one that crashes it."""
-    command = [sys.executable, "-m", "captiondb.audit.checker", path, str(position)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", _CHECKER, path, str(position), *sys.path]
     left = None
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=environment,
-    ) as child:
+    with (
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+        ) as child,
+    ):
         try:
             for line in child.stdout or ():
                 message = json.loads(line)
@@ -110,6 +118,13 @@ def _check_from(path: str, position: int) -> Iterator[dict[str, Any]]:
         except BaseException:
             child.kill()
             raise
+        if child.wait() and -child.returncode not in _FAULTS:
+            errors.seek(0)
+            cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise CaptionDBError(
+                f"{path} could not be checked: the checking process ended with status "
+                f"{child.returncode} ({cause}). Run it again."
+            )
     crash = f"{_CRASH} (status {child.returncode})"
     if left is None:
         raise CaptionDBError(f"{path} is damaged: {crash}. Copy or pack it again.")

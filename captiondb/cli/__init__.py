@@ -29,4 +29,5 @@ for command in (
 
 def main() -> None:
     with exit_on_failure():
-        raise SystemExit(app(sys.argv[1:] or ["--help"], "captiondb", standalone_mode=False))
+        status = app(sys.argv[1:] or ["--help"], "captiondb", standalone_mode=False)
+        raise KeyboardInterrupt if status == 130 else SystemExit(status)  # Typer swallows it.

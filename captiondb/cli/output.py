@@ -37,6 +37,8 @@ def exit_on_failure() -> Iterator[None]:
         sys.exit(141)
     except (CaptionDBError, OSError) as error:
         _fail(str(error), 1)
+    except MemoryError:
+        _fail("memory ran out. Use fewer threads with -j, or raise `ulimit -v`.", 1)
     except ValueError as error:  # a flag's value
         _fail(str(error), 2)
     except Exception as error:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from captiondb.images.encoded import Encoded
+from captiondb.packing.report import list_path
 from captiondb.parallel import map_in_order
 from captiondb.selection import Selection
 from captiondb.store.base import Record, Store
@@ -32,6 +33,8 @@ def building(output: PathLike, stores: list[Store], overwrite: bool) -> Iterator
     try:
         yield builder
         builder.finish()
+        for kind in ("skipped", "unlisted"):  # These were of the dataset that it replaced.
+            list_path(builder.name, kind).unlink(missing_ok=True)
     finally:
         builder.discard()
 

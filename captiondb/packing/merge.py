@@ -21,7 +21,7 @@ def merge(files: list[str], output: str, *, on_clash: str, overwrite: bool) -> d
         for store in stores:
             for record, image in stored(Everything(store)):
                 if on_clash == "renumber":
-                    extra = record.extra | {"source_id": record.image_id, "source_file": store.name}
+                    extra = {"source_id": record.image_id, "source_file": store.name} | record.extra
                     record = replace(record, image_id=len(builder), extra=extra)
                 if builder.position_of(record.image_id) is None:
                     builder.append(entry_of(record, image))

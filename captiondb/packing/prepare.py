@@ -1,5 +1,6 @@
 """From a source's item to an entry. This is what the workers run."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,12 @@ from captiondb.errors import BadImage, CaptionDBError
 from captiondb.hooks import naming
 from captiondb.images.decode import decode
 from captiondb.images.encode import encode
+from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
 from captiondb.packing.progress import stamp_of
 from captiondb.packing.settings import Settings
 from captiondb.sources.base import Item, Skip
-from captiondb.store.entry import Entry, make_entry, plain_captions, plain_id
+from captiondb.store.entry import Entry, make_entry, plain_captions, plain_id, with_notes
 
 _FIELDS = ("image_id", "image", "captions", "extra")
 
@@ -51,6 +53,7 @@ def _transformed(source: str, item: Item, settings: Settings) -> Item | None:
     stored = _checked(source, item, encode, item.image, raw)
     captions = _checked(source, item, plain_captions, item.captions)
     given = (item.image_id, decode(stored), list(captions), dict(item.extra or {}))
+    old_notes = copy.deepcopy(given[3].get("captions"))
     try:
         result = settings.transform(dict(zip(_FIELDS, given, strict=True)))
     except Exception as error:
@@ -63,17 +66,34 @@ def _transformed(source: str, item: Item, settings: Settings) -> Item | None:
         raise TypeError(
             f"transform must return its dict, a tuple of the values, or None, not {result!r:.80}"
         )
-    image = result["image"]
-    if (
-        isinstance(image, np.ndarray)
-        and image.shape == given[1].shape
-        and image.tobytes() == stored.data
-    ):
-        image = item.image  # Untouched pixels keep their bytes, and so their size and quality.
     extra = dict(result.get("extra") or {}) | {k: v for k, v in result.items() if k not in _FIELDS}
     new_captions = _checked(source, item, plain_captions, result["captions"])
-    if len(new_captions) != len(captions) and extra.get("captions") == (item.extra or {}).get(
-        "captions"
-    ):
-        extra.pop("captions", None)  # These were the old captions' fields.
-    return Item(result["image_id"], image, new_captions, extra, item.where)
+    notes = extra.get("captions")
+    if isinstance(notes, list) and len(notes) == len(captions) and notes == old_notes:
+        extra = with_notes(extra, _following(notes, captions, new_captions)) or {}
+    return Item(
+        result["image_id"], _image(result["image"], stored, item), new_captions, extra, item.where
+    )
+
+
+def _image(image: Any, before: Encoded, item: Item) -> Any:
+    size = before.form.height, before.form.width, 3
+    if not (isinstance(image, np.ndarray) and image.shape == size and image.dtype == np.uint8):
+        return image
+    # Untouched pixels keep their bytes, and so their size and quality; others, their first size.
+    data = image.tobytes()
+    return item.image if data == before.data else Encoded(before.form, data)
+
+
+def _following(notes: list[Any], old: list[str], new: list[str]) -> list[Any]:
+    """Each caption's fields follow it, or stay in place with one that was reworded."""
+    if new == old:
+        return notes
+    return [
+        notes[old.index(text)]
+        if text in old
+        else notes[i]
+        if len(new) == len(old) and old[i] not in new
+        else {}
+        for i, text in enumerate(new)
+    ]

@@ -30,9 +30,10 @@ class Tally:
 class Progress:
     def __init__(self, source: Source, settings: Settings, skips: SkipList) -> None:
         self.tally, self.skips = Tally(), skips
+        self._strict = settings.strict
         self._new_skips: list[Skip] = []
         self._job = {
-            "settings": _hash(asdict(settings.image), settings.source, settings.strict),
+            "settings": _hash(asdict(settings.image), settings.source),
             "source": _hash(source.format, source.count, source.metadata, _status(source.name)),
         }
 
@@ -58,6 +59,8 @@ class Progress:
         for part, value in self._job.items():
             if notes[-1]["job"][part] != value:
                 return part
+        if self._strict and any(note["skips"] for note in notes):
+            return "settings"
         tally, chain = Tally(**notes[-1]["tally"]), ""
         for item in islice(items, tally.consumed):
             chain = _hash(chain, stamp_of(item))

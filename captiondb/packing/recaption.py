@@ -1,7 +1,10 @@
 """`captiondb edit`: new captions for a packed file, from any annotation format."""
 
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
+
+from loguru import logger
 
 from captiondb.errors import CaptionDBError
 from captiondb.packing.copying import building, copy_into
@@ -48,16 +51,29 @@ def _apply(editor: Editor, source: Source, append: bool, name: str) -> dict[str,
     finder, done = _Finder(editor), set()
     unknown: list[ImageId] = []
     skipped: list[Skip] = []
+    named: dict[ImageId, list[Item]] = defaultdict(list)
     for item in progress_bar("Editing", source.count, source.items):
         if isinstance(item, Skip):
             skipped.append(item)
         elif not item.captions:
             continue
-        elif (old := finder.find(item)) is None:
-            unknown.append(item.image_id)
-        else:
+        elif old := finder.by_id(item):
             _change(editor, old, item, append or old.position in done)
             done.add(old.position)
+        elif old := finder.by_name(item):
+            named[old.image_id].append(item)
+        else:
+            unknown.append(item.image_id)
+    matched = len(done)
+    for image_id, items in named.items():  # A name counts only if nothing else claims its record.
+        old = editor.find(image_id)
+        if len(items) > 1 or old.position in done:
+            unknown += [item.image_id for item in items]
+        else:
+            _change(editor, old, items[0], append)
+            done.add(old.position)
+    if len(done) > matched:
+        logger.info("Matched {:,} by file name.", len(done) - matched)
     if not done:
         example = f", such as {unknown[0]!r}" if unknown else ""
         raise CaptionDBError(
@@ -94,10 +110,10 @@ class _Finder:
         self._editor = editor
         self._by_name: dict[str, ImageId | None] | None = None
 
-    def find(self, item: Item) -> Found | None:
-        for image_id in (item.image_id, respelled(item.image_id)):
-            if found := self._with_id(image_id):
-                return found
+    def by_id(self, item: Item) -> Found | None:
+        return self._with_id(item.image_id) or self._with_id(respelled(item.image_id))
+
+    def by_name(self, item: Item) -> Found | None:
         if item.image is None or not isinstance(item.image_id, str):
             return None
         # The pack may have been given a shorter path to the same picture.

@@ -40,11 +40,15 @@ class Report:
         )
 
 
+def list_path(output: str, kind: str) -> Path:
+    return Path(f"{output}.{kind}.jsonl")
+
+
 class SkipList:
     """Holds its lines aside until the pack succeeds, so that an earlier pack keeps its list."""
 
     def __init__(self, output: str, kind: str = "skipped") -> None:
-        self.path = Path(f"{output}.{kind}.jsonl")
+        self.path = list_path(output, kind)
         self.count = 0
         self.first: Skip | None = None
         self._lines = tempfile.SpooledTemporaryFile(max_size=1 << 20)  # noqa: SIM115

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
@@ -41,7 +41,10 @@ def pack(source: Any, output: PathLike, **settings: Any) -> Report:
     chosen = make_settings(**settings)
     opened = open_source(source, chosen.source)
     # A stream cannot be read again if it turns out to differ, and a function cannot be compared.
-    resumable = chosen.transform is None and not isinstance(source, Iterator)
+    rereadable = isinstance(source, os.PathLike) or (
+        isinstance(source, Sized) and hasattr(source, "__getitem__")
+    )
+    resumable = rereadable and chosen.transform is None
     with closing(SkipList(os.fsdecode(output))) as skips:
         progress = Progress(opened, chosen, skips)
         builder = Builder(
@@ -60,6 +63,10 @@ def pack(source: Any, output: PathLike, **settings: Any) -> Report:
             builder.finish()
         finally:
             builder.discard()
+            if builder.kept:
+                logger.info(
+                    "The work so far is in {}. The same command goes on from it.", builder.kept
+                )
         try:
             skips.publish()
             _list_unlisted(builder.name, opened)

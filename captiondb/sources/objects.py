@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NoReturn
 
@@ -102,4 +103,7 @@ def _snapshot(value: Any) -> Any:
         return bytes(value)
     if hasattr(value, "clone"):
         return value.clone()
-    return value.copy() if hasattr(value, "copy") and not isinstance(value, os.PathLike) else value
+    if hasattr(value, "copy") and not isinstance(value, os.PathLike):
+        with suppress(OSError, SyntaxError):  # Copying loads a PIL image. Encoding will skip it.
+            return value.copy()
+    return value

@@ -8,9 +8,8 @@ from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.given import Format, Given
 from captiondb.sources.splits import SplitFilter, names_split, refuse
 from captiondb.store.base import DamagedRecord
+from captiondb.store.handle import is_lmdb
 from captiondb.store.opening import open_store
-
-_LMDB_MAGIC = bytes.fromhex("dec0efbe")
 
 
 def read_selection(
@@ -47,7 +46,7 @@ def _items(
 
 
 def _claims(given: Given) -> bool:
-    return given.has_suffix(".lmdb", ".mdb") or _LMDB_MAGIC in given.text.first_bytes[:32]
+    return given.has_suffix(".lmdb", ".mdb") or is_lmdb(given.text.first_bytes)
 
 
 def _read(given: Given) -> Source:

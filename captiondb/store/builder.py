@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import lmdb
@@ -37,6 +38,7 @@ class Builder(Editor):
         metadata: Any = None,
         progress: Callable[[], Any] | None = None,
     ) -> None:
+        super().__init__()
         self._metadata, self._settings = to_json("metadata", metadata), settings
         self._progress = progress
         self.earlier: list[Any] = []
@@ -66,7 +68,8 @@ class Builder(Editor):
             # It may have stopped between its last commit and the noting of that one's offsets.
             first = max(len(self) - _COMMIT_RECORDS, 0)
             self._index.note_moved(range(first // ROWS_PER_CHUNK, len(self) // ROWS_PER_CHUNK + 1))
-            return bool(self.earlier) and self.header.version == fmt.VERSION
+            resumable = bool(self.earlier) and self.header.version == fmt.VERSION
+            return resumable and self._index.is_sound(len(self))
         return False
 
     def restart(self) -> None:
@@ -105,6 +108,7 @@ class Builder(Editor):
 
     def finish(self) -> None:
         with self._guard:
+            self._staging.check_target()  # while the work can still be kept
             self._make_room(0)
             for number in range(self._notes):
                 self._tables.delete(META, fmt.progress_key(number))
@@ -115,8 +119,14 @@ class Builder(Editor):
             self._staging.publish()
 
     def discard(self) -> None:
-        self._close()
-        self._staging.discard(keep=self._notes > 0)
+        if not self.is_inherited:
+            self._close()
+            self._staging.discard(keep=self._notes > 0)
+
+    @property
+    def kept(self) -> Path | None:
+        """Where a stopped build is left."""
+        return self._staging.partial if self._notes else None
 
     def _close(self) -> None:
         if not self.closed:

@@ -1,5 +1,6 @@
 """Adding, changing and removing records, with the header, the index and the ids kept in step."""
 
+import os
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -45,6 +46,15 @@ class Editor(ABC):
     name: str
     header: fmt.Header
     closed = True
+    _trusts_ids = True  # as it wrote them itself
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """A forked child has a copy of this object, and shares its file and lock."""
+        return os.getpid() != self._owner
 
     def _start(self, tables: Tables, header: fmt.Header) -> None:
         self._tables, self._index, self.header, self.closed = tables, Index(tables), header, False
@@ -80,7 +90,8 @@ class Editor(ABC):
 
     def _position_of(self, image_id: ImageId) -> int | None:
         key = fmt.id_key(image_id)
-        if (value := self._tables.stored(IDS, key)) is None:
+        value = self._tables.stored(IDS, key)
+        if value is None and (self._trusts_ids or self._tables.is_absent(IDS, key)):
             return None
         if (payload := fmt.unseal(IDS, key, value)) is None:
             raise self._damaged(f"the index entry of image_id {image_id!r}")
@@ -234,6 +245,11 @@ class _Guard:
         self._editor = weakref.proxy(editor)
 
     def __enter__(self) -> None:
+        if self._editor.is_inherited:
+            raise CaptionDBError(
+                f"{self._editor.name}: a writer works only in the process that made it. Send the "
+                "records there, or write a file in each process and merge them."
+            )
         if self._editor.closed:
             raise CaptionDBError(
                 f"{self._editor.name}: the writer is closed, or a write failed. Make a new one."
@@ -247,8 +263,10 @@ class _Guard:
     ) -> None:
         if error is None or isinstance(error, Refused):
             return
-        self._editor.discard()
-        if isinstance(error, DamagedIndex | lmdb.CorruptedError | lmdb.PageNotFoundError):
-            raise self._editor._damaged("its index") from None
-        if isinstance(error, OSError | lmdb.Error):
-            raise write_failure(self._editor.name, error) from None
+        try:
+            if isinstance(error, DamagedIndex | lmdb.CorruptedError | lmdb.PageNotFoundError):
+                raise self._editor._damaged("its index") from None
+            if isinstance(error, OSError | lmdb.Error):
+                raise write_failure(self._editor.name, error) from None
+        finally:  # afterwards, while a full disk is still seen to be full
+            self._editor.discard()

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -149,7 +150,9 @@ class FileStore(Store):
     def position_of(self, image_id: ImageId) -> int | None:
         key = fmt.id_key(image_id)
         if (value := self._stored(IDS, key)) is None:
-            return None
+            with suppress(lmdb.Error), self._handle.begin() as transaction:
+                if fmt.is_absent(transaction.cursor(self._tables[IDS]), IDS, key):
+                    return None
         position = int.from_bytes(fmt.unseal(IDS, key, value) or b"\xff" * 8, "big")
         if position >= self.count or self.head(position).image_id != image_id:
             raise self._broken(f"the index entry of image_id {image_id!r} is wrong")

@@ -33,6 +33,11 @@ _OTHER_FILES = {
 }
 
 
+def is_lmdb(start: bytes) -> bool:
+    """By a file's first bytes."""
+    return _LMDB_MAGIC in (start[16:20], start[24:28])  # LMDB 0.9 and 1.0
+
+
 def try_lock(descriptor: int, kind: int) -> bool:
     """False if another holder stands in the way. A file system without locks grants any."""
     try:
@@ -166,7 +171,12 @@ def _release(shared: _Shared) -> None:
 def _open_environment(name: str) -> lmdb.Environment:
     try:
         return lmdb.open(
-            name, subdir=False, readonly=True, lock=False, readahead=False, max_dbs=len(TABLES)
+            os.fsencode(name),
+            subdir=False,
+            readonly=True,
+            lock=False,
+            readahead=False,
+            max_dbs=len(TABLES),
         )
     except lmdb.Error as error:
         if "already open" in str(error):
@@ -204,7 +214,7 @@ def _what_else(descriptor: int, name: str) -> str | None:
     if not stat.S_ISREG(mode):
         return "a pipe or a device"
     start = os.pread(descriptor, 32, 0)
-    if _LMDB_MAGIC in (start[16:20], start[24:28]):  # LMDB 0.9 and 1.0
+    if is_lmdb(start):
         return None
     if not start:
         return "an empty file"

@@ -52,6 +52,21 @@ class Index:
             ROW.pack(*row) if row else b""
         )
 
+    def is_sound(self, count: int) -> bool:
+        """Whether every value of the first `count` records passes its checksum."""
+        for number in range(-(-count // ROWS_PER_CHUNK)):
+            if (chunk := self._tables.get(META, fmt.chunk_key(number))) is None:
+                return False
+            for position, row in enumerate(ROW.iter_unpack(chunk), number * ROWS_PER_CHUNK):
+                key = fmt.position_key(position)
+                for table, offset, length in zip(_COLUMNS, row[2::2], row[3::2], strict=True):
+                    if length and not (
+                        fmt.unseal(table, key, self._tables.read_at(offset, length))
+                        or self._tables.get(table, key)
+                    ):
+                        return False
+        return True
+
     def save(self) -> None:
         """Into the open transaction."""
         for number, chunk in sorted(self._changed.items()):

@@ -27,8 +27,11 @@ _MOST_ROOM = 1 << 40
 class InPlace(Editor):
     """Holds the file's exclusive lock, so that it never changes under a reader."""
 
+    _trusts_ids = False
+
     def __init__(self, path: PathLike, metadata: Any = None) -> None:
         """`metadata`, if given, replaces the file's."""
+        super().__init__()
         text = None if metadata is None else to_json("metadata", metadata)
         self.name, self._path = os.fsdecode(path), Path(path).resolve()
         if not isinstance(open_store(path), FileStore):
@@ -60,7 +63,7 @@ class InPlace(Editor):
             if not try_lock(self._descriptor, fcntl.LOCK_EX):
                 raise CaptionDBError(
                     f"{self.name} is open in a reader or another writer, so it cannot be edited. "
-                    "Close those, with their views and workers, or write a new file with "
+                    "Close those, with their views and forked processes, or write a new file with "
                     "`captiondb edit -o`."
                 )
         self._check_path()
@@ -89,6 +92,8 @@ class InPlace(Editor):
         self.discard()
 
     def discard(self) -> None:
+        if self.is_inherited:
+            return
         if not self.closed:
             self.closed = True
             self._tables.close()

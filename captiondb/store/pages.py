@@ -11,11 +11,14 @@ from typing import NamedTuple
 
 from captiondb.images.encoded import Bytes
 from captiondb.store import format as fmt
+from captiondb.store.handle import is_lmdb
 
 # LMDB 0.9 on a 64-bit machine.
 _PAGE = struct.Struct("<QxxHHxx")  # its number, its flags, the end of its list of nodes
+_META = struct.Struct("<128xQ8xQ")  # the root of the table of tables, the commit's number
+_ROOT_AT = 40  # in a table's description
 _NODE = struct.Struct("<IHH")  # the value's length, flags, the key's length
-_LEAF = 0x02  # of a page
+_BRANCH, _LEAF = 0x01, 0x02  # of a page
 _OWN_PAGES = 0x01  # of a node
 _PAGE_SIZES = (4096, 8192, 16384, 32768)
 _TABLES = (fmt.RECORDS, fmt.IMAGES, fmt.EXTRAS, fmt.META)
@@ -57,6 +60,34 @@ def sound_values(descriptor: int) -> Iterator[tuple[Value, Bytes]]:
     for number in range(2, -(-size // page_size)):
         for node in _nodes(os.pread(descriptor, page_size, number * page_size), number, page_size):
             yield from follow(*node)
+
+
+def live_records(descriptor: int) -> tuple[set[int], bool]:
+    """The offsets of the records that the last commit's tree leads to, and whether it is whole."""
+    page_size, offsets, whole = _page_size(descriptor), set(), True
+    seen = set()
+
+    def values(number: int) -> Iterator[tuple[bytes, int, int]]:
+        nonlocal whole
+        page = os.pread(descriptor, page_size, number * page_size) if number < 2**40 else b""
+        found, flags, end = _PAGE.unpack_from(page.ljust(_PAGE.size))
+        if number in seen or found != number or len(page) < page_size or end > page_size:
+            whole = False
+        elif flags & _BRANCH:
+            seen.add(number)
+            for (at,) in struct.iter_unpack("<H", page[_PAGE.size : end & ~1]):
+                yield from values(int.from_bytes(page[at : at + 6], "little"))
+        else:
+            yield from _nodes(page, number, page_size)
+
+    metas = [os.pread(descriptor, _META.size, number * page_size) for number in (0, 1)]
+    if not all(len(meta) == _META.size and is_lmdb(meta) for meta in metas):
+        return set(), False  # The one that is left may be the older.
+    for name, offset, _ in values(max(map(_META.unpack, metas), key=lambda meta: meta[1])[0]):
+        if name == fmt.RECORDS:
+            root = int.from_bytes(os.pread(descriptor, 8, offset + _ROOT_AT), "little")
+            offsets = {at for _, at, _ in values(root)}
+    return offsets, whole and bool(offsets)
 
 
 def _hints(key: bytes, chunk: Bytes) -> Iterator[tuple[bytes, int, int]]:

@@ -2,12 +2,17 @@
 
 import fcntl
 import os
+import resource
+import shutil
 from contextlib import suppress
 from pathlib import Path
+
+import lmdb
 
 from captiondb.errors import CaptionDBError
 from captiondb.store.handle import is_at, try_lock, unlock
 from captiondb.store.opening import PathLike, is_dataset
+from captiondb.text import size_text
 
 SUFFIX = ".captiondb-partial"
 
@@ -17,9 +22,11 @@ class Staging:
 
     def __init__(self, output: PathLike, *, replace: bool) -> None:
         self.name, self._replace = os.fsdecode(output), replace
+        if not self.name or self.name.endswith(os.sep):
+            raise CaptionDBError(f"'{self.name}' is no file's name. Give one, such as train.lmdb.")
         # A link to a bigger disk stays a link.
         self._target = Path(os.path.realpath(self.name))
-        self._check_target()
+        self.check_target()
         self.partial = self._target.with_name(self._target.name + SUFFIX)
         try:
             self._target.parent.mkdir(parents=True, exist_ok=True)
@@ -27,7 +34,7 @@ class Staging:
         except OSError as error:
             raise write_failure(self.name, error) from None
 
-    def _check_target(self) -> None:
+    def check_target(self) -> None:
         if not os.path.lexists(self._target):
             return
         if not is_dataset(self._target):
@@ -61,7 +68,7 @@ class Staging:
 
     def publish(self) -> None:
         os.fsync(self.descriptor)
-        self._check_target()  # Something may have appeared there in the hours since.
+        self.check_target()  # Something may have appeared there in the hours since.
         self.partial.replace(self._target)
         self._unlock()
         with suppress(OSError):  # Not every file system can sync a folder.
@@ -83,8 +90,19 @@ class Staging:
 
 
 def write_failure(name: str, error: Exception) -> CaptionDBError:
-    cause = getattr(error, "strerror", None) or error
-    return CaptionDBError(
-        f"{name} could not be written: {cause}. Check its folder's free space and permissions, "
-        "and run it again."
-    )
+    """LMDB reports a short write as an input/output error, whatever cut it short."""
+    cause = f"{getattr(error, 'strerror', None) or error}. Check its folder and permissions"
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if isinstance(error, lmdb.MemoryError):
+        cause = "memory ran out. Free some, or raise `ulimit -v`"
+    elif isinstance(error, lmdb.MapFullError | lmdb.DiskError) or _is_disk_full(name):
+        cause = "the disk is full, or the change too large. Make room"
+    elif limit != resource.RLIM_INFINITY and not isinstance(error, PermissionError):
+        cause = f"files are limited to {size_text(limit)}. Raise `ulimit -f`"
+    return CaptionDBError(f"{name} could not be written: {cause}, and run it again.")
+
+
+def _is_disk_full(name: str) -> bool:
+    with suppress(OSError):
+        return shutil.disk_usage(Path(name).resolve().parent).free < 1 << 20
+    return False

@@ -19,7 +19,7 @@ class Tables:
         self._descriptor = descriptor
         # Version 0 is the format that every LMDB tool opens.
         self.environment = lmdb.open(
-            path,
+            os.fsencode(path),
             subdir=False,
             lock=False,
             max_dbs=len(fmt.TABLES),
@@ -29,6 +29,7 @@ class Tables:
         )
         self._transaction: Any = None
         self.written = self._changes = 0
+        self._large: set[tuple[bytes, bytes]] = set()  # put in this transaction
         try:
             self.page: int = self.environment.stat()["psize"]
             # A page that is not there would kill the process.
@@ -56,11 +57,18 @@ class Tables:
         if self.environment.info()["map_size"] < self.size + room:
             self.environment.set_mapsize((self.size + room + _SPARE) // self.page * self.page)
         self._transaction = self.environment.begin(write=True)
+        self._large.clear()
         self.written = self._changes = 0
 
     def stored(self, table: bytes, key: bytes) -> bytes | None:
         value: bytes | None = self._transaction.get(key, None, self.handles[table])
         return value
+
+    def is_absent(self, table: bytes, key: bytes) -> bool:
+        return fmt.is_absent(self._transaction.cursor(self.handles[table]), table, key)
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        return os.pread(self._descriptor, length, offset)
 
     def get(self, table: bytes, key: bytes, digest: int | None = None) -> Bytes | None:
         return fmt.unseal(table, key, self.stored(table, key), digest)
@@ -75,6 +83,11 @@ class Tables:
     ) -> int:
         """Returns the value's length. `last` promises the highest key, which fills pages fully."""
         value = fmt.seal(table, key, payload, digest)
+        # LMDB would keep the longer run of pages, which py-lmdb's verifier takes for damage.
+        if (table, key) in self._large:
+            self.delete(table, key)
+        if len(value) > self.page // 4:
+            self._large.add((table, key))
         if not self._transaction.put(key, value, append=last, db=self.handles[table]):
             raise lmdb.Error(f"LMDB refused the key {key!r}")
         self.written += len(value)

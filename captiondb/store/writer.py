@@ -48,7 +48,7 @@ class LmdbWriter:
             self._editor = InPlace(path, metadata)
         self._settings = ImageSettings(**self._editor.header.settings)
         self._lock = threading.Lock()
-        self._abandon = weakref.finalize(self, _abandon, self._editor, os.getpid())
+        self._abandon = weakref.finalize(self, _abandon, self._editor)
 
     def add(
         self,
@@ -114,7 +114,7 @@ class LmdbWriter:
             self._editor.discard()
 
 
-def _abandon(editor: Editor, owner: int) -> None:
-    if os.getpid() == owner and not editor.closed:
+def _abandon(editor: Editor) -> None:
+    if not (editor.closed or editor.is_inherited):
         editor.discard()
         logger.warning("{}: changes are dropped, as its LmdbWriter was never closed.", editor.name)

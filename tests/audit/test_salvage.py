@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -106,3 +107,24 @@ def test_salvage_overwrites_nothing_and_needs_something_to_copy(path, tmp_path):
     path.write_text("no dataset")
     with pytest.raises(CaptionDBError, match="no sound record"):
         verify(path, salvage=tmp_path / "c.lmdb")
+
+
+@pytest.mark.parametrize("damage", ["last byte", "first pages"])
+def test_an_edited_file_is_salvaged_in_its_new_state_or_with_a_warning(
+    path, tmp_path, damage, logs
+):
+    with LmdbWriter(path, "a") as writer:
+        for image_id in range(60):
+            writer.update(image_id, captions=["new"])
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] if damage == "last byte" else bytes(8192) + data[8192:])
+    assert verify(path, salvage=tmp_path / "b.lmdb").salvaged >= 55
+    captions = {record.captions[0] for record in LmdbReader(tmp_path / "b.lmdb").records()}
+    assert captions == {"new"} or any("before the edit" in line for line in logs)
+
+
+def test_verifying_runs_no_file_of_the_current_folder(path, tmp_path, monkeypatch):
+    (tmp_path / "json.py").write_text("raise SystemExit(1)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry not in ("", ".")])
+    assert verify(path).ok

@@ -153,3 +153,11 @@ def test_an_edit_that_matches_nothing_is_an_error(cli, small_file, tmp_path):
     with pytest.raises(CaptionDBError, match="no caption for any id"):
         cli("edit", "a.lmdb", "--captions", "new.csv")
     assert (tmp_path / "a.lmdb").read_bytes() == small_file.read_bytes()
+
+
+def test_a_longer_path_never_takes_another_images_place(cli, tmp_path):
+    pack([(f"{i}.jpg", *make_records(1)[0][1:]) for i in (1, 2, 3)], "a.lmdb")
+    rows = ["train/1.jpg,a", "val/1.jpg,b", "other/2.jpg,c", "2.jpg,mine", "moved/3.jpg,d"]
+    (tmp_path / "new.csv").write_text("\n".join(["image,caption", *rows]))
+    assert len(cli("edit", "a.lmdb", "--captions", "new.csv")["unknown_ids"]) == 3
+    assert list(captions_in("a.lmdb").values()) == [make_records(1)[0][2], ["mine"], ["d"]]

@@ -1,3 +1,4 @@
+import io
 import json
 from pathlib import Path
 
@@ -171,3 +172,9 @@ def test_a_wrong_config_is_named(tmp_path, text):
 def test_wrong_settings_are_refused(tmp_path, settings):
     with pytest.raises((ValueError, TypeError), match=next(iter(settings))):
         captiondb.pack(make_records(1), tmp_path / "a.lmdb", **settings)
+
+
+def test_a_truncated_pil_image_is_skipped(tmp_path):
+    half = Image.open(io.BytesIO(image_bytes(picture(200, 200))[:3000]))
+    report = pack([(0, picture(), []), (1, half, [])], tmp_path / "a.lmdb")
+    assert (report.count, report.skipped) == (1, 1)

@@ -67,3 +67,17 @@ def test_a_faulty_transform_stops_the_pack(small_file, tmp_path, transform, kind
     with pytest.raises(kind, match=message):
         pack(small_file, tmp_path / "a.lmdb", transform=transform)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_transform_keeps_caption_fields_in_step_and_the_first_size(tmp_path):
+    def transform(record):
+        return record | {"captions": sorted(record["captions"])[:2], "image": 255 - record["image"]}
+
+    extra = {"captions": [{"id": name} for name in "cab"]}
+    pack([(1, picture(40, 60), list("cab"), extra)], tmp_path / "a.lmdb", short_edge_size=20)
+    pack(tmp_path / "a.lmdb", tmp_path / "b.lmdb", transform=transform)
+    record = LmdbReader(tmp_path / "b.lmdb").record(0)
+    assert record.extra == {"captions": [{"id": "a"}, {"id": "b"}]} and record.original_size == (
+        40,
+        60,
+    )

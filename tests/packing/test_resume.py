@@ -13,6 +13,7 @@ import pytest
 from captiondb import CaptionDBError, LmdbReader, pack, verify
 from captiondb.packing import prepare
 from captiondb.store import builder
+from tests.store.test_damage import flip_byte_in
 from tests.support import make_records, write_coco
 
 RECORDS = [
@@ -119,7 +120,9 @@ def test_a_pack_that_hits_a_write_limit_goes_on_once_there_is_room(source, tmp_p
     assert_undisturbed(report, source)
 
 
-@pytest.mark.parametrize("change", ["settings", "image", "missing image", "captions", "cut short"])
+@pytest.mark.parametrize(
+    "change", ["settings", "image", "missing image", "captions", "cut short", "damaged"]
+)
 def test_after_a_change_it_says_so_and_starts_afresh(source, tmp_path, change, logs):
     stop_at(80, source, tmp_path / "a.lmdb")
     annotations = source / "annotations/captions_train2017.json"
@@ -133,6 +136,8 @@ def test_after_a_change_it_says_so_and_starts_afresh(source, tmp_path, change, l
         )
     elif change == "cut short":
         os.truncate(next(tmp_path.glob("*partial")), 30_000)
+    elif change == "damaged":
+        flip_byte_in(next(tmp_path.glob("*partial")), RECORDS[5][1][-60:])
     settings = {"codec": "png"} if change == "settings" else {}
     report = pack(source, tmp_path / "a.lmdb", **settings)
     assert report.resumed == 0 and any("afresh" in line for line in logs)
@@ -167,3 +172,22 @@ def test_two_packs_to_one_output_cannot_mix(source, tmp_path):
 
     assert pack(records(), tmp_path / "a.lmdb").count == 60
     assert verify(tmp_path / "a.lmdb").ok
+
+
+def test_a_wrapper_around_a_stream_loses_nothing_to_an_earlier_pack(tmp_path):
+    class Stream:
+        records = iter(make_records(60, 500))
+
+        def __iter__(self):
+            return self.records
+
+    stop_at(50, make_records(60, 0), tmp_path / "a.lmdb")
+    assert pack(Stream(), tmp_path / "a.lmdb").count == 60
+
+
+def test_dropping_strict_as_its_error_advises_keeps_the_work(tmp_path, logs):
+    records = [*make_records(45), (1, b"", [])]
+    with pytest.raises(CaptionDBError, match="drop --strict"):
+        pack(records, tmp_path / "a.lmdb", strict=True)
+    assert "captiondb-partial" in logs[-1]
+    assert pack(records, tmp_path / "a.lmdb").resumed == 40

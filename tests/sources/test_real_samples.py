@@ -59,7 +59,7 @@ def test_a_cc12m_shard(data, tmp_path, source):
     store = open_store(tmp_path / "out.lmdb")
     for position, key in enumerate(records):
         check(records, key, files[f"{key}.jpg"], [files[f"{key}.txt"].decode()])
-        assert store.extra(position) == json.loads(files[f"{key}.json"])
+        assert store.record(position).extra == json.loads(files[f"{key}.json"])
 
 
 def test_a_fine_tuning_folder(data, tmp_path):

@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import lmdb.verify
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -107,6 +108,7 @@ class Edits(RuleBasedStateMachine):
     def teardown(self):
         self.close_and_compare()
         self.writer.close()
+        assert not lmdb.verify.verify(str(self.path))
         shutil.rmtree(self.folder)
 
 
@@ -233,3 +235,37 @@ def test_a_write_limit_ends_an_edit_at_its_last_flush(path):
     assert process.exitcode == 3
     assert_one_round(path)
     assert captiondb.verify(path).ok
+
+
+def test_a_large_value_replaced_in_its_own_transaction_leaves_a_sound_file(tmp_path):
+    with LmdbWriter(tmp_path / "a.lmdb") as writer:
+        writer.add(1, picture(200, 200), [])
+        writer.add(2, picture(60, 60), [])
+        writer.remove(1)
+    assert captiondb.verify(tmp_path / "a.lmdb").ok
+
+
+@pytest.mark.parametrize("mode", ["w", "a"])
+def test_a_forked_child_can_neither_use_nor_end_its_parents_writer(path, mode):
+    def child():
+        with pytest.raises(CaptionDBError, match="process that made it"), writer:
+            writer.add(2, picture(), [])
+
+    with LmdbWriter(path, mode) as writer:
+        writer.add(1, picture(), ["before"])
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join()
+        assert process.exitcode == 0
+        with pytest.raises(CaptionDBError, match="being written"):
+            LmdbWriter(path, mode)
+    assert LmdbReader(path).by_id(1).captions == ["before"]
+
+
+def test_a_damaged_id_key_is_not_taken_for_an_absent_id(path):
+    entry = (105).to_bytes(8, "big") + (5).to_bytes(8, "big")
+    path.write_bytes(path.read_bytes().replace(entry, b"\1" + entry[1:]))
+    with pytest.raises(CaptionDBError, match="damaged"), LmdbWriter(path, "a") as writer:
+        writer.add(105, picture(), [])
+    with pytest.raises(CaptionDBError, match="damaged"):
+        LmdbReader(path).by_id(105)

@@ -1,4 +1,5 @@
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -130,3 +131,11 @@ def test_a_link_to_a_dataset_stays_a_link(tmp_path):
     captiondb.pack(make_records(3), tmp_path / "link", overwrite=True)
     assert (tmp_path / "link").is_symlink()
     assert len(LmdbReader(tmp_path / "big disk" / "a.lmdb")) == 3
+
+
+def test_any_file_name_serves_but_a_folders(tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9.lmdb")
+    captiondb.pack(make_records(2), path)
+    assert len(LmdbReader(path)) == 2 and captiondb.verify(path).ok
+    with pytest.raises(CaptionDBError, match="no file's name"):
+        LmdbWriter(f"{tmp_path}/folder/")
