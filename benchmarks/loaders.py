@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--peers", required=True, help="The Python that has the peers installed.")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="Draw the results into this picture.")
     arguments = parser.parse_args()
 

@@ -16,7 +16,7 @@ class Tables:
     """The caller holds the file's exclusive lock, on `descriptor`."""
 
     def __init__(self, path: str, descriptor: int, *, sync: bool) -> None:
-        self._descriptor = descriptor
+        self._descriptor, self._sync = descriptor, sync
         # Version 0 is the format that every LMDB tool opens.
         self.environment = lmdb.open(
             os.fsencode(path),
@@ -114,6 +114,9 @@ class Tables:
             transaction.commit()
         finally:
             os.ftruncate(self._descriptor, self.size)
+        if not self._sync and self.size > size and hasattr(os, "posix_fadvise"):
+            # This starts the writing out without waiting, which leaves the last sync little to do.
+            os.posix_fadvise(self._descriptor, size, self.size - size, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         """Whatever is not committed is dropped."""
