@@ -5,6 +5,8 @@ operations here check as indexing does, which is how the fuzz tests see a stray 
 """
 
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -12,6 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from xxhash import xxh32_hexdigest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,6 +31,8 @@ def kernel(*arguments: Any) -> Callable[[Function], Function]:
     """Compile at import, to run without the GIL. Forked workers then inherit the machine code."""
 
     def compile_now(function: Function) -> Function:
+        # Numba renews its cache when the kernel's own file changes, but not for its helpers'.
+        function.__qualname__ += _sources_digest(Path(function.__code__.co_filename).parent)
         options = {"nogil": True, "error_model": "numpy"}
         try:
             compiled = numba.njit(cache=True, **options)(function)
@@ -38,6 +43,14 @@ def kernel(*arguments: Any) -> Callable[[Function], Function]:
         return cast(Function, compiled)
 
     return compile_now
+
+
+@cache
+def _sources_digest(folder: Path) -> str:
+    """Of this module, and of those in a folder that hold compiled code."""
+    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
+    compiled = [source for source in sources if b"captiondb.native" in source]
+    return xxh32_hexdigest(b"".join([Path(__file__).read_bytes(), *compiled]))
 
 
 def helper(function: Function) -> Function:

@@ -65,7 +65,7 @@ def test_views_and_look_ups_read_no_image(small_file, monkeypatch):
     monkeypatch.delattr(FileStore, "image")
     monkeypatch.delattr(BatchReader, "images")
     reader = LmdbReader(small_file)
-    assert all(len(make(reader).to_dataframe()) for make in VIEWS.values())
+    assert all(list(make(reader).records()) for make in VIEWS.values())
     assert reader.by_id(107).captions == make_records(8)[7][2]
 
 
@@ -126,6 +126,7 @@ def test_records_info_and_the_dataframe_hold_what_was_packed(tmp_path):
 
 
 def test_a_mask_from_the_dataframe_selects_those_records_of_a_shuffled_reader(small_file):
+    pytest.importorskip("pandas")
     reader = LmdbReader(small_file)
     assert sorted(ids(reader.select(reader.to_dataframe()["image_id"] >= 135))) == IDS[35:]
 
