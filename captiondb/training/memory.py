@@ -18,16 +18,24 @@ class Recycler:
     """
 
     def __init__(self) -> None:
-        self._spare: deque[Pixels] = deque(maxlen=_SPARE)
+        self._lent: dict[int, tuple[weakref.ref[Pixels], Pixels]] = {}  # by the reference's id
+        self._returned: deque[weakref.ref[Pixels]] = deque()
 
     def __call__(self, size: int) -> Pixels:
-        try:
-            block = self._spare.popleft()
-        except IndexError:
-            block = None
-        if block is None or not size <= len(block) <= 2 * size:
-            block = np.empty(size, np.uint8)
+        block = self._spare(size)
         # Through a memoryview, so that views of `lent` refer to it and not straight to `block`.
         lent = np.frombuffer(block.data, np.uint8, size)
-        weakref.finalize(lent, self._spare.append, block).atexit = False
+        # The callback must not be Python code: a Ctrl-C that landed in it would be swallowed.
+        reference = weakref.ref(lent, self._returned.append)
+        self._lent[id(reference)] = reference, block
         return lent
+
+    def _spare(self, size: int) -> Pixels:
+        while True:
+            try:
+                reference = self._returned.popleft()
+            except IndexError:
+                return np.empty(size, np.uint8)
+            block = self._lent.pop(id(reference))[1]
+            if size <= len(block) <= 2 * size and len(self._returned) < _SPARE:
+                return block
