@@ -137,6 +137,10 @@ def test_ctrl_c_ends_every_worker(small_file, kind):
     ) as process:
         process.stdout.readline()
         os.killpg(process.pid, signal.SIGINT)
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:  # Python ignores one that lands in any library's __del__.
+            os.killpg(process.pid, signal.SIGINT)
         # The pipes close only when every process that inherited them has gone.
         assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
 
