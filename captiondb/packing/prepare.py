@@ -89,11 +89,11 @@ def _following(notes: list[Any], old: list[str], new: list[str]) -> list[Any]:
     """Each caption's fields follow it, or stay in place with one that was reworded."""
     if new == old:
         return notes
-    return [
-        notes[old.index(text)]
-        if text in old
-        else notes[i]
-        if len(new) == len(old) and old[i] not in new
-        else {}
-        for i, text in enumerate(new)
-    ]
+    following = []
+    for i, text in enumerate(new):
+        if text in old:
+            following.append(notes[old.index(text)])
+        else:
+            reworded = len(new) == len(old) and old[i] not in new
+            following.append(notes[i] if reworded else {})
+    return following

@@ -127,8 +127,3 @@ class Builder(Editor):
     def kept(self) -> Path | None:
         """Where a stopped build is left."""
         return self._staging.partial if self._notes else None
-
-    def _close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            self._tables.close()

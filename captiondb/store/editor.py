@@ -62,6 +62,11 @@ class Editor(ABC):
         self._field_changes: Counter[tuple[str, str]] = Counter()
         self._guard = _Guard(self)
 
+    def _close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._tables.close()
+
     @abstractmethod
     def _make_room(self, size: int) -> None:
         """See that a transaction is open, and can take this many more bytes."""

@@ -94,9 +94,7 @@ class InPlace(Editor):
     def discard(self) -> None:
         if self.is_inherited:
             return
-        if not self.closed:
-            self.closed = True
-            self._tables.close()
+        self._close()
         if self._descriptor >= 0:
             descriptor, self._descriptor = self._descriptor, -1
             unlock(descriptor)
