@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         Resize,
     )
     from captiondb.errors import CaptionDBError
+    from captiondb.exports.raydata import to_ray
     from captiondb.exports.run import export
     from captiondb.packing.report import Report
     from captiondb.packing.run import pack
@@ -45,6 +46,7 @@ __all__ = [
     "SimpleCocoCaptionsReader",
     "export",
     "pack",
+    "to_ray",
     "to_tensorflow",
     "verify",
 ]
@@ -66,6 +68,7 @@ _HOMES = {
     "SimpleCocoCaptionsReader": "reader",
     "export": "exports.run",
     "pack": "packing.run",
+    "to_ray": "exports.raydata",
     "to_tensorflow": "training.tensorflow",
     "verify": "audit.verify",
 }

@@ -1,9 +1,14 @@
 """Checks of the arguments that users pass. Each names the argument and shows the value."""
 
+import math
 import numbers
 import operator
+import re
 from collections.abc import Collection
+from decimal import Decimal
 from typing import Any
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def check_int(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
@@ -26,6 +31,18 @@ def check_number(name: str, value: Any, least: float, most: float) -> float:
     if not least <= float(value) <= most:
         raise ValueError(f"{name} must be from {least} to {most}, not {value}")
     return float(value)
+
+
+def check_bytes(name: str, value: Any, least: int) -> int:
+    """A number of bytes, or a size such as "500MB" or "1GiB"."""
+    if isinstance(value, str):
+        if not (match := _SIZE.fullmatch(value.strip())):
+            raise ValueError(f"{name} must be a size such as 500MB or 1GiB, not {value!r}")
+        power = " kmgt".index((match[2] or " ").lower())
+        value = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+    elif isinstance(value, float) and math.isfinite(value):
+        value = int(value)
+    return check_int(name, value, least)
 
 
 def check_flag(name: str, value: Any) -> None:

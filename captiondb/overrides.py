@@ -1,6 +1,6 @@
 """What a reader's subclass returns from `__getitem__`, so that nothing bypasses it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,9 @@ class Overridden(Selection):
     def pick(self, slots: Indices) -> Picks:
         return Picks(slots, self._base.pick(slots).repeats)
 
+    def stored_order(self, slots: Indices) -> Indices:
+        return self._base.stored_order(slots)
+
 
 class _Items(Store):
     """Its positions are the slots of `base`."""
@@ -34,8 +37,9 @@ class _Items(Store):
         self.name, self.path, self.count = base.store.name, base.store.path, base.count
         self.fingerprint = f"{base.store.fingerprint}, {base.description}"
 
-    def _stored(self, slot: int) -> Head:
-        return self._base.store.head(int(self._base.pick(np.array([slot])).positions[0]))
+    def _positions(self, slots: Sequence[int]) -> list[int]:
+        positions: list[int] = self._base.pick(np.array(slots, np.int64)).positions.tolist()
+        return positions
 
     def head(self, position: int) -> Head:
         try:
@@ -44,15 +48,27 @@ class _Items(Store):
         except CaptionDBError:
             raise
         except Exception as error:
-            raise naming(error, self._stored(position).image_id) from error
+            stored = self._base.store.head(self._positions([position])[0])
+            raise naming(error, stored.image_id) from error
         size = pixels.shape[0], pixels.shape[1]
         return Head(position, image_id, captions, Form("raw", *size, size), data)
+
+    def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
+        self.prefetch(positions)
+        return super().heads(positions)
+
+    def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:
+        self._base.store.prefetch(self._positions(positions), extras=extras)
 
     def image(self, head: Head) -> Encoded:
         return Encoded(head.form, head.locator)
 
     def extra(self, head: Head) -> dict[str, Any]:
-        return self._base.store.extra(self._stored(head.position))
+        return self.extras([head])[0]
+
+    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
+        store, slots = self._base.store, [head.position for head in heads]
+        return store.extras(store.heads(self._positions(slots), images=False))
 
     def info(self) -> dict[str, Any]:
         return self._base.store.info()

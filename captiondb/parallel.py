@@ -10,15 +10,34 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _NAME = "captiondb"
+_own = threading.local()
 
 
-def start_threads(count: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count, thread_name_prefix=_NAME)
+class Stopped(BaseException):
+    """Ends a task whose result nobody waits for any more."""
 
 
-def stop_threads(pool: ThreadPoolExecutor) -> None:
+class Threads(ThreadPoolExecutor):
+    def __init__(self, count: int) -> None:
+        self.stopping = threading.Event()
+        super().__init__(count, _NAME, setattr, (_own, "stopping", self.stopping))
+
+
+def start_threads(count: int) -> Threads:
+    return Threads(count)
+
+
+def stop_threads(pool: Threads, *, drop_waiting: bool = True) -> None:
     """The garbage collector may end an abandoned iterator on a worker, which must not wait."""
-    pool.shutdown(wait=not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
+    pool.stopping.set()
+    on_worker = threading.current_thread().name.startswith(_NAME)
+    pool.shutdown(wait=not on_worker, cancel_futures=drop_waiting)
+
+
+def pause(seconds: float) -> None:
+    """Sleep. On one of a pool's threads it raises `Stopped` as soon as that pool is stopped."""
+    if (getattr(_own, "stopping", None) or threading.Event()).wait(seconds):
+        raise Stopped
 
 
 def map_in_order(

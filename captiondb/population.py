@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from captiondb.order import Indices
-from captiondb.selection import Permuted, Selection
+from captiondb.selection import Blocked, Permuted, Selection
 from captiondb.store.base import Store
 
 
@@ -44,14 +44,17 @@ class Ordered(Population):
     """
 
     def __init__(
-        self, selection: Selection, shuffled: bool, seed: int, settled: int | None
+        self, selection: Selection, shuffled: bool, seed: int, settled: int | None, block: int = 1
     ) -> None:
         self.selection, self.shuffled, self.seed, self._settled = selection, shuffled, seed, settled
         self.stores, self.count = [selection.store], selection.count
+        self._block = block if shuffled else 1
 
     def at(self, shuffle_seed: int) -> Selection:
         if not self.shuffled or shuffle_seed == self._settled:
             return self.selection
+        if self._block > 1:
+            return Blocked(self.selection, self._block, "shuffle", self.seed, shuffle_seed)
         return Permuted(self.selection, "shuffle", self.seed, shuffle_seed)
 
     def draw(self, indices: Indices, shuffle_seed: int) -> Draws:
@@ -64,4 +67,4 @@ class Ordered(Population):
             "selection": self.selection.description + settled,
             "shuffle": self.shuffled,
             "seed": self.seed,
-        }
+        } | ({"shuffle_block": self._block} if self._block > 1 else {})

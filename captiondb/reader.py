@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -25,21 +25,31 @@ from captiondb.selection import (
     percentage_of,
     split,
 )
-from captiondb.sharing import SharedEpoch
+from captiondb.sharing import HasEpoch, SharedEpoch
 from captiondb.sources.base import Item as SourceItem
 from captiondb.store.base import ImageId, Record, Store, UnknownId
 from captiondb.store.entry import plain_id
-from captiondb.store.opening import PathLike, open_store
+from captiondb.store.locations import PathLike
+from captiondb.store.opening import open_store
+from captiondb.store.remote.room import CacheSettings
+from captiondb.store.remote.urls import shown
 
 Item = tuple[ImageId, Pixels, list[str]]
 
+_MOST_AHEAD = 64  # items that a loop over a remote reader fetches at once
+_MOSTLY = 0.75  # of a dataset's records, from which a reader is taken to read it whole
 
-class LmdbReader(Dataset[Item]):
-    """Records of a captiondb or VirTex file, as `(image_id, RGB array, captions)`.
+
+class LmdbReader(HasEpoch, Dataset[Item]):
+    """Records of a packed file or folder of shards, as `(image_id, RGB array, captions)`.
 
     `percentage` keeps a random subset that depends on `subset_seed` alone: it is the same on every
     rank and in every epoch, and holds every smaller one. With `shuffle`, `reader[i]` follows a
-    permutation keyed by `seed` and the shuffle seed. Opening reads only the file's header.
+    permutation keyed by `seed` and the shuffle seed. Opening reads only a header or manifest.
+
+    `lmdb_path` may be a URL, opened with fsspec's `storage_options`. Records are then fetched as
+    they are needed, and kept in `cache_dir` up to `cache_limit`. `shuffle_block` shuffles runs of
+    that many neighbours, which takes fewer requests. No order depends on where the dataset is.
     """
 
     def __init__(
@@ -50,13 +60,24 @@ class LmdbReader(Dataset[Item]):
         *,
         seed: int = 0,
         subset_seed: int = 0,
+        shuffle_block: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: PathLike | None = None,
+        cache_limit: int | str | None = None,
     ) -> None:
         self.lmdb_path, self.shuffle, self.percentage = lmdb_path, shuffle, percentage
         self._seed = check_seed("seed", seed)
         subset_seed = check_seed("subset_seed", subset_seed)
-        self._selected: Selection | None = percentage_of(
-            open_store(lmdb_path), percentage, subset_seed
+        self._block = (
+            1 if shuffle_block is None else check_int("shuffle_block", shuffle_block, 1, 2**62)
         )
+        self._name = shown(lmdb_path)
+        self._selected: Selection | None = percentage_of(
+            open_store(lmdb_path, storage_options, CacheSettings.of(cache_dir, cache_limit)),
+            percentage,
+            subset_seed,
+        )
+        self._ahead: range | set[int] = set()  # indices that are prefetched
         self._shared = SharedEpoch()
         self._generation = 0
         self._settled: int | None = None
@@ -72,7 +93,16 @@ class LmdbReader(Dataset[Item]):
         """An item, or a view of the records that a slice names at this moment."""
         if isinstance(index, slice):
             return self._view(Sliced(self._in_order(), index), self.shuffle_seed)
+        if self._selection.store.is_remote and not isinstance(index, Slot):
+            self._read_ahead(check_index(index, self._selection.count))
         return read_item(self._selection.store, self._position(index))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """A DataLoader's batch, which from a URL is fetched at once."""
+        if self._selection.store.is_remote:
+            with suppress(IndexError, TypeError):  # A subclass may take indices of its own.
+                self._prefetch({check_index(index, self._selection.count) for index in indices})
+        return [self[index] for index in indices]
 
     def record(self, index: int) -> Record:
         """Everything about `reader[index]` but its image, which is not read."""
@@ -92,7 +122,7 @@ class LmdbReader(Dataset[Item]):
         with suppress(ValueError):  # No file holds an id of over 64 bits.
             position = self._selection.store.position_of(plain_id(image_id))
         if position is None or not self._selection.holds(position):
-            raise UnknownId(f"This reader of {self.lmdb_path}", image_id)
+            raise UnknownId(f"This reader of {self._name}", image_id)
         store = self._selection.store  # Only now: a traceback would keep the file open.
         return read_item(store, position) if image else store.record(position)
 
@@ -138,15 +168,7 @@ class LmdbReader(Dataset[Item]):
 
     @shuffle_seed.setter
     def shuffle_seed(self, seed: int) -> None:
-        self._shared.shuffle_seed = check_seed("shuffle_seed", seed)
-
-    def set_shuffle_seed(self, seed: int) -> None:
-        """Change the order only. Running DataLoader workers see it."""
-        self.shuffle_seed = seed
-
-    def set_epoch(self, epoch: int) -> None:
-        """Set the shuffle seed, and key augmentation by it. Running DataLoader workers see it."""
-        self._shared.set_epoch(check_seed("epoch", epoch))
+        HasEpoch.set_shuffle_seed(self, seed)
 
     def get_keys(self) -> list[bytes]:
         """The keys of the records in use, before the shuffle."""
@@ -175,22 +197,25 @@ class LmdbReader(Dataset[Item]):
     def __exit__(self, *details: object) -> None:
         self.close()
 
-    def __copy__(self) -> "LmdbReader":
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, _shared=self._shared.copy())
-        return twin
-
     def __repr__(self) -> str:
         state = "closed" if self._selected is None else f"{len(self):,} records"
-        return f"<{type(self).__name__} {os.fspath(self.lmdb_path)!r}: {state}>"
+        return f"<{type(self).__name__} {self._name!r}: {state}>"
+
+    def _repr_html_(self) -> str | None:
+        """For notebooks: the first few pictures, with their captions."""
+        from captiondb.viewer.notebook import html_grid
+
+        if self._selected is None:
+            return None
+        return html_grid(self._ordered(self._contents()).at(self.shuffle_seed), repr(self)[1:-1])
 
     @property
     def _selection(self) -> Selection:
         if self._selected is None:
-            raise CaptionDBError(f"The reader of {self.lmdb_path} is closed. Make a new one.")
+            raise CaptionDBError(f"The reader of {self._name} is closed. Make a new one.")
         if self._generation != self._shared.generation:
             raise CaptionDBError(
-                f"set_keys was called on the reader of {self.lmdb_path} after these workers "
+                f"set_keys was called on the reader of {self._name} after these workers "
                 "started, and they cannot see it. Call it first, or make a new DataLoader."
             )
         return self._selected
@@ -201,7 +226,7 @@ class LmdbReader(Dataset[Item]):
         return view
 
     def _ordered(self, selection: Selection) -> Ordered:
-        return Ordered(selection, bool(self.shuffle), self._seed, self._settled)
+        return Ordered(selection, bool(self.shuffle), self._seed, self._settled, self._block)
 
     def _in_order(self) -> Selection:
         return self._ordered(self._selection).at(self.shuffle_seed)
@@ -210,11 +235,30 @@ class LmdbReader(Dataset[Item]):
         selection = self._selection if isinstance(index, Slot) else self._in_order()
         return int(selection.pick(np.array([check_index(index, selection.count)])).positions[0])
 
+    def _read_ahead(self, index: int) -> None:
+        """Twice as many each time, for as long as the indices follow one another."""
+        if index not in (last := self._ahead):
+            follows = isinstance(last, range) and index == last.stop
+            count = min(2 * len(last), _MOST_AHEAD) if follows else 1
+            self._prefetch(range(index, min(index + count, self._selection.count)))
+
+    def _prefetch(self, indices: range | set[int]) -> None:
+        self._announce()
+        positions = self._in_order().pick(np.array(list(indices), np.int64)).positions
+        self._selection.store.prefetch(positions.tolist())
+        self._ahead = indices
+
+    def _announce(self) -> None:
+        selection = self._selection
+        if selection.count >= _MOSTLY * selection.store.count and not selection.may_repeat:
+            selection.store.read_whole = True
+
     @property
     def _runs_user_code(self) -> bool:
         return type(self).__getitem__ is not LmdbReader.__getitem__
 
     def _population(self) -> Ordered:
+        self._announce()
         return self._ordered(self._contents())
 
     def _contents(self) -> Selection:

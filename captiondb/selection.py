@@ -59,6 +59,14 @@ class Selection(ABC):
     def _members(self) -> Indices:
         return np.unique(self.positions())
 
+    def stored_order(self, slots: Indices) -> Indices:
+        """The slots that stand at these places if it is sorted by repeat and then position."""
+        return self._by_position[slots]
+
+    @cached_property
+    def _by_position(self) -> Indices:
+        return np.lexsort(self.pick(np.arange(self.count)))
+
 
 class Everything(Selection):
     def __init__(self, store: Store) -> None:
@@ -69,6 +77,9 @@ class Everything(Selection):
 
     def holds(self, position: int) -> bool:
         return True
+
+    def stored_order(self, slots: Indices) -> Indices:
+        return slots
 
 
 class Listed(Selection):
@@ -97,6 +108,26 @@ class Permuted(Selection):
 
     def pick(self, slots: Indices) -> Picks:
         return self._base.pick(order.permute(slots, self.count, self._key))
+
+
+class Blocked(Selection):
+    """Runs of `block` records that are neighbours in the store, in a random order.
+
+    The runs are cut from a random start, so that a record's companions change with the key.
+    """
+
+    def __init__(self, base: Selection, block: int, *key: int | str) -> None:
+        self.store, self.count, self._base, self._block = base.store, base.count, base, block
+        self._key, self._start = order.key(*key), order.key("start", *key) % max(base.count, 1)
+        self.description = f"{base.description}, in blocks of {block} in the order {key}"
+        self.may_repeat = base.may_repeat
+
+    def pick(self, slots: Indices) -> Picks:
+        runs, places = np.divmod(slots, self._block)
+        whole = runs < self.count // self._block  # What is left over comes last.
+        runs[whole] = order.permute(runs[whole], self.count // self._block, self._key)
+        slots = (self._start + runs * self._block + places) % max(self.count, 1)
+        return self._base.pick(self._base.stored_order(slots))
 
 
 class Sliced(Selection):

@@ -7,6 +7,8 @@ from multiprocessing.context import get_spawning_popen
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
+from captiondb.arguments import check_seed
+
 _SHUFFLE_SEED, _EPOCH, _HAS_EPOCH, _GENERATION = range(4)
 _FIELDS = 4
 _SLOTS_PER_PAGE = 1024
@@ -99,6 +101,25 @@ def _attach(page: Any, at: int, owner: int) -> SharedEpoch:
     shared._page, shared._at, shared._owner = page, at, owner
     _living.add(shared)
     return shared
+
+
+class HasEpoch:
+    """What a reader and a mix have in common. A copy has an epoch of its own."""
+
+    _shared: SharedEpoch
+
+    def set_shuffle_seed(self, seed: int) -> None:
+        """Change the order only. Running DataLoader workers see it."""
+        self._shared.shuffle_seed = check_seed("shuffle_seed", seed)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the shuffle seed, and key augmentation by it. Running DataLoader workers see it."""
+        self._shared.set_epoch(check_seed("epoch", epoch))
+
+    def __copy__(self) -> Any:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _shared=self._shared.copy())
+        return twin
 
 
 class Once:

@@ -1,10 +1,13 @@
 import os
+import shutil
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 from loguru import logger
 
 import captiondb
+from tests.services import Meter, S3Server, aws_environment
 from tests.support import DATA, make_records
 
 settings.register_profile(
@@ -15,6 +18,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on tests' names, and an archive's bytes hold the time."""
+    return argname if isinstance(val, bytes) else None
 
 
 def _fail_a_skip_in_ci(report):
@@ -65,3 +74,24 @@ def logs():
     sink = logger.add(lambda message: messages.append(message.record["message"]), level="INFO")
     yield messages
     logger.remove(sink)
+
+
+@pytest.fixture
+def s3(monkeypatch, tmp_path, tmp_path_factory):
+    """An empty bucket at `url`, whose files are in `folder`. `meter` sees each request."""
+    pytest.importorskip("s3fs")
+    if not S3Server.program:
+        pytest.skip("rclone is not on the PATH")
+    # With next to no cache of listings, it serves what a test has just put in its folder (with
+    # none, it spins). It then hashes the whole file for each request's ETag, so the hash is quick.
+    server = S3Server(tmp_path_factory.mktemp("s3"), "--dir-cache-time=1ms", "--etag-hash=crc32")
+    (folder := server.root / "bucket").mkdir()
+    server.start()
+    meter = Meter(server.port)
+    variables = {"CAPTIONDB_CACHE_DIR": str(tmp_path / "cache"), "CAPTIONDB_RETRY_SECONDS": "5"}
+    for name, value in (aws_environment(meter.endpoint) | variables).items():
+        monkeypatch.setenv(name, value)
+    yield SimpleNamespace(url="s3://bucket", folder=folder, server=server, meter=meter)
+    meter.stop()
+    server.stop()
+    shutil.rmtree(server.root, ignore_errors=True)

@@ -24,5 +24,9 @@ def build(folder: Path, raw: bool) -> Any:
     chunks = folder / "litdata"
     if not (chunks / "index.json").exists():
         litdata.optimize(_stored, rows(folder), str(chunks), chunk_bytes="64MB", num_workers=1)
-    dataset = litdata.StreamingDataset(str(chunks), shuffle=True, transform=_sample)
+    return loader_of(str(chunks))
+
+
+def loader_of(place: str, **options: Any) -> Any:
+    dataset = litdata.StreamingDataset(place, shuffle=True, transform=_sample, **options)
     return litdata.StreamingDataLoader(dataset, **OPTIONS)

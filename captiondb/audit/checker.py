@@ -1,11 +1,14 @@
-"""The process in which `verify` reads a file. It prints a line of JSON for each record.
+"""The process in which `verify` reads files. It answers in lines of JSON.
 
 LMDB trusts its own tree pages, so damage there could crash the caller.
 """
 
 import json
+import os
+import sys
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import lmdb
@@ -13,6 +16,7 @@ from lmdb.verify import VerifyError
 from lmdb.verify import verify as verify_pages
 
 from captiondb.errors import CaptionDBError
+from captiondb.store import tree
 from captiondb.store.base import DamagedRecord, Head, Store
 from captiondb.store.file import FileStore
 from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, id_key, position_key, record_digest
@@ -31,7 +35,10 @@ class _Checker:
             problems.append("its metadata fails its checksum")
         with suppress(VerifyError, MemoryError):  # It knows only this machine's kind of file.
             problems += [f"LMDB's own pages: {found}" for found in verify_pages(store.path)[:1]]
+        with Path(store.path).open("rb") as file:
+            layout = tree.roots(lambda offset, length: os.pread(file.fileno(), length, offset))
         return {
+            "layout": layout,
             "count": store.count,
             "fingerprint": store.fingerprint,
             "checksums": isinstance(store, FileStore),
@@ -80,12 +87,19 @@ def _say(message: dict[str, Any]) -> None:
     print(json.dumps(message), flush=True)
 
 
-def main(path: str, start: int) -> None:
-    try:
-        store = open_store(path)
-        checker = _Checker(store)
+def _answer(path: str, start: int | None) -> None:
+    """On the file, or on each record from `start`."""
+    store = open_store(path)
+    checker = _Checker(store)
+    if start is None:
         _say(checker.check_file())
-        for position in range(start, store.count):
-            _say(checker.check_record(position))
-    except CaptionDBError as error:
-        _say({"error": str(error)})
+    for position in () if start is None else range(start, store.count):
+        _say(checker.check_record(position))
+
+
+def main() -> None:
+    for line in sys.stdin:
+        try:
+            _answer(*json.loads(line))
+        except CaptionDBError as error:
+            _say({"error": str(error)})

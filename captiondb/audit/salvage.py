@@ -1,70 +1,149 @@
-"""Copying every sound record out of a damaged file."""
+"""Copying every sound record out of a damaged dataset."""
 
 import json
 import os
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from loguru import logger
 from xxhash import xxh3_64_intdigest
 
+from captiondb.audit.parts import on_disk
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Encoded
+from captiondb.packing.settings import USUAL_SHARD_SIZE
 from captiondb.store import format as fmt
 from captiondb.store import pickles
-from captiondb.store.base import DamagedRecord, Store
-from captiondb.store.builder import Builder
+from captiondb.store.base import DamagedRecord, ImageId, Store
 from captiondb.store.entry import Entry, plain_entry
 from captiondb.store.file import FileStore
 from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, Header
-from captiondb.store.opening import PathLike, open_store
+from captiondb.store.locations import Local, Location, PathLike, locate
+from captiondb.store.opening import open_store
+from captiondb.store.outputs import open_output
 from captiondb.store.pages import Value, live_records, sound_values
+from captiondb.store.remote.files import Options
+from captiondb.store.remote.urls import shown
+from captiondb.store.shards.manifest import Manifest
 from captiondb.text import count_text
 
 
 @dataclass
-class Salvaged:
-    count: int
-    expected: int  # 0 if the damage took the header
+class Part:
+    """A file, and what checking it showed."""
+
+    file: Location
+    fingerprint: str | None = None  # that it should have
+    opens: bool = False
+    crashing: set[int] = field(default_factory=set)  # positions in it
 
 
-def salvage(path: str, output: PathLike, opens: bool, crashing: set[int]) -> Salvaged:
-    """Read each record as usual, unless that crashes; search the file's pages for the rest."""
-    if os.path.lexists(output):
-        raise CaptionDBError(f"{os.fsdecode(output)} already exists. Salvage into a new file.")
-    with Path(path).open("rb") as file:
-        store = open_store(path) if opens else None
-        pages = _Pages(file.fileno())
-        header, metadata = pages.description() if store is None else _description(store)
-        builder = Builder(output, replace=False, settings=header.settings, metadata=metadata)
-        unsure = 0
+class Salvage:
+    def __init__(self, name: str, output: PathLike, storage_options: Options) -> None:
+        place = locate(output, storage_options)
+        if (
+            os.path.lexists(place.path)
+            if isinstance(place, Local)
+            else place.status() or place.listing()
+        ):
+            raise CaptionDBError(f"{shown(output)} already exists. Salvage into a new dataset.")
+        self._name, self._unsure = name, 0
+        self._open = partial(open_output, output, replace=False, storage_options=storage_options)
+
+    def from_file(self, part: Part) -> tuple[int, int]:
+        """How many records were copied, and how many there were: 0 if the damage took that."""
+        with _contents(part) as contents:
+            assert contents
+            header, metadata = contents.description
+            entries = self._entries(contents, set())
+            return self._write(entries, settings=header.settings, metadata=metadata), header.count
+
+    def from_shards(self, parts: list[Part], manifest: Manifest | None) -> int:
+        """Into shards again. Returns how many records were copied."""
+        if manifest is None:
+            with _contents(max(parts, key=attrgetter("opens"))) as contents:
+                header, metadata = contents.description if contents else (Header(), {})
+            details = {"settings": header.settings, "metadata": metadata}
+        else:
+            details = {"settings": manifest.settings, "metadata": manifest.metadata}
+
+        def entries() -> Generator[Entry, None, None]:
+            seen: set[ImageId] = set()
+            for part in parts:
+                with _contents(part) as contents:
+                    if contents:  # The shards of one manifest share no id.
+                        yield from self._entries(contents, set() if manifest else seen)
+
+        size = (manifest and manifest.shard_size) or USUAL_SHARD_SIZE
+        return self._write(entries(), shard_size=size, **details)
+
+    def _entries(self, contents: "_Contents", seen: set[ImageId]) -> Generator[Entry, None, None]:
+        """Read each record as usual, unless that crashes; search the file's pages for the rest."""
+        part, store, pages, (header, _) = contents
+        for position in range(store.count) if store else pages.positions(header.count):
+            entry = _read(store, position) if store and position not in part.crashing else None
+            if entry is None and (found := pages.record(position)):
+                # In an edited file, a search may find a record's older version.
+                sure = not header.edited or pages.is_live(found)
+                if sure or not pages.knows_every_live_record():
+                    entry = pages.entry(found)
+                    self._unsure += bool(entry and not sure)
+            if entry and entry.image_id not in seen:
+                seen.add(entry.image_id)
+                yield entry
+
+    def _write(self, entries: Generator[Entry, None, None], **details: Any) -> int:
+        output = self._open(**details)
         try:
-            for position in range(store.count) if store else pages.positions(header.count):
-                entry = _read(store, position) if store and position not in crashing else None
-                if entry is None and (found := pages.record(position)):
-                    # In an edited file, a search may find a record's older version.
-                    sure = not header.edited or pages.is_live(found)
-                    if sure or not pages.knows_every_live_record():
-                        entry = pages.entry(found)
-                        unsure += bool(entry and not sure)
-                if entry and builder.position_of(entry.image_id) is None:
-                    builder.append(entry)
-            if not len(builder):
+            with closing(entries):
+                for entry in entries:
+                    output.append(entry)
+            if not len(output):
                 raise CaptionDBError(
-                    f"{path} holds no sound record that can be found; VirTex's files cannot be "
-                    "searched. Pack it again."
+                    f"{self._name} holds no sound record that can be found; VirTex's files cannot "
+                    "be searched. Pack it again."
                 )
-            builder.finish()
+            output.finish()
         finally:
-            builder.discard()
-    if unsure:
-        records = count_text(unsure, "record")
-        logger.warning("{} had been edited: {} may be as before the edit.", path, records)
-    return Salvaged(len(builder), header.count)
+            output.discard()
+        if self._unsure:
+            records = count_text(self._unsure, "record")
+            logger.warning("{} had been edited: {} may be as before the edit.", self._name, records)
+        return len(output)
+
+
+class _Contents(NamedTuple):
+    part: Part
+    store: Store | None
+    pages: "_Pages"
+    description: tuple[Header, Any]
+
+
+@contextmanager
+def _contents(part: Part) -> Iterator[_Contents | None]:
+    """None for a file that is gone, or that its pages show to be another dataset's."""
+    with on_disk(part.file) as path:
+        if path is None or not path.is_file():
+            yield None
+            return
+        try:
+            file = path.open("rb")
+        except OSError as error:
+            raise CaptionDBError(
+                f"{part.file} cannot be read: {error.strerror}. Check its permissions."
+            ) from None
+        with file:
+            store, pages = open_store(path) if part.opens else None, _Pages(file.fileno())
+            if store is None and part.fingerprint and pages.is_other_than(part.fingerprint):
+                yield None
+            else:
+                description = pages.description() if store is None else _description(store)
+                yield _Contents(part, store, pages, description)
 
 
 def _description(store: Store) -> tuple[Header, Any]:
@@ -115,6 +194,11 @@ class _Pages:
             settings=found[0]["settings"] if found else {},
         )
         return header, json.loads((self._payloads(META, fmt.METADATA_KEY) or [b"{}"])[0])
+
+    def is_other_than(self, fingerprint: str) -> bool:
+        headers = map(json.loads, self._payloads(META, fmt.HEADER_KEY))
+        found = {fields["fingerprint"] for fields in headers if fields["complete"]}
+        return bool(found) and fingerprint not in found
 
     def positions(self, count: int) -> list[int]:
         found = (int.from_bytes(key, "big") for table, key in self._values if table == RECORDS)

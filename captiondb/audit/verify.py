@@ -1,32 +1,27 @@
-"""`verify`: every record of a file, checked in a process that damage is free to crash."""
+"""`verify`: every record of a dataset, checked in a process that damage is free to crash."""
 
-import json
-import os
-import signal
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from captiondb.errors import CaptionDBError
-from captiondb.store.base import ImageId
-from captiondb.store.format import Header, changed
-from captiondb.store.handle import is_being_written
-from captiondb.store.opening import PathLike
-from captiondb.text import progress_bar
+from loguru import logger
 
-# The child takes this process's import path, and not the current folder, before it imports a thing.
-_CHECKER = """
-import sys
-sys.path[:] = sys.argv[3:]
-from captiondb.audit.checker import main
-main(sys.argv[1], int(sys.argv[2]))
-"""
-_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
-_CRASH = "reading it crashes LMDB"
+from captiondb.audit.isolation import CRASH, Checker, Unopened
+from captiondb.audit.parts import copies, manifest_at, on_disk, shards_in
+from captiondb.audit.salvage import Part, Salvage
+from captiondb.errors import CaptionDBError
+from captiondb.store.base import ImageId, UnreadableDataset
+from captiondb.store.format import Header, changed
+from captiondb.store.handle import does_not_exist, is_being_written
+from captiondb.store.locations import Local, Location, PathLike, locate
+from captiondb.store.opening import open_store
+from captiondb.store.remote.files import Options
+from captiondb.store.remote.urls import shown
+from captiondb.store.shards.manifest import Manifest
+from captiondb.text import progress_bar
 
 
 class Damage(NamedTuple):
@@ -37,13 +32,13 @@ class Damage(NamedTuple):
 
 @dataclass
 class Verification:
-    """What `verify` found. It is true if the file is sound."""
+    """What `verify` found. It is true if the dataset is sound."""
 
     path: str
     count: int = 0
     checksums: bool = True  # VirTex's files have none, so only their structure is checked.
     damaged: list[Damage] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # of the file, beyond any one record
+    problems: list[str] = field(default_factory=list)  # of a file, beyond any one record
     salvaged: int | None = None  # the number of records copied out
 
     @property
@@ -54,79 +49,163 @@ class Verification:
         return self.ok
 
 
-def verify(path: PathLike, *, salvage: PathLike | None = None) -> Verification:
-    """Read everything in a file. One that does not even open raises `CaptionDBError`.
+def verify(
+    path: PathLike, *, salvage: PathLike | None = None, storage_options: Options = None
+) -> Verification:
+    """Read everything in a file or in shards, on disk or at a URL.
 
-    With `salvage`, every sound record is copied into that new file, even from one that does not
-    open.
+    A dataset that does not even open raises `CaptionDBError`. With `salvage`, every sound record is
+    copied into that new dataset, even from one that does not open.
     """
-    result = Verification(os.fsdecode(path))
-    try:
-        _check(result)
-        opened = True
-    except CaptionDBError as error:
-        if salvage is None or not Path(path).is_file() or is_being_written(path):
-            raise
-        result.problems, opened = [str(error).removeprefix(f"{result.path} ").split(". ")[0]], False
-    if salvage is not None:
-        from captiondb.audit.salvage import salvage as copy_out
-
-        crashing = {damage.position for damage in result.damaged if _CRASH in damage.reason}
-        done = copy_out(result.path, salvage, opened, crashing)
-        result.salvaged, result.count = done.count, done.expected
+    location, result = locate(path, storage_options), Verification(shown(path))
+    rescue = None if salvage is None else Salvage(result.path, salvage, storage_options)
+    with closing(Checker(result.path)) as checker, progress_bar("Verifying") as progress:
+        check = _Check(result, checker, progress, (path, storage_options))
+        try:
+            manifest = manifest_at(location)
+        except UnreadableDataset as error:
+            if rescue is None or not (names := shards_in(location)):
+                raise
+            check.unlisted(location, names, _cause(error, f"{location}/"), rescue)
+            return result
+        if manifest is None:
+            check.single(location, rescue)
+        else:
+            parts = check.shards(location, manifest)
+            result.salvaged = rescue.from_shards(parts, manifest) if rescue else None
     return result
 
 
-def _check(result: Verification) -> None:
-    expected, found, position = None, Header.fingerprint, 0
-    with progress_bar("Verifying") as progress:
-        while expected is None or position < result.count:
-            for message in _check_from(result.path, position):
-                if "count" in message:
-                    progress.total = result.count = message["count"]
-                    expected, result.checksums = message["fingerprint"], message["checksums"]
-                    result.problems += message["problems"]
-                    continue
-                if "reason" in message:
-                    result.damaged.append(Damage(position, message["image_id"], message["reason"]))
-                else:
-                    found = changed(found, {position: message["digest"]})
-                position += 1
-                progress.update()
-    if result.ok and result.checksums and found != expected:
-        result.problems.append("its records do not add up to its fingerprint")
-    result.problems = list(dict.fromkeys(result.problems))
+def _cause(error: CaptionDBError, name: str) -> str:
+    return str(error).removeprefix(name).strip().split(". ")[0]
 
 
-def _check_from(path: str, position: int) -> Iterator[dict[str, Any]]:
-    """The checker's messages: one on the file, then one per record, up to one that crashes it."""
-    command = [sys.executable, "-c", _CHECKER, path, str(position), *sys.path]
-    left = None
-    with (
-        tempfile.TemporaryFile() as errors,
-        subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
-        ) as child,
-    ):
+class _Check:
+    def __init__(
+        self, result: Verification, checker: Checker, progress: Any, given: tuple[PathLike, Options]
+    ) -> None:
+        self._given = given
+        self._result, self._checker, self._progress = result, checker, progress
+
+    def single(self, file: Location, rescue: Salvage | None) -> None:
+        result = self._result
+        with on_disk(file) as copy:
+            if copy is None or copy.is_dir():
+                if rescue and (names := shards_in(file)):
+                    return self.unlisted(file, names, "it has no manifest", rescue)
+                # Opening it says best what is there instead.
+                open_store(*self._given)
+                raise does_not_exist(result.path)
+            for latest in copies(file, copy):
+                part = Part(Local(latest))
+                if (error := self._file(latest, part)) is None and result.ok:
+                    break
+            if error and (rescue is None or not latest.is_file() or is_being_written(latest)):
+                raise CaptionDBError(str(error).replace(str(latest), result.path))
+            if rescue:
+                result.salvaged, result.count = rescue.from_file(part)
+        return None
+
+    def _file(self, copy: Path, part: Part) -> Unopened | None:
+        """What it finds takes the place of what an earlier copy showed."""
+        result = self._result
+        result.damaged, self._progress.n = [], 0
         try:
-            for line in child.stdout or ():
-                message = json.loads(line)
-                if "error" in message:
-                    raise CaptionDBError(message["error"])
-                left = message["count"] - position if left is None else left - 1
-                yield message
-        except BaseException:
-            child.kill()
-            raise
-        if child.wait() and -child.returncode not in _FAULTS:
-            errors.seek(0)
-            cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise CaptionDBError(
-                f"{path} could not be checked: the checking process ended with status "
-                f"{child.returncode} ({cause}). Run it again."
-            )
-    crash = f"{_CRASH} (status {child.returncode})"
-    if left is None:
-        raise CaptionDBError(f"{path} is damaged: {crash}. Copy or pack it again.")
-    if left:
-        yield {"image_id": None, "reason": crash}
+            facts = self._checker.describe(str(copy))
+            self._progress.total = result.count = facts["count"]
+            result.checksums = facts["checksums"]
+            result.problems = self._records(copy, facts, 0, part)
+        except Unopened as error:
+            result.problems = [_cause(error, str(copy))]
+            return error
+        return None
+
+    def shards(self, folder: Location, manifest: Manifest) -> list[Part]:
+        """Returns the file that holds each shard, of those that remain, in order."""
+        self._progress.total = self._result.count = manifest.count
+        shards = _Shards(folder, manifest)
+        for number, shard in enumerate(manifest.shards):
+            with on_disk(folder / shard.name) as copy:
+                problems = ["is missing"] if copy is None else self._shard(shards, number, copy)
+            self._result.problems += [f"{shards.label(number)}: {one}" for one in problems]
+        fingerprints = (int(shard.fingerprint, 16) for shard in manifest.shards)
+        digests = dict(zip(shards.starts, fingerprints, strict=False))
+        self._result.damaged = sorted(dict.fromkeys(self._result.damaged), key=itemgetter(0))
+        if changed(Header.fingerprint, digests) != manifest.fingerprint:
+            self._result.problems.append("its shards do not add up to its fingerprint")
+        return [part for _, part in sorted(shards.parts.items())]
+
+    def _shard(self, shards: "_Shards", number: int, copy: Path) -> list[str]:
+        listed, size = shards.listed[number], copy.stat().st_size
+        part = Part(shards.folder / listed.name, listed.fingerprint)
+        problems = [] if size == listed.size else [f"has {size:,} bytes, not {listed.size:,}"]
+        try:
+            facts = self._checker.describe(str(copy))
+            owner = shards.owner(facts["fingerprint"], facts["count"])
+            if owner is None:
+                return [f"is not this dataset's: it holds {facts['count']:,} other records"]
+            if owner != number:
+                problems = [f"holds the records of {shards.label(owner)}"]
+            elif not problems and facts["layout"] != [listed.page_size, list(listed.roots)]:
+                problems = ["its tables are not where the manifest says"]
+            if owner == number or not (owner in shards.parts and shards.parts[owner].opens):
+                problems += self._records(copy, facts, shards.starts[owner], part)
+                shards.parts[owner] = part
+        except Unopened as error:
+            problems = [_cause(error, str(copy))]
+            shards.parts.setdefault(number, part)
+        return problems
+
+    def unlisted(self, folder: Location, names: list[str], problem: str, rescue: Salvage) -> None:
+        """Shards whose manifest is lost."""
+        result, parts = self._result, []
+        result.problems.append(problem)
+        logger.warning("Salvaging every shard in {}, even any that an older pack left.", folder)
+        for name in names:
+            parts.append(part := Part(folder / name))
+            with on_disk(part.file) as copy:
+                if copy is None:
+                    continue
+                try:
+                    facts = self._checker.describe(str(copy))
+                    first, result.count = result.count, result.count + facts["count"]
+                    problems = self._records(copy, facts, first, part)
+                except Unopened as error:
+                    problems = [_cause(error, str(copy))]
+            result.problems += [f"{name}: {one}" for one in problems]
+        result.salvaged = rescue.from_shards(parts, None)
+
+    def _records(self, copy: Path, facts: dict[str, Any], first: int, part: Part) -> list[str]:
+        """Notes the damaged ones, from the dataset's position `first`. Returns other problems."""
+        found, sound = Header.fingerprint, True
+        for position, answer in enumerate(self._checker.records(str(copy), facts["count"])):
+            if "reason" in answer:
+                damage = Damage(first + position, answer["image_id"], answer["reason"])
+                self._result.damaged.append(damage)
+                sound = False
+                if CRASH in damage.reason:
+                    part.crashing.add(position)
+            else:
+                found = changed(found, {position: answer["digest"]})
+            self._progress.update()
+        part.opens, problems = True, list(facts["problems"])
+        if sound and not problems and facts["checksums"] and found != facts["fingerprint"]:
+            problems.append("its records do not add up to its fingerprint")
+        return problems
+
+
+class _Shards:
+    """What a manifest lists, and the files that have been found to hold it."""
+
+    def __init__(self, folder: Location, manifest: Manifest) -> None:
+        self.folder, self.listed = folder, manifest.shards
+        self.starts = [0, *accumulate(shard.count for shard in self.listed)]
+        self.parts: dict[int, Part] = {}
+        self._by_content = {(one.fingerprint, one.count): n for n, one in enumerate(self.listed)}
+
+    def owner(self, fingerprint: str, count: int) -> int | None:
+        return self._by_content.get((fingerprint, count))
+
+    def label(self, number: int) -> str:
+        first, last = self.starts[number], self.starts[number + 1] - 1
+        return f"{self.listed[number].name} (records {first} to {last})"

@@ -1,5 +1,6 @@
 """A batch of samples: planned at once from the records' small parts, then drawn image by image."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -17,7 +18,7 @@ from captiondb.images.region import Facts, Regions
 from captiondb.images.resize import START, STEP
 from captiondb.order import Indices, Keys
 from captiondb.population import Draws, Population
-from captiondb.store.base import Head
+from captiondb.store.base import Head, Store
 
 Allocator = Callable[[int], Pixels]
 
@@ -83,7 +84,12 @@ class Samples:
         allocator: Allocator = allocate,
     ) -> None:
         self._stores, self._sources = population.stores, draws.sources.tolist()
-        self.heads = _read_heads(population, draws)
+        self.heads: list[Head] = _by_store(
+            self._stores,
+            self._sources,
+            draws.positions.tolist(),
+            lambda store, own: store.heads(own),
+        )
         ids, forms = [head.image_id for head in self.heads], [head.form for head in self.heads]
         if isinstance(randomness, int):
             start = order.key("sample", population.seed, randomness)
@@ -123,8 +129,9 @@ class Samples:
     def _included(self, name: str) -> Any:
         view = self._views[0]
         if name == "extra":
-            pairs = zip(self._sources, self.heads, strict=True)
-            return [self._stores[source].extra(head) for source, head in pairs]
+            return _by_store(
+                self._stores, self._sources, self.heads, lambda store, own: store.extras(own)
+            )
         if name == "original_size":
             return np.array([head.form.original_size for head in self.heads], np.int64)
         if name == "crop_top_left":
@@ -144,8 +151,11 @@ class Samples:
         if len(set(sources)) == 1:
             images = store.images(heads)
         else:
-            pairs = zip(sources, heads, strict=True)
-            images = Blobs.of([self._stores[source].image(head).data for source, head in pairs])
+            images = Blobs.of(
+                _by_store(
+                    self._stores, sources, heads, lambda store, own: store.images(own).views()
+                )
+            )
         try:
             for view in self._views:
                 view.regions.render(start, images, view.buffer)
@@ -160,12 +170,17 @@ class Samples:
             self.render(start, stop)
 
 
-def _read_heads(population: Population, draws: Draws) -> list[Head]:
-    if len(population.stores) == 1:
-        return population.stores[0].heads(draws.positions.tolist())
-    heads = {
-        source: iter(store.heads(positions.tolist()))
-        for source, store in enumerate(population.stores)
-        if len(positions := draws.positions[draws.sources == source])
-    }
-    return [next(heads[source]) for source in draws.sources.tolist()]
+def _by_store(
+    stores: list[Store],
+    sources: list[int],
+    values: list[Any],
+    read: Callable[[Store, list[Any]], list[Any]],
+) -> list[Any]:
+    """Each store reads its own values together. The results are in the values' order."""
+    if len(stores) == 1:
+        return read(stores[0], values)
+    own = defaultdict(list)
+    for source, value in zip(sources, values, strict=True):
+        own[source].append(value)
+    results = {source: iter(read(stores[source], part)) for source, part in own.items()}
+    return [next(results[source]) for source in sources]

@@ -1,17 +1,29 @@
 """`captiondb subset`, `merge` and `edit`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from loguru import logger
 from typer import Argument, Option
 
+from captiondb.arguments import check_bytes
 from captiondb.cli import flags
 from captiondb.cli.output import AsJson, show
 from captiondb.sources.base import SourceOptions
+from captiondb.store.remote.urls import shown
 from captiondb.text import count_text, size_text
 
+if TYPE_CHECKING:
+    from captiondb.packing.copying import Target
+
 _SHOWN = 10  # of the ids or rows that a warning lists
+
+
+def _target(output: str, overwrite: bool | None, shard_size: str | None) -> "Target":
+    from captiondb.packing.copying import Target
+
+    size = None if shard_size is None else check_bytes("--shard-size", shard_size, 1)
+    return Target(output, bool(overwrite), size)
 
 
 def _written(result: dict[str, Any]) -> str:
@@ -27,21 +39,23 @@ def subset(
     ] = None,
     count: Annotated[int | None, Option(help="This many records, chosen the same way.")] = None,
     ids: Annotated[Path | None, Option(help="A file of ids: one a line, or a JSON list.")] = None,
+    exclude: Annotated[Path | None, Option(help="Such a file, of the ids to leave out.")] = None,
     subset_seed: Annotated[int, Option("--subset-seed", "--seed", help="As a reader's.")] = 0,
+    shard_size: flags.ShardSize = None,
     overwrite: flags.Overwrite = None,
     as_json: AsJson = False,
 ) -> None:
-    """Copy some of a dataset's records into a new file."""
+    """Copy some of a dataset's records into a new one."""
     from captiondb.packing.subset import subset as run
 
     result = run(
         file,
-        output,
+        _target(output, overwrite, shard_size),
         percentage=percentage,
         count=count,
         ids=ids,
+        exclude=exclude,
         subset_seed=subset_seed,
-        overwrite=bool(overwrite),
     )
     show(as_json, result, _written(result))
 
@@ -52,13 +66,14 @@ def merge(
     on_clash: Annotated[
         str, Option(help="For an id that repeats: error, keep the first or last, or renumber all.")
     ] = "error",
+    shard_size: flags.ShardSize = None,
     overwrite: flags.Overwrite = None,
     as_json: AsJson = False,
 ) -> None:
-    """Join datasets into a new file."""
+    """Join datasets into a new one."""
     from captiondb.packing.merge import merge as run
 
-    result = run(files, output, on_clash=on_clash, overwrite=bool(overwrite))
+    result = run(files, _target(output, overwrite, shard_size), on_clash=on_clash)
     clashes = f" Kept the {on_clash} of {count_text(result['clashes'], 'repeated id')}."
     show(as_json, result, _written(result) + (clashes if result["clashes"] else ""))
 
@@ -76,6 +91,7 @@ def edit(
     caption_column: flags.CaptionColumn = None,
     id_column: flags.IdColumn = None,
     encoding: flags.Encoding = None,
+    shard_size: flags.ShardSize = None,
     overwrite: flags.Overwrite = None,
     as_json: AsJson = False,
 ) -> None:
@@ -83,9 +99,10 @@ def edit(
     from captiondb.packing.recaption import recaption
 
     options = SourceOptions(split, None, format, image_column, caption_column, id_column, encoding)
-    result = recaption(
-        file, captions, options, append=append, output=output, overwrite=bool(overwrite)
-    )
+    if output is None and shard_size is not None:
+        raise ValueError("--shard-size is for a new dataset. Name that with -o.")
+    target = None if output is None else _target(output, overwrite, shard_size)
+    result = recaption(file, captions, options, append=append, target=target)
     unknown, skipped = result["unknown_ids"], result["skipped"]
     for noun, values in (
         ("unknown id", [repr(image_id) for image_id in unknown]),
@@ -95,7 +112,7 @@ def edit(
             more = "; --json lists them all" if len(values) > _SHOWN else ""
             listed = ", ".join(values[:_SHOWN])
             logger.warning(
-                "{} has {}: {}{}.", captions, count_text(len(values), noun), listed, more
+                "{} has {}: {}{}.", shown(captions), count_text(len(values), noun), listed, more
             )
     show(
         as_json,

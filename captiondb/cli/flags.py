@@ -6,8 +6,11 @@ from typer import Argument, Option
 
 from captiondb.sources.base import POSITION
 
-File = Annotated[str, Argument(help="A packed dataset.")]
-Output = Annotated[str, Option("--output", "-o", help="The file to write.")]
+File = Annotated[str, Argument(help="A packed dataset: a file, a folder of shards, or a URL.")]
+Output = Annotated[str, Option("--output", "-o", help="The file, folder or URL to write.")]
+ShardSize = Annotated[
+    str | None, Option(metavar="SIZE", help="Write a folder of shards of this size, such as 1GB.")
+]
 Overwrite = Annotated[
     bool | None, Option("--overwrite", help="Replace the output if it is a dataset.")
 ]

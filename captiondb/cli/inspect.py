@@ -8,6 +8,7 @@ import captiondb
 from captiondb.cli.flags import File
 from captiondb.cli.output import AsJson, show
 from captiondb.errors import CaptionDBError
+from captiondb.store.remote.urls import shown
 from captiondb.text import count_text, size_text
 
 
@@ -32,12 +33,13 @@ def _listed(values: dict[str, Any], pattern: str) -> str:
 def verify(
     file: File,
     salvage: Annotated[
-        str | None, Option(help="Copy every sound record into this new file.")
+        str | None, Option(help="Copy every sound record into this new dataset.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Read every record, and name those that are damaged."""
     found = captiondb.verify(file, salvage=salvage)
+    file, salvage = found.path, salvage and shown(salvage)
     lines = [f"{file}: {problem}" for problem in found.problems]
     for position, image_id, reason in found.damaged:
         which = "" if image_id is None else f" (image_id {image_id!r})"

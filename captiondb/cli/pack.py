@@ -18,12 +18,14 @@ _LIMITS = SourceOptions()
 def pack(
     context: Context,
     source: Annotated[
-        str, Argument(help="A dataset's folder, annotation file, zip, tars or Parquet.")
+        str,
+        Argument(help="A dataset's folder, annotation file, zip, tars or Parquet: a path or URL."),
     ],
     output: flags.Output,
+    shard_size: flags.ShardSize = None,
     format: flags.Format = None,
     split: flags.Split = None,
-    images: Annotated[Path | None, Option(help="The folder or zip of the images.")] = None,
+    images: Annotated[str | None, Option(help="The folder or zip of the images.")] = None,
     image_column: flags.ImageColumn = None,
     caption_column: flags.CaptionColumn = None,
     id_column: flags.IdColumn = None,
@@ -55,7 +57,12 @@ def pack(
         int | None, Option(help=f"Skip more deeply nested fields. Default: {_LIMITS.max_nesting}.")
     ] = None,
     workers: Annotated[
-        int | None, Option("--workers", "-j", help="Threads. Default: one per core.")
+        int | None,
+        Option("--workers", "-j", help="Threads. Default: one per core, or per task on Ray."),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Write shards on this Ray cluster. 'local' starts one."),
     ] = None,
     strict: Annotated[
         bool | None, Option("--strict", help="Stop at a bad image instead of skipping it.")
@@ -64,7 +71,7 @@ def pack(
     config: Annotated[Path | None, Option(help="A TOML file of these flags. Flags win.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Pack a dataset into one file."""
+    """Pack a dataset into one file, or a folder of shards."""
     settings = dict(context.params)
     del settings["as_json"]
     report = captiondb.pack(**settings)

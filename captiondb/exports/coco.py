@@ -35,6 +35,7 @@ def write(records: Records, destination: Destination) -> str:
             for row in records.files():
                 name = f"{row.stem}.{row.image.suffix}"
                 (root / _SPLIT / name).write_bytes(row.image.data)
+                destination.done(root / _SPLIT / name)
                 image, notes = _entries(row, name, ids)
                 out.write(("," if row.number else "") + "\n" + json_text(image))
                 for note in notes:

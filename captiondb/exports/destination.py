@@ -5,28 +5,61 @@ import fcntl
 import os
 import re
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.store.handle import is_at, try_lock
-from captiondb.store.staging import SUFFIX
+from captiondb.store.locations import SUFFIX
 
 
-class Destination:
+class Destination(ABC):
     """Where an export goes. Nothing that is already there is ever replaced."""
 
+    name: str  # without secrets
+    leaf: str  # the last step of that
+    size = 0  # bytes, once it is published
+
+    @abstractmethod
+    def file(self) -> AbstractContextManager[Path]:
+        """A free path, whose file becomes the output."""
+
+    @abstractmethod
+    def folder(self) -> AbstractContextManager[Path]:
+        """An empty folder, whose content becomes that of the output."""
+
+    @abstractmethod
+    def series(self, names: re.Pattern[str]) -> AbstractContextManager[Path]:
+        """An empty folder for numbered files. Older ones would be read as part of the series."""
+
+    @abstractmethod
+    def name_of(self, leaf: str, *, beside: bool) -> str:
+        """Of a file in the output, or beside it."""
+
+    def done(self, path: Path) -> None:  # noqa: B027
+        """This file is whole, and is not the one that a reader opens first. It may now move."""
+
+    def _taken(self, path: object) -> CaptionDBError:
+        return CaptionDBError(
+            f"{path} already exists, and an export never overwrites. Choose another name, or "
+            "remove it yourself."
+        )
+
+
+class OnDisk(Destination):
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.size = 0  # bytes, once it is published
+        self.name, self.leaf = name, Path(name).name
         self._path = Path(os.path.realpath(name))  # A link to a bigger disk stays a link.
+
+    def name_of(self, leaf: str, *, beside: bool) -> str:
+        return str((Path(self.name).parent if beside else Path(self.name)) / leaf)
 
     @contextmanager
     def file(self) -> Iterator[Path]:
-        """A free path, whose file or folder becomes the output."""
         if os.path.lexists(self._path):
             raise self._taken(self.name)
         with self._workshop(self._path.parent) as workshop:
@@ -34,7 +67,6 @@ class Destination:
 
     @contextmanager
     def folder(self) -> Iterator[Path]:
-        """An empty folder, whose content becomes that of the output."""
         if not self._path.is_dir():
             with self.file() as path:
                 path.mkdir()
@@ -48,7 +80,6 @@ class Destination:
 
     @contextmanager
     def series(self, names: re.Pattern[str]) -> Iterator[Path]:
-        """An empty folder for numbered files. Older ones would be read as part of the series."""
         folder = Path(self.name).parent
         for path in folder.iterdir() if folder.is_dir() else ():
             if names.fullmatch(path.name):
@@ -67,7 +98,7 @@ class Destination:
             for leftover in list(workshop.iterdir()):  # of an export that was killed
                 _remove(leftover)
             yield workshop
-            self.size = sum(path.stat().st_size for path in _files(workshop))
+            self.size = sum(path.stat().st_size for path in files_in(workshop))
             self._publish(workshop, folder)
         finally:
             shutil.rmtree(workshop, ignore_errors=True)
@@ -105,17 +136,11 @@ class Destination:
                 raise self._taken(folder / parts[len(moved)].name) from None
             raise
 
-    def _taken(self, path: str | Path) -> CaptionDBError:
-        return CaptionDBError(
-            f"{path} already exists, and an export never overwrites. Choose another name, or "
-            "remove it yourself."
-        )
 
-
-def _files(folder: Path) -> Iterator[Path]:
+def files_in(folder: Path) -> Iterator[Path]:
     with os.scandir(folder) as entries:
         for entry in entries:
-            yield from _files(Path(entry)) if entry.is_dir() else [Path(entry)]
+            yield from files_in(Path(entry)) if entry.is_dir() else [Path(entry)]
 
 
 def _remove(path: Path) -> None:

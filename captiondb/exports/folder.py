@@ -24,6 +24,7 @@ def write(records: Records, destination: Destination) -> str:
                 (root / folder).mkdir(parents=True)
             name = f"{folder}/{row.stem}.{row.image.suffix}"
             (root / name).write_bytes(row.image.data)
+            destination.done(root / name)
             outer, inner = divided(row.extra, columns.__contains__)
             line: dict[str, Any] = {"file_name": name, "image_id": row.image_id}
             line |= {"text": "".join(row.captions[:1]), "captions": row.captions, **outer}

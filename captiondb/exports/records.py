@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,7 @@ from captiondb.images.encoded import Encoded, Form, Pixels
 from captiondb.machine import usable_cores
 from captiondb.order import Indices
 from captiondb.parallel import map_in_order
+from captiondb.sources.packed import RUN, prefetched
 from captiondb.store.base import ImageId, Store
 from captiondb.text import progress_bar
 
@@ -64,8 +66,8 @@ class Records:
 
     def extras(self) -> Iterator[dict[str, Any]]:
         """A first pass, for a format whose layout depends on every record's fields."""
-        positions = self._shown(self._positions, "Scanning")
-        return (self.store.record(int(position)).extra for position in positions)
+        records = chain.from_iterable(map(self.store.records, self._runs()))
+        return (record.extra for record in self._shown(records, "Scanning"))
 
     def files(self) -> Iterator[Row[Picture]]:
         for row in self._rows(picture_file):
@@ -85,9 +87,14 @@ class Records:
                 "which this format's readers refuse. Mend it, or export as webdataset or coco."
             ) from None
 
+    def _runs(self) -> Iterator[list[int]]:
+        for start in range(0, len(self), RUN):
+            yield list(map(int, self._positions[start : start + RUN]))
+
     def _rows(self, convert: Callable[[Encoded], Image]) -> Iterator[Row[Image]]:
         threads = min(usable_cores(), _MOST_THREADS)
-        rows = map_in_order(partial(self._row, convert), range(len(self)), threads, 2 * threads)
+        positions = self._running.enter_context(closing(prefetched(self.store, self._runs())))
+        rows = map_in_order(partial(self._row, convert), enumerate(positions), threads, 2 * threads)
         seen: set[ImageId] = set()
         for row in self._shown(self._running.enter_context(closing(rows)), "Exporting"):
             if self.info["format"] == "virtex":
@@ -95,8 +102,8 @@ class Records:
             self.captions += len(row.captions)
             yield row
 
-    def _row(self, convert: Callable[[Encoded], Image], number: int) -> Row[Image]:
-        position = int(self._positions[number])
+    def _row(self, convert: Callable[[Encoded], Image], task: tuple[int, int]) -> Row[Image]:
+        number, position = task
         head = self.store.head(position)
         try:
             image = convert(self.store.image(head))

@@ -14,9 +14,13 @@ from loguru import logger
 from captiondb.arguments import check_choice, check_int
 from captiondb.errors import CaptionDBError
 from captiondb.exports import FORMATS
-from captiondb.exports.destination import Destination
+from captiondb.exports.destination import OnDisk
 from captiondb.exports.records import Records
-from captiondb.store.opening import PathLike, open_store
+from captiondb.exports.uploading import AtUrl
+from captiondb.store.locations import PathLike, locate
+from captiondb.store.opening import open_store
+from captiondb.store.remote.files import Options, Remote
+from captiondb.store.remote.urls import local_path, shown
 from captiondb.text import count_text, size_text
 
 if TYPE_CHECKING:
@@ -50,12 +54,14 @@ def export(
     format: str,
     max_count: int | None = None,
     max_size: int | None = None,
+    storage_options: Options = None,
 ) -> Exported:
     """Write a dataset as `coco`, `folder`, `webdataset`, `parquet` or `virtex`.
 
     A reader gives the records that it has selected, in their order before the shuffle. `max_count`
     and `max_size` limit a WebDataset shard, in records and bytes. The output appears whole or not
-    at all, and never in place of anything that is already there.
+    at all, and never in place of anything that is already there. Source and output may be URLs,
+    for which fsspec is given `storage_options`.
     """
     started = time.perf_counter()
     check_choice("format", format, FORMATS)
@@ -66,18 +72,20 @@ def export(
     name = os.fsdecode(output)
     if not name:
         raise ValueError("output must name a file or a folder, not ''")
+    place = locate(name, storage_options)
     write = import_module(f"captiondb.exports.{format}").write
 
-    with closing(_records(source)) as records:
+    with closing(_records(source, storage_options)) as records:
         if not len(records):
             raise CaptionDBError(f"{records.store.name} has no records to export. Check the file.")
         try:
-            destination = Destination(name)
+            destination = AtUrl(place) if isinstance(place, Remote) else OnDisk(local_path(name))
             written = write(records, destination, **limits)
         except (OSError, lmdb.Error) as error:
+            folder = "TMPDIR" if isinstance(place, Remote) else "the folder"
             raise CaptionDBError(
-                f"{name} could not be written: {getattr(error, 'strerror', None) or error}. Check "
-                "the path, and the folder's free space and permissions."
+                f"{shown(name)} could not be written: {getattr(error, 'strerror', None) or error}. "
+                f"Check the path, and {folder}'s free space and permissions."
             ) from None
     seconds = round(time.perf_counter() - started, 3)
     return Exported(
@@ -91,9 +99,9 @@ def export(
     )
 
 
-def _records(source: "PathLike | LmdbReader") -> Records:
+def _records(source: "PathLike | LmdbReader", storage_options: Options) -> Records:
     if isinstance(source, str | os.PathLike):
-        store = open_store(source)
+        store = open_store(source, storage_options)
         return Records(store, range(store.count))
     if not hasattr(type(source), "_selection"):
         raise TypeError(f"source must be a path or an LmdbReader, not {source!r:.80}")

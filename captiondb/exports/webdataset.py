@@ -26,22 +26,23 @@ def write(
     max_size: int | None = None,
 ) -> str:
     """Returns the shards as a brace pattern, which webdataset and `pack` both take."""
-    output = Path(destination.name)
+    output = Path(destination.leaf)
     if output.suffix != ".tar" and (_PATTERN.fullmatch(output.name) or _PACKED.search(output.name)):
-        raise ValueError(f"{output}: shards are plain tars. End the name with .tar.")
+        raise ValueError(f"{destination.name}: shards are plain tars. End the name with .tar.")
     limited = max_count is not None or max_size is not None
     limits = (max_count or math.inf, max_size or math.inf) if limited else _DEFAULT_LIMITS
     samples = map(_sample, records.files())
 
     if match := _PATTERN.fullmatch(output.name):
-        folder, pattern = output.parent, output.name
+        pattern = output.name
         place = destination.series(re.compile(rf"{re.escape(match[1])}\d+{re.escape(match[3])}"))
     elif output.suffix != ".tar":
         stem = re.sub(r"[^\w-]+", "_", Path(records.store.name).stem)[:50]
-        folder, pattern, place = output, f"{stem}-%06d.tar", destination.folder()
+        pattern, place = f"{stem}-%06d.tar", destination.folder()
     elif limited or "%" in output.name:
         raise ValueError(
-            f"{output} names one tar. For shards, give a folder or a pattern such as name-%06d.tar."
+            f"{destination.name} names one tar. For shards, give a folder or a pattern such as "
+            "name-%06d.tar."
         )
     else:
         with destination.file() as path:
@@ -52,8 +53,10 @@ def write(
     with place as workshop:
         for last, shard in groupby(_with_shards(samples, *limits), itemgetter(0)):
             _write_tar(workshop / (pattern % last), map(itemgetter(1), shard))
+            if last:
+                destination.done(workshop / (pattern % last))
     numbers = re.sub(r"%\d*d", lambda d: f"{{{d[0] % 0}..{d[0] % last}}}", pattern)
-    return str(folder / (numbers if last else pattern % 0))
+    return destination.name_of(numbers if last else pattern % 0, beside=bool(match))
 
 
 def _with_shards(

@@ -1,43 +1,56 @@
-"""`captiondb merge`: several files as one, in the order given."""
+"""`captiondb merge`: several datasets as one, in the order given."""
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 from captiondb.arguments import check_choice
 from captiondb.errors import CaptionDBError
-from captiondb.packing.copying import building, entry_of, stored, summary
+from captiondb.packing.copying import Target, building, entry_of, read_stored, stored, summary
 from captiondb.selection import Everything
-from captiondb.store.base import Store
+from captiondb.store.base import ImageId, Store
+from captiondb.store.ids import IdSet
 from captiondb.store.opening import open_store
 
 
-def merge(files: list[str], output: str, *, on_clash: str, overwrite: bool) -> dict[str, Any]:
+def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
     check_choice("--on-clash", on_clash, ("error", "first", "last", "renumber"))
     stores = [open_store(file) for file in files]
-    if on_clash != "renumber":
-        _check_id_types(stores)
-    clashes = 0
-    with building(output, stores, overwrite) as builder:
-        for store in stores:
-            for record, image in stored(Everything(store)):
+    with building(target, stores) as builder:
+        later, last = ({}, {}) if on_clash == "renumber" else _clashes(stores, on_clash)
+        for number, store in enumerate(stores):
+            for position, (record, image) in enumerate(stored(Everything(store))):
                 if on_clash == "renumber":
                     extra = {"source_id": record.image_id, "source_file": store.name} | record.extra
                     record = replace(record, image_id=len(builder), extra=extra)
-                if builder.position_of(record.image_id) is None:
-                    builder.append(entry_of(record, image))
+                elif position in later.get(number, ()):
                     continue
+                elif on_clash == "last" and record.image_id in last:
+                    record, image = read_stored(*last[record.image_id])[0]
+                builder.append(entry_of(record, image))
+    return summary(builder) | {"clashes": sum(map(len, later.values()))}
+
+
+def _clashes(
+    stores: list[Store], on_clash: str
+) -> tuple[dict[int, set[int]], dict[ImageId, tuple[Store, list[int]]]]:
+    """By store, the positions whose id came before; and the last record of each such id."""
+    _check_id_types(stores)
+    seen, later, last = IdSet(), defaultdict(set), {}
+    for number, store in enumerate(stores):
+        start = 0
+        for ids in store.ids():
+            for at in seen.add(ids):
                 if on_clash == "error":
-                    first = next(s for s in stores if s.position_of(record.image_id) is not None)
+                    first = next(s for s in stores if s.position_of(ids[at]) is not None)
                     raise CaptionDBError(
-                        f"{first.name} and {store.name} both have image_id {record.image_id!r}. "
-                        "Settle it with --on-clash first, last or renumber."
+                        f"{first.name} and {store.name} both have image_id {ids[at]!r}. Settle it "
+                        "with --on-clash first, last or renumber."
                     )
-                clashes += 1
-                if on_clash == "last":
-                    builder.update(
-                        builder.find(record.image_id), record.captions, record.extra, image
-                    )
-    return summary(builder) | {"clashes": clashes}
+                later[number].add(start + at)
+                last[ids[at]] = store, [start + at]
+            start += len(ids)
+    return later, last
 
 
 def _check_id_types(stores: list[Store]) -> None:

@@ -1,7 +1,8 @@
 """From a source's item to an entry. This is what the workers run."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,52 @@ from captiondb.images.decode import decode
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
-from captiondb.packing.progress import stamp_of
+from captiondb.packing.progress import has_remote_image, stamp_of
 from captiondb.packing.settings import Settings
+from captiondb.parallel import map_in_order
+from captiondb.sources.ahead import map_ahead
 from captiondb.sources.base import Item, Skip
-from captiondb.store.entry import Entry, make_entry, plain_captions, plain_id, with_notes
+from captiondb.sources.fields import recaptioned
+from captiondb.sources.limits import with_image_read
+from captiondb.store.entry import Entry, make_entry, plain_captions, plain_id
 
 _FIELDS = ("image_id", "image", "captions", "extra")
+_AHEAD_PER_THREAD = 8  # keeps the threads busy while a commit is written
+
+Prepared = tuple[str, Entry | Skip | None]
 
 
-def prepare(source: str, settings: Settings, item: Item | Skip) -> tuple[str, Entry | Skip | None]:
-    """The item's stamp, and what became of it. None means that the transform dropped it."""
-    stamp = stamp_of(item)  # First: a file that changes after this no longer matches it.
+def prepare_all(
+    source: str, settings: Settings, items: Iterable[Item | Skip], *, stamped: bool = True
+) -> Generator[Prepared, None, None]:
+    """Each item's stamp and what became of it, in order. None means that the transform dropped it.
+
+    Images at URLs are fetched on further threads of their own. A pack that cannot be resumed needs
+    no stamps. Closing this stops the threads.
+    """
+
+    def fetch(item: Item | Skip) -> tuple[str | None, Item | Skip]:
+        return _read(settings, stamped, item) if has_remote_image(item) else (None, item)
+
+    def finish(task: tuple[str | None, Item | Skip]) -> Prepared:
+        stamp, item = task
+        if stamp is None:
+            stamp, item = _read(settings, stamped, item)
+        return _prepared(source, settings, stamp, item)
+
+    threads = settings.threads
+    with closing(map_ahead(fetch, items, has_remote_image)) as fetched:
+        yield from map_in_order(finish, fetched, threads, threads * _AHEAD_PER_THREAD)
+
+
+def _read(settings: Settings, stamped: bool, item: Item | Skip) -> tuple[str, Item | Skip]:
+    # A file on disk is read after its stamp, so that one that changes no longer matches. A web
+    # server gives the bytes and their version in one answer.
+    read = with_image_read(item, settings.source)
+    return stamp_of(item) if stamped else "", read
+
+
+def _prepared(source: str, settings: Settings, stamp: str, item: Item | Skip) -> Prepared:
     if isinstance(item, Skip):
         return stamp, item
     try:
@@ -68,9 +104,7 @@ def _transformed(source: str, item: Item, settings: Settings) -> Item | None:
         )
     extra = dict(result.get("extra") or {}) | {k: v for k, v in result.items() if k not in _FIELDS}
     new_captions = _checked(source, item, plain_captions, result["captions"])
-    notes = extra.get("captions")
-    if isinstance(notes, list) and len(notes) == len(captions) and notes == old_notes:
-        extra = with_notes(extra, _following(notes, captions, new_captions)) or {}
+    extra = recaptioned(extra, old_notes, captions, new_captions)
     return Item(
         result["image_id"], _image(result["image"], stored, item), new_captions, extra, item.where
     )
@@ -83,17 +117,3 @@ def _image(image: Any, before: Encoded, item: Item) -> Any:
     # Untouched pixels keep their bytes, and so their size and quality; others, their first size.
     data = image.tobytes()
     return item.image if data == before.data else Encoded(before.form, data)
-
-
-def _following(notes: list[Any], old: list[str], new: list[str]) -> list[Any]:
-    """Each caption's fields follow it, or stay in place with one that was reworded."""
-    if new == old:
-        return notes
-    following = []
-    for i, text in enumerate(new):
-        if text in old:
-            following.append(notes[old.index(text)])
-        else:
-            reworded = len(new) == len(old) and old[i] not in new
-            following.append(notes[i] if reworded else {})
-    return following

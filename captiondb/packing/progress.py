@@ -9,22 +9,35 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_128, xxh3_128_hexdigest
+from xxhash import xxh3_128_hexdigest
 
 from captiondb.images.encoded import Encoded
 from captiondb.packing.report import SkipList
 from captiondb.packing.settings import Settings
+from captiondb.sources.ahead import map_ahead
 from captiondb.sources.base import Item, Skip, Source
+from captiondb.sources.places import Member, is_remote
+from captiondb.sources.remote import RemotePlace
 from captiondb.store.entry import Entry
 
 
-@dataclass
-class Tally:
-    consumed: int = 0  # of the source's items
-    chain: str = ""  # a hash of those
+@dataclass(kw_only=True)
+class Counts:
     captions: int = 0
     uncaptioned: int = 0
     dropped: int = 0  # by the user's transform
+
+    def count(self, result: Entry | Skip | None) -> None:
+        if isinstance(result, Entry):
+            self.captions += result.caption_count
+            self.uncaptioned += result.caption_count == 0
+        self.dropped += result is None
+
+
+@dataclass
+class Tally(Counts):
+    consumed: int = 0  # of the source's items
+    chain: str = ""  # a hash of those
 
 
 class Progress:
@@ -33,19 +46,15 @@ class Progress:
         self._strict = settings.strict
         self._new_skips: list[Skip] = []
         self._job = {
-            "settings": _hash(asdict(settings.image), settings.source),
+            "settings": _hash(asdict(settings.image), settings.source.identity),
             "source": _hash(source.format, source.count, source.metadata, _status(source.name)),
         }
 
     def count(self, stamp: str, result: Entry | Skip | None) -> None:
         tally = self.tally
         tally.consumed, tally.chain = tally.consumed + 1, _hash(tally.chain, stamp)
-        if isinstance(result, Entry):
-            tally.captions += result.caption_count
-            tally.uncaptioned += result.caption_count == 0
-        elif result is None:
-            tally.dropped += 1
-        else:
+        tally.count(result)
+        if isinstance(result, Skip):
             self.skips.add(result)
             self._new_skips.append(result)
 
@@ -62,8 +71,8 @@ class Progress:
         if self._strict and any(note["skips"] for note in notes):
             return "settings"
         tally, chain = Tally(**notes[-1]["tally"]), ""
-        for item in islice(items, tally.consumed):
-            chain = _hash(chain, stamp_of(item))
+        for stamp in map_ahead(stamp_of, islice(items, tally.consumed), has_remote_image):
+            chain = _hash(chain, stamp)
         if chain != tally.chain:
             return "source"
         self.tally = tally
@@ -73,23 +82,38 @@ class Progress:
         return None
 
 
+def has_remote_image(item: Item | Skip) -> bool:
+    return isinstance(item, Item) and is_remote(item.image)
+
+
 def stamp_of(item: Item | Skip) -> str:
-    """Changes if the item does. A file goes by its size and time, so that it need not be read."""
+    """Changes if the item does. A file goes by its size and version, so it need not be read."""
     if isinstance(item, Skip):
         return _hash(item.image_id, item.reason)
     image = item.image
     if isinstance(image, str | os.PathLike):
         image = _status(image)
+    elif isinstance(image, RemotePlace):
+        image = image.status()
+    elif isinstance(image, Member):
+        image = image.stored and (image.stored.info.file_size, image.stored.info.CRC)
     elif isinstance(image, Encoded):
         image = image.form, xxh3_128_hexdigest(image.data)
     elif isinstance(image, bytes):
         image = xxh3_128_hexdigest(image)
-    else:
-        with suppress(Exception):  # Encoding it will say what is wrong.
-            pixels = np.ascontiguousarray(image)
-            palette = image.getpalette() if hasattr(image, "getpalette") else None
-            image = pixels.shape, xxh3_128(pixels.tobytes()).hexdigest(), palette
+    elif image is not None:
+        image = _pixels(image)
     return _hash(item.image_id, image, item.captions, item.extra)
+
+
+def _pixels(image: Any) -> Any:
+    """What has none goes by its type, as its bytes and its `repr` would hold addresses."""
+    with suppress(Exception):  # Encoding it will say what is wrong.
+        pixels = np.ascontiguousarray(image)
+        if not pixels.dtype.hasobject:
+            palette = image.getpalette() if hasattr(image, "getpalette") else None
+            return pixels.shape, xxh3_128_hexdigest(pixels.tobytes()), palette
+    return type(image).__name__
 
 
 def _status(path: str | os.PathLike[str]) -> tuple[int, int] | None:

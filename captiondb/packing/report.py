@@ -5,8 +5,14 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from loguru import logger
+
+from captiondb.errors import CaptionDBError
 from captiondb.sources.base import Skip
+from captiondb.store.locations import Local, Location, beside
+from captiondb.store.remote.files import Remote
 from captiondb.text import count_text, size_text
 
 
@@ -40,15 +46,28 @@ class Report:
         )
 
 
-def list_path(output: str, kind: str) -> Path:
-    return Path(f"{output}.{kind}.jsonl")
+class Packed(NamedTuple):
+    """What the writing of a dataset adds to its `Report`."""
+
+    output: str
+    records: int
+    size: int
+    fingerprint: str
+    resumed: int
+    captions: int
+    uncaptioned: int
+    dropped: int
+
+
+def list_beside(output: Location, kind: str) -> Location:
+    return beside(output, f".{kind}.jsonl")
 
 
 class SkipList:
     """Holds its lines aside until the pack succeeds, so that an earlier pack keeps its list."""
 
-    def __init__(self, output: str, kind: str = "skipped") -> None:
-        self.path = list_path(output, kind)
+    def __init__(self, output: Location, kind: str = "skipped") -> None:
+        self.path = list_beside(output, kind)
         self.count = 0
         self.first: Skip | None = None
         self._lines = tempfile.SpooledTemporaryFile(max_size=1 << 20)  # noqa: SIM115
@@ -59,11 +78,43 @@ class SkipList:
         self._lines.write(json.dumps(line).encode() + b"\n")
 
     def publish(self) -> None:
-        self.path.unlink(missing_ok=True)
+        if isinstance(self.path, Local) or self.path.status():  # A writer may lack leave to remove.
+            self.path.remove()
         if self.count:
-            self._lines.seek(0)
-            with self.path.open("xb") as file:
-                shutil.copyfileobj(self._lines, file)
+            with tempfile.TemporaryDirectory() as scratch:
+                local = self.path.path if isinstance(self.path, Local) else Path(scratch, "list")
+                with local.open("xb") as file:
+                    self._lines.seek(0)
+                    shutil.copyfileobj(self._lines, file)
+                if isinstance(self.path, Remote):
+                    self.path.take(local)
 
     def close(self) -> None:
         self._lines.close()
+
+
+def refusal(skip: Skip) -> CaptionDBError:
+    """For a strict pack."""
+    return CaptionDBError(f"{_described(skip)}. Mend it, or drop --strict to skip it.")
+
+
+def check_not_empty(source: str, count: int, dropped: int, skips: SkipList) -> None:
+    if count:
+        return
+    if dropped:
+        raise CaptionDBError(f"{source}: nothing to pack, as the transform dropped all. Check it.")
+    if skips.first:
+        raise CaptionDBError(
+            f"{source}: nothing to pack, as all {skips.count:,} were skipped. The first is "
+            f"{_described(skips.first)}. Check the images, and --images."
+        )
+    raise CaptionDBError(f"{source}: nothing to pack, as it has no images. Check the source.")
+
+
+def _described(skip: Skip) -> str:
+    which = "" if skip.image_id is None else f" (image_id {skip.image_id!r})"
+    return f"{skip.where}{which}: {skip.reason}"
+
+
+def note_kept(place: object) -> None:
+    logger.info("The work so far is in {}. The same command goes on from it.", place)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from captiondb.arguments import check_flag, check_int
+from captiondb.arguments import check_bytes, check_flag, check_int
 from captiondb.errors import CaptionDBError
 from captiondb.images.settings import ImageSettings
 from captiondb.machine import usable_cores
@@ -18,6 +18,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+USUAL_SHARD_SIZE = 1_000_000_000  # where there must be shards, and nothing gives their size
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -26,6 +28,8 @@ class Settings:
     workers: int | None = None
     strict: bool = False
     overwrite: bool = False
+    shard_size: int | None = None
+    ray: str | None = None
     transform: Callable[[dict[str, Any]], Any] | None = None
 
     def __post_init__(self) -> None:
@@ -33,6 +37,8 @@ class Settings:
             check_int("workers", self.workers, 0)
         if not (self.transform is None or callable(self.transform)):
             raise TypeError(f"transform must be callable, not {self.transform!r}")
+        if not isinstance(self.ray, str | None):
+            raise TypeError(f"ray must be 'local' or an address, not {self.ray!r}")
         check_flag("strict", self.strict)
         check_flag("overwrite", self.overwrite)
 
@@ -61,8 +67,8 @@ def _normalised(given: dict[str, Any]) -> dict[str, Any]:
     if "no_exif" in values:
         check_flag("no_exif", values["no_exif"])
         values["exif"] = not values.pop("no_exif")
-    if "images" in values:
-        values["images"] = Path(values["images"])
+    if "shard_size" in values:
+        values["shard_size"] = check_bytes("shard_size", values["shard_size"], 1)
     return values
 
 

@@ -1,6 +1,7 @@
-"""`captiondb subset`: some of a file's records, as a file of their own."""
+"""`captiondb subset`: some of a dataset's records, as a dataset of their own."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,66 +10,76 @@ import numpy as np
 
 from captiondb.arguments import check_int, check_seed
 from captiondb.errors import CaptionDBError
-from captiondb.packing.copying import building, copy_into, summary
-from captiondb.selection import Listed, Selection, percentage_of, sample
+from captiondb.order import Indices
+from captiondb.packing.copying import Target, building, copy_into, summary
+from captiondb.selection import Listed, percentage_of, sample
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.decoding import TextFile
-from captiondb.store.base import Store
+from captiondb.store.base import ImageId, Store
 from captiondb.store.opening import open_store
 
 
 def subset(
     file: str,
-    output: str,
+    target: Target,
     *,
     percentage: float | None,
     count: int | None,
     ids: Path | None,
+    exclude: Path | None,
     subset_seed: int,
-    overwrite: bool,
 ) -> dict[str, Any]:
-    if [percentage, count, ids].count(None) != 2:
-        raise ValueError("Choose the records with one of --percentage, --count and --ids.")
+    if [percentage, count, ids, exclude].count(None) != 3:
+        raise ValueError(
+            "Choose the records with one of --percentage, --count, --ids and --exclude."
+        )
     store, subset_seed = open_store(file), check_seed("subset_seed", subset_seed)
     if percentage is not None:
         selection = percentage_of(store, percentage, subset_seed)
     elif ids is not None:
-        selection = _named(store, ids)
+        selection = Listed(store, _named(store, ids, "--ids"))
+        if not selection.count:
+            raise CaptionDBError(f"{ids} names no id. Give one a line, or a JSON list.")
+    elif exclude is not None:
+        selection = Listed(
+            store, np.delete(np.arange(store.count), _named(store, exclude, "--exclude"))
+        )
+        if not selection.count:
+            raise CaptionDBError(f"{exclude} leaves none of {store.name}. Check the list.")
     else:
         selection = sample(store, check_int("count", count, 1, store.count), subset_seed)
-    with building(output, [store], overwrite) as builder:
+    with building(target, [store]) as builder:
         copy_into(builder, selection)
     return summary(builder)
 
 
-def _named(store: Store, path: Path) -> Selection:
+def _named(store: Store, path: Path, flag: str) -> Indices:
+    if not path.is_file():
+        raise CaptionDBError(f"{path} is not a file. Check {flag}.")
     names = _read_ids(path)
-    if not names:
-        raise CaptionDBError(f"{path} names no id. Give one a line, or a JSON list.")
+    find = store.finder(len(names))
     numeric = store.count > 0 and isinstance(store.head(0).image_id, int)
-    positions = [_position(store, name, numeric) for name in names]
-    if positions[0] is None and len(names) > 1 and names[0].strip().lower() in ("id", "image_id"):
+    positions = [_position(find, name, numeric) for name in names]
+    if len(names) > 1 and positions[0] is None and names[0].strip().lower() in ("id", "image_id"):
         del names[0], positions[0]  # a column's heading
     if unknown := [name for name, at in zip(names, positions, strict=True) if at is None]:
         raise CaptionDBError(
             f"{path} names {len(unknown):,} of {len(names):,} ids that {store.name} lacks, such as "
             f"{', '.join(map(repr, unknown[:3]))}. Take them out of the list."
         )
-    return Listed(store, np.array(list(dict.fromkeys(positions)), np.int64))
+    return np.array(list(dict.fromkeys(positions)), np.int64)
 
 
-def _position(store: Store, name: str, numeric: bool) -> int | None:
+def _position(find: Callable[[ImageId], int | None], name: str, numeric: bool) -> int | None:
     for spelling in (name, name.strip().strip('"')):
         with suppress(ValueError, OverflowError):
-            position = store.position_of(int(spelling.removesuffix(".0")) if numeric else spelling)
+            position = find(int(spelling.removesuffix(".0")) if numeric else spelling)
             if position is not None:
                 return position
     return None
 
 
 def _read_ids(path: Path) -> list[str]:
-    if not path.is_file():
-        raise CaptionDBError(f"{path} is not a file. Check --ids.")
     lines = [line.rstrip("\r\n") for line in TextFile(path, SourceOptions()).lines()]
     with suppress(ValueError, RecursionError):
         if isinstance(listed := json.loads("\n".join(lines)), list):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from captiondb.arguments import check_int
+from captiondb.store.remote.urls import is_remote, local_path, shown
 
 if TYPE_CHECKING:  # The command line reads the options' defaults, and starts without NumPy.
     from captiondb.store.base import ImageId
@@ -39,7 +41,7 @@ class SourceOptions:
     """What the user said about a source, where its files do not say enough."""
 
     split: str | None = None
-    images: Path | None = None
+    images: Path | str | None = field(default=None, repr=False)  # a URL, which may hold a secret
     format: str | None = None
     image_column: str | None = None
     caption_column: str | None = None
@@ -49,8 +51,16 @@ class SourceOptions:
     max_annotation_size: int = 8_000_000_000  # bytes of one annotation file, unpacked
     max_caption_length: int = 100_000  # characters
     max_nesting: int = 64  # levels of lists and objects in a record's other fields
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.storage_options, Mapping | None):
+            kind = type(self.storage_options).__name__
+            raise TypeError(f"storage_options must be a dict, not a {kind}")
+        if not isinstance(self.images, str | os.PathLike | None):
+            raise TypeError(f"images must be a path or a URL, not {self.images!r}")
+        if self.images is not None and not is_remote(self.images):
+            object.__setattr__(self, "images", Path(local_path(self.images)))
         for name in ("split", "format", "image_column", "caption_column", "id_column", "encoding"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise TypeError(f"{name} must be a str, not {value!r}")
@@ -63,6 +73,11 @@ class SourceOptions:
             raise ValueError(
                 f"encoding must be a name such as cp1251 or gbk, not {self.encoding!r}"
             ) from None
+
+    @property
+    def identity(self) -> str:
+        """Equal for options that read a source alike. It holds no secret."""
+        return ascii((self, self.images and shown(self.images)))
 
 
 @dataclass

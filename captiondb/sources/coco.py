@@ -25,6 +25,8 @@ from captiondb.sources.documents import (
 from captiondb.sources.finder import Finder, Found
 from captiondb.sources.given import Format, Given
 from captiondb.sources.places import Place
+from captiondb.sources.probing import is_there
+from captiondb.sources.remote import RemotePlace
 from captiondb.store.base import ImageId
 
 _YEARS = ("", "2017", "2014")
@@ -40,6 +42,10 @@ class _Image(msgspec.Struct, gc=False):
 
 def split_files(root: Place) -> dict[str, Place]:
     """The captions files of a COCO root, by split, from its folder or else from COCO's zips."""
+    if isinstance(root, RemotePlace) and not root.can_list():
+        usual = (f"{split}{year}" for split in ("train", "val") for year in _YEARS[1:])
+        asked = {name: root / f"annotations/captions_{name}.json" for name in usual}
+        return {name: file for name, file in asked.items() if is_there(file) is True}
     tops = [root] + [
         places.entered(root / name)
         for name in sorted(places.listing(root))
@@ -119,7 +125,7 @@ def _read(given: Given) -> Source:
     )
     found = None
     if given.with_images:
-        finder = Finder(given.files[0], options.images, images.names)
+        finder = Finder(given.files[0], options, images.names)
         found = list(map(finder.find, images.names))
         finder.require_folder()
         source.unlisted = finder.unlisted()

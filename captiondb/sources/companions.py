@@ -1,5 +1,6 @@
 """The small files that go with a picture: its captions and its other fields."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,13 +18,22 @@ _CAPTION_FIELDS = ("caption", "text", "txt", "sentences", "conversations")
 
 
 class Companions:
-    """Reads the companions of one source's pictures."""
+    """Reads the companions of one source's pictures.
 
-    def __init__(self, source: str, options: SourceOptions) -> None:
+    For a part of a source, `found` gathers what `finish` goes by, and `id_type` is that of the
+    source's first id.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        options: SourceOptions,
+        found: Counter[str] | None = None,
+        id_type: type | None = None,
+    ) -> None:
         self._source, self._options, self._decoder = source, options, Decoder(options.encoding)
         self._told = (options.caption_column or "").removeprefix(".")
-        self._id_type: type | None = None
-        self._asked = self._found_told = False
+        self._id_type, self._found = id_type, Counter() if found is None else found
         self._seen: dict[ImageId, str] = {}
 
     def is_text(self, suffix: str) -> bool:
@@ -56,7 +66,7 @@ class Companions:
         return Item(image_id, image, captions, fields.merge_extra(extra), where)
 
     def finish(self) -> None:
-        if self._told and self._asked and not self._found_told:
+        if self._found["asked"] and not self._found["told"]:
             raise CaptionDBError(
                 f"{self._source} has no file suffix or JSON field {self._told!r}. Check "
                 "--caption-column."
@@ -82,8 +92,8 @@ class Companions:
     ) -> tuple[list[str], list[dict[str, Any]]]:
         """Takes the captions out of the texts or the fields."""
         if self._told:
-            self._asked = True
-            self._found_told |= self._told.lower() in texts or self._told in extra
+            self._found["asked"] += 1
+            self._found["told"] += self._told.lower() in texts or self._told in extra
             value = texts.pop(self._told.lower(), None)
             return fields.captions_of(extra.pop(self._told, None) if value is None else value or [])
         plain = [texts.pop(suffix) for suffix in CAPTION_SUFFIXES if suffix in texts]

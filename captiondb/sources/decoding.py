@@ -67,7 +67,8 @@ class Decoder:
             if _STRAY.search(run.string[run.start() :][:8].decode("utf-8", "surrogateescape")[:2]):
                 raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text")
         if not self._warned:
-            logger.warning("{} is not UTF-8: read as Windows-1252. See --encoding.", name)
+            once = logger.bind(kind="encoding")  # Of Ray's workers, only the first is heard.
+            once.warning("{} is not UTF-8: read as Windows-1252. See --encoding.", name)
             self._warned = True
         return text.translate(_WINDOWS_1252)
 
@@ -77,19 +78,16 @@ class TextFile:
 
     def __init__(self, place: Place, options: SourceOptions) -> None:
         self.place, self._options = place, options
-        self._decoder = Decoder(options.encoding)
+        self._decoder, self._gzipped = Decoder(options.encoding), False
 
     def __str__(self) -> str:
         return str(self.place)
 
-    @cached_property
-    def _gzipped(self) -> bool:
-        with self.place.open("rb") as file:
-            return file.read(2) == _GZIP
-
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
         with reading(self.place), self.place.open("rb") as file:
+            self._gzipped = file.read(2) == _GZIP
+            file.seek(0)
             unpacked: Any = gzip.GzipFile(fileobj=file) if self._gzipped else file
             try:
                 yield unpacked

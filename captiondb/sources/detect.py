@@ -1,14 +1,10 @@
 """Telling which format a source is in."""
 
 import os
-import re
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from braceexpand import braceexpand
 from loguru import logger
 
 from captiondb.arguments import check_choice
@@ -22,17 +18,18 @@ from captiondb.sources import (
     maps,
     packed,
     parquet,
+    patterns,
     places,
     sidecars,
     splits,
     webdataset,
 )
 from captiondb.sources.base import Source, SourceOptions
-from captiondb.sources.fields import is_url
 from captiondb.sources.given import Format, Given
 from captiondb.sources.limits import limited
 from captiondb.sources.objects import read_objects
 from captiondb.sources.survey import survey
+from captiondb.store.remote.urls import shown
 
 # The first to claim a source reads it. The names are those of --format.
 _REGISTERED = (
@@ -49,7 +46,6 @@ _REGISTERED = (
 )
 FORMATS = {name: format for names, format in _REGISTERED for name in names}
 _SHARDED = (webdataset.FORMAT, parquet.FORMAT, imagefolder.FORMAT)
-_MOST_SHARDS = 1_000_000
 _NOT_DATASETS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch its content with `git lfs pull`",
     b"<!doctype html": "a web page. Download the file itself",
@@ -73,57 +69,47 @@ def open_captions(path: str | os.PathLike[str], options: SourceOptions) -> Sourc
 
 
 def _open(name: str, options: SourceOptions, with_images: bool) -> Source:
+    return read_as(*identify(name, options, with_images))
+
+
+def identify(name: str, options: SourceOptions, with_images: bool) -> tuple[Given, Format]:
     if options.format is not None:
         check_choice("format", options.format, sorted(FORMATS))
     given = _given(name, options, with_images)
     format = _format(given)
     if len(given.files) > 1 and format not in _SHARDED:
-        raise CaptionDBError(f"{name} names several files, as only tars and Parquet may. Give one.")
-    source = format.read(given)
+        raise CaptionDBError(
+            f"{given.name} names several files, as only tars and Parquet may. Give one."
+        )
+    return given, format
+
+
+def read_as(given: Given, format: Format) -> Source:
+    announce(source := format.read(given), given.options)
+    return limited(source, given.options, with_images=given.with_images)
+
+
+def announce(source: Source, options: SourceOptions) -> None:
     verb = "Reading" if options.format else "Detected"
     columns = f" ({source.columns})" if source.columns else ""
     logger.info("{} {}: {}{}", verb, source.format, source.name, columns)
-    return limited(source, given.options, with_images=with_images)
 
 
 def _given(name: str, options: SourceOptions, with_images: bool) -> Given:
-    if is_url(name):
-        raise CaptionDBError(f"{name} is a URL. Download it, and give its path.")
-    path = Path(name)
-    with places.reading(path):
-        if not os.path.exists(path):  # noqa: PTH110
-            names = splits.choose_files(name, _expanded(name), options.split)
+    whole = places.place_of(name, options.storage_options)
+    with places.reading(whole):
+        if files := patterns.expanded(name, whole):
+            names = splits.choose_files(shown(name), list(map(str, files)), options.split)
             if options.split and splits.names_split(names[0], options.split):
                 options = replace(options, split=None)
-            return Given(name, [Path(shard) for shard in names], options, with_images)
-        if not (path.is_dir() or path.is_file()):
-            raise CaptionDBError(f"{path} is a pipe or a device. Save it to a file first.")
-    place = places.entered(path)
+            chosen = set(names)  # Files whose names are cut at a query may share one.
+            return Given(shown(name), [f for f in files if str(f) in chosen], options, with_images)
+        if isinstance(whole, Path) and not (whole.is_dir() or whole.is_file()):
+            raise CaptionDBError(f"{whole} is a pipe or a device. Save it to a file first.")
+    place = places.entered(whole)
     if place.is_dir():
         return survey(place, options, with_images)
-    return Given(str(path), [place], options, with_images)
-
-
-def _expanded(pattern: str) -> list[str]:
-    """The files of a pattern such as `shard-{000..012}.tar` or `*.parquet`. All must be there."""
-    names = []
-    for name in _braces(pattern):
-        path = Path(name)
-        found = sorted(map(str, path.parent.glob(path.name))) if "*" in path.name else [name]
-        found = [one for one in found if "*" not in name or not places.is_litter(Path(one).name)]
-        if not found or not os.path.isfile(found[0]):  # noqa: PTH113
-            raise CaptionDBError(f"{name} does not exist. Check the path.")
-        names += found
-    return names
-
-
-def _braces(pattern: str) -> list[str]:
-    # The library spells out a whole range before it gives the first name.
-    ranges = re.findall(r"(-?\d+)\.\.(-?\d+)", pattern)
-    with suppress(ValueError):
-        if all(abs(int(last) - int(first)) < _MOST_SHARDS for first, last in ranges):
-            return list(islice(braceexpand(pattern, escape=False), _MOST_SHARDS))
-    return [pattern]
+    return Given(str(whole), [place], options, with_images)
 
 
 def _format(given: Given) -> Format:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources.base import POSITION
+from captiondb.sources.base import POSITION, SourceOptions
 from captiondb.sources.documents import loads
 from captiondb.store.base import ImageId
+from captiondb.store.entry import with_notes
 
+FIELDS = ("image_id", "image", "captions")  # of a record that a dict gives as it stands
 _TEXT_KEYS = ("raw", "caption", "text", "value", "content", "sentence")
 _ANSWERS = ("gpt", "assistant")
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -163,6 +165,36 @@ def merge_extra(fields: dict[str, Any]) -> dict[str, Any]:
     if inner is not None and not isinstance(inner, Mapping):
         return fields
     return {name: value for name, value in fields.items() if name != "extra"} | dict(inner or {})
+
+
+def has_fields(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(name in value for name in FIELDS)
+
+
+def is_table(first: Any, options: SourceOptions) -> bool:
+    """Whether the values are rows, whose columns have to be told apart."""
+    told = options.image_column or options.caption_column or options.id_column or options.split
+    return isinstance(first, Mapping) and bool(told or not has_fields(first))
+
+
+def recaptioned(
+    extra: dict[str, Any], notes: Any, old: list[str], new: list[str]
+) -> dict[str, Any]:
+    """Each caption's fields follow it, or stay in place with one that was reworded.
+
+    `notes` is what `extra["captions"]` held beside `old`. Whoever has changed that knows better.
+    """
+    now, matched = extra.get("captions"), isinstance(notes, list) and len(notes) == len(old)
+    if new == old or not matched or not isinstance(now, list) or now != notes:
+        return extra
+    following = []
+    for i, text in enumerate(new):
+        if text in old:
+            following.append(notes[old.index(text)])
+        else:
+            reworded = len(new) == len(old) and old[i] not in new
+            following.append(notes[i] if reworded else {})
+    return with_notes(extra, following) or {}
 
 
 def of_one_type(source: str, ids: Iterable[ImageId]) -> list[ImageId]:

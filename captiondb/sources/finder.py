@@ -17,9 +17,12 @@ from urllib.parse import unquote
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources import places
+from captiondb.sources import places, probing
+from captiondb.sources.base import SourceOptions
 from captiondb.sources.places import Member, Place, composed, is_litter, is_picture, split_name
+from captiondb.sources.remote import RemotePlace, Unlistable
 from captiondb.sources.splits import split_in
+from captiondb.store.remote.retries import Unreachable
 
 _SAMPLE = 64
 _MOST_FOLDERS = 2000
@@ -56,13 +59,17 @@ def _folded(name: str) -> str:
 class _Folder:
     """A folder that is listed once, and then forgives case, accents and a missing suffix."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, place: Place, refusals: list[Place]) -> None:
+        self.place, self._refusals = place, refusals
         self.used: set[str] = set()
 
     @cached_property
     def entries(self) -> dict[str, bool]:
-        return places.listing(self.place)
+        try:
+            return places.listing(self.place)
+        except Unlistable:  # It matters only if an image is not found elsewhere.
+            self._refusals.append(self.place)
+            return {}
 
     @cached_property
     def _loose(self) -> dict[str, str | None]:
@@ -87,27 +94,32 @@ class _Folder:
 
 class Finder:
     def __init__(
-        self, annotation: Place | None, images: Path | None, names: Collection[str]
+        self, annotation: Place | None, options: SourceOptions, names: Collection[str]
     ) -> None:
         """`annotation` is the file that gives the names, or None if Python objects do."""
+        images = options.images and places.place_of(options.images, options.storage_options)
         self._annotation, self._names, self._told = annotation, names, images is not None
         self._base = annotation.parent if annotation else Path()
         if annotation and isinstance(self._base, Path) and self._base.name in ("", ".."):
             self._base = self._base.resolve()  # to have a name and a parent
-        self._home = self._base if images is None else places.entered(images)
-        if not self._home.is_dir():
+        self._home = places.entered(images) if images else self._base
+        if images and not self._home.is_dir():
             raise CaptionDBError(f"There is no image folder {images}. Check --images.")
         self._folders: dict[Place, _Folder] = {}
         self._children: dict[tuple[_Folder, str], _Folder | None] = {}
         self._rules: dict[str, _Rule] = {}
         self._tiers: list[list[_Folder]] = []
         self._more_tiers = self._search()
+        self._refusals: list[Place] = []  # folders that cannot be listed
+        self._blind = isinstance(self._home, RemotePlace) and not self._home.can_list()
 
     def find(self, name: str) -> Found:
         """An image that is not there still gets a path, which then reads as a missing file."""
         start, steps = _parsed(name)
         if not steps:
             return Found(name, None, name)
+        if self._blind:
+            return self._find_blind(start, steps)
         found = self._as_written(name) if start and not self._told else None
         if found is None:
             if start not in self._rules:
@@ -117,6 +129,12 @@ class Finder:
             if found is None:  # The name as it stands is never a guess.
                 home = self._folder(self._home)
                 found = self._as_written(name) if start else self._in(home, steps)
+            if found is None and self._refusals:
+                raise CaptionDBError(
+                    f"{self._annotation or 'The source'} names {name}, which may be in "
+                    f"{self._refusals[0]}, whose files cannot be listed. Name the images' own "
+                    "folder with --images."
+                )
             if found is None:
                 relative = "/".join(rule.shortened(steps))
                 return Found(composed(relative), rule.roots[0], relative)
@@ -124,11 +142,36 @@ class Finder:
             found.folder.used.add(found.file)
         return found
 
+    def _find_blind(self, start: str, steps: tuple[str, ...]) -> Found:
+        """Where folders are not listed, a name must be exact. Reading it tells the rest."""
+        if start not in self._rules:
+            self._rules[start] = self._probe(start)
+        rule = self._rules[start]
+        relative = "/".join(rule.shortened(steps))
+        return Found(composed(relative), rule.roots[0], relative)
+
+    def _probe(self, start: str) -> _Rule:
+        home, own = self._home, self._annotation.name if self._annotation else ""
+        assert isinstance(home, RemotePlace)
+        beside = start == ".." or _ANNOTATION_FOLDER.search(home.name.lower())
+        tops = [home, home.parent] if beside and not self._told else [home]
+        folders = [folder for top in tops for folder in probing.likely_folders(top, own)]
+        names = [name for name in self._names if _start(name) == start and _parsed(name)[1]]
+        for dropped in range(min(len(_parsed(names[0])[1]), 8)):
+            rule = _Rule([], dropped)
+            paths = ["/".join(rule.shortened(_parsed(name)[1])) for name in names]
+            if not _confuses(rule, names) and (best := probing.best_folder(folders, paths)):
+                return _Rule([self._folder(best)], dropped)
+        raise CaptionDBError(
+            f"{home} cannot be listed, and {names[0]} is not in it or in a usual folder near it. "
+            "Name the images' own folder with --images."
+        )
+
     def require_folder(self) -> None:
         """Refuses a source for whose images not even a likely folder was found."""
         roots = [root.place for rule in self._rules.values() for root in rule.roots]
         found = any(folder.used for folder in self._folders.values())
-        if not (found or self._told) and roots == [self._home]:
+        if not (found or self._told or self._blind) and roots == [self._home]:
             raise CaptionDBError(
                 f"{self._annotation}: there is no image folder near it that holds "
                 f"{next(iter(self._names))}. Name it with --images."
@@ -146,7 +189,9 @@ class Finder:
 
     def _folder(self, place: Place) -> _Folder:
         key = Path(os.path.abspath(place)) if isinstance(place, Path) else place  # noqa: PTH100
-        return self._folders.get(key) or self._folders.setdefault(key, _Folder(place))
+        if key not in self._folders:
+            self._folders[key] = _Folder(place, self._refusals)
+        return self._folders[key]
 
     def _child(self, folder: _Folder, step: str) -> _Folder | None:
         if (folder, step) not in self._children:
@@ -162,10 +207,12 @@ class Finder:
     def _unzipped(self, place: Place) -> _Folder | None:
         try:
             if place not in self._folders:
-                self._folders[place] = _Folder(places.entered(place))
+                self._folders[place] = _Folder(places.entered(place), self._refusals)
+        except Unreachable:
+            raise
         except CaptionDBError as error:
             logger.warning("{}", error)
-            self._folders[place] = _Folder(place)
+            self._folders[place] = _Folder(place, self._refusals)
         return self._folders[place]
 
     def _in(self, root: _Folder, steps: tuple[str, ...]) -> Found | None:
@@ -190,6 +237,8 @@ class Finder:
 
     def _as_written(self, name: str) -> Found | None:
         """A path that leads out of the annotation's folder, and that exists."""
+        if isinstance(self._base, RemotePlace) and _start(name) == "..":
+            return self._above(self._base, split_name(os.path.normpath(name.replace("\\", "/"))))
         if not isinstance(self._base, Path):
             return None
         name = unquote(name[len("file://") :]) if name.startswith("file://") else name
@@ -199,6 +248,19 @@ class Finder:
             return None
         shared = os.path.commonpath([path.parent, self._top])
         return Found(composed(os.path.relpath(path, shared)), folder, file)
+
+    def _above(self, top: RemotePlace, steps: tuple[str, ...]) -> Found | None:
+        """As on disk, the id starts where the path leaves the annotation's folder."""
+        *inner, name = steps or ("",)
+        passed: list[str] = []
+        while inner[:1] == [".."]:
+            passed, top, inner = [top.name, *passed], top.parent, inner[1:]
+        folder = self._folder(top / "/".join(inner) if inner else top)
+        if (file := folder.spelling(name, folder=False)) is None:
+            return None
+        while inner and inner[:1] == passed[:1]:
+            inner, passed = inner[1:], passed[1:]
+        return Found(composed("/".join([*inner, name])), folder, file)
 
     @cached_property
     def _top(self) -> str:
@@ -275,7 +337,8 @@ class Finder:
         """Training scripts take paths from where they are run, which may be above the file."""
         if self._told or self._annotation is None:
             return []
-        return [[self._folder(place)] for place in (self._base.parent, Path())]
+        here = [] if places.is_remote(self._base) else [Path()]
+        return [[self._folder(place)] for place in (self._base.parent, *here)]
 
     def _downwards(self, top: Place) -> Iterator[list[_Folder]]:
         tier = [self._folder(top)]

@@ -9,6 +9,7 @@ from captiondb.sources.base import Skip, Source
 from captiondb.sources.columns import plain
 from captiondb.sources.delimited import Delimited
 from captiondb.sources.given import Format, Given
+from captiondb.sources.places import Place
 from captiondb.sources.table import Row, Table, read_table
 
 NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
@@ -27,13 +28,19 @@ def _table(given: Given) -> Table:
 def _rows(given: Given) -> Iterator[Row | Skip]:
     """Every table's rows, with their file names made relative to the top folder."""
     for file in given.files:
-        prefix = str(file.parent).removeprefix(str(given.folder)).lstrip("/")
+        prefix = _path_of(file.parent, given.folder)
         for row in _table(replace(given, name=str(file), files=[file])).rows:
             if isinstance(row, Skip) or not prefix:
                 yield row
                 continue
             names = {n: f"{prefix}/{v}" for n, v in row[1].items() if v and plain(n) == "filename"}
             yield row[0], {**row[1], **names}
+
+
+def _path_of(folder: Place, top: Place | None) -> str:
+    if folder in (top, folder.parent):
+        return ""
+    return f"{_path_of(folder.parent, top)}/{folder.name}".lstrip("/")
 
 
 def _claims(given: Given) -> bool:

@@ -14,7 +14,8 @@ from typing import IO, Any
 from captiondb.errors import CaptionDBError
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.fields import BadRow
-from captiondb.sources.places import READ_ERRORS, Member, Place, cause_of, size_of
+from captiondb.sources.places import READ_ERRORS, Member, Place, cause_of, is_remote, size_of
+from captiondb.sources.remote import RemotePlace
 from captiondb.text import size_text
 
 _CHUNK = 1 << 22
@@ -40,15 +41,39 @@ def read_within(file: IO[bytes], options: SourceOptions) -> bytes:
 
 def read_place(place: Place, options: SourceOptions) -> bytes:
     try:
+        if isinstance(place, RemotePlace):
+            data, status = place.read(options.max_file_size), place.status()
+            check_size(max(len(data), (status and status.size) or 0), options)
+            return data
         if isinstance(place, Path):
             _check_file(place, options)
         check_size(size_of(place), options)
-        with place.open("rb") as file:
-            return read_within(file, options)
+        return _read_file(place, options)
     except FileNotFoundError:
         raise BadRow("missing file") from None
     except READ_ERRORS as error:
         raise BadRow(f"unreadable file {place.name}: {cause_of(error)}") from None
+
+
+def _read_file(place: Path | Member, options: SourceOptions) -> bytes:
+    try:
+        with place.open("rb") as file:
+            return read_within(file, options)
+    except READ_ERRORS:
+        if not (isinstance(place, Member) and place.stored and is_remote(place)):
+            raise
+        with place.archive.zip.again().open(place.stored) as file:  # It may be spoiled on its way.
+            return read_within(file, options)
+
+
+def with_image_read(item: Item | Skip, options: SourceOptions) -> Item | Skip:
+    """Sources leave a zip's member and a file at a URL unread, for the workers to read."""
+    if isinstance(item, Skip) or not isinstance(item.image, Member | RemotePlace):
+        return item
+    try:
+        return item._replace(image=read_place(item.image, options))
+    except BadRow as error:
+        return Skip(_listable(item.image_id), item.where, str(error))
 
 
 def _check_file(path: "str | os.PathLike[str]", options: SourceOptions) -> None:
@@ -108,8 +133,6 @@ def _with_plain_fields(options: SourceOptions, item: Item) -> Item:
 
 def _with_image(options: SourceOptions, item: Item) -> Item:
     image = item.image
-    if isinstance(image, Member):
-        return item._replace(image=read_place(image, options))
     if isinstance(image, str | os.PathLike):
         _check_file(image, options)
     elif isinstance(image, bytes):

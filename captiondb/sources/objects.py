@@ -5,16 +5,18 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources import frames, huggingface, packed, tfdata
+from captiondb.sources import blocks, frames, huggingface, packed, tfdata
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
-from captiondb.sources.fields import merge_extra
+from captiondb.sources.fields import FIELDS, has_fields, is_table, merge_extra
+from captiondb.sources.places import place_of
+from captiondb.sources.remote import RemotePlace
 from captiondb.sources.splits import refuse
 from captiondb.sources.table import Row, Table, read_table
-
-_FIELDS = ("image_id", "image", "captions")
+from captiondb.store.remote.urls import protocol_of
 
 
 def read_objects(source: Any, options: SourceOptions) -> Source:
@@ -26,6 +28,8 @@ def read_objects(source: Any, options: SourceOptions) -> Source:
         source = source._files() or source
     if tfdata.is_dataset(source):
         name, source = "the tf.data.Dataset", tfdata.Elements(source)
+    if blocks.is_dataset(source):
+        name, source = blocks.NAME, blocks.all_rows(source, options)
     if huggingface.is_dataset(source):
         return read_table(huggingface.table(source, options))
     if frames.is_frame(source):
@@ -37,7 +41,7 @@ def read_objects(source: Any, options: SourceOptions) -> Source:
         values = map(source.__getitem__, range(count))
     else:
         raise TypeError(f"source must be a path, an iterable or a Dataset, not {source!r:.80}")
-    return Source(name, "python", _items(name, values, options), count)
+    return Source(name, "python", items_of(name, values, options), count)
 
 
 def _length(source: Any) -> int | None:
@@ -47,33 +51,35 @@ def _length(source: Any) -> int | None:
         return None
 
 
-def _items(name: str, source: Iterable[Any], options: SourceOptions) -> Iterator[Item | Skip]:
+def items_of(
+    name: str, source: Iterable[Any], options: SourceOptions, start: int = 0
+) -> Iterator[Item | Skip]:
     values = iter(source)
     first = list(islice(values, 1))
-    numbered = enumerate(chain(first, values))
-    told = options.image_column or options.caption_column or options.id_column or options.split
-    if first and isinstance(first[0], Mapping) and (told or not _has_fields(first[0])):
+    numbered = enumerate(chain(first, values), start)
+    if first and is_table(first[0], options):
         rows = (_row(name, number, value) for number, value in numbered)
         yield from read_table(Table(name, "python", rows, options, lazy=True)).items
         return
     if options.split:
         refuse(name, options.split, ())
+    folder = place_of(options.images or "", options.storage_options)
     for number, value in numbered:
         image_id, image, captions, extra = _fields(name, number, value)
-        if options.images and isinstance(image, str | os.PathLike):
-            image = options.images / image
-        where = os.fspath(image) if isinstance(image, str | os.PathLike) else f"item {number}"
+        if isinstance(image, str) and protocol_of(image):
+            image = place_of(image, options.storage_options)
+        elif options.images and isinstance(image, str | os.PathLike):
+            image = Path(image) if Path(image).is_absolute() else folder / Path(image).as_posix()
+        where = f"item {number}"
+        if isinstance(image, str | os.PathLike | RemotePlace):
+            where = str(image) if isinstance(image, RemotePlace) else os.fsdecode(image)
         yield Item(image_id, _snapshot(image), _snapshot(captions), extra, where)
 
 
-def _has_fields(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(field in value for field in _FIELDS)
-
-
 def _fields(name: str, number: int, value: Any) -> list[Any]:
-    if _has_fields(value):
-        extra = {key: item for key, item in value.items() if key not in _FIELDS}
-        return [*(value[field] for field in _FIELDS), merge_extra(extra)]
+    if has_fields(value):
+        extra = {key: item for key, item in value.items() if key not in FIELDS}
+        return [*(value[field] for field in FIELDS), merge_extra(extra)]
     if isinstance(value, tuple | list):
         if len(value) in (3, 4):
             return [*value, None][:4]

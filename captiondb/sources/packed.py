@@ -1,15 +1,25 @@
-"""A packed file as a source: captiondb's own, or VirTex's."""
+"""A packed dataset as a source: captiondb's file or shards, or VirTex's file."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any
 
+from captiondb.parallel import map_in_order
 from captiondb.selection import Everything, Selection
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
+from captiondb.sources.decoding import TextFile
 from captiondb.sources.given import Format, Given
+from captiondb.sources.places import Place, listing
+from captiondb.sources.probing import is_there
+from captiondb.sources.remote import RemotePlace
 from captiondb.sources.splits import SplitFilter, names_split, refuse
-from captiondb.store.base import DamagedRecord
+from captiondb.store.base import DamagedRecord, Store
 from captiondb.store.handle import is_lmdb
 from captiondb.store.opening import open_store
+from captiondb.store.shards.manifest import MANIFEST, SHARD_NAME, is_manifest
+
+RUN = 256  # records that are asked for together
+DAMAGED = "damaged record"  # starts the reason of a skip
 
 
 def read_selection(
@@ -20,38 +30,109 @@ def read_selection(
     by_split = split is not None and "split" in info["extra_fields"]
     if split and not by_split and not names_split(store.name, split):
         refuse(store.name, split, ())
-    items = _items(selection, SplitFilter(store.name, split) if by_split else None, with_images)
+    items = items_of(selection, SplitFilter(store.name, split) if by_split else None, with_images)
     count = None if by_split else selection.count
     return Source(store.name, info["format"], items, count, info["metadata"])
 
 
-def _items(
+def to_send(reader: Any) -> Any:
+    """For another machine. The reader itself goes only if its subclass changes the items."""
+    return reader if reader._runs_user_code else reader._contents()
+
+
+def received(sent: Any) -> Selection:
+    selection: Selection = sent if isinstance(sent, Selection) else sent._contents()
+    return selection
+
+
+def prefetched(store: Store, runs: Iterable[list[int]]) -> Generator[int, None, None]:
+    """The positions of these runs. From a URL, one run is fetched while the one before is read."""
+
+    def fetch(positions: list[int]) -> list[int]:
+        store.prefetch(positions, extras=True)
+        return positions
+
+    with closing(map_in_order(fetch, runs, int(store.is_remote), 1)) as fetched:
+        for positions in fetched:
+            yield from positions
+
+
+def items_of(
     selection: Selection, splits: SplitFilter | None, with_images: bool
 ) -> Iterator[Item | Skip]:
-    store = selection.store
-    for position in chain.from_iterable(selection.runs(1024)):
-        where, image_id = f"{store.name}, record {position}", None
-        try:
-            head = store.head(position)
-            image_id, extra = head.image_id, store.extra(head)
-            if splits and not splits.keeps(extra.get("split")):
-                continue
-            image = store.image(head) if with_images else None
-        except DamagedRecord as error:
-            yield Skip(image_id, where, f"damaged record: {error.reason}")
-        else:
-            yield Item(image_id, image, head.captions, extra, where)
+    store, runs = selection.store, selection.runs(RUN)
+    if with_images:
+        items = (_item(store, position, splits, True) for position in prefetched(store, runs))
+    else:
+        items = (item for positions in runs for item in _captions(store, positions, splits))
+    yield from (item for item in items if item is not None)
     if splits:
         splits.finish()
 
 
+def _item(
+    store: Store, position: int, splits: SplitFilter | None, with_image: bool
+) -> Item | Skip | None:
+    """None for a record of another split."""
+    where, image_id = f"{store.name}, record {position}", None
+    try:
+        head = store.head(position)
+        image_id, extra = head.image_id, store.extra(head)
+        if splits and not splits.keeps(extra.get("split")):
+            return None
+        return Item(
+            image_id, store.image(head) if with_image else None, head.captions, extra, where
+        )
+    except DamagedRecord as error:
+        return Skip(image_id, where, f"{DAMAGED}: {error.reason}")
+
+
+def _captions(
+    store: Store, positions: list[int], splits: SplitFilter | None
+) -> list[Item | Skip | None]:
+    try:
+        records = store.records(positions)
+    except DamagedRecord:
+        return [_item(store, position, splits, False) for position in positions]
+    return [
+        Item(one.image_id, None, one.captions, one.extra, f"{store.name}, record {position}")
+        for position, one in zip(positions, records, strict=True)
+        if not splits or splits.keeps(one.extra.get("split"))
+    ]
+
+
+def holds_shards(folder: Place, options: SourceOptions) -> bool:
+    if isinstance(folder, RemotePlace) and not folder.can_list():
+        entries = {MANIFEST: False} if is_there(folder / MANIFEST) is True else {}
+    else:
+        entries = listing(folder)
+    manifest = TextFile(folder / MANIFEST, options)
+    if entries.get(MANIFEST) is False and is_manifest(manifest.first_bytes):
+        return True
+    if any(map(SHARD_NAME.fullmatch, entries)):
+        _open(folder, options)  # which says what they lack
+    return False
+
+
+def _open(place: Place, options: SourceOptions) -> Store:
+    name = place.remote.url if isinstance(place, RemotePlace) else str(place)
+    return open_store(name, options.storage_options)
+
+
 def _claims(given: Given) -> bool:
-    return given.has_suffix(".lmdb", ".mdb") or is_lmdb(given.text.first_bytes)
+    if given.has_suffix(".lmdb", ".mdb"):
+        return True
+    start = given.text.first_bytes
+    return is_lmdb(start) or (given.files[0].name == MANIFEST and is_manifest(start))
+
+
+def everything(given: Given) -> Selection:
+    place = given.files[0]
+    return Everything(_open(place.parent if place.name == MANIFEST else place, given.options))
 
 
 def _read(given: Given) -> Source:
-    everything = Everything(open_store(str(given.files[0])))
-    return read_selection(everything, given.options, with_images=given.with_images)
+    return read_selection(everything(given), given.options, with_images=given.with_images)
 
 
 FORMAT = Format(_claims, _read)

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from captiondb.errors import CaptionDBError
+from captiondb.extras import require
 from captiondb.sources.base import Source
 from captiondb.sources.given import Format, Given
-from captiondb.sources.places import READ_ERRORS, Place, cause_of
+from captiondb.sources.places import READ_ERRORS, Place, cause_of, is_remote
 from captiondb.sources.table import Row, Table, read_table
 
 _BATCH_BYTES = 16 << 20
@@ -15,29 +16,22 @@ _MOST_ROWS = 1024
 
 
 @contextmanager
-def _opened(place: Place) -> Iterator[Any]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise CaptionDBError(
-            f"{place} is a Parquet file, which needs pyarrow. In a clone of captiondb, run: "
-            'pip install ".[parquet]"'
-        ) from None
+def opened(place: Place) -> Iterator[Any]:
+    pyarrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
     try:
         with place.open("rb") as file:
             # Without a buffer size, a whole row group is read at once.
-            yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            yield parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     except (*READ_ERRORS, pyarrow.ArrowException) as error:
         raise CaptionDBError(
             f"{place} cannot be read as Parquet: {cause_of(error)}. Copy or download it again."
         ) from None
 
 
-def _rows(place: Place) -> Iterator[Row]:
-    with _opened(place) as file:
-        number = 0
-        for index in range(file.num_row_groups):
+def rows_of(place: Place, groups: range | None = None, number: int = 0) -> Iterator[Row]:
+    """Of all its row groups, or of some that have `number` rows before them."""
+    with opened(place) as file:
+        for index in groups or range(file.num_row_groups):
             group = file.metadata.row_group(index)
             size = group.num_rows * _BATCH_BYTES // max(group.total_byte_size, 1)
             size = min(max(size, 1), _MOST_ROWS)
@@ -49,11 +43,11 @@ def _rows(place: Place) -> Iterator[Row]:
 
 def table(given: Given) -> Table:
     count = 0
-    for place in given.files:
-        with _opened(place) as file:
+    for place in () if is_remote(given.files[0]) else given.files:  # It would cost requests.
+        with opened(place) as file:
             count += file.metadata.num_rows
-    rows = (row for place in given.files for row in _rows(place))
-    return Table.of(given, "parquet", rows, count=count)
+    rows = (row for place in given.files for row in rows_of(place))
+    return Table.of(given, "parquet", rows, count=count or None)
 
 
 def _claims(given: Given) -> bool:

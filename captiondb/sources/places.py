@@ -1,4 +1,4 @@
-"""Files and folders, on disk or inside a zip. Archives are read, never extracted."""
+"""Files and folders, on disk, at a URL or inside a zip. Archives are read, never extracted."""
 
 import lzma
 import os
@@ -12,9 +12,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from captiondb.errors import CaptionDBError
+from captiondb.sources.ahead import map_ahead
+from captiondb.sources.remote import RemotePlace
+from captiondb.sources.zips import Stored, Zip
+from captiondb.store.remote import urls
+from captiondb.store.remote.files import Options
 
 PICTURES = tuple(
     f".{suffix}"
@@ -25,22 +30,35 @@ READ_ERRORS = (
     *(OSError, EOFError, ValueError, OverflowError, MemoryError, RuntimeError, LookupError),
     *(struct.error, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError),
 )
+UNFINISHED = ".captiondb-unfinished"  # ends the name of a file that marks an upload under way
 _UTF8_NAME = 0x800
 _SEPARATORS = re.compile(r"[/\\]")
 
 
-class _Zip:
-    def __init__(self, path: Path) -> None:
-        with reading(path):
-            self.path, self.file = path, zipfile.ZipFile(path)
-        self.members: dict[tuple[str, ...], zipfile.ZipInfo] = {}
+class _Archive:
+    def __init__(self, zip: Zip, members: dict[tuple[str, ...], Stored]) -> None:
+        self.zip, self.path, self.members = zip, zip.place, members
         self.folders: dict[tuple[str, ...], dict[str, bool]] = {(): {}}
-        for member in self.file.infolist():
-            parts = split_name(_member_name(member))
-            if parts and not member.filename.endswith(("/", "\\")):
-                self.members[parts] = member
-                for depth, part in enumerate(parts):
-                    self.folders.setdefault(parts[:depth], {})[part] = depth + 1 < len(parts)
+        for parts in members:
+            for depth, part in enumerate(parts):
+                self.folders.setdefault(parts[:depth], {})[part] = depth + 1 < len(parts)
+
+
+def _indexed(zip: Zip) -> _Archive:
+    with reading(zip.place):
+        try:
+            directory = zip.directory()
+        except READ_ERRORS:
+            if not is_remote(zip.place):
+                raise
+            directory = (zip := zip.again()).directory()
+    members = {
+        parts: member
+        for member in directory
+        if (parts := split_name(_member_name(member.info)))
+        and not member.info.filename.endswith(("/", "\\"))
+    }
+    return _Archive(zip, members)
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
@@ -55,11 +73,16 @@ def _member_name(member: zipfile.ZipInfo) -> str:
 class Member:
     """A file or folder in a zip, with the few methods of `Path` that sources use."""
 
-    archive: _Zip
+    archive: _Archive
     parts: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return "/".join((str(self.archive.path), *self.parts))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A file goes without the rest of the directory."""
+        own = {self.parts: self.stored} if self.stored else {}
+        return _alone, (self.archive.zip, own, self.parts)
 
     def __truediv__(self, name: str) -> "Member":
         return Member(self.archive, (*self.parts, name))
@@ -72,16 +95,43 @@ class Member:
     def parent(self) -> "Place":
         return Member(self.archive, self.parts[:-1]) if self.parts else self.archive.path.parent
 
+    @property
+    def stored(self) -> Stored | None:
+        return self.archive.members.get(self.parts)
+
     def is_dir(self) -> bool:
         return self.parts in self.archive.folders
 
     def open(self, mode: str) -> IO[bytes]:
-        if self.parts not in self.archive.members:
+        if self.stored is None:
             raise FileNotFoundError(2, "missing file")
-        return self.archive.file.open(self.archive.members[self.parts])
+        return self.archive.zip.open(self.stored)
 
 
-Place = Path | Member
+def _alone(zip: Zip, own: dict[tuple[str, ...], Stored], parts: tuple[str, ...]) -> Member:
+    return Member(_Archive(zip, own), parts)
+
+
+Place = Path | Member | RemotePlace
+
+
+def place_of(name: str | Path, storage_options: Options) -> Path | RemotePlace:
+    if urls.is_remote(name):
+        return RemotePlace.at(str(name), storage_options)
+    return Path(urls.local_path(name))
+
+
+def is_remote(value: object) -> bool:
+    """Whether reading it waits for a server."""
+    return isinstance(value.archive.path if isinstance(value, Member) else value, RemotePlace)
+
+
+def is_readable(value: object) -> bool:
+    """False only for a path that this process cannot read."""
+    try:
+        return not isinstance(value, str | os.PathLike) or os.access(value, os.R_OK)
+    except ValueError:  # a name with a NUL in it
+        return False
 
 
 def is_zip(name: str) -> bool:
@@ -90,27 +140,44 @@ def is_zip(name: str) -> bool:
 
 def entered(place: Place) -> Place:
     """A zip as the folder that it holds. Anything else stays as it is."""
-    if isinstance(place, Path) and is_zip(place.name) and place.is_file():
-        return Member(_Zip(place))
+    if not isinstance(place, Member) and is_zip(place.name) and place.is_file():
+        return Member(_indexed(Zip(place)))
     return place
 
 
 def size_of(place: Place) -> int:
     if isinstance(place, Path):
         return place.stat().st_size
-    member = place.archive.members.get(place.parts)
-    return member.file_size if member else 0
+    if isinstance(place, RemotePlace):
+        return place.size()
+    return place.stored.info.file_size if place.stored else 0
 
 
 def listing(folder: Place) -> dict[str, bool]:
     """Whether each entry is a folder, by name. A folder that is not there has no entries."""
     if isinstance(folder, Member):
         return folder.archive.folders.get(folder.parts, {})
+    if isinstance(folder, RemotePlace):
+        return {name: status is None for name, status in folder.entries().items()}
     try:
         with os.scandir(folder) as entries:
             return {entry.name: _is_folder(entry) for entry in entries}
     except (OSError, ValueError):
         return {}
+
+
+def refuse_unfinished(folder: Place) -> None:
+    if isinstance(folder, RemotePlace) and not folder.can_list():
+        return
+    _refuse_marked(folder, listing(folder))
+
+
+def _refuse_marked(folder: Place, entries: dict[str, bool]) -> None:
+    if any(name.endswith(UNFINISHED) for name in entries):
+        raise CaptionDBError(
+            f"{folder} holds an export that has not finished. Wait for it, or remove it and export "
+            "again."
+        )
 
 
 def _is_folder(entry: "os.DirEntry[str]") -> bool:
@@ -130,6 +197,10 @@ def walk(folder: Place, prefix: str = "", above: tuple[str, ...] = ()) -> Iterat
         if not os.access(real, os.R_OK | os.X_OK):
             raise CaptionDBError(f"{folder} cannot be read. Change its permissions, or move it.")
     entries = listing(folder)
+    _refuse_marked(folder, entries)
+    if isinstance(folder, RemotePlace):
+        inner = [folder / name for name in entries if entries[name] and not is_litter(name)]
+        list(map_ahead(RemotePlace.can_list, inner, is_remote))
     for name in sorted(entries, key=lambda name: (composed(name), name)):
         if is_litter(name):
             continue
@@ -140,7 +211,7 @@ def walk(folder: Place, prefix: str = "", above: tuple[str, ...] = ()) -> Iterat
 
 
 def below(folder: Place, relative: str) -> Place:
-    if isinstance(folder, Path):
+    if not isinstance(folder, Member):
         return folder / relative
     return Member(folder.archive, (*folder.parts, *relative.split("/")))
 

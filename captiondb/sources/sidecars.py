@@ -3,11 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 
 from captiondb.errors import CaptionDBError
 from captiondb.sources import limits, places, splits
-from captiondb.sources.base import Item, Skip, Source
+from captiondb.sources.ahead import map_ahead
+from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.companions import CAPTION_SUFFIXES, Companions
 from captiondb.sources.fields import BadRow
 from captiondb.sources.given import Format, Given
@@ -69,23 +71,37 @@ def _read(given: Given) -> Source:
             pictures.setdefault(stem, {})[suffix.lower()] = name
         strays = []
 
+    def texts_of(name: str) -> dict[str, bytes | BadRow]:
+        files = (item for item in pictures[name].items() if companions.is_text(item[0]))
+        return {suffix: _attempt(places.below(folder, file), options) for suffix, file in files}
+
     def items() -> Iterator[Item | Skip]:
-        for name, files in pictures.items():
-            image = places.below(folder, name)
-            readers = {
-                suffix: partial(limits.read_place, places.below(folder, file), options)
-                for suffix, file in files.items()
-                if companions.is_text(suffix)
-            }
-            try:
-                yield companions.item(str(image), composed(name), image, readers)
-            except BadRow as error:
-                yield Skip(composed(name), str(image), str(error))
+        with closing(map_ahead(texts_of, pictures, lambda _: places.is_remote(folder))) as ahead:
+            for name, texts in zip(pictures, ahead, strict=True):
+                image = places.below(folder, name)
+                readers = {suffix: partial(_outcome, text) for suffix, text in texts.items()}
+                try:
+                    yield companions.item(str(image), composed(name), image, readers)
+                except BadRow as error:
+                    yield Skip(composed(name), str(image), str(error))
         for name in strays:
             yield Skip(None, f"{folder}/{name}", "missing file: no picture goes with this caption")
         companions.finish()
 
     return Source(given.name, "sidecars", items(), len(pictures) + len(strays))
+
+
+def _attempt(place: places.Place, options: SourceOptions) -> bytes | BadRow:
+    try:
+        return limits.read_place(place, options)
+    except BadRow as error:
+        return error
+
+
+def _outcome(text: bytes | BadRow) -> bytes:
+    if isinstance(text, BadRow):
+        raise text
+    return text
 
 
 FORMAT = Format(_claims, _read)

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources import coco, imagefolder, places, sidecars, splits, webdataset
+from captiondb.sources import coco, imagefolder, packed, places, sidecars, splits, webdataset
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.companions import CAPTION_SUFFIXES
 from captiondb.sources.decoding import TextFile
 from captiondb.sources.delimited import Delimited
 from captiondb.sources.given import Given
 from captiondb.sources.places import Place, below
+from captiondb.store.remote.retries import Unreachable
+from captiondb.store.shards.manifest import MANIFEST
 
 _TABLES = (".csv", ".tsv", ".txt", ".token", ".tab", ".psv")
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -35,6 +36,9 @@ _PICTURE_IN_TEXT = re.compile("|".join(map(re.escape, places.PICTURES)), re.IGNO
 
 def survey(folder: Place, options: SourceOptions, with_images: bool) -> Given:
     """`files` is then the annotation file or the shards, or for sidecars the folder itself."""
+    places.refuse_unfinished(folder)
+    if options.format in (None, "captiondb") and packed.holds_shards(folder, options):
+        return Given(str(folder), [folder / MANIFEST], options, with_images)
     if options.format in (None, "coco") and (found := coco.split_files(folder)):
         file = coco.split_file(folder, found, options.split)
         return Given(str(file), [file], replace(options, split=None), with_images, folder)
@@ -69,7 +73,7 @@ class _Survey:
             return self._whole
         if format in (None, "captiondb", "virtex") and (names := self._ending(".mdb", ".lmdb")):
             return self._one(self._shards(names))
-        if len(zips := self._ending(".zip")) == 1 and isinstance(self._folder, Path):
+        if len(zips := self._ending(".zip")) == 1 and not isinstance(self._folder, places.Member):
             archive = places.entered(below(self._folder, zips[0]))
             return survey(archive, self._options, self._whole.with_images)
         wanted = f"no {format} dataset" if format else "no pictures, annotations, tars or Parquet"
@@ -120,6 +124,8 @@ class _Survey:
             try:
                 if _holds_captions(given):
                     yield name
+            except Unreachable:
+                raise
             except CaptionDBError as error:
                 self._refusal = self._refusal or error
 

@@ -25,6 +25,14 @@ _SAMPLE_ROWS_WITH_IMAGES = 8
 Row = tuple[str, Mapping[str, Any]]  # where it is, and its cells
 
 
+class Earlier(NamedTuple):
+    """What ids depend on, where the rows are only some of a table that holds its images."""
+
+    items: int = 0
+    kind: type | None = None
+    ids: tuple[ImageId, ...] = ()  # those that matter to these rows
+
+
 @dataclass
 class Table:
     name: str
@@ -37,6 +45,7 @@ class Table:
     roles: Roles | None = None  # if the format has worked them out
     lazy: bool = False  # whether rows must not be read ahead of their turn
     metadata: dict[str, Any] = field(default_factory=dict)
+    earlier: Earlier = field(default_factory=Earlier)
 
     @classmethod
     def of(cls, given: Given, format: str, rows: Iterable[Row | Skip], **more: Any) -> "Table":
@@ -44,7 +53,7 @@ class Table:
         return cls(given.name, format, rows, given.options, given.with_images, file, **more)
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     """A row, by what its cells mean."""
 
     where: str
@@ -57,7 +66,22 @@ class _Line(NamedTuple):
 
 def read_table(table: Table) -> Source:
     """Rows for one image become one record, in the order of their first rows."""
-    rows, first = iter(table.rows), []
+    rows = iter(table.rows)
+    first, roles = sampled(table, rows)
+    if roles is None:
+        return Source(table.name, table.format, [], 0)
+    source = Source(table.name, table.format, [], metadata=table.metadata, columns=str(roles))
+    lines = _lines(chain(first, rows), roles)
+    if roles.embedded or table.lazy:
+        source.items, source.count = _streamed(table, roles, lines), table.count
+    else:
+        _Groups(table, roles, lines).fill(source)
+    return source
+
+
+def sampled(table: Table, rows: Iterator[Row | Skip]) -> tuple[list[Row | Skip], Roles | None]:
+    """The first rows, and the roles that they show. An empty table has none."""
+    first = []
     sample: list[Mapping[str, Any]] = []
     for row in islice(rows, 1 if table.lazy else _SAMPLE_ROWS):
         first.append(row)
@@ -68,20 +92,14 @@ def read_table(table: Table) -> Source:
     if not sample:
         if first and isinstance(skip := first[0], Skip):
             raise CaptionDBError(f"{skip.where}: {skip.reason}. Mend the file, or see --format.")
-        return Source(table.name, table.format, [], 0)
+        return first, None
     roles = table.roles or choose_roles(
         table.name, sample, table.options, with_images=table.with_images
     )
     split = table.options.split
     if split and roles.split is None and not names_split(table.name, split):
         refuse(table.name, split, ())
-    source = Source(table.name, table.format, [], metadata=table.metadata, columns=str(roles))
-    lines = _lines(chain(first, rows), roles)
-    if roles.embedded or table.lazy:
-        source.items, source.count = _streamed(table, roles, lines), table.count
-    else:
-        _Groups(table, roles, lines).fill(source)
-    return source
+    return first, roles
 
 
 def _is_heavy(cells: Mapping[str, Any]) -> bool:
@@ -89,15 +107,15 @@ def _is_heavy(cells: Mapping[str, Any]) -> bool:
     return any(not isinstance(value, str | int | float | list | None) for value in values)
 
 
-def _lines(rows: Iterable[Row | Skip], roles: Roles) -> Iterator[_Line | Skip]:
+def _lines(rows: Iterable[Row | Skip], roles: Roles) -> Iterator[Line | Skip]:
     for row in rows:
         try:
-            yield row if isinstance(row, Skip) else _line(row[0], dict(row[1]), roles)
+            yield row if isinstance(row, Skip) else line_of(row[0], dict(row[1]), roles)
         except BadRow as error:
             yield Skip(None, row[0] if not isinstance(row, Skip) else "", str(error))
 
 
-def _line(where: str, cells: dict[str, Any], roles: Roles) -> _Line:
+def line_of(where: str, cells: dict[str, Any], roles: Roles) -> Line:
     image_id = fields.id_of(cells.get(roles.image_id)) if roles.image_id else None
     picture = fields.picture_of(cells.pop(roles.image, None)) if roles.image else Picture()
     if roles.image_id and not roles.id_may_be_per_row:
@@ -120,10 +138,10 @@ def _line(where: str, cells: dict[str, Any], roles: Roles) -> _Line:
         cells.pop(name, None)
     if "captions" in columns and (cells.get("text") or "") == "".join(captions[:1]):
         cells.pop("text", None)  # It repeats the first caption, for tools that take only one.
-    return _Line(where, image_id, picture, captions, notes, cells)
+    return Line(where, image_id, picture, captions, notes, cells)
 
 
-def _extra(lines: list[_Line], per_caption: set[str]) -> dict[str, Any]:
+def _extra(lines: list[Line], per_caption: set[str]) -> dict[str, Any]:
     extra: dict[str, Any] = {}
     notes = []
     for line in lines:
@@ -137,7 +155,7 @@ def _extra(lines: list[_Line], per_caption: set[str]) -> dict[str, Any]:
     return fields.merge_extra(extra)
 
 
-def _differing(lines: list[_Line]) -> set[str]:
+def _differing(lines: list[Line]) -> set[str]:
     """The fields that describe a caption rather than the image."""
     first: dict[str, Any] = {}
     return {
@@ -148,18 +166,18 @@ def _differing(lines: list[_Line]) -> set[str]:
     }
 
 
-def _captions(lines: list[_Line]) -> list[str]:
+def _captions(lines: list[Line]) -> list[str]:
     return [caption for line in lines for caption in line.captions]
 
 
 def _finder(table: Table, names: list[str]) -> Finder | NameOnly:
-    return Finder(table.file, table.options.images, names) if table.with_images else NameOnly()
+    return Finder(table.file, table.options, names) if table.with_images else NameOnly()
 
 
 class _Groups:
     """Rows that name their images, in any order. They wait on disk; only names stay in memory."""
 
-    def __init__(self, table: Table, roles: Roles, lines: Iterable[_Line | Skip]) -> None:
+    def __init__(self, table: Table, roles: Roles, lines: Iterable[Line | Skip]) -> None:
         self._table, self._roles = table, roles
         self._spool = tempfile.SpooledTemporaryFile(max_size=1 << 22)  # noqa: SIM115
         self._skips: list[int] = []
@@ -171,11 +189,11 @@ class _Groups:
             self._spool.close()
             raise
 
-    def _take(self, lines: Iterable[_Line | Skip]) -> None:
+    def _take(self, lines: Iterable[Line | Skip]) -> None:
         roles, splits = self._roles, SplitFilter(self._table.name, self._table.options.split)
         for line in lines:
             offsets = self._skips
-            if isinstance(line, _Line):
+            if isinstance(line, Line):
                 if line.picture.name is None and (self._table.with_images or line.image_id is None):
                     line = Skip(line.image_id, line.where, "it names no image file")
                 else:
@@ -196,7 +214,7 @@ class _Groups:
     def _load(self, offset: int) -> Any:
         self._spool.seek(offset)
         skipped, *values = pickle.load(self._spool)
-        return Skip(*values) if skipped else _Line(*values)
+        return Skip(*values) if skipped else Line(*values)
 
     def fill(self, source: Source) -> None:
         try:
@@ -257,12 +275,11 @@ class _Groups:
                 yield Item(image_id, image, _captions(lines), _extra(lines, per_caption), where)
 
 
-def _streamed(table: Table, roles: Roles, lines: Iterable[_Line | Skip]) -> Iterator[Item | Skip]:
+def _streamed(table: Table, roles: Roles, lines: Iterable[Line | Skip]) -> Iterator[Item | Skip]:
     """Rows that hold their images. Only neighbours can be one record."""
-    seen: dict[ImageId, str] = {}
-    kind: type | None = None
+    seen, kind = dict.fromkeys(table.earlier.ids, "an earlier row"), table.earlier.kind
     finder: Finder | NameOnly | None = None
-    for number, run in enumerate(_runs(table, roles, lines)):
+    for number, run in enumerate(_runs(table, roles, lines), table.earlier.items):
         if isinstance(run, Skip):
             yield run
             continue
@@ -290,11 +307,9 @@ def _streamed(table: Table, roles: Roles, lines: Iterable[_Line | Skip]) -> Iter
         yield Item(image_id, image, _captions(run), _extra(run, _differing(run)), where)
 
 
-def _runs(
-    table: Table, roles: Roles, lines: Iterable[_Line | Skip]
-) -> Iterator[list[_Line] | Skip]:
+def _runs(table: Table, roles: Roles, lines: Iterable[Line | Skip]) -> Iterator[list[Line] | Skip]:
     splits = SplitFilter(table.name, table.options.split)
-    run: list[_Line] = []
+    run: list[Line] = []
     for line in lines:
         if isinstance(line, Skip):
             yield line
@@ -308,7 +323,7 @@ def _runs(
     splits.finish()
 
 
-def _same_image(first: _Line, line: _Line) -> bool:
+def _same_image(first: Line, line: Line) -> bool:
     if first.image_id != line.image_id or first.picture.name != line.picture.name:
         return False
     ours, theirs = first.picture.content, line.picture.content

@@ -1,17 +1,31 @@
 """The members of a tar file, with any damage to it made known."""
 
 import tarfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import IO, Any
 
+from captiondb.parallel import map_in_order
 from captiondb.sources import limits
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.fields import BadRow
-from captiondb.sources.places import READ_ERRORS, Place, cause_of, is_litter, is_picture, split_name
+from captiondb.sources.places import (
+    READ_ERRORS,
+    Place,
+    cause_of,
+    is_litter,
+    is_picture,
+    is_remote,
+    split_name,
+)
+from captiondb.sources.ranged import open_ranged
+from captiondb.sources.remote import RemotePlace
 
 _SMALL = 1 << 16
 _MOST_KEPT = 1 << 28
+_LARGEST_DOWNLOAD = 1 << 31
 _LONGEST_HEADER = 1 << 20
 _EXTENDED = b"xgXLK"  # the kinds of header whose content tarfile reads into memory
 
@@ -76,12 +90,42 @@ class Tar:
             raise BadRow(f"{name} is truncated or damaged: {cause_of(error)}") from None
 
 
+def each_tar(
+    files: list[Place], options: SourceOptions
+) -> Generator[tuple[Place, Tar], None, None]:
+    """A tar at a URL is downloaded while the one before it is read."""
+    stop = threading.Event()
+    threads = int(isinstance(files[0], RemotePlace))
+    with closing(map_in_order(partial(_opener, stop), files, threads, threads)) as openers:
+        try:
+            for place in files:
+                with _opened(next(openers), options) as tar:
+                    if not (tar.damage and is_remote(place)):
+                        yield place, tar
+                        continue
+                # It may have been spoiled on its way.
+                with _opened(_opener(stop, place), options) as tar:
+                    yield place, tar
+        finally:
+            stop.set()
+
+
+def _opener(stop: threading.Event, place: Place) -> Callable[[], IO[bytes]]:
+    """A tar is passed over twice, so ranges are only for one too large to keep."""
+    if isinstance(place, RemotePlace):
+        version = place.opened()
+        if not version.ranged or place.size() <= _LARGEST_DOWNLOAD:
+            copy = version.download(stop)
+            return partial(open_ranged, copy.read, copy.size)
+    return lambda: place.open("rb")
+
+
 @contextmanager
-def open_tar(place: Place, options: SourceOptions) -> Iterator[Tar]:
+def _opened(opener: Callable[[], IO[bytes]], options: SourceOptions) -> Iterator[Tar]:
     tar = Tar(options)
     with ExitStack() as stack:
         try:
-            file = stack.enter_context(place.open("rb"))
+            file = stack.enter_context(opener())
             archive = stack.enter_context(tarfile.open(fileobj=file, tarinfo=_Header))
             tar.index(archive, file)
         except (*READ_ERRORS, BadRow) as error:

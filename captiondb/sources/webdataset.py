@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,7 +15,7 @@ from captiondb.sources.given import Format, Given
 from captiondb.sources.places import Place, composed, is_picture
 from captiondb.sources.sidecars import is_about_the_dataset
 from captiondb.sources.splits import names_split, refuse
-from captiondb.sources.tars import Tar, open_tar
+from captiondb.sources.tars import Tar, each_tar
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
@@ -64,20 +65,28 @@ def _samples(names: list[str], image_suffix: str | None) -> dict[str, _Sample]:
     return samples
 
 
-class _Shards:
-    def __init__(self, given: Given) -> None:
-        self._given, self._companions = given, Companions(given.name, given.options)
+class Shards:
+    """`found` and `id_type` are as for `Companions`."""
+
+    def __init__(self, given: Given, found: Counter[str], id_type: type | None = None) -> None:
+        self._given, self._found = given, found
+        self._companions = Companions(given.name, given.options, found, id_type)
         told = given.options.image_column
         self._image_suffix = "." + told.removeprefix(".") if told else None
-        self._left_out: Counter[str] = Counter()
 
     def items(self) -> Iterator[Item | Skip]:
-        for place in self._given.files:
-            with open_tar(place, self._given.options) as tar:
+        yield from self.read()
+        self.finish()
+
+    def read(self) -> Iterator[Item | Skip]:
+        with closing(each_tar(self._given.files, self._given.options)) as tars:
+            for place, tar in tars:
                 yield from self._shard(place, tar)
+
+    def finish(self) -> None:
         self._companions.finish()
-        if self._left_out:
-            kinds = ", ".join(f"{n:,} .{suffix}" for suffix, n in self._left_out.most_common(10))
+        if left_out := [pair for pair in self._found.most_common() if pair[0].startswith(".")]:
+            kinds = ", ".join(f"{n:,} {suffix}" for suffix, n in left_out[:10])
             logger.warning("Left out members that are neither pictures nor text: {}.", kinds)
 
     def _shard(self, place: Place, tar: Tar) -> Iterator[Item | Skip]:
@@ -102,7 +111,7 @@ class _Shards:
         wanted.sort(key=lambda suffix: (suffix.count("."), not suffix.lower().startswith("jp")))
         name = sample.pictures[wanted[0]] if wanted else None
         texts = {s: n for s, n in sample.others.items() if self._companions.is_text(s)}
-        self._left_out.update(suffix[:20] for suffix in sample.others.keys() - texts.keys())
+        self._found.update(f".{suffix[:20]}" for suffix in sample.others.keys() - texts.keys())
         if name is None and self._given.with_images:
             has_caption = any(suffix in (*CAPTION_SUFFIXES, "json") for suffix in texts)
             if sample.pictures or (has_caption and not is_about_the_dataset(key)):
@@ -125,7 +134,7 @@ def _claims(given: Given) -> bool:
 def _read(given: Given) -> Source:
     if given.options.split and not names_split(given.name, given.options.split):
         refuse(given.name, given.options.split, ())
-    return Source(given.name, "webdataset", _Shards(given).items())
+    return Source(given.name, "webdataset", Shards(given, Counter()).items())
 
 
 FORMAT = Format(_claims, _read)

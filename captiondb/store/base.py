@@ -1,10 +1,11 @@
 """What every kind of stored dataset offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,12 @@ from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.encoded import Blobs, Encoded, Form
 
 ImageId = int | str
+Keys = TypeVar("Keys", bound=Sequence[Any])
+Value = TypeVar("Value")
+
+BAD_RECORD = "its id and captions fail their checksum"
+BAD_IMAGE = "its image fails its checksum"
+BAD_EXTRA = "its extra fields fail their checksum"
 
 
 @dataclass(slots=True)
@@ -37,10 +44,51 @@ class Head(NamedTuple):
     locator: Any  # how the store that made this finds the image
 
 
+def record_of(head: Head, extra: dict[str, Any]) -> Record:
+    _, height, width, original_size, *_ = head.form
+    return Record(head.image_id, head.captions, width, height, original_size, extra)
+
+
+def changed_since(name: str) -> CaptionDBError:
+    return CaptionDBError(f"{name} has changed since this reader was made. Make a new reader.")
+
+
 class DamagedRecord(CaptionDBError):
     """One record cannot be read. The others may be sound."""
 
     reason = ""
+
+
+def each_or_damage(
+    read: Callable[[Keys], Sequence[Value]], keys: Keys
+) -> list[Value | DamagedRecord]:
+    """A batch read in which damage spoils only its own record. Halving finds it in few reads."""
+    try:
+        return list(read(keys)) if keys else []
+    except DamagedRecord as error:
+        if len(keys) == 1:
+            return [error]
+    halves: Any = keys[: len(keys) // 2], keys[len(keys) // 2 :]
+    return each_or_damage(read, halves[0]) + each_or_damage(read, halves[1])
+
+
+class NotADataset(CaptionDBError):
+    """The file or folder is something else."""
+
+
+class UnreadableDataset(CaptionDBError):
+    """The dataset is captiondb's own, but cannot be used as it is."""
+
+    @staticmethod
+    def broken(name: str, reason: str) -> "UnreadableDataset":
+        return UnreadableDataset(f"{name} is damaged: {reason}. Copy or pack it again.")
+
+    @staticmethod
+    def newer(name: str, version: int, known: int) -> "UnreadableDataset":
+        return UnreadableDataset(
+            f"{name} has format version {version}, and this captiondb reads up to {known}. "
+            "Upgrade captiondb."
+        )
 
 
 class UnknownId(CaptionDBError, KeyError):
@@ -59,9 +107,13 @@ class Store(ABC):
     """
 
     name: str  # as the user gave it, for messages
-    path: str  # absolute
+    path: str  # absolute, or a URL without its secrets
     count: int
     fingerprint: str
+    reopen: "Callable[[], Store]"  # pickles
+    is_remote = False  # If so, each call may wait for the network: use those that take several.
+    heads_at_once = 1024  # in a scan
+    read_whole = False  # A reader sets this if its epochs take in most of the records.
 
     @abstractmethod
     def head(self, position: int) -> Head: ...
@@ -76,9 +128,15 @@ class Store(ABC):
     def info(self) -> dict[str, Any]:
         """Facts about the whole, as JSON."""
 
-    def heads(self, positions: Sequence[int]) -> list[Head]:
-        """Several at once. Their images are about to be read too."""
+    def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
+        """Several at once. `images` says that those are about to be read too."""
         return [self.head(position) for position in positions]
+
+    def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:  # noqa: B027
+        """These are about to be read one by one, with their images. The last two calls count."""
+
+    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
+        return [self.extra(head) for head in heads]
 
     def images(self, heads: Sequence[Head]) -> Blobs:
         """Several images' bytes at once."""
@@ -91,8 +149,7 @@ class Store(ABC):
 
     def record(self, position: int) -> Record:
         head = self.head(position)
-        _, height, width, original_size, *_ = head.form
-        return Record(head.image_id, head.captions, width, height, original_size, self.extra(head))
+        return record_of(head, self.extra(head))
 
     def records(self, positions: Sequence[int]) -> list[Record]:
         return [self.record(position) for position in positions]
@@ -100,9 +157,31 @@ class Store(ABC):
     def position_of(self, image_id: ImageId) -> int | None:
         return self._positions_by_id.get(image_id)
 
+    def finder(self, lookups: int) -> Callable[[ImageId], int | None]:
+        """`position_of`, in the form that is quickest for so many calls."""
+        return self.position_of
+
+    def many_heads(self, positions: Sequence[int]) -> Iterator[Head]:
+        """Of any number of records, whose images are not wanted."""
+        for start in range(0, len(positions), self.heads_at_once):
+            yield from self.heads(positions[start : start + self.heads_at_once], images=False)
+
+    def captions(self, positions: range) -> list[tuple[ImageId, list[str]]]:
+        """The ids and captions of neighbours."""
+        return [(head.image_id, head.captions) for head in self.many_heads(positions)]
+
+    def ids(self) -> Iterator[list[ImageId]]:
+        """All of them, in order, a run at a time."""
+        for start in range(0, self.count, self.heads_at_once):
+            run = range(start, min(start + self.heads_at_once, self.count))
+            yield [image_id for image_id, _ in self.captions(run)]
+
     @cached_property
     def _positions_by_id(self) -> dict[ImageId, int]:
-        return {self.head(position).image_id: position for position in reversed(range(self.count))}
+        found: dict[ImageId, int] = {}
+        for position, image_id in enumerate(chain.from_iterable(self.ids())):
+            found.setdefault(image_id, position)
+        return found
 
     def damaged(
         self, position: int, reason: str | BadImage, image_id: ImageId | None = None

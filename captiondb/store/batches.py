@@ -1,37 +1,57 @@
 """Reading a batch of records by their byte ranges, with little Python for each.
 
-Nothing read here is trusted until its checksum holds. Whatever fails is read again the slow way,
-through LMDB, which finds the value or names the damage.
+Nothing read here is trusted until its checksum holds. Whatever fails is left to the store, which
+reads it again the slow way, and finds the value or names the damage.
 """
 
-import mmap
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 
-import lmdb
 import numpy as np
 
-from captiondb.images.encoded import Blobs, Form
+from captiondb.images.encoded import Blobs, Bytes, Form
 from captiondb.store import format as fmt
 from captiondb.store import pickles, ranges
 from captiondb.store.base import Head, Record
-from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, ROWS_PER_CHUNK
-from captiondb.store.handle import Handle, offset_of
+from captiondb.store.format import EXTRAS, IMAGES, RECORDS, ROWS_PER_CHUNK
 
 _RECORD, _IMAGE, _EXTRA = range(3)
+_COLUMNS = {RECORDS: _RECORD, IMAGES: _IMAGE, EXTRAS: _EXTRA}
 # A named tuple's own constructor is Python code.
 _new_head, _new_form = partial(tuple.__new__, Head), partial(tuple.__new__, Form)
 
 
 class BatchReader:
-    def __init__(self, handle: Handle, count: int) -> None:
-        self._handle = handle
-        self._file = handle.descriptor, handle.size
-        self._chunk_offsets = np.zeros(-(-count // ROWS_PER_CHUNK), np.int64)  # found on first use
+    """`descriptor` is a file's, or with `names` that of the folder which holds those files.
 
-    def heads(self, positions: Sequence[int], slowly: Callable[[int], Head]) -> list[Head]:
-        spans = self._locate(positions, _IMAGE)
+    `find_chunks` is given pairs of a file's number and a chunk's, and returns the chunks' offsets.
+    `held` gives a descriptor of a file that stays open, or -1.
+    """
+
+    def __init__(
+        self,
+        descriptor: int,
+        names: list[str],
+        counts: Sequence[int] | ranges.Numbers,
+        sizes: Sequence[int],
+        find_chunks: Callable[[Sequence[tuple[int, int]]], list[int]],
+        held: Callable[[int], int] = lambda file: -1,
+    ) -> None:
+        records = np.array(counts, np.int64)
+        chunks = -(-records // ROWS_PER_CHUNK)
+        firsts = records.cumsum() - records, chunks.cumsum() - chunks
+        descriptors = np.full(len(records), -1 if names else descriptor)
+        self._layout = np.array([*firsts, sizes, descriptors], np.int64)
+        width = max(map(len, names), default=0) + 1  # C ends each with a zero.
+        table = np.array(names, f"S{width}").view(np.uint8).reshape(-1, width)
+        self._files, self._find_chunks = (descriptor, table, self._layout), find_chunks
+        self._count, self._held = int(records.sum()), held
+        self._chunk_offsets = np.zeros(chunks.sum(), np.int64)  # found on first use
+
+    def heads(
+        self, positions: Sequence[int], slowly: Callable[[Sequence[int]], list[Head]], images: bool
+    ) -> list[Head]:
+        spans = self._locate(positions, _IMAGE if images else _RECORD)
         values, failed = self._read(RECORDS, positions, spans[_RECORD])
         locators = spans[_IMAGE].tolist()
         sound = positions
@@ -42,15 +62,16 @@ class BatchReader:
         try:
             loaded = pickles.load_all(values.data.data, len(sound))
         except ValueError:
-            return [slowly(position) for position in positions]
+            return slowly(positions)
         heads: list[Head] = [
             _new_head((position, image_id, captions, _new_form(form), (at, length, image, extra)))
             for position, (image_id, (form, image, extra, _), captions), (at, length) in zip(
                 sound, loaded, locators, strict=True
             )
         ]
-        for number in failed:
-            heads.insert(number, slowly(positions[number]))
+        if failed:
+            for number, head in zip(failed, slowly([positions[i] for i in failed]), strict=True):
+                heads.insert(number, head)
         return heads
 
     def images(self, heads: Sequence[Head]) -> Blobs | None:
@@ -82,10 +103,24 @@ class BatchReader:
             for number, (image_id, (form, _, _, _), captions) in enumerate(loaded)
         ]
 
+    def payloads(
+        self, positions: Sequence[int], tables: Sequence[bytes]
+    ) -> list[dict[bytes, Bytes | None]]:
+        """Each record's, by table. None for one that is not sound, or not there."""
+        spans = self._locate(positions, _RECORD)
+        found: list[dict[bytes, Bytes | None]] = [{} for _ in positions]
+        for table in tables:
+            values, failed = self._read(table, positions, spans[_COLUMNS[table]])
+            for own, value in zip(found, values.views(), strict=True):
+                own[table] = value
+            for number in failed:
+                found[number][table] = None
+        return found
+
     def _locate(self, positions: Sequence[int], wanted: int) -> ranges.Numbers:
         array = np.array(positions, np.int64)
-        while not len(spans := ranges.locate(*self._file, array, self._chunk_offsets, wanted)):
-            self._find_chunks(array // ROWS_PER_CHUNK)
+        while not len(spans := ranges.locate(*self._files, array, self._chunk_offsets, wanted)):
+            self._note_chunks(array)
         return spans
 
     def _read(
@@ -95,18 +130,23 @@ class BatchReader:
         spans: ranges.Numbers,
         digests: list[int] | None = None,
     ) -> tuple[Blobs, list[int]]:
-        data, bounds, checksums = ranges.read_values(*self._file, spans)
+        array = np.array(positions, np.int64)
+        data, bounds, checksums, keys = ranges.read_values(*self._files, array, spans)
         values = Blobs(data, bounds)
-        return values, fmt.unsound(table, positions, values, checksums.tobytes(), digests)
+        return values, fmt.unsound(table, keys.tolist(), values, checksums.tobytes(), digests)
 
-    def _find_chunks(self, numbers: ranges.Numbers) -> None:
-        """Note where these parts of the index lie: at the file's end, if LMDB cannot say."""
-        meta, page, end = self._handle.table(META), self._handle.page, self._handle.size
-        for number in set(numbers[self._chunk_offsets[numbers] == 0].tolist()):
-            offset = end
-            with suppress(lmdb.Error), self._handle.begin(buffers=True) as transaction:
-                value = transaction.get(fmt.chunk_key(number), db=meta)
-                # The map starts on a page of this machine's, and the file's may be larger.
-                if value and page <= mmap.PAGESIZE:
-                    offset = offset_of(memoryview(value), page)
-            self._chunk_offsets[number] = min(offset, end) or end
+    def _note_chunks(self, positions: ranges.Numbers) -> None:
+        """One that cannot be found is put at its file's end, where reading gives nothing."""
+        if not 0 <= positions.min() <= positions.max() < self._count:
+            raise IndexError(f"a position is out of range for {self._count} records")
+        starts, first_chunks, sizes, descriptors = self._layout
+        files = np.searchsorted(starts, positions, "right") - 1
+        numbers = (positions - starts[files]) // ROWS_PER_CHUNK
+        unknown = self._chunk_offsets[first_chunks[files] + numbers] == 0
+        places = list(set(zip(files[unknown].tolist(), numbers[unknown].tolist(), strict=True)))
+        for (file, number), offset in zip(places, self._find_chunks(places), strict=True):
+            if descriptors[file] < 0:
+                descriptors[file] = self._held(file)
+            self._chunk_offsets[first_chunks[file] + number] = (
+                min(offset, sizes[file]) or sizes[file]
+            )

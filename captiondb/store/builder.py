@@ -13,7 +13,7 @@ from captiondb.store import format as fmt
 from captiondb.store.editor import Editor
 from captiondb.store.entry import to_json
 from captiondb.store.format import META, ROWS_PER_CHUNK
-from captiondb.store.opening import PathLike
+from captiondb.store.locations import PathLike
 from captiondb.store.staging import Staging, write_failure
 from captiondb.store.tables import Tables
 
@@ -42,7 +42,7 @@ class Builder(Editor):
         self._metadata, self._settings = to_json("metadata", metadata), settings
         self._progress = progress
         self.earlier: list[Any] = []
-        self._notes = self._committed = 0
+        self._notes = self._committed = self.size = 0
         self._staging = Staging(path, replace=replace)
         self.name, self.found_leftover = self._staging.name, not self._staging.is_empty()
         if not (progress and self.found_leftover and self._resume()):
@@ -114,7 +114,7 @@ class Builder(Editor):
                 self._tables.delete(META, fmt.progress_key(number))
             self.header.complete = True
             self.commit()
-            self._notes = 0
+            self._notes, self.size = 0, self._tables.size
             self._close()
             self._staging.publish()
 
@@ -122,6 +122,10 @@ class Builder(Editor):
         if not self.is_inherited:
             self._close()
             self._staging.discard(keep=self._notes > 0)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.header.fingerprint
 
     @property
     def kept(self) -> Path | None:

@@ -46,6 +46,7 @@ class Editor(ABC):
     name: str
     header: fmt.Header
     closed = True
+    first_position = 0  # in its dataset, for a shard's messages
     _trusts_ids = True  # as it wrote them itself
 
     def __init__(self) -> None:
@@ -158,8 +159,9 @@ class Editor(ABC):
             )
         if (earlier := self._position_of(image_id)) is not None:
             raise Refused(
-                f"{self.name}: duplicate image_id {image_id!r}, in records {earlier} and "
-                f"{len(self)}. Give each image an id of its own."
+                f"{self.name}: duplicate image_id {image_id!r}, in records "
+                f"{self.first_position + earlier} and {self.first_position + len(self)}. Give "
+                "each image an id of its own."
             )
 
     def update(

@@ -1,10 +1,12 @@
 """Reading a captiondb file."""
 
 import json
+import mmap
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +18,18 @@ from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Blobs, Bytes, Encoded
 from captiondb.store import format as fmt
 from captiondb.store import pickles
-from captiondb.store.base import Head, ImageId, Record, Store
+from captiondb.store.base import (
+    BAD_EXTRA,
+    BAD_IMAGE,
+    BAD_RECORD,
+    Head,
+    ImageId,
+    Record,
+    Store,
+    UnreadableDataset,
+)
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, Row
-from captiondb.store.handle import Handle
+from captiondb.store.handle import Handle, offset_of
 
 if TYPE_CHECKING:
     from captiondb.store.batches import BatchReader
@@ -26,37 +37,16 @@ if TYPE_CHECKING:
 _NO_HINTS = Row(0, 0, 0, 0, 0, 0, 0, 0)
 
 
-class UnreadableDataset(CaptionDBError):
-    """The file is captiondb's own, but cannot be used as it is."""
-
-
 class FileStore(Store):
     def __init__(self, name: str, handle: Handle) -> None:
         self.name, self.path, self._handle = name, str(Path(name).resolve()), handle
         try:
             self._tables = {META: handle.table(META)}
-            self.header = self._read_header()
+            self.header = fmt.finished_header(name, self._json(fmt.HEADER_KEY))
             self._tables = {table: handle.table(table) for table in fmt.TABLES}
         except lmdb.Error as error:
             raise self._broken(f"its tables cannot be read ({error})") from None
         self.count, self.fingerprint = self.header.count, self.header.fingerprint
-
-    def _read_header(self) -> fmt.Header:
-        fields = self._json(fmt.HEADER_KEY)
-        try:
-            if fields["version"] > fmt.VERSION:
-                raise UnreadableDataset(
-                    f"{self.name} has format version {fields['version']}, and this captiondb "
-                    f"reads up to {fmt.VERSION}. Upgrade captiondb."
-                )
-            header = fmt.Header(**fields)
-        except (TypeError, KeyError):
-            raise self._broken("its header is malformed") from None
-        if not header.complete:
-            raise UnreadableDataset(
-                f"{self.name} is unfinished: its pack stopped early. Run the pack again."
-            )
-        return header
 
     def _json(self, key: bytes) -> Any:
         payload = self.sealed(META, key)
@@ -65,7 +55,7 @@ class FileStore(Store):
         return json.loads(bytes(payload))
 
     def _broken(self, reason: str) -> CaptionDBError:
-        return UnreadableDataset(f"{self.name} is damaged: {reason}. Copy or pack it again.")
+        return UnreadableDataset.broken(self.name, reason)
 
     def _stored(self, table: bytes, key: bytes) -> bytes | None:
         try:
@@ -114,23 +104,25 @@ class FileStore(Store):
     def _record(self, position: int, row: Row) -> Bytes:
         payload = self._read(RECORDS, position, row.record_offset, row.record_length)
         if payload is None:
-            raise self.damaged(position, "its id and captions fail their checksum")
+            raise self.damaged(position, BAD_RECORD)
         return payload
 
     def image(self, head: Head) -> Encoded:
         payload = self._read(IMAGES, head.position, *head.locator[:3])
         if payload is None:
-            raise self.damaged(head.position, "its image fails its checksum", head.image_id)
+            raise self.damaged(head.position, BAD_IMAGE, head.image_id)
         return Encoded(head.form, payload)
 
     @cached_property
     def _batches(self) -> "BatchReader":
         from captiondb.store.batches import BatchReader  # `info` has no need of Numba.
 
-        return BatchReader(self._handle, self.count)
+        handle = self._handle
+        find = partial(_chunk_offsets, handle)
+        return BatchReader(handle.descriptor, [], [self.count], [handle.size], find)
 
-    def heads(self, positions: Sequence[int]) -> list[Head]:
-        return self._batches.heads(positions, self.head)
+    def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
+        return self._batches.heads(positions, super().heads, images)
 
     def images(self, heads: Sequence[Head]) -> Blobs:
         return self._batches.images(heads) or super().images(heads)
@@ -138,13 +130,25 @@ class FileStore(Store):
     def records(self, positions: Sequence[int]) -> list[Record]:
         return self._batches.records(positions) or super().records(positions)
 
+    def captions(self, positions: range) -> list[tuple[ImageId, list[str]]]:
+        """A cursor is twice as quick. Each checksum must be that of the key which is due."""
+        with suppress(lmdb.Error, MemoryError, ValueError), self._handle.begin() as transaction:
+            cursor = transaction.cursor(self._tables[RECORDS])
+            cursor.set_key(fmt.position_key(positions.start))
+            values = list(islice(cursor.iternext(keys=False), len(positions)))
+            pairs = zip(map(fmt.position_key, positions), values, strict=True)
+            if all(payloads := [fmt.unseal(RECORDS, *pair) for pair in pairs]):
+                loaded = pickles.load_all(b"".join(filter(None, payloads)), len(positions))
+                return [(image_id, captions) for image_id, _, captions in loaded]
+        return super().captions(positions)
+
     def extra(self, head: Head) -> dict[str, Any]:
         if not (digest := head.locator[3]):
             return {}
         row = self.row(head.position) or _NO_HINTS
         payload = self._read(EXTRAS, head.position, row.extra_offset, row.extra_length, digest)
         if payload is None:
-            raise self.damaged(head.position, "its extra fields fail their checksum", head.image_id)
+            raise self.damaged(head.position, BAD_EXTRA, head.image_id)
         return fmt.load_extra(payload)
 
     def position_of(self, image_id: ImageId) -> int | None:
@@ -180,18 +184,17 @@ class FileStore(Store):
         return sizes
 
     def info(self) -> dict[str, Any]:
-        header = self.header
-        return {
-            "path": self.name,
-            "format": "captiondb",
-            "format_version": header.version,
-            "count": self.count,
-            "size": self._handle.size,
-            "id_type": header.id_type,
-            "settings": dict(header.settings),
-            "extra_fields": {
-                name: " | ".join(sorted(types)) for name, types in header.extra_fields.items()
-            },
-            "fingerprint": self.fingerprint,
-            "metadata": self._json(fmt.METADATA_KEY),
-        }
+        metadata = self._json(fmt.METADATA_KEY)
+        return fmt.described(self.name, self.header, self._handle.size, metadata)
+
+
+def _chunk_offsets(handle: Handle, places: Sequence[tuple[int, int]]) -> list[int]:
+    """Where these parts of the index lie, or 0 if LMDB cannot say."""
+    offsets = [0] * len(places)
+    for at, (_, number) in enumerate(places):
+        with suppress(lmdb.Error), handle.begin(buffers=True) as transaction:
+            value = transaction.get(fmt.chunk_key(number), db=handle.table(META))
+            # The map starts on a page of this machine's, and the file's may be larger.
+            if value and handle.page <= mmap.PAGESIZE:
+                offsets[at] = offset_of(memoryview(value), handle.page)
+    return offsets

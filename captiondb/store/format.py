@@ -11,11 +11,12 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest, xxh3_128_intdigest
 
 from captiondb.images.encoded import Blobs, Bytes
-from captiondb.store.base import ImageId
+from captiondb.store.base import ImageId, UnreadableDataset
 
 VERSION = 1
 META, RECORDS, IMAGES, EXTRAS, IDS = TABLES = b"meta", b"records", b"images", b"extras", b"ids"
 HEADER_KEY, METADATA_KEY = b"header", b"metadata"
+LMDB_MAGIC = bytes.fromhex("dec0efbe")
 CHECKSUM = 8  # bytes, at the end of every value
 
 
@@ -41,7 +42,7 @@ def seal(table: bytes, key: bytes, payload: Bytes, digest: int | None = None) ->
 
 
 def unseal(
-    table: bytes, key: bytes, value: bytes | None, digest: int | None = None
+    table: bytes, key: bytes, value: Bytes | None, digest: int | None = None
 ) -> Bytes | None:
     """The payload; None if the value is absent, changed, another key's, or not of `digest`."""
     if value is None:
@@ -105,6 +106,39 @@ class Header:
 
     def to_json(self) -> bytes:
         return json.dumps(asdict(self)).encode()
+
+
+def finished_header(name: str, fields: Any) -> Header:
+    """The header of a file that can be read."""
+    try:
+        if fields["version"] > VERSION:
+            raise UnreadableDataset.newer(name, fields["version"], VERSION)
+        header = Header(**fields)
+    except (TypeError, KeyError):
+        raise UnreadableDataset.broken(name, "its header is malformed") from None
+    if not header.complete:
+        raise UnreadableDataset(
+            f"{name} is unfinished: its pack stopped early. Run the pack again."
+        )
+    return header
+
+
+def described(name: str, header: Any, size: int, metadata: Any) -> dict[str, Any]:
+    """What `captiondb info` says. `header` may be a manifest, which has the same fields."""
+    return {
+        "path": name,
+        "format": "captiondb",
+        "format_version": header.version,
+        "count": header.count,
+        "size": size,
+        "id_type": header.id_type,
+        "settings": dict(header.settings),
+        "extra_fields": {
+            field: " | ".join(sorted(types)) for field, types in header.extra_fields.items()
+        },
+        "fingerprint": header.fingerprint,
+        "metadata": metadata,
+    }
 
 
 def progress_key(number: int) -> bytes:

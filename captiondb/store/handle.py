@@ -15,10 +15,10 @@ import lmdb
 import numpy as np
 
 from captiondb.errors import CaptionDBError
-from captiondb.store.format import TABLES
+from captiondb.store.base import NotADataset
+from captiondb.store.format import LMDB_MAGIC, TABLES
 from captiondb.text import size_text
 
-_LMDB_MAGIC = bytes.fromhex("dec0efbe")
 _OTHER_FILES = {
     b"\xff\xd8\xff": "a JPEG image",
     b"\x89PNG": "a PNG image",
@@ -35,7 +35,7 @@ _OTHER_FILES = {
 
 def is_lmdb(start: bytes) -> bool:
     """By a file's first bytes."""
-    return _LMDB_MAGIC in (start[16:20], start[24:28])  # LMDB 0.9 and 1.0
+    return LMDB_MAGIC in (start[16:20], start[24:28])  # LMDB 0.9 and 1.0
 
 
 def try_lock(descriptor: int, kind: int) -> bool:
@@ -71,6 +71,18 @@ def offset_of(value: memoryview, page: int) -> int:
     """Where a value in LMDB's map lies in the file. Its page starts with the page's own number."""
     address = np.frombuffer(value, np.uint8).ctypes.data
     return int(ctypes.c_uint64.from_address(address - address % page).value * page + address % page)
+
+
+def does_not_exist(name: str) -> CaptionDBError:
+    return CaptionDBError(
+        f"{name} does not exist. Check the path, or make it with `captiondb pack`."
+    )
+
+
+def cut_short(name: str, size: int, needed: int) -> CaptionDBError:
+    return CaptionDBError(
+        f"{name} is cut short: {size_text(size)} of {size_text(needed)}. Copy or download it again."
+    )
 
 
 class Busy(CaptionDBError):
@@ -114,20 +126,14 @@ class Handle:
         self._name, self.size = name, os.fstat(self.descriptor).st_size
         if self.size < shared.needed:
             release()
-            raise self._cut_short(self.size)
+            raise cut_short(name, self.size, shared.needed)
 
     def begin(self, *, buffers: bool = False) -> Any:
         """A transaction. LMDB maps the file, and a page that is not there kills the process."""
         size = os.lseek(self.descriptor, 0, os.SEEK_END)
         if size < self._shared.needed:
-            raise self._cut_short(size)
+            raise cut_short(self._name, size, self._shared.needed)
         return self.environment.begin(buffers=True) if buffers else self.environment.begin()
-
-    def _cut_short(self, size: int) -> CaptionDBError:
-        return CaptionDBError(
-            f"{self._name} is cut short: {size_text(size)} of {size_text(self._shared.needed)}. "
-            "Copy or download it again."
-        )
 
     def table(self, name: bytes) -> Any:
         with _lock:
@@ -190,35 +196,35 @@ def _open_lmdb_file(name: str) -> int:
     try:
         descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
     except FileNotFoundError:
-        raise CaptionDBError(
-            f"{name} does not exist. Check the path, or make it with `captiondb pack`."
-        ) from None
+        raise does_not_exist(name) from None
     except OSError as error:
         raise CaptionDBError(
             f"{name} cannot be opened: {error.strerror}. Check the path and its permissions."
         ) from None
-    if found := _what_else(descriptor, name):
+    try:
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISDIR(mode):
+            holds_lmdb = (Path(name) / "data.mdb").exists()
+            inside = ", with an LMDB file in it named data.mdb" if holds_lmdb else ""
+            raise _not_a_dataset(name, f"a folder{inside}")
+        if not stat.S_ISREG(mode):
+            raise _not_a_dataset(name, "a pipe or a device")
+        check_is_lmdb(name, os.pread(descriptor, 32, 0))
+    except BaseException:
         os.close(descriptor)
-        raise CaptionDBError(
-            f"{name} is not a packed dataset: it is {found}. Give a file made by `captiondb pack`."
-        )
+        raise
     return descriptor
 
 
-def _what_else(descriptor: int, name: str) -> str | None:
-    """What the file is, if not LMDB."""
-    mode = os.fstat(descriptor).st_mode
-    if stat.S_ISDIR(mode):
-        holds_lmdb = (Path(name) / "data.mdb").exists()
-        return "a folder, with an LMDB file in it named data.mdb" if holds_lmdb else "a folder"
-    if not stat.S_ISREG(mode):
-        return "a pipe or a device"
-    start = os.pread(descriptor, 32, 0)
-    if is_lmdb(start):
-        return None
-    if not start:
-        return "an empty file"
-    for signature, kind in _OTHER_FILES.items():
-        if start.startswith(signature):
-            return kind
-    return f"not an LMDB file, and starts with {start!r}"
+def check_is_lmdb(name: str, start: bytes) -> None:
+    """Say what the file is instead, by its first bytes."""
+    if not is_lmdb(start):
+        kinds = (kind for signature, kind in _OTHER_FILES.items() if start.startswith(signature))
+        unknown = f"not an LMDB file, and starts with {start!r}" if start else "an empty file"
+        raise _not_a_dataset(name, next(kinds, unknown))
+
+
+def _not_a_dataset(name: str, found: str) -> CaptionDBError:
+    return NotADataset(
+        f"{name} is not a packed dataset: it is {found}. Give a file made by `captiondb pack`."
+    )

@@ -17,7 +17,10 @@ from captiondb.store.editor import Editor
 from captiondb.store.entry import to_json
 from captiondb.store.file import FileStore
 from captiondb.store.handle import is_at, try_lock, unlock
-from captiondb.store.opening import PathLike, open_store
+from captiondb.store.locations import PathLike
+from captiondb.store.opening import open_store
+from captiondb.store.remote.urls import is_remote, local_path, shown
+from captiondb.store.shards.manifest import MANIFEST, SHARD_NAME
 from captiondb.store.staging import write_failure
 from captiondb.store.tables import Tables
 
@@ -33,7 +36,8 @@ class InPlace(Editor):
         """`metadata`, if given, replaces the file's."""
         super().__init__()
         text = None if metadata is None else to_json("metadata", metadata)
-        self.name, self._path = os.fsdecode(path), Path(path).resolve()
+        self.name, self._path = shown(local_path(path)), Path(local_path(path)).resolve()
+        self._check_editable()
         if not isinstance(open_store(path), FileStore):
             raise CaptionDBError(
                 f"{self.name} is one of VirTex's files, which cannot be edited. Pack it first: "
@@ -56,6 +60,20 @@ class InPlace(Editor):
             if isinstance(error, OSError | lmdb.Error):
                 raise write_failure(self.name, error) from None
             raise
+
+    def _check_editable(self) -> None:
+        kind = None
+        if is_remote(self.name):
+            kind = "at a URL"
+        elif (self._path / MANIFEST).exists():
+            kind = "sharded"
+        elif SHARD_NAME.fullmatch(self._path.name) and self._path.with_name(MANIFEST).exists():
+            kind = "part of a sharded dataset"
+        if kind:
+            raise CaptionDBError(
+                f"{self.name} is {kind}, so it is never edited in place. Write a new dataset with "
+                "`captiondb edit -o`."
+            )
 
     def _lock(self) -> None:
         if not try_lock(self._descriptor, fcntl.LOCK_EX):

@@ -1,25 +1,121 @@
-"""Opening a path as the kind of store that it holds."""
+"""Opening a path or a URL as the kind of store that it holds."""
 
-import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from multiprocessing.context import get_spawning_popen
+from pathlib import Path
 from typing import Any, NoReturn
 
 import lmdb
+from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.store.base import Store
-from captiondb.store.file import FileStore, UnreadableDataset
+from captiondb.store.base import NotADataset, Store, UnreadableDataset, changed_since
+from captiondb.store.file import FileStore
 from captiondb.store.format import TABLES
-from captiondb.store.handle import Busy, Handle
+from captiondb.store.handle import Busy, Handle, does_not_exist
+from captiondb.store.locations import Local, Location, PathLike, locate
+from captiondb.store.remote.cache import Cache
+from captiondb.store.remote.fetching import NoRanges
+from captiondb.store.remote.files import Options, Remote
+from captiondb.store.remote.retries import Refused, Unreachable
+from captiondb.store.remote.room import CacheSettings
+from captiondb.store.remote.single import SingleFile
+from captiondb.store.remote.urls import local_path
+from captiondb.store.shards.manifest import MANIFEST, SHARD_NAME, read_manifest
+from captiondb.store.shards.shelves import LocalShelf, RemoteShelf
+from captiondb.store.shards.store import ShardedStore
 from captiondb.store.virtex import VirtexStore
 from captiondb.text import count_text
 
-PathLike = str | os.PathLike[str]
+
+def open_store(
+    path: PathLike, storage_options: Options = None, cache: CacheSettings | None = None
+) -> Store:
+    """Without `cache`, as suits a single pass, nothing from a URL is kept."""
+    location = locate(path, storage_options)
+    if isinstance(location, Remote):
+        store = _open_remote(location, cache)
+        store.reopen = partial(open_store, location.url, location.options, cache)
+    else:
+        store = _open_local(local_path(path))
+        store.reopen = partial(open_store, store.path)
+    return store
 
 
-def open_store(path: PathLike) -> Store:
-    name = os.fsdecode(path)
+def _open_local(name: str) -> Store:
+    folder = Local(Path(name))
+    if name and folder.path.is_dir():
+        try:
+            manifest = read_manifest(folder)
+            shelf = LocalShelf(manifest, folder)
+            return ShardedStore(name, str(folder.path.resolve()), manifest, shelf)
+        except FileNotFoundError:
+            _check_unfinished(folder)
+        except OSError as error:
+            raise CaptionDBError(
+                f"{folder / MANIFEST} cannot be read: {error.strerror}. Check its permissions."
+            ) from None
+    return _open_file(name)
+
+
+def _check_unfinished(folder: Location) -> None:
+    if any(map(SHARD_NAME.fullmatch, folder.listing())):
+        raise CaptionDBError(
+            f"{folder} is unfinished: it has shards and no {MANIFEST}. Run its pack again, or "
+            "finish copying it."
+        )
+
+
+def _open_remote(place: Remote, cache: CacheSettings | None) -> Store:
+    """Its name says which to try first, a file or a folder."""
+    ways, refusals = [_open_remote_shards, _open_remote_file], []
+    for way in reversed(ways) if place.name.endswith((".lmdb", ".mdb")) else ways:
+        try:
+            with suppress(UnreadableDataset):  # It may have been spoiled on its way.
+                return way(place, cache)
+            return way(place, cache)
+        except (FileNotFoundError, IsADirectoryError):
+            pass
+        except (Refused, NotADataset) as error:
+            refusals.append(error)
+    with suppress(Unreachable):
+        _check_unfinished(place)
+    raise refusals[0] if refusals else does_not_exist(str(place))
+
+
+def _open_remote_shards(folder: Remote, cache: CacheSettings | None) -> Store:
+    manifest = read_manifest(folder)
+    shelf = RemoteShelf(manifest, Cache(cache, manifest), folder)
+    return ShardedStore(str(folder), str(folder), manifest, shelf)
+
+
+def _open_remote_file(file: Remote, cache: CacheSettings | None) -> Store:
+    if file.parent == file or str(file).endswith("/"):
+        raise FileNotFoundError
+    try:
+        single = SingleFile(file)
+        if manifest := single.manifest:
+            shelf = RemoteShelf(manifest, Cache(cache, manifest), file, single.check)
+            return ShardedStore(str(file), str(file), manifest, shelf)
+        reason = "it has no index of byte ranges"
+    except NoRanges:
+        reason = "its server does not serve byte ranges"
+    logger.warning("Downloading all of {}, since {}.", file, reason)
+    with tempfile.TemporaryDirectory(prefix="captiondb-") as folder:  # An open file outlives it.
+        file.download(copy := Path(folder, "dataset"))
+        try:
+            store = _open_file(str(copy))
+        except CaptionDBError as error:
+            raise type(error)(str(error).replace(str(copy), str(file))) from None
+    store.name = store.path = str(file)
+    return store
+
+
+def _open_file(name: str) -> Store:
     handle = Handle(name)
     try:
         with handle.begin() as transaction:
@@ -44,11 +140,11 @@ def open_store(path: PathLike) -> Store:
     )
 
 
-def is_dataset(path: PathLike) -> bool:
+def is_dataset(path: PathLike, storage_options: Options = None) -> bool:
     """Whether the file is known to be captiondb's or VirTex's, usable or not."""
     try:
-        open_store(path)
-    except Busy:
+        open_store(path, storage_options)
+    except (Busy, Unreachable):
         raise
     except CaptionDBError as error:
         return isinstance(error, UnreadableDataset)
@@ -56,22 +152,23 @@ def is_dataset(path: PathLike) -> bool:
 
 
 def pickled(store: Store) -> tuple[Any, ...]:
-    """A store pickles as its path and fingerprint."""
+    """A store pickles as its address and fingerprint."""
     in_new_worker = get_spawning_popen() is not None
-    return _reopen, (store.path, store.fingerprint, store.count, in_new_worker)
+    return _reopen, (store.reopen, store.path, store.fingerprint, store.count, in_new_worker)
 
 
-def _reopen(path: str, fingerprint: str, count: int, in_new_worker: bool) -> Store:
+def _reopen(
+    reopen: Callable[[], Store], path: str, fingerprint: str, count: int, in_new_worker: bool
+) -> Store:
     try:
-        store = open_store(path)
+        store = reopen()
         if store.fingerprint != fingerprint:
-            raise CaptionDBError(
-                f"{path} has changed since this reader was made. Make a new reader."
-            )
+            raise changed_since(path)
     except CaptionDBError as error:
         if not in_new_worker:
             raise
-        return _Unavailable(path, fingerprint, count, str(error))
+        store = _Unavailable(path, fingerprint, count, str(error))
+        store.reopen = reopen
     return store
 
 

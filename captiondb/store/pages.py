@@ -12,15 +12,8 @@ from typing import NamedTuple
 from captiondb.images.encoded import Bytes
 from captiondb.store import format as fmt
 from captiondb.store.handle import is_lmdb
+from captiondb.store.tree import BRANCH, COMMIT, LEAF, NODE, PAGE, PAGE_SIZES, ROOT_AT, value_of
 
-# LMDB 0.9 on a 64-bit machine.
-_PAGE = struct.Struct("<QxxHHxx")  # its number, its flags, the end of its list of nodes
-_META = struct.Struct("<128xQ8xQ")  # the root of the table of tables, the commit's number
-_ROOT_AT = 40  # in a table's description
-_NODE = struct.Struct("<IHH")  # the value's length, flags, the key's length
-_BRANCH, _LEAF = 0x01, 0x02  # of a page
-_OWN_PAGES = 0x01  # of a node
-_PAGE_SIZES = (4096, 8192, 16384, 32768)
 _TABLES = (fmt.RECORDS, fmt.IMAGES, fmt.EXTRAS, fmt.META)
 _LONGEST = 1 << 30
 
@@ -70,22 +63,22 @@ def live_records(descriptor: int) -> tuple[set[int], bool]:
     def values(number: int) -> Iterator[tuple[bytes, int, int]]:
         nonlocal whole
         page = os.pread(descriptor, page_size, number * page_size) if number < 2**40 else b""
-        found, flags, end = _PAGE.unpack_from(page.ljust(_PAGE.size))
+        found, flags, end = PAGE.unpack_from(page.ljust(PAGE.size))
         if number in seen or found != number or len(page) < page_size or end > page_size:
             whole = False
-        elif flags & _BRANCH:
+        elif flags & BRANCH:
             seen.add(number)
-            for (at,) in struct.iter_unpack("<H", page[_PAGE.size : end & ~1]):
+            for (at,) in struct.iter_unpack("<H", page[PAGE.size : end & ~1]):
                 yield from values(int.from_bytes(page[at : at + 6], "little"))
         else:
             yield from _nodes(page, number, page_size)
 
-    metas = [os.pread(descriptor, _META.size, number * page_size) for number in (0, 1)]
-    if not all(len(meta) == _META.size and is_lmdb(meta) for meta in metas):
+    metas = [os.pread(descriptor, COMMIT.size, number * page_size) for number in (0, 1)]
+    if not all(len(meta) == COMMIT.size and is_lmdb(meta) for meta in metas):
         return set(), False  # The one that is left may be the older.
-    for name, offset, _ in values(max(map(_META.unpack, metas), key=lambda meta: meta[1])[0]):
+    for name, offset, _ in values(max(map(COMMIT.unpack, metas), key=lambda meta: meta[2])[0]):
         if name == fmt.RECORDS:
-            root = int.from_bytes(os.pread(descriptor, 8, offset + _ROOT_AT), "little")
+            root = int.from_bytes(os.pread(descriptor, 8, offset + ROOT_AT), "little")
             offsets = {at for _, at, _ in values(root)}
     return offsets, whole and bool(offsets)
 
@@ -105,28 +98,26 @@ def _page_size(descriptor: int) -> int:
             os.pread(descriptor, 8, n * size) == n.to_bytes(8, "little") for n in range(1, 256)
         )
 
-    return max(_PAGE_SIZES, key=matches)
+    return max(PAGE_SIZES, key=matches)
 
 
 def _nodes(page: bytes, number: int, page_size: int) -> Iterator[tuple[bytes, int, int]]:
     """A leaf page's keys, each with its value's offset and length."""
-    if len(page) < _PAGE.size:
+    if len(page) < PAGE.size:
         return
-    found, flags, end = _PAGE.unpack_from(page)
+    found, flags, end = PAGE.unpack_from(page)
     # Any one field may be the damaged one.
-    if (found == number) + (flags & 0x0F == _LEAF) + (_PAGE.size < end <= page_size) < 2:
+    if (found == number) + (flags & 0x0F == LEAF) + (PAGE.size < end <= page_size) < 2:
         return
     lowest = len(page)
-    for place in range(_PAGE.size, len(page) - 1, 2):
+    for place in range(PAGE.size, len(page) - 1, 2):
         at = int.from_bytes(page[place : place + 2], "little")
         if place >= lowest or at == 0:
             return
         with suppress(struct.error):
-            length, flags, key_length = _NODE.unpack_from(page, at)
-            value_at = at + _NODE.size + key_length
-            offset = number * page_size + value_at
-            if flags & _OWN_PAGES:
-                offset = struct.unpack_from("<Q", page, value_at)[0] * page_size + _PAGE.size
+            key_length = NODE.unpack_from(page, at)[2]
+            offset, length, elsewhere = value_of(page, at, page_size)
             if at > place and 0 < key_length <= 16:
                 lowest = min(lowest, at)
-                yield page[at + _NODE.size : value_at], offset, length
+                key = page[at + NODE.size : at + NODE.size + key_length]
+                yield key, offset if elsewhere else number * page_size + offset, length

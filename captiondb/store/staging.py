@@ -4,17 +4,17 @@ import fcntl
 import os
 import resource
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import lmdb
 
 from captiondb.errors import CaptionDBError
 from captiondb.store.handle import is_at, try_lock, unlock
-from captiondb.store.opening import PathLike, is_dataset
+from captiondb.store.locations import SUFFIX, Local, PathLike
+from captiondb.store.opening import is_dataset
 from captiondb.text import size_text
-
-SUFFIX = ".captiondb-partial"
 
 
 class Staging:
@@ -37,16 +37,10 @@ class Staging:
     def check_target(self) -> None:
         if not os.path.lexists(self._target):
             return
-        if not is_dataset(self._target):
-            raise CaptionDBError(
-                f"{self.name} already exists and is not a readable dataset, so it is never "
-                "overwritten. Choose another name, or remove it yourself."
-            )
+        if self._target.is_dir() or not is_dataset(self._target):
+            raise not_a_dataset(self.name, is_folder=self._target.is_dir())
         if not self._replace:
-            raise CaptionDBError(
-                f"{self.name} already exists. Choose another name, or replace it with "
-                "--overwrite (for LmdbWriter, mode='w')."
-            )
+            raise already_exists(self.name)
 
     def _lock(self) -> int:
         while True:
@@ -69,14 +63,8 @@ class Staging:
     def publish(self) -> None:
         os.fsync(self.descriptor)
         self.check_target()  # Something may have appeared there in the hours since.
-        self.partial.replace(self._target)
+        Local(self._target).take(self.partial)
         self._unlock()
-        with suppress(OSError):  # Not every file system can sync a folder.
-            folder = os.open(self._target.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
 
     def discard(self, *, keep: bool) -> None:
         if self.descriptor >= 0:
@@ -87,6 +75,33 @@ class Staging:
     def _unlock(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1
         unlock(descriptor)
+
+
+def already_exists(name: str) -> CaptionDBError:
+    return CaptionDBError(
+        f"{name} already exists. Choose another name, or replace it with --overwrite (for "
+        "LmdbWriter, mode='w')."
+    )
+
+
+def not_a_dataset(name: str, *, is_folder: bool) -> CaptionDBError:
+    if is_folder:
+        return CaptionDBError(
+            f"{name} already exists and is a folder, which a file never replaces. Choose another "
+            "name, or write shards there with --shard-size."
+        )
+    return CaptionDBError(
+        f"{name} already exists and is not a readable dataset, so it is never overwritten. Choose "
+        "another name, or remove it yourself."
+    )
+
+
+@contextmanager
+def writing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise write_failure(name, error) from None
 
 
 def write_failure(name: str, error: Exception) -> CaptionDBError:

@@ -21,6 +21,8 @@ _SAMPLED = 8  # records that stand for the whole in the fingerprint
 class VirtexStore(Store):
     """Keys `b"0"`, `b"1"`, ..., each a pickled `(image_id, RGB uint8 array, captions)`."""
 
+    heads_at_once = 64  # Each holds its pixels.
+
     def __init__(self, name: str, handle: Handle) -> None:
         self.name, self.path, self._handle = name, str(Path(name).resolve()), handle
         self.count = handle.environment.stat()["entries"]

@@ -15,11 +15,11 @@ from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
 from captiondb.store.base import ImageId
-from captiondb.store.builder import Builder
 from captiondb.store.editor import Editor
 from captiondb.store.entry import make_entry, plain_captions, plain_extra, plain_id, with_notes
 from captiondb.store.inplace import InPlace
-from captiondb.store.opening import PathLike
+from captiondb.store.locations import PathLike
+from captiondb.store.outputs import open_file
 
 
 class LmdbWriter:
@@ -27,7 +27,7 @@ class LmdbWriter:
 
     Mode `"x"` creates a file, and `"w"` may also replace a dataset, but never another file. The
     file appears, whole, on `close()` or at the end of a `with` block. `metadata` is any JSON that
-    describes the whole.
+    describes the whole. For a URL, the file is built on a local disk and then uploaded.
 
     Mode `"a"` edits a file in place, which no reader may have open. New images are stored with the
     settings that it was packed with. Changes take effect together, at `flush()` or `close()`.
@@ -37,13 +37,20 @@ class LmdbWriter:
     """
 
     def __init__(
-        self, path: PathLike, mode: str = "x", *, metadata: Mapping[str, Any] | None = None
+        self,
+        path: PathLike,
+        mode: str = "x",
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         check_choice("mode", mode, ("x", "w", "a"))
         self._editor: Editor
         if mode != "a":
             settings = asdict(ImageSettings())
-            self._editor = Builder(path, replace=mode == "w", settings=settings, metadata=metadata)
+            self._editor = open_file(
+                path, storage_options, replace=mode == "w", settings=settings, metadata=metadata
+            )
         else:
             self._editor = InPlace(path, metadata)
         self._settings = ImageSettings(**self._editor.header.settings)

@@ -14,14 +14,14 @@ from captiondb.order import Indices
 from captiondb.population import Draws, Ordered, Population
 from captiondb.reader import Item, LmdbReader, read_item
 from captiondb.selection import occurrences
-from captiondb.sharing import SharedEpoch
+from captiondb.sharing import HasEpoch, SharedEpoch
 from captiondb.store.base import Record, Store
 
 _BLOCK = 1024  # Each block of draws has the right share of every source, in random order.
 _WEIGHT_UNITS = 2**40
 
 
-class Mix(Dataset[Item]):
+class Mix(HasEpoch, Dataset[Item]):
     """Stands where a reader does. `CaptionDataset` adds `source`, the reader's number in the list.
 
     Each reader gives all its records before it gives any again, across epochs too. An epoch has
@@ -62,17 +62,6 @@ class Mix(Dataset[Item]):
     def record(self, index: int) -> Record:
         store, position = self._locate(index)
         return store.record(position)
-
-    def set_shuffle_seed(self, seed: int) -> None:
-        self._shared.shuffle_seed = check_seed("seed", seed)
-
-    def set_epoch(self, epoch: int) -> None:
-        self._shared.set_epoch(check_seed("epoch", epoch))
-
-    def __copy__(self) -> "Mix":
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, _shared=self._shared.copy())
-        return twin
 
     def _locate(self, index: int) -> tuple[Store, int]:
         population = self._population()

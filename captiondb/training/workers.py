@@ -23,6 +23,7 @@ Collate = Callable[[Sequence[Any]], Any]
 Batches = Generator[tuple[Step, Any], None, None]
 
 _SPARE_BATCHES = 2  # begun ahead, beyond those that give every thread a part
+_FETCHED_AT_ONCE = 3  # batches from a URL, each on a thread that mostly waits
 
 
 def on_threads(
@@ -53,19 +54,25 @@ def on_threads(
         return samples, [pool.submit(samples.render, *part) for part in samples.parts()]
 
     ahead = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES
+    remote = any(store.is_remote for store in current.population.stores)
     pool = start_threads(threads)
+    planners = start_threads(_FETCHED_AT_ONCE) if remote else pool
     try:
-        started = ((step, pool.submit(start, step)) for step in current.steps)
-        waiting = deque(islice(started, ahead))
+        started = ((step, planners.submit(start, step)) for step in current.steps)
+        # The first batch has the network to itself, and finds parts of the index for the others.
+        waiting = deque(islice(started, 1 if remote else ahead))
         while waiting:
             step, plan = waiting.popleft()
             samples, parts = plan.result()
+            waiting.extend(islice(started, ahead - 1 - len(waiting)))
             parts[-1].exception()  # Waiting for the last first saves waking for each.
             for part in parts:
                 part.result()
             waiting.extend(islice(started, 1))
             yield finished(step, samples)
     finally:
+        pool.stopping.set()  # Its threads may be fetching too.
+        stop_threads(planners)
         stop_threads(pool)
 
 

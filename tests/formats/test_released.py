@@ -25,9 +25,11 @@ VERSION_1 = Path(__file__).with_name("version-1.lmdb")
 GRADIENT = np.arange(6 * 8 * 3, dtype=np.uint8).reshape(6, 8, 3)
 
 
-def test_a_version_1_file_opens_whole():
-    assert captiondb.verify(VERSION_1).ok
-    reader, store = LmdbReader(VERSION_1, shuffle=False), open_store(VERSION_1)
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_1.with_name("version-1-shards")])
+def test_a_version_1_dataset_opens_whole(path):
+    assert captiondb.verify(path).ok
+    reader, store = LmdbReader(path, shuffle=False), open_store(path)
+    assert reader.by_id(-2).captions == ["turned"]
     assert reader.info["fingerprint"] == "2762655ddd36095dd80846ec8b3ba7ba"
     assert [(r.image_id, r.captions, r.extra, r.height, r.width) for r in reader.records()] == [
         (1, ["tiled", "猫"], {"captions": [{"id": 1}, {}], "score": 0.5}, 40, 72),
@@ -86,6 +88,13 @@ def test_orders_never_change(reader):
         100,
         124,
     ]
+
+
+def test_orders_in_blocks_never_change(small_file):
+    options = {"seed": 3, "shuffle_block": 3}
+    assert first_ids(LmdbReader(small_file, **options)) == [139, 100, 101, 115, 116, 117]
+    half = LmdbReader(small_file, percentage=50, **options)
+    assert first_ids(half) == [133, 134, 135, 136, 139, 100]
 
 
 def test_boxes_flips_and_captions_never_change(reader):

@@ -14,7 +14,7 @@ from captiondb import CaptionDBError, LmdbReader, pack, verify
 from captiondb.packing import prepare
 from captiondb.store import builder
 from tests.store.test_damage import flip_byte_in
-from tests.support import make_records, write_coco
+from tests.support import make_records, run_python, write_coco
 
 RECORDS = [
     (i, None if i % 25 == 3 else data, captions[: i % 4])
@@ -191,3 +191,18 @@ def test_dropping_strict_as_its_error_advises_keeps_the_work(tmp_path, logs):
         pack(records, tmp_path / "a.lmdb", strict=True)
     assert "captiondb-partial" in logs[-1]
     assert pack(records, tmp_path / "a.lmdb").resumed == 40
+
+
+def test_a_pack_does_not_wait_for_a_process_that_was_killed_holding_tqdms_lock(tmp_path):
+    program = """
+import os, sys, captiondb
+from tqdm import tqdm
+from tests.support import make_records
+lock = tqdm.get_lock()
+if not os.fork():
+    lock.acquire()
+    os._exit(0)
+os.wait()
+print(captiondb.pack(make_records(3), sys.argv[1]).count)
+"""
+    assert run_python("-c", program, tmp_path / "a.lmdb").stdout == "3\n"

@@ -12,6 +12,7 @@ import pytest
 from captiondb import CaptionDBError
 from captiondb.sources.base import Item, Skip, SourceOptions
 from captiondb.sources.detect import open_source
+from captiondb.sources.limits import with_image_read
 from tests.support import image_bytes, picture
 
 
@@ -64,7 +65,7 @@ class Read:
 
     def __init__(self, source, opener=open_source, **options):
         self.source = opener(source, SourceOptions(**options))
-        everything = list(self.source.items)
+        everything = [with_image_read(item, SourceOptions(**options)) for item in self.source.items]
         self.format = self.source.format
         self.items = [item for item in everything if isinstance(item, Item)]
         self.skips = [item for item in everything if isinstance(item, Skip)]

@@ -1,0 +1,99 @@
+"""The files of a dataset, each on a local disk for as long as it is looked at."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from captiondb.errors import CaptionDBError
+from captiondb.sources.transfers import known_to_exist
+from captiondb.store.base import UnreadableDataset
+from captiondb.store.locations import Local, Location
+from captiondb.store.remote.files import Remote
+from captiondb.store.remote.retries import Denied, Unreachable
+from captiondb.store.remote.urls import is_web
+from captiondb.store.shards.cutting import digest_of
+from captiondb.store.shards.manifest import MANIFEST, SHARD_NAME, Manifest, read_manifest
+
+_DOWNLOADS = 3
+
+
+def manifest_at(location: Location) -> Manifest | None:
+    """None for a single file, and where there is nothing."""
+    if isinstance(location, Remote) and not is_web(location.url):
+        with suppress(Denied):
+            if location.status():
+                return None
+    try:
+        with suppress(UnreadableDataset):  # It may have been spoiled on its way.
+            return read_manifest(location)
+        return read_manifest(location)
+    except (FileNotFoundError, NotADirectoryError, Denied):
+        return None
+    except OSError as error:
+        raise CaptionDBError(
+            f"{location / MANIFEST} cannot be read: {error.strerror}. Check its permissions."
+        ) from None
+
+
+def shards_in(folder: Location) -> list[str]:
+    """By their names alone, which sort as their records do."""
+    return sorted(filter(SHARD_NAME.fullmatch, folder.listing()))
+
+
+@contextmanager
+def on_disk(file: Location) -> Iterator[Path | None]:
+    """None if it is missing. A file at a URL is downloaded afresh, and removed afterwards."""
+    if isinstance(file, Local):
+        yield file.path if file.path.exists() else None
+        return
+    with tempfile.TemporaryDirectory(prefix="captiondb-") as folder:
+        copy = Path(folder, "dataset")
+        yield copy if _download(file, copy) else None
+
+
+def _download(file: Remote, copy: Path) -> bool:
+    """A shard's name tells damage on the way, which another download does not repeat."""
+    seen = {file.name.removesuffix(".lmdb").rpartition("-")[2]}
+    for _ in range(_DOWNLOADS):
+        try:
+            if file.status() is None:
+                return False
+            file.download(copy)
+        except FileNotFoundError:
+            return False
+        if not SHARD_NAME.fullmatch(file.name) or (digest := digest_of(copy)) in seen:
+            return True
+        seen.add(digest)
+    raise _unsteady(file)
+
+
+def copies(file: Location, copy: Path) -> Iterator[Path]:
+    """`copy`, and for whoever finds fault with it, new downloads until two agree.
+
+    Only the last one that was given is left on disk.
+    """
+    yield copy
+    if isinstance(file, Local):
+        return
+    seen = [digest_of(copy)]
+    while len(seen) < _DOWNLOADS:
+        copy.unlink()
+        fresh = copy.with_name(f"download-{len(seen)}")  # A checker knows a file by its name.
+        with known_to_exist(file):
+            file.download(fresh)
+        if (digest := digest_of(fresh)) == seen[-1]:
+            fresh.rename(copy)
+            return
+        yield (copy := fresh)
+        if digest in seen:
+            return
+        seen.append(digest)
+    raise _unsteady(file)
+
+
+def _unsteady(file: Remote) -> Unreachable:
+    return Unreachable(
+        f"{file} differed in each of {_DOWNLOADS} downloads. Check the server and the network, and "
+        "run it again."
+    )

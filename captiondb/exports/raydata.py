@@ -1,0 +1,82 @@
+"""A reader's records as a Ray Dataset."""
+
+import json
+import math
+import os
+import pickle
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from captiondb.arguments import check_flag
+from captiondb.errors import BadImage
+from captiondb.extras import require
+from captiondb.images.decode import decode
+from captiondb.images.encoded import Encoded
+from captiondb.packing.cluster import LOCAL, start
+from captiondb.packing.surroundings import Surroundings
+from captiondb.packing.workers import pickled
+from captiondb.selection import Selection
+from captiondb.sources.blocks import STORED, carried
+from captiondb.sources.packed import received, to_send
+
+if TYPE_CHECKING:
+    from captiondb.reader import LmdbReader
+
+_BATCH = 32  # records that are decoded together
+_TASK = 1024  # records
+_MOST_TASKS = 50_000  # Ray makes them all beforehand.
+
+
+def to_ray(reader: "LmdbReader", *, stored: bool = False) -> Any:
+    """A lazy Ray Dataset of the reader's selection, in the order before the shuffle.
+
+    Its columns are `image_id`, `image` (an RGB array), `captions`, and `extra` as JSON text. With
+    `stored`, a column of that name carries the stored images, which `pack` then keeps as they are.
+
+    If Ray is not running, this joins the cluster at `RAY_ADDRESS`, or else starts one on loopback.
+    """
+    if not hasattr(type(reader), "_selection"):
+        raise TypeError(f"reader must be an LmdbReader, not {reader!r:.80}")
+    check_flag("stored", stored)
+    ray, data, count = require("ray", "ray"), require("ray.data", "ray"), len(reader)
+    origin = pickled(to_send(reader))
+    if not ray.is_initialized():
+        start(ray, os.environ.get("RAY_ADDRESS") or LOCAL)
+    cores = int(ray.cluster_resources().get("CPU", 1))
+    tasks = max(min(2 * cores, math.ceil(count / _BATCH)), math.ceil(count / _TASK), 1)
+    slots = data.range(count, override_num_blocks=min(tasks, _MOST_TASKS))
+    slots.context.execution_options.preserve_order = True
+    surroundings = Surroundings()
+
+    # A closure, since Ray may log a step's arguments.
+    def read_captiondb(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with surroundings.entered():
+            value = pickle.loads(origin)
+        selection = received(value)
+        for at in range(0, len(batch["id"]), _BATCH):
+            with surroundings.entered():
+                columns = _columns(selection, batch["id"][at : at + _BATCH], stored)
+            yield columns
+
+    return slots.map_batches(read_captiondb, batch_size=None)
+
+
+def _columns(selection: Selection, slots: Any, stored: bool) -> dict[str, Any]:
+    store, rows = selection.store, []
+    heads = store.heads(selection.pick(np.array(slots)).positions.tolist())
+    for head, data, fields in zip(
+        heads, store.images(heads).views(), store.extras(heads), strict=True
+    ):
+        image = Encoded(head.form, data)
+        try:
+            pixels = decode(image)
+        except BadImage as error:
+            raise store.damaged(head.position, error, head.image_id) from None
+        # As a struct, each record would get the others' fields, and numbers would change type.
+        extra = json.dumps(fields)
+        row = {"image_id": head.image_id, "image": pixels, "captions": head.captions}
+        more = {STORED: carried(image, pixels, head.captions, fields)} if stored else {}
+        rows.append(row | {"extra": extra} | more)
+    return {name: [row[name] for row in rows] for name in rows[0]}

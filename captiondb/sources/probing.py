@@ -1,0 +1,42 @@
+"""Finding images where no folder can be listed: a few are asked for in each likely place."""
+
+import re
+from collections.abc import Iterator
+
+from captiondb.errors import CaptionDBError
+from captiondb.parallel import map_in_order
+from captiondb.sources.remote import RemotePlace
+from captiondb.store.remote.retries import Denied
+
+_SAMPLE = 8
+
+
+def likely_folders(top: RemotePlace, annotation: str) -> Iterator[RemotePlace]:
+    """As `captions_train2017.json` names `train2017`."""
+    named = re.findall(r"(?:train|val|test)[a-z]*\d*", annotation)[-1:]
+    yield top
+    for name in (*named, "images", "Images", *(f"images/{name}" for name in named)):
+        yield top / name
+
+
+def best_folder(folders: list[RemotePlace], paths: list[str]) -> RemotePlace | None:
+    """The first that holds half of a sample, or else the one that holds most."""
+    sample = paths[:: len(paths) // _SAMPLE + 1]
+    best, most, refusal = None, 0, None
+    for folder in folders:
+        answers = list(map_in_order(is_there, (folder / p for p in sample), _SAMPLE, _SAMPLE))
+        refusal = refusal or next((a for a in answers if isinstance(a, CaptionDBError)), None)
+        if answers.count(True) > most:
+            best, most = folder, answers.count(True)
+            if 2 * most >= len(sample):
+                break
+    if best is None and refusal:
+        raise refusal
+    return best
+
+
+def is_there(place: RemotePlace) -> bool | Denied:
+    try:
+        return place.is_file()
+    except Denied as error:  # S3's answer for a missing file, to those who may not list
+        return error

@@ -1,0 +1,1 @@
+"""Files at URLs: fsspec with retries, ranged reads, and the cache."""

@@ -1,0 +1,1 @@
+"""Several files and a manifest as one dataset."""

@@ -1,0 +1,157 @@
+"""Where shards' bytes come from: a local folder, or a URL behind the cache."""
+
+import os
+import weakref
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from captiondb.errors import CaptionDBError
+from captiondb.images.encoded import Bytes
+from captiondb.store.handle import cut_short
+from captiondb.store.locations import Local
+from captiondb.store.remote.cache import Cache
+from captiondb.store.remote.fetching import Range, fetch
+from captiondb.store.remote.files import Remote, Status
+from captiondb.store.remote.merging import merged
+from captiondb.store.shards.holding import Holder
+from captiondb.store.shards.manifest import Manifest
+
+
+class Span(NamedTuple):
+    shard: int
+    offset: int
+    length: int
+
+
+class Shelf(ABC):
+    descriptor: int  # of the local folder that batches are read from
+
+    def __init__(self, manifest: Manifest, cache: Cache) -> None:
+        self.shards, self.cache = manifest.shards, cache
+
+    @abstractmethod
+    def name_of(self, shard: int) -> str: ...
+
+    @abstractmethod
+    def read(self, spans: Sequence[Span]) -> list[Bytes]:
+        """Each lies within its shard. Raises if a shard is missing, or not of its listed size."""
+
+    @abstractmethod
+    def held(self, shard: int) -> int:
+        """A descriptor of the shard's local file that stays open, or -1."""
+
+    def _check_size(self, shard: int, size: int | None) -> None:
+        if size is not None and size < self.shards[shard].size:
+            raise cut_short(self.name_of(shard), size, self.shards[shard].size)
+        if size not in (None, self.shards[shard].size):
+            raise self.foreign(shard)
+
+    def foreign(self, shard: int) -> CaptionDBError:
+        return CaptionDBError(
+            f"{self.name_of(shard)} is damaged, or is not the file that this reader was made for. "
+            "Make a new reader, or copy the dataset again."
+        )
+
+
+def _missing(name: str) -> CaptionDBError:
+    return CaptionDBError(
+        f"{name} is missing. If the dataset was replaced, make a new reader; or else copy it again."
+    )
+
+
+class LocalShelf(Shelf):
+    """The first shards to be read stay open. The others are open only while they are read."""
+
+    def __init__(self, manifest: Manifest, folder: Local) -> None:
+        super().__init__(manifest, Cache(None, manifest))
+        self._folder = folder
+        self.descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._holder = Holder(self.descriptor)
+
+    def held(self, shard: int) -> int:
+        return self._holder.descriptor(self.shards[shard].name)
+
+    def name_of(self, shard: int) -> str:
+        return str(self._folder / self.shards[shard].name)
+
+    def read(self, spans: Sequence[Span]) -> list[Bytes]:
+        return [self._read(*span) for span in spans]
+
+    def _read(self, shard: int, offset: int, length: int) -> bytes:
+        try:
+            file = held = self.held(shard)
+            if held < 0:
+                flags = os.O_RDONLY | os.O_NONBLOCK
+                file = os.open(self.shards[shard].name, flags, dir_fd=self.descriptor)
+            try:
+                self._check_size(shard, os.fstat(file).st_size)
+                return os.pread(file, length, offset)
+            finally:
+                if file != held:
+                    os.close(file)
+        except FileNotFoundError:
+            raise _missing(self.name_of(shard)) from None
+        except OSError as error:
+            raise CaptionDBError(
+                f"{self.name_of(shard)} cannot be read: {error.strerror}. Check the disk, and the "
+                "file's permissions."
+            ) from None
+
+
+class RemoteShelf(Shelf):
+    """`place` is the shards' folder, or with `check` a single file.
+
+    A single file keeps its name when it is replaced, so `check` sees the status of each read.
+    """
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        cache: Cache,
+        place: Remote,
+        check: Callable[[Status | None], None] | None = None,
+    ) -> None:
+        super().__init__(manifest, cache)
+        self._place, self._check, self.descriptor = place, check, cache.descriptor
+        self._holder = Holder(cache.descriptor)
+
+    def held(self, shard: int) -> int:
+        return self._holder.descriptor(str(shard))
+
+    def _file(self, shard: int) -> Remote:
+        return self._place if self._check else self._place / self.shards[shard].name
+
+    def name_of(self, shard: int) -> str:
+        return str(self._file(shard))
+
+    def read(self, spans: Sequence[Span]) -> list[Bytes]:
+        by_shard = defaultdict(set)
+        for shard, offset, length in spans:
+            by_shard[shard].add((offset, offset + length))
+        runs = [
+            (shard, start, stop)
+            for shard, own in sorted(by_shard.items())
+            for start, stop in merged(sorted(own), self.shards[shard].page_size)
+        ]
+        files = {shard: self._file(shard) for shard in by_shard}
+        try:
+            ranges = [Range(files[shard], start, stop) for shard, start, stop in runs]
+            pieces = fetch(ranges, with_status=self._check is not None)
+        except FileNotFoundError as error:
+            raise _missing(error.filename) from None
+        for shard, status in {
+            (run[0], piece.status) for run, piece in zip(runs, pieces, strict=True)
+        }:
+            if self._check:
+                self._check(status)
+            self._check_size(shard, status and status.size)
+        values: list[Bytes] = []
+        for shard, offset, length in spans:
+            number = bisect_right(runs, (shard, offset, offset + (1 << 62))) - 1
+            start = offset - runs[number][1]
+            values.append(memoryview(pieces[number].data)[start : start + length])
+        return values

@@ -1,0 +1,1 @@
+from tests.remote.datasets import packed, photos, url  # noqa: F401

@@ -1,0 +1,123 @@
+import json
+
+import pytest
+
+import captiondb
+from captiondb import CaptionDBError, LmdbReader, LmdbWriter
+from captiondb.store.remote.files import Remote
+from tests.services import KEY, SECRET
+from tests.support import make_records, run_cli
+
+
+def ids_in(path):
+    return [record.image_id for record in LmdbReader(path).records()]
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("shard_size", [None, "100kB"])
+def test_a_pack_to_a_url_equals_a_local_one_and_stores_no_secret(
+    s3, small_file, shard_size, logs, monkeypatch
+):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-right-one")
+    options = {"storage_options": {"key": KEY, "secret": SECRET}, "shard_size": shard_size}
+    records = [*make_records(40), (7, b"no image", ["x"])]
+    report = captiondb.pack(records, f"{s3.url}/a/d", **options)
+    assert (
+        LmdbReader(s3.folder / "a/d").info["fingerprint"]
+        == LmdbReader(small_file).info["fingerprint"]
+    )
+    assert (report.output, report.skipped_list) == (f"{s3.url}/a/d", f"{s3.url}/a/d.skipped.jsonl")
+    assert json.loads((s3.folder / "a/d.skipped.jsonl").read_text())["image_id"] == 7
+    assert not any(
+        SECRET.encode() in (s3.folder / name).read_bytes() for name in files_in(s3.folder)
+    )
+    assert SECRET not in repr([logs, report])
+    with pytest.raises(CaptionDBError, match="already exists"):
+        captiondb.pack(records, f"{s3.url}/a/d", **options)
+
+
+@pytest.mark.parametrize("shard_size", [None, "100kB"])
+def test_an_interrupted_upload_leaves_the_earlier_dataset_readable(
+    s3, shard_size, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("CAPTIONDB_RETRY_SECONDS", "0.5")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    url, new = f"{s3.url}/d", make_records(120, 500)
+    captiondb.pack(make_records(40), url, shard_size=shard_size)
+    last = "shard-00003" if shard_size else "/d"
+    s3.meter.fault = lambda method, path, number: 503 if method == "PUT" and last in path else None
+    with pytest.raises(CaptionDBError, match="cannot be written"):
+        captiondb.pack(new, url, shard_size=shard_size, overwrite=True)
+    assert [item[0] for item in LmdbReader(url, shuffle=False)] == [*range(100, 140)]
+
+    s3.meter.fault, s3.meter.log = lambda *request: None, []
+    report = captiondb.pack(new, url, shard_size=shard_size, overwrite=True)
+    assert ids_in(url) == [*range(500, 620)]
+    if shard_size:
+        uploads = [path for method, path, _ in s3.meter.log if method == "PUT"]
+        assert report.resumed > 0
+        assert ("shard-00003" in uploads[0], uploads[-1].endswith("manifest.json")) == (True, True)
+        assert len(files_in(s3.folder)) == LmdbReader(url).info["shards"] + 1
+
+
+def test_only_a_dataset_is_replaced_at_a_url(s3):
+    (s3.folder / "notes").mkdir()
+    (s3.folder / "notes" / "a.txt").write_text("mine")
+    for name, size, message in [
+        ("notes/a.txt", None, "is not a readable dataset"),
+        ("notes", None, "is a folder"),
+        ("notes/a.txt", "1MB", "is a file"),
+        ("notes", "1MB", "holds other files"),
+    ]:
+        with pytest.raises(CaptionDBError, match=message):
+            captiondb.pack(make_records(2), f"{s3.url}/{name}", shard_size=size, overwrite=True)
+    assert files_in(s3.folder) == {"notes/a.txt"}
+
+
+def test_a_writer_writes_to_a_url_and_never_edits_there(s3):
+    with LmdbWriter(f"{s3.url}/w.lmdb") as writer:
+        writer.add(*make_records(1)[0])
+        assert not files_in(s3.folder)
+    assert ids_in(s3.folder / "w.lmdb") == [100]
+    with pytest.raises(CaptionDBError, match="at a URL, so it is never edited in place"):
+        LmdbWriter(f"{s3.url}/w.lmdb", "a")
+
+
+def test_the_commands_work_from_url_to_url(s3, packed, tmp_path):
+    (s3.folder / "one.lmdb").write_bytes((packed / "one.lmdb").read_bytes())
+    (tmp_path / "new.csv").write_text("image_id,caption\n3,new\n")
+    one, part, edited = (f"{s3.url}/{name}" for name in ("one.lmdb", "part", "edited"))
+    for command in [
+        ("subset", one, "--percentage", 50, "-o", part, "--shard-size", "1MB"),
+        ("merge", part, one, "--on-clash", "first", "-o", f"{s3.url}/all.lmdb"),
+        ("edit", f"{s3.url}/all.lmdb", "--captions", tmp_path / "new.csv", "-o", edited),
+        ("delete", part, "--yes"),
+    ]:
+        done = run_cli(*command)
+        assert done.returncode == 0, done.stderr
+    half = [record.image_id for record in LmdbReader(packed / "one.lmdb", percentage=50).records()]
+    assert ids_in(edited) == half + sorted(set(range(400)) - set(half))
+    assert LmdbReader(edited).by_id(3).captions == ["new"]
+    assert files_in(s3.folder) == {"one.lmdb", "all.lmdb", "edited"}
+
+
+def test_storage_that_is_slow_to_show_the_new_manifest_loses_no_shard(s3):
+    def stale(method, path, number):
+        written = any(sent == "PUT" and name == path for sent, name, _ in s3.meter.log)
+        return 404 if written and method == "GET" and path.endswith("manifest.json") else None
+
+    s3.meter.fault = stale
+    captiondb.pack(make_records(60), f"{s3.url}/d", shard_size="100kB")
+    assert ids_in(s3.folder / "d") == [*range(100, 160)]
+
+
+def test_a_part_that_fails_does_not_restart_a_large_upload(s3, tmp_path):
+    (tmp_path / "large").write_bytes(bytes(110 << 20))
+    faults = iter([None, 503])
+    s3.meter.fault = lambda method, path, number: next(faults, None) if method == "PUT" else None
+    Remote(f"{s3.url}/large").take(tmp_path / "large")
+    assert (s3.folder / "large").stat().st_size == 110 << 20
+    assert [method for method, _, _ in s3.meter.log].count("POST") == 2  # one start, one end
