@@ -1,0 +1,176 @@
+"""Finding pictures that look alike without comparing all pairs: multi-index hashing.
+
+A hash is cut into three keys of 21 bits, each with a table. Two hashes that differ in up to five
+bits differ in at most one bit of some key, so 22 buckets of each table hold all such neighbours.
+The hash only nominates: a match is two sketches that are alike.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numba import types
+from numpy.typing import NDArray
+
+from captiondb.audit.likeness import are_alike
+from captiondb.images.perceptual import FEATURELESS
+from captiondb.native import array, kernel, leaf
+from captiondb.order import Indices
+
+Words = NDArray[np.int64]
+Sketches = NDArray[np.uint8]
+Numbers = NDArray[np.uint32]
+
+NONE = -1
+
+_TABLES, _KEY_BITS = 3, 21
+_PROBES = _TABLES * (_KEY_BITS + 1)
+_RADIUS = 10  # Hashes further apart are not worth a look at their sketches.
+_BUCKET = 1024  # A bucket takes no more, or a crowd of look-alikes would make the work quadratic.
+_TOGETHER = 1 << 14  # Ctrl-C is heard between calls of a kernel.
+
+
+class Looks(NamedTuple):
+    """The fields of many pictures' `Look`s. Hashes and digests are read as signed."""
+
+    digests: Words
+    hashes: Words
+    sketches: Sketches
+
+    def part(self, start: int, end: int) -> "Looks":
+        return Looks(self.digests[start:end], self.hashes[start:end], self.sketches[start:end])
+
+
+def originals(looks: Looks, pause: Callable[[], object]) -> Indices:
+    """For each picture, the earlier one that it is a copy of, or else itself.
+
+    A copy matches its original directly, so no chain of small changes joins unlike pictures.
+    """
+    found = _first_identical(looks.digests)
+    distinct = _hashed(looks, found)
+    _Index(looks, distinct).search(distinct, found, pause, add=True, look_up=True)
+    return found[found]
+
+
+def matches(looks: Looks, known: int, pause: Callable[[], object]) -> Indices:
+    """For each picture after the first `known`, one of those that it matches, or else NONE."""
+    found = _first_identical(looks.digests)
+    distinct = _hashed(looks, found)
+    entries, queries = np.split(distinct, [np.searchsorted(distinct, known)])
+    index = _Index(looks, entries)
+    index.search(entries, found, pause, add=True, look_up=False)
+    index.search(queries, found, pause, add=False, look_up=True)
+    found = found[found[known:]]
+    return np.where(found < known, found, NONE)
+
+
+def _first_identical(digests: Words) -> Indices:
+    order = np.argsort(digests)
+    starts = np.flatnonzero(np.diff(digests[order], prepend=~digests[order[:1]]))
+    first = np.empty_like(order)
+    first[order] = np.repeat(np.minimum.reduceat(order, starts), np.diff(starts, append=len(order)))
+    return first
+
+
+def _hashed(looks: Looks, first: Indices) -> Indices:
+    return np.flatnonzero((first == np.arange(len(first))) & (looks.hashes != FEATURELESS))
+
+
+class _Index:
+    def __init__(self, looks: Looks, entries: Indices) -> None:
+        """Empty, with room for the pictures `entries`."""
+        self._looks = looks
+        self._buckets = np.zeros((_TABLES << _KEY_BITS, 2), np.uint32)  # each one's start and end
+        room = _lay_out(looks.hashes, entries, self._buckets)
+        self._hashes, self._numbers = np.empty(room, np.int64), np.empty(room, np.uint32)
+
+    def search(
+        self,
+        pictures: Indices,
+        found: Indices,
+        pause: Callable[[], object],
+        *,
+        look_up: bool,
+        add: bool,
+    ) -> None:
+        """Note each picture's match in `found`. With `add`, one that has none joins the index."""
+        for start in range(0, len(pictures), _TOGETHER):
+            _search(
+                self._looks.hashes, self._looks.sketches, pictures[start : start + _TOGETHER],
+                self._buckets, self._hashes, self._numbers, found, look_up, add,
+            )  # fmt: skip
+            pause()
+
+
+@leaf
+def _bucket(code: int, table: int) -> int:
+    return table << _KEY_BITS | (code >> table * _KEY_BITS) & ((1 << _KEY_BITS) - 1)
+
+
+@leaf
+def _is_near(difference: int) -> bool:
+    for _ in range(_RADIUS):
+        difference &= difference - 1
+    return difference == 0
+
+
+@kernel(array("int64"), array("int64"), array("uint32", 2, writable=True))
+def _lay_out(hashes: Words, entries: Indices, buckets: Numbers) -> int:
+    for picture in entries:
+        for table in range(_TABLES):
+            buckets[_bucket(hashes[picture], table), 1] += 1
+    end = 0
+    for bucket in range(len(buckets)):
+        room = min(buckets[bucket, 1], _BUCKET)
+        buckets[bucket, 0] = buckets[bucket, 1] = end
+        end += room
+    return end
+
+
+@kernel(
+    array("int64"),
+    array("uint8", 2),
+    array("int64"),
+    array("uint32", 2, writable=True),
+    array("int64", writable=True),
+    array("uint32", writable=True),
+    array("int64", writable=True),
+    types.boolean,
+    types.boolean,
+)
+def _search(
+    hashes: Words,
+    sketches: Sketches,
+    pictures: Indices,
+    buckets: Numbers,
+    held_hashes: Words,
+    held_numbers: Numbers,
+    found: Indices,
+    look_up: bool,
+    add: bool,
+) -> None:
+    spans = np.empty((_PROBES, 3), np.int64)  # a bucket's start, end and first hash
+    for picture in pictures:
+        code, sketch, filled, match = hashes[picture], sketches[picture], 0, NONE
+        # With no branch in these two loops, the processor waits for many cache misses at once.
+        for bit in range(_KEY_BITS + 1 if look_up else 0):
+            for table in range(_TABLES):
+                bucket = _bucket(code, table) ^ (1 << bit >> 1)
+                start, end = buckets[bucket, 0], buckets[bucket, 1]
+                spans[filled, 0], spans[filled, 1] = start, end
+                filled += start < end
+        for span in range(filled):
+            spans[span, 2] = held_hashes[spans[span, 0]]
+        for span in range(filled):
+            for at in range(spans[span, 0], spans[span, 1]):
+                held = held_hashes[at] if at > spans[span, 0] else spans[span, 2]
+                if _is_near(code ^ held) and are_alike(sketch, sketches[held_numbers[at]]):
+                    match = found[picture] = held_numbers[at]
+                    break
+            if match != NONE:
+                break
+        for table in range(_TABLES if add and match == NONE else 0):
+            bucket = _bucket(code, table)
+            at = buckets[bucket, 1]
+            if at - buckets[bucket, 0] < _BUCKET:
+                held_hashes[at], held_numbers[at], buckets[bucket, 1] = code, picture, at + 1

@@ -1,0 +1,77 @@
+"""One pass over every record of a store, on threads, that goes on past damage."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from captiondb.audit.verify import Damage
+from captiondb.errors import BadImage
+from captiondb.images.encoded import Encoded
+from captiondb.machine import usable_cores
+from captiondb.parallel import map_in_order
+from captiondb.selection import Everything
+from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
+
+Progress = Callable[[int], object]
+
+_IMAGES_TOGETHER = 64
+_PIXELS_TOGETHER = 32_000_000  # Raw ones take three bytes each, in every thread.
+_READERS = 4  # Captions are Python's work, so more threads would only wait for each other.
+
+
+def scan(
+    store: Store,
+    take: Callable[[list[tuple[Head, Any]]], None],
+    measure: Callable[[Encoded], Any] | None,
+    progress: Progress | None,
+) -> list[Damage]:
+    """Give `take` the sound records, in order and a few at a time, and return the others.
+
+    Each is a head and what `measure` made of its image. With no `measure`, no image is read.
+    """
+    threads = usable_cores() if measure else min(usable_cores(), _READERS)
+    runs = Everything(store).runs(_IMAGES_TOGETHER if measure else store.heads_at_once)
+    damaged: list[Damage] = []
+    with closing(map_in_order(partial(_read, store, measure), runs, threads, 2 * threads)) as done:
+        for sound, unread in done:
+            if sound:
+                take(sound)
+            damaged += unread
+            if progress:
+                progress(len(sound) + len(unread))
+    return damaged
+
+
+def _read(
+    store: Store, measure: Callable[[Encoded], Any] | None, positions: list[int]
+) -> tuple[list[tuple[Head, Any]], list[Damage]]:
+    heads, sound, damaged = [], [], []
+    read = each_or_damage(partial(store.heads, images=measure is not None), positions)
+    for position, head in zip(positions, read, strict=True):
+        if isinstance(head, DamagedRecord):
+            damaged.append(Damage(position, None, head.reason))
+        else:
+            heads.append(head)
+    if measure is None:
+        return [(head._replace(locator=None), None) for head in heads], damaged
+    for part in _parts(heads):
+        images = each_or_damage(lambda some: store.images(some).views(), part)
+        for head, data in zip(part, images, strict=True):
+            if isinstance(data, DamagedRecord):
+                damaged.append(Damage(head.position, head.image_id, data.reason))
+                continue
+            try:
+                sound.append((head._replace(locator=None), measure(Encoded(head.form, data))))
+            except BadImage as error:
+                damaged.append(Damage(head.position, head.image_id, str(error)))
+    return sound, sorted(damaged)
+
+
+def _parts(heads: list[Head]) -> Iterator[list[Head]]:
+    start = pixels = 0
+    for end, head in enumerate(heads, 1):
+        pixels += head.form.height * head.form.width
+        if pixels >= _PIXELS_TOGETHER or end == len(heads):
+            yield heads[start:end]
+            start, pixels = end, 0
