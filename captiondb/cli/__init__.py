@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from captiondb.cli import demo, derive, export, inspect, pack
+from captiondb.cli import audit, delete, demo, derive, export, inspect, pack, view
 from captiondb.cli.output import exit_on_failure
 
 app = typer.Typer(
@@ -22,6 +22,10 @@ for command in (
     derive.subset,
     derive.merge,
     derive.edit,
+    delete.delete,
+    audit.stats,
+    audit.duplicates,
+    view.view,
     demo.demo,
 ):
     app.command()(command)

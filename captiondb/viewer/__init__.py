@@ -1,0 +1,1 @@
+"""Looking at a dataset: the local page, and a notebook's grid."""

@@ -1,0 +1,99 @@
+"""Records as the page's JSON.
+
+Ids and extra fields travel as text: JavaScript's numbers would round those of 64 bits.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from captiondb.store.base import DamagedRecord, Head, Record, Store
+from captiondb.text import size_text
+from captiondb.viewer.pictures import previews
+from captiondb.viewer.query import Query, fold_all
+from captiondb.viewer.reading import without_images
+
+Json = dict[str, Any]
+
+_LONGEST_CAPTION, _LEAD = 600, 30  # characters: on a card, and before a match far into a caption
+_RECORD_SIDE = 1600
+
+
+def cards(store: Store, positions: Sequence[int], query: Query | None = None) -> list[Json]:
+    """What a grid shows of each record, but for its picture."""
+    records = zip(positions, without_images(store, positions), strict=True)
+    return [{"position": position, **_card(record, query)} for position, record in records]
+
+
+def thumbnails(store: Store, positions: Sequence[int], side: int) -> list[Json]:
+    return [_picture(picture) for picture in previews(store, positions, side)]
+
+
+def details(store: Store, position: int) -> Json:
+    """All that can be read of one record."""
+    result: Json = {"position": position}
+    try:
+        head = store.head(position)
+        result |= _description(head) | _picture(*previews(store, [position], _RECORD_SIDE))
+        if "picture" in result:
+            result["stored_size"] = size_text(len(store.image(head).data))
+        result |= _extras(store.extra(head), len(head.captions))
+    except DamagedRecord as error:
+        result["damaged"] = error.reason
+    return result
+
+
+def _card(record: Record | Head | DamagedRecord, query: Query | None) -> Json:
+    if isinstance(record, DamagedRecord):
+        return {"damaged": record.reason}
+    card = {"id": str(record.image_id), "caption": _caption(record.captions, query)}
+    if isinstance(record, Head):
+        size = record.form.height, record.form.width
+        return card | {"size": size, "damaged": "its extra fields cannot be read"}
+    return card | {"size": (record.height, record.width)}
+
+
+def _caption(captions: list[str], query: Query | None) -> list[str]:
+    """The first that matches, in parts as `Query.marked` gives them, or else the first."""
+    if not (query and (found := query.in_captions(fold_all(captions)))):
+        return [caption[:_LONGEST_CAPTION] for caption in captions[:1]]
+    lead, *parts = query.marked(captions[found[0]])
+    if parts and len(lead) > 2 * _LEAD:
+        lead = "…" + lead[-_LEAD:].split(" ", 1)[-1]
+    return [part[:_LONGEST_CAPTION] for part in (lead, *parts)]
+
+
+def _picture(picture: str | DamagedRecord) -> Json:
+    return {"picture": picture} if isinstance(picture, str) else {"damaged": picture.reason}
+
+
+def _description(head: Head) -> Json:
+    form = head.form
+    return {
+        "id": str(head.image_id),
+        "captions": head.captions,
+        "size": (form.height, form.width),
+        "original_size": form.original_size,
+        "codec": form.codec,
+        "tiled": bool(form.tiles),
+        "orientation": form.orientation,
+    }
+
+
+def _extras(extra: Json, caption_count: int) -> Json:
+    notes = extra.get("captions")
+    if not (
+        isinstance(notes, list)
+        and len(notes) == caption_count
+        and all(isinstance(note, dict | None) for note in notes)
+    ):
+        return {"extra": _fields(extra)}
+    others = {name: value for name, value in extra.items() if name != "captions"}
+    return {"extra": _fields(others), "notes": [_fields(note or {}) for note in notes]}
+
+
+def _fields(fields: Json) -> list[tuple[str, str]]:
+    return [
+        (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        for name, value in fields.items()
+    ]

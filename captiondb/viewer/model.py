@@ -1,0 +1,99 @@
+"""Samples as a model sees them, made by the code that makes `CaptionDataset`'s."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from captiondb.arguments import check_choice, check_int, check_seed
+from captiondb.augment import crops
+from captiondb.augment.recipe import Recipe, as_views
+from captiondb.augment.samples import Samples
+from captiondb.population import Ordered
+from captiondb.selection import percentage_of
+from captiondb.store.base import DamagedRecord, Store, each_or_damage
+from captiondb.viewer.cards import Json
+from captiondb.viewer.parameters import number, whole_number
+from captiondb.viewer.pictures import data_url, png
+
+_CROPS = ("RandomResizedCrop", "RandomCrop", "CenterCrop", "Resize", "AspectBuckets")
+_LARGEST_SIDE = 2048
+
+
+class Epoch:
+    """One epoch of a reader and a dataset. `settings` holds their arguments, as text."""
+
+    def __init__(self, store: Store, settings: Mapping[str, str]) -> None:
+        seed, subset_seed, self._epoch = (
+            check_seed(name, whole_number(name, settings.get(name, "")))
+            for name in ("seed", "subset_seed", "epoch")
+        )
+        percentage, flip = (number(name, settings.get(name, "")) for name in ("percentage", "flip"))
+        check_choice("shuffle", settings.get("shuffle"), ("true", "false"))
+        shuffle = settings["shuffle"] == "true"
+        crop, crop_code = _crop(settings)
+        self._recipe = Recipe(as_views(crop), flip, "random", True, 0, ("flipped",))
+        self._population = Ordered(
+            percentage_of(store, percentage, subset_seed), shuffle, seed, None
+        )
+        self.count = self._population.count
+        self.code = (
+            f"reader = LmdbReader({store.name!r}, shuffle={shuffle}, percentage={percentage}, "
+            f"seed={seed}, subset_seed={subset_seed})\n"
+            f"dataset = CaptionDataset(reader, crop={crop_code}, flip={flip})\n"
+            f"dataset.set_epoch({self._epoch})"
+        )
+
+    def samples(self, start: int, stop: int) -> list[Json]:
+        """`dataset[start]` and on. Pictures are PNGs, so every pixel is the model's."""
+        indices = range(self.count)[start:stop]
+        positions = self._population.draw(np.array(indices, np.int64), self._epoch).positions
+        return [
+            {"index": index, "position": position}
+            | ({"damaged": sample.reason} if isinstance(sample, DamagedRecord) else sample)
+            for index, position, sample in zip(
+                indices, positions.tolist(), each_or_damage(self._rendered, indices), strict=True
+            )
+        ]
+
+    def _rendered(self, indices: Sequence[int]) -> list[Json]:
+        draws = self._population.draw(np.array(indices, np.int64), self._epoch)
+        samples = Samples(self._recipe, self._population, draws, self._epoch)
+        samples.render_all()
+        columns = (samples.fields[name] for name in ("image_id", "caption", "flipped"))
+        return [
+            {
+                "id": str(image_id),
+                "caption": [caption],
+                "flipped": bool(flipped),
+                "size": planes.shape[1:],
+                "picture": data_url("png", png(planes.transpose(1, 2, 0))),
+            }
+            for planes, image_id, caption, flipped in zip(
+                samples.images["image"], *columns, strict=True
+            )
+        ]
+
+
+def _crop(settings: Mapping[str, str]) -> tuple[crops.Crop, str]:
+    """The crop, and the Python that makes it."""
+    name = settings.get("crop", "")
+    check_choice("crop", name, _CROPS)
+    sides = [_side("size", side) for side in re.split("[x,]", settings.get("size", ""))]
+    size = sides[0] if len(sides) == 1 else tuple(sides)
+    if name == "AspectBuckets" and len(sides) > 1:
+        raise ValueError(f"size must be one number for AspectBuckets, not {size}")
+    options: dict[str, Any] = {}
+    if name == "RandomResizedCrop" and (scale := settings.get("scale")):
+        options["scale"] = tuple(number("scale", part) for part in scale.split(","))
+        if len(options["scale"]) != 2:
+            raise ValueError(f"scale must be two numbers, such as 0.2,1, not {scale!r}")
+    if name in ("RandomCrop", "CenterCrop") and (resize := settings.get("resize")):
+        options["resize"] = _side("resize", resize)
+    keywords = "".join(f", {keyword}={value}" for keyword, value in options.items())
+    return getattr(crops, name)(size, **options), f"{name}({size}{keywords})"
+
+
+def _side(name: str, text: str) -> int:
+    return check_int(name, whole_number(name, text), 1, _LARGEST_SIDE)

@@ -1,0 +1,55 @@
+"""A reader in a notebook: a small grid that needs no script, style sheet or server."""
+
+import html
+import re
+from functools import partial
+
+from captiondb.selection import Selection
+from captiondb.store.base import DamagedRecord, Head, each_or_damage
+from captiondb.viewer.pictures import previews
+
+_SHOWN, _SIDE, _LONGEST_TEXT = 8, 256, 200
+_SURROGATES = re.compile("[\ud800-\udfff]")  # A notebook is saved as UTF-8, which has none.
+
+# Colours are the notebook's own, or translucent, so that they suit light and dark themes.
+_GRID = "display:grid;grid-template-columns:repeat(auto-fill,minmax(160px,1fr));gap:14px"
+_FRAME = "width:100%;height:130px;margin:0 0 5px;border-radius:6px;background:rgba(128,128,128,.12)"
+_ID = "opacity:.6;white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
+_DAMAGE = "display:grid;place-items:center;color:#d6453d;font-weight:600"
+
+
+def html_grid(selection: Selection, title: str) -> str:
+    """The first few records, each with its first caption. All text is escaped."""
+    store, positions = selection.store, next(selection.runs(_SHOWN), [])
+    heads = each_or_damage(partial(store.heads, images=False), positions)
+    figures = map(_figure, heads, previews(store, positions, _SIDE))
+    more = f" (the first {len(positions)})" if selection.count > len(positions) else ""
+    return (
+        # These classes keep MathJax from typesetting what lies between two dollar signs.
+        '<div class="tex2jax_ignore mathjax_ignore" style="max-width:760px">'
+        f'<p style="margin:0 0 10px"><b>{_text(title)}</b>{more}</p>'
+        f'<div style="{_GRID}">{"".join(figures)}</div></div>'
+    )
+
+
+def _figure(head: Head | DamagedRecord, picture: str | DamagedRecord) -> str:
+    if isinstance(picture, DamagedRecord):
+        top = f'<div style="{_FRAME};{_DAMAGE}">Damaged record</div>'
+    else:
+        top = f'<img src="{picture}" alt="" style="{_FRAME};display:block;object-fit:contain">'
+    if isinstance(head, DamagedRecord):
+        text = _text(str(head))
+    else:
+        text = (
+            f'<div dir="auto">{_text(head.captions[0]) if head.captions else ""}</div>'
+            f'<div style="{_ID}">{_text(str(head.image_id))}</div>'
+        )
+    return (
+        '<figure style="margin:0;font-size:12px;line-height:1.4;overflow-wrap:anywhere">'
+        f"{top}<figcaption>{text}</figcaption></figure>"
+    )
+
+
+def _text(text: str) -> str:
+    short = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
+    return html.escape(_SURROGATES.sub("\ufffd", short))

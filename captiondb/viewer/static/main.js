@@ -1,0 +1,82 @@
+// Shows the page that the URL names.
+
+import { go, pageName } from "./address.js";
+import { ask } from "./api.js";
+import { element, fill, notice } from "./dom.js";
+import { onKey } from "./keyboard.js";
+
+const main = document.querySelector("main");
+const outlet = element("div.outlet");
+let dataset, page, name, showing;
+
+async function show(event) {
+  showing?.abort();
+  const { signal } = (showing = new AbortController());
+  const { rel } = document.activeElement;
+  main.setAttribute("aria-busy", "true");
+  try {
+    if (name !== pageName()) await open(pageName(), signal);
+    const drawing = page.show(outlet, signal);
+    await drawing.next();
+    if (event || history.state) settle(history.state, rel);
+    while (!(await drawing.next()).done);
+  } catch (error) {
+    if (signal.aborted) return;
+    showing.abort();
+    fill(outlet, notice("This cannot be shown", error.message, "failure"));
+    if (name !== pageName()) {
+      name = undefined;
+      fill(main, outlet);
+    }
+  }
+  main.setAttribute("aria-busy", "false");
+}
+
+function introduce({ name, facts }) {
+  fill(document.querySelector("#name"), element("bdi", {}, name)).title = name;
+  fill(document.querySelector("#facts"), facts.join(" · "));
+}
+
+/**
+ * A page is the module of its name, whose `create(dataset)` gives `{title, controls, show}`.
+ * The controls stay while only the query changes, and so keep the focus. `show(outlet, signal)`
+ * yields whenever it has drawn.
+ */
+async function open(next, signal) {
+  const [{ create }, known] = await Promise.all([
+    import(`./${next || "records"}.js`),
+    dataset ?? ask("dataset", {}, signal),
+  ]);
+  signal.throwIfAborted();
+  introduce((dataset = known));
+  [name, page] = [next, create(dataset)];
+  document.title = `${page.title} · ${dataset.name}`;
+  fill(main, page.controls, fill(outlet));
+  for (const tab of document.querySelectorAll(".top nav a")) {
+    tab.ariaCurrent = pageName(tab) === (name === "record" ? "" : name) ? "page" : null;
+  }
+}
+
+/** Back to where the reader left this URL, or else to the top, with the focus somewhere useful. */
+function settle(left, rel) {
+  const card = left?.card && main.querySelector(`[data-position="${left.card}"]`);
+  const step = rel && main.querySelector(`a[rel=${rel}]`);
+  const lost = document.activeElement === document.body;
+  if (card || lost) (card || step || main).focus({ preventScroll: true });
+  scrollTo(0, left?.scroll ?? 0);
+}
+
+function onClick(event) {
+  const anchor = event.target.closest("a[href]:not([download])");
+  if (anchor && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
+    event.preventDefault();
+    go(anchor.href);
+  }
+}
+
+history.scrollRestoration = "manual";
+addEventListener("popstate", show);
+addEventListener("click", onClick);
+addEventListener("keydown", onKey);
+document.querySelector(".skip").addEventListener("click", () => main.focus());
+show();

@@ -1,0 +1,111 @@
+// "As the model sees it": the samples of a reader and a dataset with the given arguments.
+
+import { go, link, pageNumber, parameters } from "./address.js";
+import { ask, inBatches } from "./api.js";
+import { card } from "./cards.js";
+import { element, fill, notice } from "./dom.js";
+import { pager, pastTheEnd } from "./pager.js";
+import { countText, numberText } from "./text.js";
+
+const PAGE = 24;
+const BATCH = 6;
+const CROPS = ["RandomResizedCrop", "RandomCrop", "CenterCrop", "Resize", "AspectBuckets"];
+const SEED = { inputmode: "numeric" }; // A field for numbers would round one of 64 bits.
+
+// Named as in Python. `crops` lists those to which a setting applies, if not all.
+const SETTINGS = {
+  crop: { initial: CROPS[0], choices: CROPS },
+  size: { initial: "224", field: { title: "A number, or height x width, such as 224x320" } },
+  scale: { initial: "0.08,1", crops: [CROPS[0]], field: { title: "The least and most area" } },
+  resize: { initial: "", crops: CROPS.slice(1, 3), field: { ...SEED, placeholder: "to cover" } },
+  flip: { initial: "0.5", field: { type: "number", min: 0, max: 1, step: "any" } },
+  seed: { initial: "0", field: SEED },
+  epoch: { initial: "0", field: { type: "number" } },
+  percentage: { initial: "100", field: { type: "number", min: 0, max: 100, step: "any" } },
+  subset_seed: { initial: "0", field: SEED },
+  shuffle: { initial: "true", choices: ["true", "false"] },
+};
+
+export function create(dataset) {
+  const form = settingsForm();
+  const status = element("p.status", { role: "status" });
+  const paging = element("div.paging");
+  const code = element("code");
+
+  async function* show(outlet, signal) {
+    const settings = readSettings();
+    for (const [name, { crops }] of Object.entries(SETTINGS)) {
+      form.elements[name].value = settings[name];
+      form.elements[name].parentNode.hidden = crops?.includes(settings.crop) === false;
+    }
+    const epoch = await ask("epoch", settings, signal).catch((error) => {
+      if (!signal.aborted) for (const node of [status, paging, code]) fill(node);
+      throw error;
+    });
+    const start = (pageNumber() - 1) * PAGE;
+    const length = Math.max(Math.min(PAGE, epoch.count - start), 0);
+    const slots = Array.from({ length }, (_, i) => [start + i, placeholder()]);
+    const pages = Math.ceil(epoch.count / PAGE);
+    const grid = element("div.grid.samples", {}, slots.map(([, node]) => node));
+    fill(code, epoch.code);
+    fill(status, members(epoch.count, dataset.count, settings));
+    fill(paging, pager().update(pages));
+    if (length) fill(outlet, grid, pager().update(pages));
+    else fill(outlet, epoch.count ? pastTheEnd() : notice("This dataset is empty", "No samples."));
+    if (!history.state) yield; // Coming back, the reader's card has to be there first.
+    await inBatches(slots, BATCH, async (batch) => {
+      const range = { start: batch[0][0], stop: batch[0][0] + batch.length };
+      const samples = await ask("samples", { ...settings, ...range }, signal);
+      samples.forEach((sample, i) => batch[i][1].replaceWith(card(sample, detail(sample))));
+    });
+    yield;
+  }
+
+  const python = element("details.code", {}, element("summary", {}, "In Python"), code);
+  const controls = [
+    element("div.panel.settings", {}, form, python),
+    element("div.toolbar", {}, status, paging),
+  ];
+  return { title: "As the model sees it", controls, show };
+}
+
+function readSettings() {
+  const given = parameters();
+  const entries = Object.entries(SETTINGS);
+  return Object.fromEntries(entries.map(([name, { initial }]) => [name, given[name] || initial]));
+}
+
+function settingsForm() {
+  const labels = Object.entries(SETTINGS).map(([name, { choices, field }]) => {
+    const control = choices
+      ? element("select", { name }, choices.map((choice) => element("option", {}, choice)))
+      : element("input", { name, autocomplete: "off", ...field });
+    return element("label", {}, element("span", {}, name), control);
+  });
+  const form = element("form", { "aria-label": "Arguments" }, labels);
+  form.addEventListener("change", () => {
+    const values = Object.fromEntries(new FormData(form));
+    const changed = Object.entries(values).filter(([name, value]) => {
+      const { initial, crops = CROPS } = SETTINGS[name];
+      return value !== initial && crops.includes(values.crop);
+    });
+    // Only another percentage changes the number of pages.
+    const page = values.percentage === readSettings().percentage ? (parameters().page ?? "") : "";
+    if (form.isConnected) go(link("model", { ...Object.fromEntries(changed), page }));
+  });
+  return form;
+}
+
+function placeholder() {
+  const lines = [element("p.caption", {}, "\u00a0"), element("p.detail", {}, "\u00a0")];
+  return element("div.card", {}, element("div.frame"), lines);
+}
+
+function members(count, total, { epoch, percentage }) {
+  const part = count < total && `: ${percentage}% of ${numberText(total)} records`;
+  return [element("strong", {}, countText(count, "sample")), ` in epoch ${epoch}`, part];
+}
+
+function detail({ index, flipped }) {
+  return [flipped && element("span.badge", {}, "flipped"), `dataset[${index}]`];
+}

@@ -1,0 +1,72 @@
+// What `captiondb stats` prints, as charts.
+
+import { link } from "./address.js";
+import { bars, chart, histogram } from "./charts.js";
+import { element, fill } from "./dom.js";
+import { leftOut, scan } from "./scans.js";
+import { numberText, shareText } from "./text.js";
+
+export function create({ count }) {
+  async function* show(outlet, signal) {
+    const found = await scan("stats", {}, { title: "Counting", count }, outlet, signal);
+    fill(outlet, leftOut(found.damaged), totals(found), charts(found));
+    yield;
+  }
+  return { title: "Statistics", show };
+}
+
+function charts(found) {
+  const sound = found.count - found.damaged.count;
+  const spread = (name, title, kind) => found[name] && chart(title, histogram(found[name]), kind);
+  const short = [
+    spread("captions_per_image", "Captions per image"),
+    chart("Codecs", bars(Object.entries(found.codecs), sound), "of-images"),
+  ];
+  return element(
+    "div.charts",
+    {},
+    sound > 0 && element("div.stack", {}, short),
+    spread("caption_words", "Words per caption"),
+    spread("caption_characters", "Characters per caption"),
+    spread("width", "Width", "of-images"),
+    spread("height", "Height", "of-images"),
+    spread("aspect_ratio", "Width / height", "of-images"),
+    mostRepeated(found.captions),
+  );
+}
+
+function totals({ count, uncaptioned, captions }) {
+  const total = (name, value, whole) =>
+    element(
+      "div.panel",
+      {},
+      element("dt.label", {}, name),
+      element("dd", {}, numberText(value)),
+      whole > 0 && value > 0 && element("dd.share", {}, shareText(value, whole)),
+    );
+  return element(
+    "dl.totals",
+    {},
+    total("Records", count),
+    total("Captions", captions.count),
+    total("Records with no caption", uncaptioned, count),
+    total("Empty captions", captions.empty, captions.count),
+    total("Repeated captions", captions.repeated, captions.count),
+    total("Repeats within an image", captions.repeated_within_image, captions.count),
+  );
+}
+
+function mostRepeated({ most_repeated: items, count: total }) {
+  const rows = items.map(({ caption, count }) => {
+    const href = link("", { q: phrases(caption) });
+    return [element("a", { href, dir: "auto", title: caption }, caption), count];
+  });
+  return rows.length > 0 && chart("Most repeated captions", bars(rows, total), "repeats");
+}
+
+/** A search for the caption. A quotation mark would end the phrase. */
+function phrases(caption) {
+  const start = caption.replace(/^(.{200}\S{0,100}).*/s, "$1");
+  const parts = start.split(/["“”]/).filter((part) => part.trim());
+  return parts.map((part) => `"${part.trim()}"`).join(" ");
+}
