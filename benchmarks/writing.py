@@ -18,6 +18,7 @@ from benchmarks import workloads
 from benchmarks.contenders import ours, virtex
 from benchmarks.measuring import seconds
 from benchmarks.workloads import WORKERS
+from captiondb.packing.copying import Target
 from captiondb.packing.merge import merge
 from captiondb.packing.recaption import recaption
 from captiondb.packing.subset import subset
@@ -35,7 +36,8 @@ def _size_and_pixels(folder: Path, packed: Path) -> None:
     rows = workloads.rows(folder)
     with captiondb.LmdbReader(packed, shuffle=False) as reader:
         same = all(
-            np.array_equal(reader[i][1], Image.open(rows[i][1]).convert("RGB")) for i in range(200)
+            np.array_equal(reader[i][1], Image.open(path).convert("RGB"))
+            for i, (_, path, _) in enumerate(rows[:200])
         )
     ratio = packed.stat().st_size / sum(path.stat().st_size for _, path, _ in rows)
     print(f"File against its JPEGs: {ratio:.3f}x the size; identical pixels: {same}")
@@ -78,21 +80,13 @@ def main() -> None:
             ],
             "replacing all, by LmdbWriter": update,
             "replacing all, by edit": lambda: recaption(
-                str(edited), str(new), SourceOptions(), append=False, output=None, overwrite=False
+                str(edited), str(new), SourceOptions(), append=False, target=None
             ),
             copy: lambda: _copy(packed, out),
             "subset of all, shuffled": lambda: subset(
-                str(packed),
-                str(out),
-                percentage=None,
-                count=len(rows),
-                ids=None,
-                subset_seed=0,
-                overwrite=False,
+                str(packed), Target(str(out)), count=len(rows)
             ),
-            "merge of two halves": lambda: merge(
-                halves, str(out), on_clash="error", overwrite=False
-            ),
+            "merge of two halves": lambda: merge(halves, Target(str(out)), on_clash="error"),
         },
         before,
         rounds=5,
