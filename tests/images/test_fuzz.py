@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import ROOT, run_python
 
+pytestmark = pytest.mark.xdist_group("fuzz")  # They compile once.
+
 
 @pytest.fixture(scope="module")
 def checked(tmp_path_factory):
