@@ -22,16 +22,11 @@ class Threads(ThreadPoolExecutor):
         self.stopping = threading.Event()
         super().__init__(count, _NAME, setattr, (_own, "stopping", self.stopping))
 
-
-def start_threads(count: int) -> Threads:
-    return Threads(count)
-
-
-def stop_threads(pool: Threads, *, drop_waiting: bool = True) -> None:
-    """The garbage collector may end an abandoned iterator on a worker, which must not wait."""
-    pool.stopping.set()
-    on_worker = threading.current_thread().name.startswith(_NAME)
-    pool.shutdown(wait=not on_worker, cancel_futures=drop_waiting)
+    def stop(self, *, drop_waiting: bool = True) -> None:
+        """The garbage collector may end an abandoned iterator on a worker, which must not wait."""
+        self.stopping.set()
+        on_worker = threading.current_thread().name.startswith(_NAME)
+        self.shutdown(wait=not on_worker, cancel_futures=drop_waiting)
 
 
 def pause(seconds: float) -> None:
@@ -47,7 +42,7 @@ def map_in_order(
     if threads == 0:
         yield from map(function, tasks)
         return
-    pool = start_threads(threads)
+    pool = Threads(threads)
     begun: deque[Future[Result]] = deque()
     try:
         for task in tasks:
@@ -57,4 +52,4 @@ def map_in_order(
         while begun:
             yield begun.popleft().result()
     finally:
-        stop_threads(pool)
+        pool.stop()

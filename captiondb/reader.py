@@ -269,10 +269,8 @@ class LmdbReader(HasEpoch, Dataset[Item]):
 
 def read_item(store: Store, position: int) -> Item:
     head = store.head(position)
-    try:
+    with store.decoding(head):
         return head.image_id, decode(store.image(head)), head.captions
-    except BadImage as error:
-        raise store.damaged(position, error, head.image_id) from None
 
 
 def _key_position(key: Any, store: Store) -> int:

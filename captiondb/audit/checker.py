@@ -4,7 +4,6 @@ LMDB trusts its own tree pages, so damage there could crash the caller.
 """
 
 import json
-import os
 import sys
 from contextlib import suppress
 from functools import cached_property
@@ -35,10 +34,8 @@ class _Checker:
             problems.append("its metadata fails its checksum")
         with suppress(VerifyError, MemoryError):  # It knows only this machine's kind of file.
             problems += [f"LMDB's own pages: {found}" for found in verify_pages(store.path)[:1]]
-        with Path(store.path).open("rb") as file:
-            layout = tree.roots(lambda offset, length: os.pread(file.fileno(), length, offset))
         return {
-            "layout": layout,
+            "layout": tree.roots_of(Path(store.path)),
             "count": store.count,
             "fingerprint": store.fingerprint,
             "checksums": isinstance(store, FileStore),

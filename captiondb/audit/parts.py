@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from captiondb.errors import CaptionDBError
 from captiondb.sources.transfers import known_to_exist
-from captiondb.store.base import UnreadableDataset
 from captiondb.store.locations import Local, Location
 from captiondb.store.remote.files import Remote
 from captiondb.store.remote.retries import Denied, Unreachable
 from captiondb.store.remote.urls import is_web
 from captiondb.store.shards.cutting import digest_of
-from captiondb.store.shards.manifest import MANIFEST, SHARD_NAME, Manifest, read_manifest
+from captiondb.store.shards.manifest import SHARD_NAME, Manifest, read_manifest
 
 _DOWNLOADS = 3
 
@@ -24,16 +22,9 @@ def manifest_at(location: Location) -> Manifest | None:
         with suppress(Denied):
             if location.status():
                 return None
-    try:
-        with suppress(UnreadableDataset):  # It may have been spoiled on its way.
-            return read_manifest(location)
+    with suppress(FileNotFoundError, NotADirectoryError, Denied):
         return read_manifest(location)
-    except (FileNotFoundError, NotADirectoryError, Denied):
-        return None
-    except OSError as error:
-        raise CaptionDBError(
-            f"{location / MANIFEST} cannot be read: {error.strerror}. Check its permissions."
-        ) from None
+    return None
 
 
 def shards_in(folder: Location) -> list[str]:

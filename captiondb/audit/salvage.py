@@ -1,7 +1,6 @@
 """Copying every sound record out of a damaged dataset."""
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -23,7 +22,7 @@ from captiondb.store.base import DamagedRecord, ImageId, Store
 from captiondb.store.entry import Entry, plain_entry
 from captiondb.store.file import FileStore
 from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, Header
-from captiondb.store.locations import Local, Location, PathLike, locate
+from captiondb.store.locations import Location, PathLike, locate
 from captiondb.store.opening import open_store
 from captiondb.store.outputs import open_output
 from captiondb.store.pages import Value, live_records, sound_values
@@ -45,12 +44,7 @@ class Part:
 
 class Salvage:
     def __init__(self, name: str, output: PathLike, storage_options: Options) -> None:
-        place = locate(output, storage_options)
-        if (
-            os.path.lexists(place.path)
-            if isinstance(place, Local)
-            else place.status() or place.listing()
-        ):
+        if locate(output, storage_options).exists():
             raise CaptionDBError(f"{shown(output)} already exists. Salvage into a new dataset.")
         self._name, self._unsure = name, 0
         self._open = partial(open_output, output, replace=False, storage_options=storage_options)

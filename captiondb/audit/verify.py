@@ -15,8 +15,9 @@ from captiondb.audit.salvage import Part, Salvage
 from captiondb.errors import CaptionDBError
 from captiondb.store.base import ImageId, UnreadableDataset
 from captiondb.store.format import Header, changed
-from captiondb.store.handle import does_not_exist, is_being_written
+from captiondb.store.handle import does_not_exist
 from captiondb.store.locations import Local, Location, PathLike, locate
+from captiondb.store.locks import is_being_written
 from captiondb.store.opening import open_store
 from captiondb.store.remote.files import Options
 from captiondb.store.remote.urls import shown

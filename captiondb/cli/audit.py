@@ -1,6 +1,5 @@
 """`captiondb stats` and `captiondb duplicates`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from loguru import logger
@@ -9,6 +8,7 @@ from typer import Argument, Option
 from captiondb.cli.flags import File
 from captiondb.cli.output import AsJson, show
 from captiondb.errors import CaptionDBError
+from captiondb.store.remote.urls import shown
 from captiondb.text import count_text, progress_bar
 
 _SHOWN = 5  # of the damaged records that a warning lists
@@ -108,7 +108,7 @@ def duplicates(
         str | None, Argument(help="A second dataset: report only the pictures that both have.")
     ] = None,
     output: Annotated[
-        Path | None,
+        str | None,
         Option("--output", "-o", help="Write the ids to drop from FILE, for subset --exclude."),
     ] = None,
     check: Annotated[
@@ -123,7 +123,7 @@ def duplicates(
 
     stores = [open_store(name) for name in (file, other) if name is not None]
     names = [store.name for store in stores]
-    if output:
+    if output is not None:
         check_replaceable(output)  # before the hours of work, too
     with progress_bar("Hashing", sum(store.count for store in stores)) as bar:
         found = find_duplicates(*stores, progress=bar.update)
@@ -135,8 +135,9 @@ def duplicates(
     finding = f"{names[0]} has {pictures} found " + (f"in {names[1]}" if other else "earlier in it")
     lines = [_group_text(group, names) for group in found.groups]
     lines.append(f"{finding}, in {count_text(len(lines), 'group')}." if lines else "No duplicates.")
-    if output:
+    if output is not None:
         write_list(output, surplus)
+        output = shown(output)
         lines.append(f"Wrote {count_text(len(surplus), 'id')} to {output}, for subset --exclude.")
     groups = [
         [{"file": names[member.store], "image_id": member.image_id} for member in group]

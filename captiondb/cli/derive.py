@@ -1,6 +1,5 @@
 """`captiondb subset`, `merge` and `edit`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from loguru import logger
@@ -38,8 +37,8 @@ def subset(
         float | None, Option(help="The subset that a reader takes with it.")
     ] = None,
     count: Annotated[int | None, Option(help="This many records, chosen the same way.")] = None,
-    ids: Annotated[Path | None, Option(help="A file of ids: one a line, or a JSON list.")] = None,
-    exclude: Annotated[Path | None, Option(help="Such a file, of the ids to leave out.")] = None,
+    ids: Annotated[str | None, Option(help="A file of ids: one a line, or a JSON list.")] = None,
+    exclude: Annotated[str | None, Option(help="Such a file, of the ids to leave out.")] = None,
     subset_seed: Annotated[int, Option("--subset-seed", "--seed", help="As a reader's.")] = 0,
     shard_size: flags.ShardSize = None,
     overwrite: flags.Overwrite = None,

@@ -1,7 +1,6 @@
 """An export is built in a hidden folder beside its place, and moved there only when it is whole."""
 
 import errno
-import fcntl
 import os
 import re
 import shutil
@@ -13,8 +12,8 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
-from captiondb.store.handle import is_at, try_lock
 from captiondb.store.locations import SUFFIX
+from captiondb.store.locks import lock_folder
 
 
 class Destination(ABC):
@@ -93,7 +92,7 @@ class OnDisk(Destination):
     @contextmanager
     def _workshop(self, folder: Path) -> Iterator[Path]:
         workshop = self._workshop_in(folder)
-        descriptor = self._lock(workshop)
+        descriptor = lock_folder(workshop, self.name, "export", os.O_NOFOLLOW)
         try:
             for leftover in list(workshop.iterdir()):  # of an export that was killed
                 _remove(leftover)
@@ -103,19 +102,6 @@ class OnDisk(Destination):
         finally:
             shutil.rmtree(workshop, ignore_errors=True)
             os.close(descriptor)
-
-    def _lock(self, workshop: Path) -> int:
-        while True:
-            workshop.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(workshop, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            if not try_lock(descriptor, fcntl.LOCK_EX):
-                os.close(descriptor)
-                raise CaptionDBError(
-                    f"{self.name} is being written by another export. Wait for it, or stop it."
-                )
-            if is_at(descriptor, workshop):
-                return descriptor
-            os.close(descriptor)  # The other export ended just then.
 
     def _publish(self, workshop: Path, folder: Path) -> None:
         # What a reader opens first comes last: the annotations, the metadata, the first shard.

@@ -10,10 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from captiondb.arguments import check_flag
-from captiondb.errors import BadImage
 from captiondb.extras import require
 from captiondb.images.decode import decode
-from captiondb.images.encoded import Encoded
 from captiondb.packing.cluster import LOCAL, start
 from captiondb.packing.surroundings import Surroundings
 from captiondb.packing.workers import pickled
@@ -65,15 +63,9 @@ def to_ray(reader: "LmdbReader", *, stored: bool = False) -> Any:
 
 def _columns(selection: Selection, slots: Any, stored: bool) -> dict[str, Any]:
     store, rows = selection.store, []
-    heads = store.heads(selection.pick(np.array(slots)).positions.tolist())
-    for head, data, fields in zip(
-        heads, store.images(heads).views(), store.extras(heads), strict=True
-    ):
-        image = Encoded(head.form, data)
-        try:
+    for head, image, fields in store.whole(selection.pick(np.array(slots)).positions.tolist()):
+        with store.decoding(head):
             pixels = decode(image)
-        except BadImage as error:
-            raise store.damaged(head.position, error, head.image_id) from None
         # As a struct, each record would get the others' fields, and numbers would change type.
         extra = json.dumps(fields)
         row = {"image_id": head.image_id, "image": pixels, "captions": head.captions}

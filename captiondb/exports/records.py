@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any, Generic, TypeVar
 
-from captiondb.errors import BadImage, CaptionDBError
+from captiondb.errors import CaptionDBError
 from captiondb.exports.pictures import Picture, picture_file
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Encoded, Form, Pixels
@@ -105,10 +105,8 @@ class Records:
     def _row(self, convert: Callable[[Encoded], Image], task: tuple[int, int]) -> Row[Image]:
         number, position = task
         head = self.store.head(position)
-        try:
+        with self.store.decoding(head):
             image = convert(self.store.image(head))
-        except BadImage as error:
-            raise self.store.damaged(position, error, head.image_id) from None
         extra = self.store.extra(head)
         return Row(number, head.image_id, head.captions, extra, head.form, image)
 

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.exports.destination import Destination, files_in
-from captiondb.parallel import map_in_order, start_threads, stop_threads
+from captiondb.parallel import Threads, map_in_order
 from captiondb.sources.places import UNFINISHED
 from captiondb.sources.remote import IN_FLIGHT
 from captiondb.store.remote.files import Remote
@@ -26,7 +26,7 @@ class AtUrl(Destination):
         self._target = self._folder = target
         self.name, self.leaf = str(target), target.name
         self._workshop = Path()
-        self._pool = start_threads(IN_FLIGHT)
+        self._pool = Threads(IN_FLIGHT)
         self._waiting: deque[tuple[Future[None], int]] = deque()
         self._sent: list[Remote] = []
 
@@ -35,8 +35,7 @@ class AtUrl(Destination):
 
     @contextmanager
     def file(self) -> Iterator[Path]:
-        if self._target.parent == self._target or self.name.endswith("/"):
-            raise CaptionDBError(f"{self.name} is no file's name. Give one in a bucket or folder.")
+        self._target.check_file_name("train.parquet")
         self._require_free()
         with self._uploading(self._target.parent, marked=False) as workshop:
             yield workshop / self.leaf
@@ -73,7 +72,7 @@ class AtUrl(Destination):
         return f".{xxh3_64_hexdigest(self.leaf.encode(errors='replace'))}{UNFINISHED}"
 
     def _require_free(self) -> None:
-        if self._target.status() or self._target.listing():
+        if self._target.exists():
             raise self._taken(self.name)
 
     def _send(self, path: Path, look_first: bool) -> None:
@@ -99,12 +98,12 @@ class AtUrl(Destination):
                     self.size += path.stat().st_size
                     self._send(path, True)
             except BaseException:
-                stop_threads(self._pool)
+                self._pool.stop()
                 with suppress(CaptionDBError):
                     deque(map_in_order(Remote.remove, self._sent[::-1], IN_FLIGHT, IN_FLIGHT), 0)
                     if marked:
                         mark.remove()
                 raise
-            stop_threads(self._pool)
+            self._pool.stop()
             if marked:
                 mark.remove()

@@ -65,9 +65,7 @@ def stored(selection: Selection) -> Iterator[tuple[Record, Encoded]]:
 
 
 def read_stored(store: Store, positions: list[int]) -> list[tuple[Record, Encoded]]:
-    heads = store.heads(positions)
-    images = map(Encoded, [head.form for head in heads], store.images(heads).views())
-    return list(zip(map(record_of, heads, store.extras(heads)), images, strict=True))
+    return [(record_of(head, extra), image) for head, image, extra in store.whole(positions)]
 
 
 def entry_of(record: Record, image: Encoded) -> Entry:

@@ -15,7 +15,7 @@ from captiondb.packing.progress import Counts
 from captiondb.packing.report import Packed, SkipList, check_not_empty, note_kept, refusal
 from captiondb.packing.task import Account, Done, Job
 from captiondb.packing.workers import RayWorkers
-from captiondb.parallel import start_threads
+from captiondb.parallel import Threads
 from captiondb.sources.base import Skip
 from captiondb.sources.pieces import Division, Piece, not_shared
 from captiondb.sources.places import is_readable
@@ -78,7 +78,7 @@ class _Driver:
         source, manifest = self._division.source, self._draft.manifest
         begun: deque[Future[Done]] = deque()
         with (
-            start_threads(_MOST_WAITING) as threads,
+            Threads(_MOST_WAITING) as threads,
             closing(self._workers),
             progress_bar("Packing", source.count) as bar,
         ):

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,19 +14,21 @@ from captiondb.packing.copying import Target, building, copy_into, summary
 from captiondb.selection import Listed, percentage_of, sample
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.decoding import TextFile
+from captiondb.sources.places import Place, place_of
 from captiondb.store.base import ImageId, Store
 from captiondb.store.opening import open_store
+from captiondb.store.remote.urls import shown
 
 
 def subset(
     file: str,
     target: Target,
     *,
-    percentage: float | None,
-    count: int | None,
-    ids: Path | None,
-    exclude: Path | None,
-    subset_seed: int,
+    percentage: float | None = None,
+    count: int | None = None,
+    ids: str | None = None,
+    exclude: str | None = None,
+    subset_seed: int = 0,
 ) -> dict[str, Any]:
     if [percentage, count, ids, exclude].count(None) != 3:
         raise ValueError(
@@ -39,13 +40,13 @@ def subset(
     elif ids is not None:
         selection = Listed(store, _named(store, ids, "--ids"))
         if not selection.count:
-            raise CaptionDBError(f"{ids} names no id. Give one a line, or a JSON list.")
+            raise CaptionDBError(f"{shown(ids)} names no id. Give one a line, or a JSON list.")
     elif exclude is not None:
         selection = Listed(
             store, np.delete(np.arange(store.count), _named(store, exclude, "--exclude"))
         )
         if not selection.count:
-            raise CaptionDBError(f"{exclude} leaves none of {store.name}. Check the list.")
+            raise CaptionDBError(f"{shown(exclude)} leaves none of {store.name}. Check the list.")
     else:
         selection = sample(store, check_int("count", count, 1, store.count), subset_seed)
     with building(target, [store]) as builder:
@@ -53,7 +54,8 @@ def subset(
     return summary(builder)
 
 
-def _named(store: Store, path: Path, flag: str) -> Indices:
+def _named(store: Store, file: str, flag: str) -> Indices:
+    path = place_of(file, None)
     if not path.is_file():
         raise CaptionDBError(f"{path} is not a file. Check {flag}.")
     names = _read_ids(path)
@@ -79,7 +81,7 @@ def _position(find: Callable[[ImageId], int | None], name: str, numeric: bool) -
     return None
 
 
-def _read_ids(path: Path) -> list[str]:
+def _read_ids(path: Place) -> list[str]:
     lines = [line.rstrip("\r\n") for line in TextFile(path, SourceOptions()).lines()]
     with suppress(ValueError, RecursionError):
         if isinstance(listed := json.loads("\n".join(lines)), list):

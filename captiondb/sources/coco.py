@@ -22,7 +22,8 @@ from captiondb.sources.documents import (
     value_of,
     values_of,
 )
-from captiondb.sources.finder import Finder, Found
+from captiondb.sources.finder import Finder
+from captiondb.sources.folders import Found
 from captiondb.sources.given import Format, Given
 from captiondb.sources.places import Place
 from captiondb.sources.probing import is_there

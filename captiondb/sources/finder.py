@@ -14,82 +14,31 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from loguru import logger
-
 from captiondb.errors import CaptionDBError
 from captiondb.sources import places, probing
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.places import Member, Place, composed, is_litter, is_picture, split_name
-from captiondb.sources.remote import RemotePlace, Unlistable
+from captiondb.sources.folders import Folder, Folders, Found, folded
+from captiondb.sources.names import parsed, start_of
+from captiondb.sources.places import Member, Place, composed, is_litter, split_name
+from captiondb.sources.remote import RemotePlace
 from captiondb.sources.splits import split_in
-from captiondb.store.remote.retries import Unreachable
 
 _SAMPLE = 64
 _MOST_FOLDERS = 2000
 _MOST_SURVEYED = 200_000
 _ALL_STEPS = 1 << 30
-_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]|file://")
 _ANNOTATION_FOLDER = re.compile(
     r"(^|[-_ .])(annotations?|anns?|captions?|labels?|text|meta|metadata|karpathy|splits?|"
     r"jsons?|csvs?|lists?)$"
 )
 
 
-class Found(NamedTuple):
-    name: str  # the relative path, which serves as an id
-    folder: "_Folder | None"
-    file: str  # the name in that folder, or as written if there is no such file
-
-    def image(self) -> Place | str:
-        return self.file if self.folder is None else self.folder.place / self.file
-
-
 class _Rule(NamedTuple):
-    roots: list["_Folder"]
+    roots: list["Folder"]
     dropped: int
 
     def shortened(self, steps: tuple[str, ...]) -> tuple[str, ...]:
         return steps[min(self.dropped, len(steps) - 1) :]
-
-
-def _folded(name: str) -> str:
-    return composed(name).casefold()
-
-
-class _Folder:
-    """A folder that is listed once, and then forgives case, accents and a missing suffix."""
-
-    def __init__(self, place: Place, refusals: list[Place]) -> None:
-        self.place, self._refusals = place, refusals
-        self.used: set[str] = set()
-
-    @cached_property
-    def entries(self) -> dict[str, bool]:
-        try:
-            return places.listing(self.place)
-        except Unlistable:  # It matters only if an image is not found elsewhere.
-            self._refusals.append(self.place)
-            return {}
-
-    @cached_property
-    def _loose(self) -> dict[str, str | None]:
-        """None stands for a spelling that fits several files."""
-        loose: dict[str, str | None] = {}
-        for name in self.entries:
-            spellings = {"=" + composed(name), "~" + _folded(name)}
-            if is_picture(name):
-                spellings.add("." + _folded(name).rpartition(".")[0])
-            for spelling in spellings:
-                loose[spelling] = None if spelling in loose else name
-        return loose
-
-    def spelling(self, name: str, *, folder: bool) -> str | None:
-        if self.entries.get(name) is folder:
-            return name
-        for key in ("=" + composed(name), "~" + _folded(name), "." + _folded(name)):
-            if (found := self._loose.get(key)) and self.entries[found] is folder:
-                return found
-        return None
 
 
 class Finder:
@@ -105,17 +54,15 @@ class Finder:
         self._home = places.entered(images) if images else self._base
         if images and not self._home.is_dir():
             raise CaptionDBError(f"There is no image folder {images}. Check --images.")
-        self._folders: dict[Place, _Folder] = {}
-        self._children: dict[tuple[_Folder, str], _Folder | None] = {}
+        self._folders = Folders()
         self._rules: dict[str, _Rule] = {}
-        self._tiers: list[list[_Folder]] = []
+        self._tiers: list[list[Folder]] = []
         self._more_tiers = self._search()
-        self._refusals: list[Place] = []  # folders that cannot be listed
         self._blind = isinstance(self._home, RemotePlace) and not self._home.can_list()
 
     def find(self, name: str) -> Found:
         """An image that is not there still gets a path, which then reads as a missing file."""
-        start, steps = _parsed(name)
+        start, steps = parsed(name)
         if not steps:
             return Found(name, None, name)
         if self._blind:
@@ -127,13 +74,13 @@ class Finder:
             rule = self._rules[start]
             found = self._under(rule.roots, rule.shortened(steps))
             if found is None:  # The name as it stands is never a guess.
-                home = self._folder(self._home)
-                found = self._as_written(name) if start else self._in(home, steps)
-            if found is None and self._refusals:
+                home = self._folders.at(self._home)
+                found = self._as_written(name) if start else self._folders.find(home, steps)
+            if found is None and self._folders.refusals:
                 raise CaptionDBError(
                     f"{self._annotation or 'The source'} names {name}, which may be in "
-                    f"{self._refusals[0]}, whose files cannot be listed. Name the images' own "
-                    "folder with --images."
+                    f"{self._folders.refusals[0]}, whose files cannot be listed. Name the "
+                    "images' own folder with --images."
                 )
             if found is None:
                 relative = "/".join(rule.shortened(steps))
@@ -156,12 +103,12 @@ class Finder:
         beside = start == ".." or _ANNOTATION_FOLDER.search(home.name.lower())
         tops = [home, home.parent] if beside and not self._told else [home]
         folders = [folder for top in tops for folder in probing.likely_folders(top, own)]
-        names = [name for name in self._names if _start(name) == start and _parsed(name)[1]]
-        for dropped in range(min(len(_parsed(names[0])[1]), 8)):
+        names = [name for name in self._names if start_of(name) == start and parsed(name)[1]]
+        for dropped in range(min(len(parsed(names[0])[1]), 8)):
             rule = _Rule([], dropped)
-            paths = ["/".join(rule.shortened(_parsed(name)[1])) for name in names]
+            paths = ["/".join(rule.shortened(parsed(name)[1])) for name in names]
             if not _confuses(rule, names) and (best := probing.best_folder(folders, paths)):
-                return _Rule([self._folder(best)], dropped)
+                return _Rule([self._folders.at(best)], dropped)
         raise CaptionDBError(
             f"{home} cannot be listed, and {names[0]} is not in it or in a usual folder near it. "
             "Name the images' own folder with --images."
@@ -170,64 +117,19 @@ class Finder:
     def require_folder(self) -> None:
         """Refuses a source for whose images not even a likely folder was found."""
         roots = [root.place for rule in self._rules.values() for root in rule.roots]
-        found = any(folder.used for folder in self._folders.values())
-        if not (found or self._told or self._blind) and roots == [self._home]:
+        if not (self._folders.are_used or self._told or self._blind) and roots == [self._home]:
             raise CaptionDBError(
                 f"{self._annotation}: there is no image folder near it that holds "
                 f"{next(iter(self._names))}. Name it with --images."
             )
 
     def unlisted(self) -> list[str]:
-        """The other pictures in the folders where some were found."""
-        return sorted(
-            f"{folder.place}/{name}"
-            for folder in self._folders.values()
-            if folder.used
-            for name in folder.entries.keys() - folder.used
-            if is_picture(name) and not is_litter(name) and not folder.entries[name]
-        )
+        return self._folders.unlisted()
 
-    def _folder(self, place: Place) -> _Folder:
-        key = Path(os.path.abspath(place)) if isinstance(place, Path) else place  # noqa: PTH100
-        if key not in self._folders:
-            self._folders[key] = _Folder(place, self._refusals)
-        return self._folders[key]
-
-    def _child(self, folder: _Folder, step: str) -> _Folder | None:
-        if (folder, step) not in self._children:
-            child = None
-            if name := folder.spelling(step, folder=True):
-                child = self._folder(folder.place / name)
-            elif name := folder.spelling(f"{step}.zip", folder=False):
-                child = self._unzipped(folder.place / name)
-                child = child and (self._child(child, step) or child)
-            self._children[folder, step] = child
-        return self._children[folder, step]
-
-    def _unzipped(self, place: Place) -> _Folder | None:
-        try:
-            if place not in self._folders:
-                self._folders[place] = _Folder(places.entered(place), self._refusals)
-        except Unreachable:
-            raise
-        except CaptionDBError as error:
-            logger.warning("{}", error)
-            self._folders[place] = _Folder(place, self._refusals)
-        return self._folders[place]
-
-    def _in(self, root: _Folder, steps: tuple[str, ...]) -> Found | None:
-        folder = root
-        for step in steps[:-1]:
-            if (child := self._child(folder, step)) is None:
-                return None
-            folder = child
-        file = folder.spelling(steps[-1], folder=False)
-        return None if file is None else Found(composed("/".join(steps)), folder, file)
-
-    def _under(self, roots: list[_Folder], steps: tuple[str, ...]) -> Found | None:
+    def _under(self, roots: list[Folder], steps: tuple[str, ...]) -> Found | None:
         if len(roots) == 1:
-            return self._in(roots[0], steps)
-        hits = [found for root in roots if (found := self._in(root, steps))]
+            return self._folders.find(roots[0], steps)
+        hits = [found for root in roots if (found := self._folders.find(root, steps))]
         if len(hits) > 1 and len({os.path.realpath(str(hit.image())) for hit in hits}) > 1:
             raise CaptionDBError(
                 f"{self._annotation or 'The source'} names {hits[0].name}, which may be "
@@ -237,13 +139,13 @@ class Finder:
 
     def _as_written(self, name: str) -> Found | None:
         """A path that leads out of the annotation's folder, and that exists."""
-        if isinstance(self._base, RemotePlace) and _start(name) == "..":
+        if isinstance(self._base, RemotePlace) and start_of(name) == "..":
             return self._above(self._base, split_name(os.path.normpath(name.replace("\\", "/"))))
         if not isinstance(self._base, Path):
             return None
         name = unquote(name[len("file://") :]) if name.startswith("file://") else name
         path = Path(os.path.normpath(self._base.absolute() / name.replace("\\", "/")))
-        folder = self._folder(path.parent)
+        folder = self._folders.at(path.parent)
         if (file := folder.spelling(path.name, folder=False)) is None:
             return None
         shared = os.path.commonpath([path.parent, self._top])
@@ -255,7 +157,7 @@ class Finder:
         passed: list[str] = []
         while inner[:1] == [".."]:
             passed, top, inner = [top.name, *passed], top.parent, inner[1:]
-        folder = self._folder(top / "/".join(inner) if inner else top)
+        folder = self._folders.at(top / "/".join(inner) if inner else top)
         if (file := folder.spelling(name, folder=False)) is None:
             return None
         while inner and inner[:1] == passed[:1]:
@@ -271,13 +173,13 @@ class Finder:
         return os.path.abspath(str(self._home))  # noqa: PTH100
 
     def _choose(self, start: str) -> _Rule:
-        names = [name for name in self._names if _start(name) == start]
+        names = [name for name in self._names if start_of(name) == start]
         rule = self._best(names, names)
         if rule is None and len(names) > _SAMPLE:  # Perhaps only a few of the images are there.
-            present = {_folded(name) for name in self._surveyed()}
-            some = [name for name in names if _folded("".join(split_name(name)[-1:])) in present]
+            present = {folded(name) for name in self._surveyed()}
+            some = [name for name in names if folded("".join(split_name(name)[-1:])) in present]
             rule = self._best(some, names)
-        home = self._folder(self._home)
+        home = self._folders.at(self._home)
         named = [
             folder for tier in self._tiers[1:] for folder in tier if self._is_named(folder.place)
         ]
@@ -290,14 +192,16 @@ class Finder:
     def _best(self, tried: list[str], names: list[str]) -> _Rule | None:
         """The plainest rule that finds half of the sample, or else the one that finds most."""
         spread = tried[:: len(tried) // _SAMPLE + 1]
-        sample = [steps for name in spread if (steps := _parsed(name)[1])]
+        sample = [steps for name in spread if (steps := parsed(name)[1])]
         longest = min(max(map(len, sample), default=0), 32)
         best, most = None, 0
         for dropped in [*range(longest - 1), _ALL_STEPS if longest > 1 else 0] if sample else []:
             shortened = [_Rule([], dropped).shortened(steps) for steps in sample]
             outside = self._outside() if longest > 1 and not dropped else []
             for tier in chain(self._each_tier(), outside):
-                hits = {root: sum(bool(self._in(root, s)) for s in shortened) for root in tier}
+                hits = {
+                    root: sum(bool(self._folders.find(root, s)) for s in shortened) for root in tier
+                }
                 roots = [root for root in tier if hits[root]]
                 roots = [root for root in roots if self._is_named(root.place)] or roots
                 count = sum(hits[root] for root in roots)
@@ -316,13 +220,13 @@ class Finder:
         own = self._annotation.name.lower() if self._annotation else ""
         return bool(name and re.search(rf"(^|[^a-z0-9]){re.escape(name)}([^a-z0-9]|$)", own))
 
-    def _each_tier(self) -> Iterator[list[_Folder]]:
+    def _each_tier(self) -> Iterator[list[Folder]]:
         yield from list(self._tiers)
         for tier in self._more_tiers:
             self._tiers.append(tier)
             yield tier
 
-    def _search(self) -> Iterator[list[_Folder]]:
+    def _search(self) -> Iterator[list[Folder]]:
         """The folders that may hold the images, the likeliest first."""
         yield from self._downwards(self._home)
         if self._told or self._annotation is None:
@@ -333,15 +237,15 @@ class Finder:
         if isinstance(base, Member):
             yield from self._downwards(base.archive.path.parent)
 
-    def _outside(self) -> list[list[_Folder]]:
+    def _outside(self) -> list[list[Folder]]:
         """Training scripts take paths from where they are run, which may be above the file."""
         if self._told or self._annotation is None:
             return []
         here = [] if places.is_remote(self._base) else [Path()]
-        return [[self._folder(place)] for place in (self._base.parent, *here)]
+        return [[self._folders.at(place)] for place in (self._base.parent, *here)]
 
-    def _downwards(self, top: Place) -> Iterator[list[_Folder]]:
-        tier = [self._folder(top)]
+    def _downwards(self, top: Place) -> Iterator[list[Folder]]:
+        tier = [self._folders.at(top)]
         yield tier
         own = split_in(self._annotation.name) if self._annotation and not self._told else None
         for _ in range(3):
@@ -352,12 +256,12 @@ class Finder:
                 if (is_folder or places.is_zip(name)) and not is_litter(name)
                 if own is None or split_in(name) in (None, own)
             ][:_MOST_FOLDERS]
-            tier = [self._folder(place) for place, is_folder in entries if is_folder]
+            tier = [self._folders.at(place) for place, is_folder in entries if is_folder]
             yield list(tier)
             # A zip that has been unpacked beside itself is not a second set of images.
             unpacked = {str(folder.place) for folder in tier}
             zips = [p for p, is_folder in entries if not is_folder and str(p)[:-4] not in unpacked]
-            opened = [folder for place in zips if (folder := self._unzipped(place))]
+            opened = [folder for place in zips if (folder := self._folders.unzipped(place))]
             yield opened
             tier += opened
 
@@ -366,38 +270,16 @@ class NameOnly:
     """Stands in for a `Finder` where only the captions are wanted."""
 
     def find(self, name: str) -> Found:
-        plain = name if "/" not in name and "\\" not in name else "/".join(_parsed(name)[1])
+        plain = name if "/" not in name and "\\" not in name else "/".join(parsed(name)[1])
         return Found(composed(plain), None, name)
 
     def unlisted(self) -> list[str]:
         return []
 
 
-def _start(name: str) -> str:
-    if _ABSOLUTE.match(name):
-        return "/"
-    return ".." if ".." in name and ".." in split_name(name) else ""
-
-
-def _parsed(name: str) -> tuple[str, tuple[str, ...]]:
-    """How a name starts (`/`, `..` or neither), and its steps from there down."""
-    if "/" not in name and "\\" not in name:
-        return "", (name,)
-    start = _start(name)
-    if name.startswith("file://"):
-        name = unquote(name[len("file://") :])
-    steps: list[str] = []
-    for step in split_name(name):
-        if step != "..":
-            steps.append(step)
-        elif steps:
-            steps.pop()
-    return start, tuple(steps)
-
-
 def _confuses(rule: _Rule, names: list[str]) -> bool:
     """Whether dropping steps would give two images one name."""
     if not rule.dropped:
         return False
-    whole = {_parsed(name)[1] for name in names} - {()}
+    whole = {parsed(name)[1] for name in names} - {()}
     return len({rule.shortened(steps) for steps in whole}) < len(whole)

@@ -13,7 +13,8 @@ from captiondb.sources import fields
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.columns import Roles, choose_roles
 from captiondb.sources.fields import BadRow, Picture
-from captiondb.sources.finder import Finder, Found, NameOnly
+from captiondb.sources.finder import Finder, NameOnly
+from captiondb.sources.folders import Found
 from captiondb.sources.given import Given
 from captiondb.sources.places import Place
 from captiondb.sources.splits import SplitFilter, names_split, refuse

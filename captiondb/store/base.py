@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -142,6 +143,17 @@ class Store(ABC):
         """Several images' bytes at once."""
         return Blobs.of([self.image(head).data for head in heads])
 
+    def with_images(self, positions: Sequence[int]) -> list[tuple[Head, Encoded]]:
+        heads = self.heads(positions)
+        pairs = zip(heads, self.images(heads).views(), strict=True)
+        return [(head, Encoded(head.form, data)) for head, data in pairs]
+
+    def whole(self, positions: Sequence[int]) -> list[tuple[Head, Encoded, dict[str, Any]]]:
+        """Each with its extra fields too."""
+        pairs = self.with_images(positions)
+        extras = self.extras([head for head, _ in pairs])
+        return [(*pair, extra) for pair, extra in zip(pairs, extras, strict=True)]
+
     def sizes(self) -> NDArray[np.uint32]:
         """Every image's height and width."""
         forms = (self.head(position).form for position in range(self.count))
@@ -193,6 +205,14 @@ class Store(ABC):
         )
         error.reason = str(reason)
         return error
+
+    @contextmanager
+    def decoding(self, head: Head) -> Iterator[None]:
+        """An image that does not decode is a damaged record."""
+        try:
+            yield
+        except BadImage as error:
+            raise self.damaged(head.position, error, head.image_id) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         from captiondb.store.opening import pickled

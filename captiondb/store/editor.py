@@ -89,11 +89,6 @@ class Editor(ABC):
                 found = self._at(position)
             yield found
 
-    def position_of(self, image_id: ImageId) -> int | None:
-        with self._guard:
-            self._make_room(0)
-            return self._position_of(image_id)
-
     def _position_of(self, image_id: ImageId) -> int | None:
         key = fmt.id_key(image_id)
         value = self._tables.stored(IDS, key)

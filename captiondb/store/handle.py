@@ -1,13 +1,11 @@
 """One read-only LMDB environment per file and process, since py-lmdb refuses a second."""
 
 import ctypes
-import errno
 import fcntl
 import os
 import stat
 import threading
 import weakref
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ import numpy as np
 from captiondb.errors import CaptionDBError
 from captiondb.store.base import NotADataset
 from captiondb.store.format import LMDB_MAGIC, TABLES
+from captiondb.store.locks import is_at, try_lock
 from captiondb.text import size_text
 
 _OTHER_FILES = {
@@ -36,35 +35,6 @@ _OTHER_FILES = {
 def is_lmdb(start: bytes) -> bool:
     """By a file's first bytes."""
     return LMDB_MAGIC in (start[16:20], start[24:28])  # LMDB 0.9 and 1.0
-
-
-def try_lock(descriptor: int, kind: int) -> bool:
-    """False if another holder stands in the way. A file system without locks grants any."""
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        return error.errno not in (errno.EAGAIN, errno.EACCES)
-    return True
-
-
-def is_being_written(path: str | os.PathLike[str]) -> bool:
-    with Path(path).open("rb") as file:
-        return not try_lock(file.fileno(), fcntl.LOCK_SH)
-
-
-def unlock(descriptor: int) -> None:
-    """Close a writer's descriptor. That alone is not enough while a forked child has it too."""
-    with suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
-
-
-def is_at(descriptor: int, path: str | Path) -> bool:
-    """Whether the path still names the open file."""
-    try:
-        return os.path.samestat(os.fstat(descriptor), Path(path).stat())
-    except OSError:
-        return False
 
 
 def offset_of(value: memoryview, page: int) -> int:

@@ -16,8 +16,8 @@ from captiondb.store import format as fmt
 from captiondb.store.editor import Editor
 from captiondb.store.entry import to_json
 from captiondb.store.file import FileStore
-from captiondb.store.handle import is_at, try_lock, unlock
 from captiondb.store.locations import PathLike
+from captiondb.store.locks import is_at, try_lock, unlock
 from captiondb.store.opening import open_store
 from captiondb.store.remote.urls import is_remote, local_path, shown
 from captiondb.store.shards.manifest import MANIFEST, SHARD_NAME

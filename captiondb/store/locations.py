@@ -33,6 +33,9 @@ class Local:
     def parent(self) -> "Local":
         return Local(self.path.parent)
 
+    def exists(self) -> bool:
+        return os.path.lexists(self.path)
+
     def listing(self) -> dict[str, int | None]:
         found: dict[str, int | None] = {}
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path) as entries:

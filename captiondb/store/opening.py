@@ -49,16 +49,12 @@ def open_store(
 def _open_local(name: str) -> Store:
     folder = Local(Path(name))
     if name and folder.path.is_dir():
-        try:
+        with suppress(FileNotFoundError):
             manifest = read_manifest(folder)
-            shelf = LocalShelf(manifest, folder)
-            return ShardedStore(name, str(folder.path.resolve()), manifest, shelf)
-        except FileNotFoundError:
-            _check_unfinished(folder)
-        except OSError as error:
-            raise CaptionDBError(
-                f"{folder / MANIFEST} cannot be read: {error.strerror}. Check its permissions."
-            ) from None
+            return ShardedStore(
+                name, str(folder.path.resolve()), manifest, LocalShelf(manifest, folder)
+            )
+        _check_unfinished(folder)
     return _open_file(name)
 
 
@@ -75,8 +71,6 @@ def _open_remote(place: Remote, cache: CacheSettings | None) -> Store:
     ways, refusals = [_open_remote_shards, _open_remote_file], []
     for way in reversed(ways) if place.name.endswith((".lmdb", ".mdb")) else ways:
         try:
-            with suppress(UnreadableDataset):  # It may have been spoiled on its way.
-                return way(place, cache)
             return way(place, cache)
         except (FileNotFoundError, IsADirectoryError):
             pass
@@ -97,7 +91,7 @@ def _open_remote_file(file: Remote, cache: CacheSettings | None) -> Store:
     if file.parent == file or str(file).endswith("/"):
         raise FileNotFoundError
     try:
-        single = SingleFile(file)
+        single = SingleFile.describe(file)
         if manifest := single.manifest:
             shelf = RemoteShelf(manifest, Cache(cache, manifest), file, single.check)
             return ShardedStore(str(file), str(file), manifest, shelf)

@@ -1,6 +1,5 @@
 """A new file is built beside its final name, and takes that name only when it is whole."""
 
-import fcntl
 import os
 import resource
 import shutil
@@ -11,8 +10,8 @@ from pathlib import Path
 import lmdb
 
 from captiondb.errors import CaptionDBError
-from captiondb.store.handle import is_at, try_lock, unlock
 from captiondb.store.locations import SUFFIX, Local, PathLike
+from captiondb.store.locks import is_at, lock_for_writing, unlock
 from captiondb.store.opening import is_dataset
 from captiondb.text import size_text
 
@@ -43,16 +42,10 @@ class Staging:
             raise already_exists(self.name)
 
     def _lock(self) -> int:
-        while True:
-            descriptor = os.open(self.partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            if not try_lock(descriptor, fcntl.LOCK_EX):
-                os.close(descriptor)
-                raise CaptionDBError(
-                    f"{self.name} is being written by another pack. Wait for it, or stop it."
-                )
-            if is_at(descriptor, self.partial):
-                return descriptor
-            os.close(descriptor)  # The other writer published it just then.
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        return lock_for_writing(
+            lambda: os.open(self.partial, flags, 0o666), self.partial, self.name, "pack"
+        )
 
     def is_empty(self) -> bool:
         return os.fstat(self.descriptor).st_size == 0

@@ -4,10 +4,12 @@ This knows the layout of LMDB 0.9 on a 64-bit machine. Pages have no checksums, 
 only a hint until the value's own checksum holds.
 """
 
+import os
 import struct
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from captiondb.store import format as fmt
@@ -132,3 +134,8 @@ def roots(read: Read) -> tuple[int, list[int]] | None:
         return None
     found = [page[offset % size + ROOT_AT :][:8] for offset, _ in spans]
     return size, [max(int.from_bytes(root, "little", signed=True), NO_ROOT) for root in found]
+
+
+def roots_of(path: Path) -> tuple[int, list[int]] | None:
+    with path.open("rb") as file:
+        return roots(lambda offset, length: os.pread(file.fileno(), length, offset))

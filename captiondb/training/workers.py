@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from captiondb import order
 from captiondb.augment.samples import PART_IMAGES, Allocator, Samples
-from captiondb.parallel import start_threads, stop_threads
+from captiondb.parallel import Threads
 from captiondb.training import hooks
 from captiondb.training.collate import as_batch, collate, rows
 from captiondb.training.dataset import CaptionDataset
@@ -55,8 +55,8 @@ def on_threads(
 
     ahead = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES
     remote = any(store.is_remote for store in current.population.stores)
-    pool = start_threads(threads)
-    planners = start_threads(_FETCHED_AT_ONCE) if remote else pool
+    pool = Threads(threads)
+    planners = Threads(_FETCHED_AT_ONCE) if remote else pool
     try:
         started = ((step, planners.submit(start, step)) for step in current.steps)
         # The first batch has the network to itself, and finds parts of the index for the others.
@@ -72,8 +72,8 @@ def on_threads(
             yield finished(step, samples)
     finally:
         pool.stopping.set()  # Its threads may be fetching too.
-        stop_threads(planners)
-        stop_threads(pool)
+        planners.stop()
+        pool.stop()
 
 
 def in_processes(

@@ -7,15 +7,12 @@ colours or orientation.
 import base64
 import io
 from collections.abc import Sequence
-from functools import partial
 
 from PIL import Image
 
-from captiondb.errors import BadImage
 from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import Encoded, Pixels, upright
 from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
-from captiondb.viewer.reading import with_images
 
 _LEAST_SIDE = 64  # Below it, the decoder's scale cannot be asked for by size.
 
@@ -24,13 +21,13 @@ def previews(store: Store, positions: Sequence[int], side: int) -> list[str | Da
     """JPEGs that fit a square of `side` pixels, as `data:` URLs."""
     return [
         stored if isinstance(stored, DamagedRecord) else _preview(store, *stored, side)
-        for stored in each_or_damage(partial(with_images, store), positions)
+        for stored in each_or_damage(store.with_images, positions)
     ]
 
 
 def whole_png(store: Store, position: int) -> bytes:
     """Exactly the pixels that a reader gives."""
-    [(head, image)] = with_images(store, [position])
+    [(head, image)] = store.with_images([position])
     return png(_decoded(store, head, image, 1))
 
 
@@ -60,7 +57,5 @@ def _preview(store: Store, head: Head, image: Encoded, side: int) -> str | Damag
 
 
 def _decoded(store: Store, head: Head, image: Encoded, shrink: int) -> Pixels:
-    try:
+    with store.decoding(head):
         return upright(decode_stored(image, shrink), head.form.orientation)
-    except BadImage as error:
-        raise store.damaged(head.position, error, head.image_id) from None

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-from captiondb.images.encoded import Encoded
 from captiondb.store.base import DamagedRecord, Head, ImageId, Record, Store, each_or_damage
 
 
@@ -22,9 +21,3 @@ def ids_and_captions(store: Store, positions: range) -> list[tuple[ImageId | Non
     """None and no captions for a record that cannot be read."""
     found = each_or_damage(store.captions, positions)
     return [(None, []) if isinstance(one, DamagedRecord) else one for one in found]
-
-
-def with_images(store: Store, positions: Sequence[int]) -> list[tuple[Head, Encoded]]:
-    heads = store.heads(positions)
-    pairs = zip(heads, store.images(heads).views(), strict=True)
-    return [(head, Encoded(head.form, data)) for head, data in pairs]

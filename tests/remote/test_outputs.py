@@ -4,6 +4,7 @@ import pytest
 
 import captiondb
 from captiondb import CaptionDBError, LmdbReader, LmdbWriter
+from captiondb.cli import app
 from captiondb.store.remote.files import Remote
 from tests.services import KEY, SECRET
 from tests.support import make_records, run_cli
@@ -121,3 +122,24 @@ def test_a_part_that_fails_does_not_restart_a_large_upload(s3, tmp_path):
     Remote(f"{s3.url}/large").take(tmp_path / "large")
     assert (s3.folder / "large").stat().st_size == 110 << 20
     assert [method for method, _, _ in s3.meter.log].count("POST") == 2  # one start, one end
+
+
+def test_lists_of_ids_are_written_to_a_url_and_read_from_it(s3):
+    records = make_records(4)
+    captiondb.pack([*records, (7, records[1][1], ["a copy"])], data := f"{s3.url}/d.lmdb")
+    before, listed = (s3.folder / "d.lmdb").read_bytes(), f"{s3.url}/lists/drop.json"
+    for _ in range(2):  # The second replaces the first.
+        app(["duplicates", data, "-o", listed], standalone_mode=False)
+    assert json.loads((s3.folder / "lists/drop.json").read_text()) == [7]
+
+    for flag, kept in ("--exclude", [100, 101, 102, 103]), ("--ids", [7]):
+        output = f"{s3.url}/{flag[2:]}.lmdb"
+        app(["subset", data, flag, listed, "-o", output], standalone_mode=False)
+        assert ids_in(output) == kept
+
+    for output, cause in (data, "never overwritten"), (s3.url, "no file's name"):
+        with pytest.raises(CaptionDBError, match=cause):
+            app(["duplicates", data, "-o", output], standalone_mode=False)
+    assert (s3.folder / "d.lmdb").read_bytes() == before
+    with pytest.raises(CaptionDBError, match=r"s3://bucket/none\.txt is not a file"):
+        app(["subset", data, "--ids", f"{s3.url}/none.txt", "-o", "x"], standalone_mode=False)

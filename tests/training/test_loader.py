@@ -17,7 +17,7 @@ from torchvision import transforms
 import captiondb
 from captiondb import Loader
 from captiondb.augment import samples as planning
-from captiondb.parallel import start_threads, stop_threads
+from captiondb.parallel import Threads
 from captiondb.store.file import FileStore
 from captiondb.training.delivery import one_ahead
 from tests.support import image_bytes, make_records, picture
@@ -246,8 +246,8 @@ def test_wrong_arguments_are_refused(small_file, options):
 
 def test_a_pool_can_be_stopped_from_one_of_its_own_threads():
     # as when the garbage collector finds an abandoned iterator there
-    pool = start_threads(1)
-    assert pool.submit(stop_threads, pool).exception(30) is None
+    pool = Threads(1)
+    assert pool.submit(pool.stop).exception(30) is None
 
 
 def test_an_error_in_a_tokenizer_names_the_record(small_file):

@@ -114,6 +114,10 @@ class Remote:
         """As `entries`, with sizes alone."""
         return {name: one and (one.size or 0) for name, one in self.entries().items()}
 
+    def exists(self) -> bool:
+        """As a file, or as a folder with something in it."""
+        return bool(self.status() or self.listing())
+
     def read(self) -> bytes:
         return bytes(self.call(lambda system, path: system.cat_file(path)))
 
@@ -141,6 +145,14 @@ class Remote:
             raise CaptionDBError(
                 f"{self} cannot be written: a web server only serves files. Write to a folder or "
                 "to an object store, such as s3://."
+            )
+
+    def check_file_name(self, example: str) -> None:
+        """Whether a file could be written here."""
+        self.check_writable()
+        if not self.name or self.parent == self or str(self).endswith("/"):
+            raise CaptionDBError(
+                f"{self} is no file's name. Give one in a bucket or folder, such as {example}."
             )
 
     def _put(self, send: Callable[[Any, str], Any], size: int) -> None:

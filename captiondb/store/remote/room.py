@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from captiondb.arguments import check_bytes
-from captiondb.store.handle import try_lock, unlock
+from captiondb.store.locks import try_lock, unlock
 
 _DEFAULT_LIMIT = "100GB"
 _DATASET = re.compile(r"[0-9a-f]{32}\.cache")  # Nothing else in the folder is counted or removed.

@@ -1,6 +1,7 @@
 """A single file at a URL, described as a manifest of one shard."""
 
 import json
+from contextlib import suppress
 
 from xxhash import xxh3_128
 
@@ -24,6 +25,12 @@ class SingleFile:
         self._statuses: set[Status | None] = set()
         check_is_lmdb(self._name, self._read(0, _BLOCK)[:32])
         self.manifest = self._describe()
+
+    @staticmethod
+    def describe(file: Remote) -> "SingleFile":
+        with suppress(UnreadableDataset):  # It may have been spoiled on its way.
+            return SingleFile(file)
+        return SingleFile(file)
 
     def _read(self, offset: int, length: int) -> bytes:
         for start, data in self._blocks:
@@ -74,7 +81,7 @@ class SingleFile:
     def check(self, status: Status | None) -> None:
         """Mirrors of one file may differ in their tags, and the same file may be uploaded again."""
         if status not in self._statuses:
-            now = SingleFile(self._file)
+            now = SingleFile.describe(self._file)
             if not (now.manifest and self.manifest and now.manifest.shards == self.manifest.shards):
                 raise changed_since(self._name)
             self._statuses.add(status)

@@ -17,8 +17,7 @@ from captiondb.store.staging import already_exists, not_a_dataset, writing
 class Uploader(Builder):
     def __init__(self, target: Remote, *, replace: bool, **details: Any) -> None:
         self._target, self._replace = target, replace
-        if not target.name or target.parent == target or str(target).endswith("/"):
-            raise CaptionDBError(f"{target} is no file's name. Give one, such as train.lmdb.")
+        target.check_file_name("train.lmdb")
         self._check_target()
         # The same URL has the same place, where the same command finds the work so far.
         self._built = _workplace() / f"{xxh3_64_hexdigest(os.fsencode(str(target)))}.lmdb"
@@ -27,7 +26,6 @@ class Uploader(Builder):
 
     def _check_target(self) -> None:
         target = self._target
-        target.check_writable()
         if target.status() is None:
             if target.listing():
                 raise not_a_dataset(str(target), is_folder=True)

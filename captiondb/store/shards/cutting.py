@@ -1,6 +1,5 @@
 """Writing entries into shards of bounded size. A pack does this, and so does each task on Ray."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -99,8 +98,8 @@ class Cutter:
         return deliver
 
     def _deliver(self, file: Path, label: str, header: Header, ids: list[ImageId]) -> Written:
-        with writing(self._name), file.open("rb") as source:
-            found = tree.roots(lambda offset, length: os.pread(source.fileno(), length, offset))
+        with writing(self._name):
+            found = tree.roots_of(file)
             assert found
             name, bounds = f"shard-{label}-{digest_of(file)}.lmdb", (min(ids), max(ids))
             facts = (header.count, file.stat().st_size, header.fingerprint, found[0])

@@ -2,9 +2,7 @@
 dataset stays whole, since new shards have new names.
 """
 
-import fcntl
 import json
-import os
 import re
 import shutil
 from contextlib import suppress
@@ -16,9 +14,9 @@ from loguru import logger
 from captiondb.errors import CaptionDBError
 from captiondb.parallel import map_in_order
 from captiondb.store.entry import to_json
-from captiondb.store.handle import try_lock, unlock
 from captiondb.store.ids import IdSet
 from captiondb.store.locations import SUFFIX, Local, Location
+from captiondb.store.locks import lock_folder, unlock
 from captiondb.store.remote.files import Remote
 from captiondb.store.shards.cutting import Plan, Written
 from captiondb.store.shards.manifest import (
@@ -115,14 +113,7 @@ class Draft:
     def _lock(self) -> None:
         """Object stores have no locks. There, `publish` notices if another pack interfered."""
         if isinstance(self.plan.folder, Local):
-            self.plan.folder.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.plan.folder.path, os.O_RDONLY | os.O_DIRECTORY)
-            if not try_lock(descriptor, fcntl.LOCK_EX):
-                os.close(descriptor)
-                raise CaptionDBError(
-                    f"{self.name} is being written by another pack. Wait for it, or stop it."
-                )
-            self._descriptor = descriptor
+            self._descriptor = lock_folder(self.plan.folder.path, self.name, "pack")
 
     @property
     def has_notes(self) -> bool:

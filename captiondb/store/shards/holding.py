@@ -18,9 +18,7 @@ class Holder:
 
     def descriptor(self, name: str) -> int:
         """-1 if there is no room for it, or it cannot be opened."""
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        most = _MOST if limit == resource.RLIM_INFINITY else min(limit // 8, _MOST)
-        if name not in self._held and len(_all_held) < most:
+        if name not in self._held and len(_all_held) < _most():
             try:
                 file = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self._folder)
             except OSError:
@@ -30,6 +28,11 @@ class Holder:
             else:  # Another thread was first.
                 os.close(file)
         return self._held.get(name, -1)
+
+
+def _most() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST if limit == resource.RLIM_INFINITY else min(limit // 8, _MOST)
 
 
 def _release(held: dict[str, int]) -> None:

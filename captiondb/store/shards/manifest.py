@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
+from captiondb.errors import CaptionDBError
 from captiondb.store.base import ImageId, NotADataset, UnreadableDataset
 from captiondb.store.format import VERSION, Header, changed
-from captiondb.store.locations import Location
+from captiondb.store.locations import Local, Location
 
 MANIFEST = "manifest.json"
 # The end of a shard's name is a hash of its bytes, so a name never comes to mean other content.
@@ -80,9 +81,23 @@ def is_manifest(first_bytes: bytes) -> bool:
 
 
 def read_manifest(folder: Location) -> Manifest:
-    """Raises `FileNotFoundError` if there is none."""
+    """Raises `FileNotFoundError` or `NotADirectoryError` if there is none."""
+    if not isinstance(folder, Local):
+        with suppress(UnreadableDataset):  # It may have been spoiled on its way.
+            return _read(folder)
+    return _read(folder)
+
+
+def _read(folder: Location) -> Manifest:
     file = folder / MANIFEST
-    data = file.read()
+    try:
+        data = file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        raise
+    except OSError as error:
+        raise CaptionDBError(
+            f"{file} cannot be read: {error.strerror}. Check its permissions."
+        ) from None
     if not (start := _START.match(data)):
         raise NotADataset(
             f"{folder} is not a packed dataset: its {MANIFEST} is not captiondb's. Give a folder "

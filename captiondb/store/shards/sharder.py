@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from captiondb.parallel import start_threads, stop_threads
+from captiondb.parallel import Threads
 from captiondb.store.entry import Entry
 from captiondb.store.shards.cutting import Cutter, Plan, Written
 from captiondb.store.shards.draft import Draft, Part
@@ -21,7 +21,7 @@ class Sharder:
         self.earlier: list[Any] = []
         self._cutter: Cutter | None = None
         # One shard is uploaded while the next is built.
-        self._thread = start_threads(1)
+        self._thread = Threads(1)
         self._delivery: Future[None] | None = None
         self._count = self._shards = 0
         try:
@@ -96,7 +96,7 @@ class Sharder:
     def discard(self) -> None:
         cutter, self._cutter = self._cutter, None
         try:
-            stop_threads(self._thread, drop_waiting=False)
+            self._thread.stop(drop_waiting=False)
         finally:
             if cutter is not None:
                 cutter.close()

@@ -68,7 +68,12 @@ class LocalShelf(Shelf):
     def __init__(self, manifest: Manifest, folder: Local) -> None:
         super().__init__(manifest, Cache(None, manifest))
         self._folder = folder
-        self.descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            self.descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise CaptionDBError(
+                f"{folder} cannot be opened: {error.strerror}. Check its permissions."
+            ) from None
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._holder = Holder(self.descriptor)
 
