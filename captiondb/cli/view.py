@@ -1,5 +1,6 @@
 """`captiondb view`."""
 
+import gc
 import os
 import signal
 import threading
@@ -32,6 +33,7 @@ def view(
     from captiondb.viewer.server import Viewer  # It may compile, so a bad file is told first.
 
     viewer = Viewer(store, host, port)
+    gc.freeze()  # Or a search's many small lists have every loaded module walked again.
     for number in (signal.SIGINT, signal.SIGTERM):  # A server's ordinary end, and no failure.
         signal.signal(number, viewer.handle_exit)
     show(as_json, {"url": viewer.url}, f"{store.name} is at {viewer.url} (Ctrl-C to stop)")
