@@ -44,7 +44,8 @@ def _plain_errors() -> Iterator[None]:
         yield
     except require("ray.exceptions", "ray").RayTaskError as error:
         if isinstance(error.cause, CaptionDBError):
-            raise CaptionDBError(str(error.cause)) from None
+            # Ray 2.60 adds lines about its retries.
+            raise CaptionDBError(str(error.cause).partition("\nFailed to ")[0]) from None
         raise
 
 

@@ -11,7 +11,8 @@ from tests.support import ROOT
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_AUTH_MODE": "disabled",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": "token-of-the-tests",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 # For a busy machine, where Ray's workers would get little time and its nodes pass for dead.
@@ -54,7 +55,7 @@ def _serve():
 
     # Even with usage statistics off, that server calls Ray's makers and the cloud's metadata.
     Node.start_api_server = lambda *arguments, **keywords: None
-    cluster = Cluster(enable_token_auth=False)
+    cluster = Cluster()
     try:
         while sys.stdin.readline():
             node = cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
