@@ -90,9 +90,11 @@ class Editor(ABC):
             yield found
 
     def _position_of(self, image_id: ImageId) -> int | None:
+        if type(image_id).__name__ != self.header.id_type:
+            return None
         key = fmt.id_key(image_id)
         value = self._tables.stored(IDS, key)
-        if value is None and (self._trusts_ids or self._tables.is_absent(IDS, key)):
+        if value is None and (self._trusts_ids or self._tables.lacks_id(key)):
             return None
         if (payload := fmt.unseal(IDS, key, value)) is None:
             raise self._damaged(f"the index entry of image_id {image_id!r}")

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +29,7 @@ from captiondb.store.base import (
 )
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, Row
 from captiondb.store.handle import Handle, offset_of
+from captiondb.store.tree import AbsentIds
 
 if TYPE_CHECKING:
     from captiondb.store.batches import BatchReader
@@ -130,14 +130,13 @@ class FileStore(Store):
     def records(self, positions: Sequence[int]) -> list[Record]:
         return self._batches.records(positions) or super().records(positions)
 
-    def captions(self, positions: range) -> list[tuple[ImageId, list[str]]]:
-        """A cursor is twice as quick. Each checksum must be that of the key which is due."""
+    def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
+        """Twice as quick as by hints. Each key is sought: stepping onto a bad page would abort."""
         with suppress(lmdb.Error, MemoryError, ValueError), self._handle.begin() as transaction:
-            cursor = transaction.cursor(self._tables[RECORDS])
-            cursor.set_key(fmt.position_key(positions.start))
-            values = list(islice(cursor.iternext(keys=False), len(positions)))
-            pairs = zip(map(fmt.position_key, positions), values, strict=True)
-            if all(payloads := [fmt.unseal(RECORDS, *pair) for pair in pairs]):
+            keys = list(map(fmt.position_key, positions))
+            pairs = transaction.cursor(self._tables[RECORDS]).getmulti(keys)
+            payloads = [fmt.unseal(RECORDS, *pair) for pair in pairs]
+            if [key for key, _ in pairs] == keys and all(payloads):
                 loaded = pickles.load_all(b"".join(filter(None, payloads)), len(positions))
                 return [(image_id, captions) for image_id, _, captions in loaded]
         return super().captions(positions)
@@ -152,18 +151,22 @@ class FileStore(Store):
         return fmt.load_extra(payload)
 
     def position_of(self, image_id: ImageId) -> int | None:
+        if type(image_id).__name__ != self.header.id_type:
+            return None
         key = fmt.id_key(image_id)
-        if (value := self._stored(IDS, key)) is None:
-            with suppress(lmdb.Error), self._handle.begin() as transaction:
-                if fmt.is_absent(transaction.cursor(self._tables[IDS]), IDS, key):
-                    return None
+        if (value := self._stored(IDS, key)) is None and key in self._absent_ids:
+            return None
         position = int.from_bytes(fmt.unseal(IDS, key, value) or b"\xff" * 8, "big")
         if position >= self.count or self.head(position).image_id != image_id:
             raise self._broken(f"the index entry of image_id {image_id!r} is wrong")
         return position
 
+    @cached_property
+    def _absent_ids(self) -> AbsentIds:
+        return AbsentIds(self._handle.descriptor)
+
     def indexed_ids(self) -> dict[int, int]:
-        """Integer ids by position, from the id index alone."""
+        """Integer ids by position, from the id index alone. A bad page may abort the process."""
         if self.header.id_type != "int":
             return {}
         with self._handle.begin() as transaction:

@@ -54,13 +54,6 @@ def unseal(
     return payload
 
 
-def is_absent(cursor: Any, table: bytes, key: bytes) -> bool:
-    """Whether a key that LMDB did not find is truly not there: its neighbours have to be sound."""
-    after = [cursor.item()] if cursor.set_range(key) else []
-    before = [cursor.item()] if (cursor.prev() if after else cursor.last()) else []
-    return all(unseal(table, other, value) is not None for other, value in before + after)
-
-
 def unsound(
     table: bytes,
     positions: Sequence[int],

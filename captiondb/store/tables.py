@@ -8,6 +8,7 @@ import lmdb
 
 from captiondb.images.encoded import Bytes
 from captiondb.store import format as fmt
+from captiondb.store.tree import AbsentIds
 
 _SPARE = 1 << 20
 
@@ -30,6 +31,8 @@ class Tables:
         self._transaction: Any = None
         self.written = self._changes = 0
         self._large: set[tuple[bytes, bytes]] = set()  # put in this transaction
+        self._removed_ids: set[bytes] = set()  # in this transaction
+        self._absent_ids: AbsentIds | None = None
         try:
             self.page: int = self.environment.stat()["psize"]
             # A page that is not there would kill the process.
@@ -58,14 +61,18 @@ class Tables:
             self.environment.set_mapsize((self.size + room + _SPARE) // self.page * self.page)
         self._transaction = self.environment.begin(write=True)
         self._large.clear()
+        self._removed_ids.clear()
+        self._absent_ids = None
         self.written = self._changes = 0
 
     def stored(self, table: bytes, key: bytes) -> bytes | None:
         value: bytes | None = self._transaction.get(key, None, self.handles[table])
         return value
 
-    def is_absent(self, table: bytes, key: bytes) -> bool:
-        return fmt.is_absent(self._transaction.cursor(self.handles[table]), table, key)
+    def lacks_id(self, key: bytes) -> bool:
+        """Whether an id that LMDB did not find is truly not there."""
+        self._absent_ids = self._absent_ids or AbsentIds(self._descriptor)
+        return key in self._removed_ids or key in self._absent_ids
 
     def read_at(self, offset: int, length: int) -> bytes:
         return os.pread(self._descriptor, length, offset)
@@ -96,6 +103,8 @@ class Tables:
 
     def delete(self, table: bytes, key: bytes) -> None:
         self._transaction.delete(key, db=self.handles[table])
+        if table == fmt.IDS:
+            self._removed_ids.add(key)
         self._changes += 1
 
     def commit(self) -> None:

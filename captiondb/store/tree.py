@@ -136,6 +136,29 @@ def roots(read: Read) -> tuple[int, list[int]] | None:
     return size, [max(int.from_bytes(root, "little", signed=True), NO_ROOT) for root in found]
 
 
+class AbsentIds:
+    """Proof that the last commit lacks an id which LMDB did not find.
+
+    A cursor could check the id's neighbours, but aborts the process if it steps onto a bad page.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._layout = roots(self._read)
+
+    def _read(self, offset: int, length: int) -> bytes:
+        with suppress(OSError, OverflowError):
+            return os.pread(self._descriptor, length, offset)
+        return b""
+
+    def __contains__(self, key: bytes) -> bool:
+        if self._layout is None:  # another layout, in which LMDB's word must do
+            return True
+        size, tables = self._layout
+        search = Search(0, size, tables[fmt.TABLES.index(fmt.IDS)], fmt.IDS, key)
+        return find([search], lambda pages: [self._read(pages[0][1] * size, size)]) == [ABSENT]
+
+
 def roots_of(path: Path) -> tuple[int, list[int]] | None:
     with path.open("rb") as file:
         return roots(lambda offset, length: os.pread(file.fileno(), length, offset))

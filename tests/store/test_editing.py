@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import pickle
+import random
 import resource
 import shutil
 import signal
@@ -269,3 +270,22 @@ def test_a_damaged_id_key_is_not_taken_for_an_absent_id(path):
         writer.add(105, picture(), [])
     with pytest.raises(CaptionDBError, match="damaged"):
         LmdbReader(path).by_id(105)
+
+
+@pytest.mark.parametrize("kind", [int, str])
+def test_absent_ids_stay_absent_as_the_index_splits_and_shrinks(tmp_path, kind):
+    path, rng, held = tmp_path / "a.lmdb", random.Random(0), set()
+    ids, pixels = list(map(kind, range(1200))), np.zeros((1, 1, 3), np.uint8)
+    for size in (900, 100, 700, 0, 300):
+        wanted = set(rng.sample(ids, size))
+        with LmdbWriter(path, "a" if path.exists() else "x") as writer:
+            for image_id in rng.sample(ids, len(ids)):
+                if image_id in held:
+                    writer.remove(image_id)
+                if image_id in wanted:
+                    writer.add(image_id, pixels, [])
+                if rng.random() < 0.003:
+                    writer.flush()
+        held, store = wanted, open_store(path)
+        assert {one for one in ids if store.position_of(one) is not None} == held
+        del store
