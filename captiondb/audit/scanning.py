@@ -28,7 +28,8 @@ def scan(
 ) -> list[Damage]:
     """Give `take` the sound records, in order and a few at a time, and return the others.
 
-    Each is a head and what `measure` made of its image. With no `measure`, no image is read.
+    Each is a head and what `measure` made of its image. With no `measure`, neither images nor
+    extra fields are read.
     """
     threads = usable_cores() if measure else min(usable_cores(), _READERS)
     runs = Everything(store).runs(_IMAGES_TOGETHER if measure else store.heads_at_once)
@@ -57,7 +58,10 @@ def _read(
         return [(head._replace(locator=None), None) for head in heads], damaged
     for part in _parts(heads):
         images = each_or_damage(lambda some: store.images(some).views(), part)
-        for head, data in zip(part, images, strict=True):
+        # Or a record that cannot be copied might be kept, and its sound duplicate dropped.
+        extras = each_or_damage(store.extras, part)
+        for head, image, extra in zip(part, images, extras, strict=True):
+            data = extra if isinstance(extra, DamagedRecord) else image
             if isinstance(data, DamagedRecord):
                 damaged.append(Damage(head.position, head.image_id, data.reason))
                 continue

@@ -60,6 +60,12 @@ class DamagedRecord(CaptionDBError):
     reason = ""
 
 
+class LostShard(CaptionDBError):
+    """No record at `positions` can be read. Never skip them: the dataset may be a new one."""
+
+    reason, positions = "", range(0)
+
+
 def each_or_damage(
     read: Callable[[Keys], Sequence[Value]], keys: Keys
 ) -> list[Value | DamagedRecord]:
@@ -178,7 +184,7 @@ class Store(ABC):
         for start in range(0, len(positions), self.heads_at_once):
             yield from self.heads(positions[start : start + self.heads_at_once], images=False)
 
-    def captions(self, positions: range) -> list[tuple[ImageId, list[str]]]:
+    def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
         """The ids and captions of neighbours."""
         return [(head.image_id, head.captions) for head in self.many_heads(positions)]
 

@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from captiondb.store.base import DamagedRecord, Head, Record, Store
+from captiondb.store.base import DamagedRecord, Head, LostShard, Record, Store
 from captiondb.text import size_text
 from captiondb.viewer.pictures import previews
 from captiondb.viewer.query import Query, fold_all
@@ -38,7 +38,7 @@ def details(store: Store, position: int) -> Json:
         if "picture" in result:
             result["stored_size"] = size_text(len(store.image(head).data))
         result |= _extras(store.extra(head), len(head.captions))
-    except DamagedRecord as error:
+    except (DamagedRecord, LostShard) as error:
         result["damaged"] = error.reason
     return result
 

@@ -12,10 +12,11 @@ from captiondb.augment.recipe import Recipe, as_views
 from captiondb.augment.samples import Samples
 from captiondb.population import Ordered
 from captiondb.selection import percentage_of
-from captiondb.store.base import DamagedRecord, Store, each_or_damage
+from captiondb.store.base import DamagedRecord, Store
 from captiondb.viewer.cards import Json
 from captiondb.viewer.parameters import number, whole_number
 from captiondb.viewer.pictures import data_url, png
+from captiondb.viewer.reading import read_each
 
 _CROPS = ("RandomResizedCrop", "RandomCrop", "CenterCrop", "Resize", "AspectBuckets")
 _LARGEST_SIDE = 2048
@@ -37,8 +38,10 @@ class Epoch:
         self._population = Ordered(
             percentage_of(store, percentage, subset_seed), shuffle, seed, None
         )
-        self.count = self._population.count
+        self._store, self.count = store, self._population.count
+        names = ", ".join(sorted(["CaptionDataset", "LmdbReader", type(crop).__name__]))
         self.code = (
+            f"from captiondb import {names}\n\n"
             f"reader = LmdbReader({store.name!r}, shuffle={shuffle}, percentage={percentage}, "
             f"seed={seed}, subset_seed={subset_seed})\n"
             f"dataset = CaptionDataset(reader, crop={crop_code}, flip={flip})\n"
@@ -48,13 +51,13 @@ class Epoch:
     def samples(self, start: int, stop: int) -> list[Json]:
         """`dataset[start]` and on. Pictures are PNGs, so every pixel is the model's."""
         indices = range(self.count)[start:stop]
-        positions = self._population.draw(np.array(indices, np.int64), self._epoch).positions
+        draws = self._population.draw(np.array(indices, np.int64), self._epoch)
+        positions = draws.positions.tolist()
+        samples = read_each(self._store, self._rendered, indices, positions)
         return [
             {"index": index, "position": position}
             | ({"damaged": sample.reason} if isinstance(sample, DamagedRecord) else sample)
-            for index, position, sample in zip(
-                indices, positions.tolist(), each_or_damage(self._rendered, indices), strict=True
-            )
+            for index, position, sample in zip(indices, positions, samples, strict=True)
         ]
 
     def _rendered(self, indices: Sequence[int]) -> list[Json]:

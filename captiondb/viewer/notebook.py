@@ -5,8 +5,9 @@ import re
 from functools import partial
 
 from captiondb.selection import Selection
-from captiondb.store.base import DamagedRecord, Head, each_or_damage
+from captiondb.store.base import DamagedRecord, Head
 from captiondb.viewer.pictures import previews
+from captiondb.viewer.reading import read_each
 
 _SHOWN, _SIDE, _LONGEST_TEXT = 8, 256, 200
 _SURROGATES = re.compile("[\ud800-\udfff]")  # A notebook is saved as UTF-8, which has none.
@@ -21,7 +22,7 @@ _DAMAGE = "display:grid;place-items:center;color:#d6453d;font-weight:600"
 def html_grid(selection: Selection, title: str) -> str:
     """The first few records, each with its first caption. All text is escaped."""
     store, positions = selection.store, next(selection.runs(_SHOWN), [])
-    heads = each_or_damage(partial(store.heads, images=False), positions)
+    heads = read_each(store, partial(store.heads, images=False), positions)
     figures = map(_figure, heads, previews(store, positions, _SIDE))
     more = f" (the first {len(positions)})" if selection.count > len(positions) else ""
     return (

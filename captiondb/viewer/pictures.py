@@ -12,7 +12,8 @@ from PIL import Image
 
 from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import Encoded, Pixels, upright
-from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
+from captiondb.store.base import DamagedRecord, Head, Store
+from captiondb.viewer.reading import read_each
 
 _LEAST_SIDE = 64  # Below it, the decoder's scale cannot be asked for by size.
 
@@ -21,7 +22,7 @@ def previews(store: Store, positions: Sequence[int], side: int) -> list[str | Da
     """JPEGs that fit a square of `side` pixels, as `data:` URLs."""
     return [
         stored if isinstance(stored, DamagedRecord) else _preview(store, *stored, side)
-        for stored in each_or_damage(store.with_images, positions)
+        for stored in read_each(store, store.with_images, positions)
     ]
 
 

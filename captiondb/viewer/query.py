@@ -9,6 +9,9 @@ from captiondb.store.base import ImageId
 _TERMS = re.compile(r'["“”]([^"“”]*)["“”]?|([^\s"“”]+)')
 _INTEGER = re.compile(r"-?[0-9]{1,30}")
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u0640\u064b-\u065f\u0670]")
+# These marks are part of their letters, so no normal form takes them off.
+_STROKES = str.maketrans("\u0111\u0127\u0131\u0142\u00f8\u0167", "dhilot")
+_GAP = re.compile(r"[\s!'(),./:;?_\-\u02bc\u060c\u2010-\u2019\u3001\u3002]+")  # between words
 # Digits, Latin, Greek and Cyrillic. Chinese has no spaces, and Arabic joins articles to words.
 _LETTER = "[0-9a-z\u00df-\u00f6\u00f8-\u052f]"
 
@@ -18,7 +21,7 @@ def fold(text: str) -> str:
     if text.isascii():
         return text.lower()
     plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
-    return unicodedata.normalize("NFC", plain)
+    return unicodedata.normalize("NFC", plain).translate(_STROKES)
 
 
 def fold_all(texts: list[str]) -> list[str]:
@@ -29,6 +32,7 @@ class Query:
     """Terms that one caption must all hold, or else an id.
 
     A bare term matches the start of a word, and one in quotes matches whole words in a row.
+    Punctuation only parts words, unless a term has nothing else.
     """
 
     def __init__(self, text: str) -> None:
@@ -38,7 +42,7 @@ class Query:
         terms = [
             (words, bool(quoted))
             for quoted, bare in _TERMS.findall(self._folded)
-            if (words := (quoted or bare).split())
+            if (words := _GAP.sub(" ", quoted or bare).split() or (quoted or bare).split())
         ]
         self._patterns = [_pattern(words, whole) for words, whole in terms]
         self._words = sorted({word for words, _ in terms for word in words}, key=len, reverse=True)
@@ -83,4 +87,4 @@ def _pattern(words: list[str], whole: bool) -> re.Pattern[str]:
     if re.match(_LETTER, words[0]):  # Looking back afterwards lets `re` search for a literal.
         first += f"(?<!{_LETTER}{first})"
     end = f"(?!{_LETTER})" if whole and re.match(_LETTER, words[-1][-1]) else ""
-    return re.compile(r"\s+".join([first, *others]) + end)
+    return re.compile(_GAP.pattern.join([first, *others]) + end)

@@ -218,3 +218,10 @@ def test_a_full_temporary_folder_is_named(small_file, monkeypatch):
     monkeypatch.setattr(tempfile, "TemporaryFile", Full)
     with pytest.raises(captiondb.CaptionDBError, match=r"No space left on device\. Set TMPDIR"):
         find_duplicates(open_store(small_file))
+
+
+def test_a_record_that_cannot_be_copied_never_displaces_its_sound_duplicate(tmp_path):
+    records = [(i, A, ["a"], {"note": f"the field of {i}."}) for i in range(3)]
+    found = find_duplicates(damaged(tmp_path / "a.lmdb", records, b"the field of 0."))
+    assert found.ids_to_drop() == [2]
+    assert [damage[:2] for damage in found.damaged[0]] == [(0, 0)]

@@ -207,7 +207,7 @@ def test_a_reader_of_a_replaced_dataset_never_mixes_the_two(records, sharded):
     reader[0]
     captiondb.pack(records[::-1], sharded, shard_size="150kB", overwrite=True)
     assert reader[1][0] == records[1][0]  # from a shard that it holds open
-    with pytest.raises(CaptionDBError, match="make a new reader"):
+    with pytest.raises(CaptionDBError, match="open it anew"):
         reader[-1]
     with pytest.raises(CaptionDBError, match="has changed since"):
         pickle.loads(saved)

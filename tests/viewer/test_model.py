@@ -32,8 +32,7 @@ def test_samples_and_the_code_shown_equal_caption_datasets(demo, demo_file, chan
     dataset = CaptionDataset(reader, crop=crop, flip=given["flip"], include="flipped")
     dataset.set_epoch(given["epoch"])
     epoch = ask(demo, "epoch", **given)
-    names = {kind.__name__: kind for kind in (LmdbReader, CaptionDataset, type(crop))}
-    exec(epoch["code"], names)
+    exec(epoch["code"], names := {})
     shown = ask(demo, "samples", start=2, stop=20, **given)
 
     assert epoch["count"] == len(reader)

@@ -15,7 +15,7 @@ import captiondb
 from captiondb import CaptionDataset, CaptionDBError, LmdbReader, RandomResizedCrop
 from captiondb.store.opening import open_store
 from captiondb.store.remote.room import CacheSettings
-from tests.support import image_bytes, picture, pillow_pixels
+from tests.support import image_bytes, make_records, picture, pillow_pixels
 from tests.viewer import datasets
 from tests.viewer.datasets import ARABIC, AWKWARD, CHINESE, MARKUP, Endless
 from tests.viewer.support import pixels_of, settled
@@ -245,7 +245,7 @@ def test_duplicates_stand_side_by_side(visit, awkward):
     for group, due in zip(page.locator(".group").all(), datasets.COPIES, strict=True):
         assert group.locator(".id").all_inner_texts() == [AWKWARD[i][0] for i in due]
         assert len({image.bounding_box()["y"] for image in group.locator("img").all()}) == 1
-    assert pictures(page) == 5 and texts(page, ".left-out a") == ["7", "9"]
+    assert pictures(page) == 5 and texts(page, ".left-out a") == ["7", "9", "11"]
 
 
 def test_many_groups_and_large_ones_are_paged(visit, serve, tmp_path):
@@ -382,3 +382,53 @@ def test_a_match_deep_in_a_long_caption_is_in_sight(visit, serve, tmp_path):
     page = visit(serve(tmp_path / "a.lmdb") + "?q=needle")
     caption, mark = (page.locator(selector).bounding_box() for selector in (".caption", "mark"))
     assert caption["y"] <= mark["y"] < caption["y"] + caption["height"]
+
+
+@pytest.mark.parametrize("loss", ["missing", "cut short", "missing at a URL"])
+def test_a_lost_shards_records_show_as_damaged_among_the_others(
+    visit, serve, tmp_path, request, loss
+):
+    s3 = request.getfixturevalue("s3") if "URL" in loss else None
+    folder = (s3.folder if s3 else tmp_path) / "shards"
+    captiondb.pack(make_records(24), folder, shard_size="40kB")
+    first, second, *_ = sorted(folder.glob("shard-*"))
+    start = len(LmdbReader(first))
+    lost = [*range(start, start + len(LmdbReader(second)))]
+    second.write_bytes(second.read_bytes()[:9000]) if loss == "cut short" else second.unlink()
+    source = f"{s3.url}/shards" if s3 else folder
+    url = serve(source)
+    for path in ("", "model"):
+        page = visit(url + path)
+        script = "nodes => nodes.map(node => Number(node.dataset.position))"
+        assert sorted(page.eval_on_selector_all(".card:has(.damage)", script)) == lost
+        assert pictures(page) == 24 - len(lost)
+    assert pictures(visit(url + "?q=picture")) == 24 - len(lost)
+    assert f"{len(lost)} damaged records not searched" in page.inner_text(".status")
+    assert loss[:7] in visit(f"{url}record?position={start}").inner_text(".damage")
+    grid = LmdbReader(source, shuffle=False)[start - 1 : start + 1]._repr_html_()
+    assert (grid.count("<img"), grid.count("Damaged record")) == (1, 1)
+
+
+def test_next_follows_a_field_that_was_just_edited(visit, demo):
+    page = visit(demo + "model")
+    page.fill("[name=epoch]", "5")
+    page.hover("a[rel=next]")
+    page.mouse.down()
+    assert "epoch 5" in settled(page).inner_text(".status")
+    page.mouse.up()
+    assert settled(page).url == demo + "model?epoch=5&page=2"
+
+
+def test_a_slash_reaches_the_search_from_any_page(visit, demo):
+    page = visit(demo + "record?position=3")
+    press(page, "/")
+    page.wait_for_selector("[type=search]:focus")
+    assert page.url == demo
+
+
+def test_a_flipped_samples_id_is_whole_in_a_narrow_window(visit, serve, tmp_path):
+    captiondb.pack(make_records(4, 123456789), tmp_path / "a.lmdb")
+    page = visit(serve(tmp_path / "a.lmdb") + "model?flip=1")
+    page.set_viewport_size({"width": 340, "height": 600})
+    script = "nodes => nodes.map(node => node.scrollWidth <= node.clientWidth)"
+    assert page.eval_on_selector_all(".id", script) == [True] * 4

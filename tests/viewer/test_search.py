@@ -16,6 +16,10 @@ CAPTIONS = {
     53: ["A cat at the Café (1+1) on the Straße"],
     54: ["一只小狗在草地上", "Большая СОБАКА"],
     55: ["الكلبُ يركض"],
+    56: [
+        "The dog\u2019s black-and-white bowl",
+        "Łódź?! Người đàn ông",
+    ],
     7: [],
     -(2**63): ["red\nbus"],
 }
@@ -51,6 +55,12 @@ def run(searches, text, stop=100):
         ("cafe STRASSE", [53]),
         ("(1+1)", [53]),
         (".*", []),
+        ("dog's", [56]),
+        ("bowl, dog\u2019s.", [56]),
+        ('"black and white"', [56]),
+        ("a-red-bus", [50]),
+        ("?!", [56]),
+        ("lodz nguoi dan", [56]),
         ('""', []),
         ("小狗", [54]),
         ("собака", [54]),

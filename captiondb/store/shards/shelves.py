@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Bytes
+from captiondb.store.base import LostShard
 from captiondb.store.handle import cut_short
 from captiondb.store.locations import Local
 from captiondb.store.remote.cache import Cache
@@ -18,6 +19,8 @@ from captiondb.store.remote.files import Remote, Status
 from captiondb.store.remote.merging import merged
 from captiondb.store.shards.holding import Holder
 from captiondb.store.shards.manifest import Manifest
+
+_CURE = "If the dataset was replaced, open it anew; or else copy it again."
 
 
 class Span(NamedTuple):
@@ -45,21 +48,24 @@ class Shelf(ABC):
 
     def _check_size(self, shard: int, size: int | None) -> None:
         if size is not None and size < self.shards[shard].size:
-            raise cut_short(self.name_of(shard), size, self.shards[shard].size)
+            error = cut_short(self.name_of(shard), size, self.shards[shard].size)
+            raise self._lost(shard, str(error), "cut short")
         if size not in (None, self.shards[shard].size):
             raise self.foreign(shard)
 
     def foreign(self, shard: int) -> CaptionDBError:
-        return CaptionDBError(
-            f"{self.name_of(shard)} is damaged, or is not the file that this reader was made for. "
-            "Make a new reader, or copy the dataset again."
-        )
+        message = f"{self.name_of(shard)} is damaged, or is not the file that was listed. {_CURE}"
+        return self._lost(shard, message, "damaged, or was replaced")
 
+    def _missing(self, shard: int) -> CaptionDBError:
+        message = f"{self.name_of(shard)} is missing. {_CURE}"
+        return self._lost(shard, message, "missing, or was replaced")
 
-def _missing(name: str) -> CaptionDBError:
-    return CaptionDBError(
-        f"{name} is missing. If the dataset was replaced, make a new reader; or else copy it again."
-    )
+    def _lost(self, shard: int, message: str, state: str) -> LostShard:
+        error, start = LostShard(message), sum(one.count for one in self.shards[:shard])
+        error.reason = f"its file is {state}"
+        error.positions = range(start, start + self.shards[shard].count)
+        return error
 
 
 class LocalShelf(Shelf):
@@ -99,7 +105,7 @@ class LocalShelf(Shelf):
                 if file != held:
                     os.close(file)
         except FileNotFoundError:
-            raise _missing(self.name_of(shard)) from None
+            raise self._missing(shard) from None
         except OSError as error:
             raise CaptionDBError(
                 f"{self.name_of(shard)} cannot be read: {error.strerror}. Check the disk, and the "
@@ -147,7 +153,8 @@ class RemoteShelf(Shelf):
             ranges = [Range(files[shard], start, stop) for shard, start, stop in runs]
             pieces = fetch(ranges, with_status=self._check is not None)
         except FileNotFoundError as error:
-            raise _missing(error.filename) from None
+            shard = next(shard for shard, file in files.items() if str(file) == error.filename)
+            raise self._missing(shard) from None
         for shard, status in {
             (run[0], piece.status) for run, piece in zip(runs, pieces, strict=True)
         }:

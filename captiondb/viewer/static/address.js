@@ -23,10 +23,13 @@ export function pageLink(number) {
   return link(pageName(), { ...parameters(), page: number > 1 ? number : "" });
 }
 
-/** Notes where the reader is, for when they come back, and then shows the new URL. */
+/** Notes where the reader is, for when they come back, and settles once the new URL shows. */
 export function go(url, { replace = false } = {}) {
   const card = document.activeElement.dataset.position;
   if (!replace) history.replaceState({ scroll: scrollY, card }, "");
   history[replace ? "replaceState" : "pushState"](null, "", url);
-  dispatchEvent(new PopStateEvent("popstate"));
+  return new Promise((resolve) => {
+    addEventListener("drawn", resolve, { once: true });
+    dispatchEvent(new PopStateEvent("popstate"));
+  });
 }

@@ -1,5 +1,7 @@
 // Shortcuts: / to search, arrows among cards, n and p for the next and the previous page.
 
+import { go } from "./address.js";
+
 const ARROWS = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -1, ArrowDown: 1 };
 const RELATIONS = { n: "next", p: "prev" };
 
@@ -11,7 +13,7 @@ export function onKey(event) {
   if (target.matches("input, select")) {
     if (key === "ArrowDown" && target.type === "search") action = () => cards[0]?.focus();
   } else if (key === "/") {
-    action = () => document.querySelector("[type=search]")?.select();
+    action = search;
   } else if (key in RELATIONS) {
     action = () => document.querySelector(`a[rel=${RELATIONS[key]}]`)?.click();
   } else if (key in ARROWS && target.matches("a.card")) {
@@ -23,6 +25,12 @@ export function onKey(event) {
     event.preventDefault();
     action();
   }
+}
+
+async function search() {
+  const field = () => document.querySelector("[type=search]");
+  if (!field()) await go("./");
+  field()?.select();
 }
 
 /** Rows hold different numbers of cards, so up and down go by where those lie. */

@@ -19,6 +19,7 @@ async function show(event) {
     const drawing = page.show(outlet, signal);
     await drawing.next();
     if (event || history.state) settle(history.state, rel);
+    dispatchEvent(new Event("drawn"));
     while (!(await drawing.next()).done);
   } catch (error) {
     if (signal.aborted) return;

@@ -34,6 +34,8 @@ export function create(dataset) {
 
   async function* show(outlet, signal) {
     const settings = readSettings();
+    // Pressing it leaves a field, whose change comes here before the click.
+    const kept = paging.firstChild?.number === pageNumber() && paging.firstChild.update();
     for (const [name, { crops }] of Object.entries(SETTINGS)) {
       form.elements[name].value = settings[name];
       form.elements[name].parentNode.hidden = crops?.includes(settings.crop) === false;
@@ -49,7 +51,8 @@ export function create(dataset) {
     const grid = element("div.grid.samples", {}, slots.map(([, node]) => node));
     fill(code, epoch.code);
     fill(status, members(epoch.count, dataset.count, settings));
-    fill(paging, pager().update(pages));
+    if (kept) kept.update(pages);
+    else fill(paging, pager().update(pages));
     if (length) fill(outlet, grid, pager().update(pages));
     else fill(outlet, epoch.count ? pastTheEnd() : notice("This dataset is empty", "No samples."));
     if (!history.state) yield; // Coming back, the reader's card has to be there first.
