@@ -47,6 +47,7 @@ class Salvage:
         if locate(output, storage_options).exists():
             raise CaptionDBError(f"{shown(output)} already exists. Salvage into a new dataset.")
         self._name, self._unsure = name, 0
+        self._into_file = locate(output).name.endswith(".lmdb")
         self._open = partial(open_output, output, replace=False, storage_options=storage_options)
 
     def from_file(self, part: Part) -> tuple[int, int]:
@@ -58,7 +59,7 @@ class Salvage:
             return self._write(entries, settings=header.settings, metadata=metadata), header.count
 
     def from_shards(self, parts: list[Part], manifest: Manifest | None) -> int:
-        """Into shards again. Returns how many records were copied."""
+        """Into shards again, unless it is named as a file. Returns how many records were copied."""
         if manifest is None:
             with _contents(max(parts, key=attrgetter("opens"))) as contents:
                 header, metadata = contents.description if contents else (Header(), {})
@@ -74,7 +75,7 @@ class Salvage:
                         yield from self._entries(contents, set() if manifest else seen)
 
         size = (manifest and manifest.shard_size) or USUAL_SHARD_SIZE
-        return self._write(entries(), shard_size=size, **details)
+        return self._write(entries(), shard_size=None if self._into_file else size, **details)
 
     def _entries(self, contents: "_Contents", seen: set[ImageId]) -> Generator[Entry, None, None]:
         """Read each record as usual, unless that crashes; search the file's pages for the rest."""

@@ -78,7 +78,8 @@ class SkipList:
         self._lines.write(json.dumps(line).encode() + b"\n")
 
     def publish(self) -> None:
-        if isinstance(self.path, Local) or self.path.status():  # A writer may lack leave to remove.
+        # A writer may lack leave to remove.
+        if isinstance(self.path, Local) or self.path.shows_as_file():
             self.path.remove()
         if self.count:
             with tempfile.TemporaryDirectory() as scratch:

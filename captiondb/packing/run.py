@@ -33,6 +33,7 @@ from captiondb.sources.partition import divide
 from captiondb.store.entry import Entry
 from captiondb.store.locations import Location, PathLike, locate
 from captiondb.store.outputs import Output, open_output
+from captiondb.store.remote.retries import Unreachable
 from captiondb.store.shards.cutting import Plan
 from captiondb.text import count_text, progress_bar
 
@@ -63,6 +64,10 @@ def pack(source: Any, output: PathLike, **settings: Any) -> Report:
             raise CaptionDBError(
                 f"{packed.output} is packed, but {error.filename or skips.path} could not be "
                 f"written: {error.strerror}. Make room for it and pack again."
+            ) from None
+        except Unreachable as error:
+            raise CaptionDBError(
+                f"{packed.output} is packed, with {skips.count:,} skipped, but {error}"
             ) from None
 
     report = Report(

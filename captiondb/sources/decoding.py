@@ -94,8 +94,8 @@ class TextFile:
             except UnicodeError as error:
                 cause = getattr(error, "reason", None) or error
                 raise CaptionDBError(
-                    f"{self} cannot be decoded: {cause}. Name its encoding with --encoding, such "
-                    "as cp1251 or gbk, or save it as UTF-8."
+                    f"{self} cannot be decoded: {cause}. Save it as UTF-8, or give `pack` or "
+                    "`edit` its --encoding, such as cp1251 or gbk."
                 ) from None
 
     @cached_property

@@ -33,7 +33,7 @@ from captiondb.sources.places import Place
 from captiondb.sources.remote import RemotePlace
 from captiondb.sources.stretches import Span, divide_table
 from captiondb.sources.table import Row, Table, sampled
-from captiondb.store.remote.urls import is_remote
+from captiondb.store.remote.urls import is_remote, protocol_of
 
 _PIECES_PER_SHARD = 32
 _TAR = 100_000_000  # bytes, where its server does not say
@@ -45,6 +45,8 @@ def divide(
 ) -> Division | Source:
     """A source that makes its images in this process cannot be divided, and is only opened."""
     size = shard_size // _PIECES_PER_SHARD
+    if isinstance(source, str) and protocol_of(source) == "memory":
+        return detect.open_source(source, options)
     if isinstance(source, str | os.PathLike):
         given, format = detect.identify(os.fspath(source), options, with_images=True)
         division = None

@@ -114,12 +114,16 @@ class RemotePlace:
                 return self.remote.entries()
             except Denied as error:
                 return str(error)
-        if (index := web.index(self.remote)) is not None:
+        others = "that of an annotation file or a pattern such as 'shard-{000..012}.tar'"
+        try:
+            index = web.index(self.remote)
+        except Denied as error:  # Servers answer so for a folder that they do not list, too.
+            refusal = str(error).replace(str(self.remote / ""), str(self), 1)
+            return f"{refusal} If the URL is a folder's, give {others}."
+        if index is not None:
             return {name: None if is_folder else _UNSIZED for name, is_folder in index.items()}
-        return (
-            f"{self} is no file, nor a folder that its server lists. Check the URL, or give that "
-            "of an annotation file or a pattern such as 'shard-{000..012}.tar'."
-        )
+        problem = f"{self} is no file, nor a folder that its server lists"
+        return f"{problem}. Check the URL, or give {others}."
 
     def can_list(self) -> bool:
         with suppress(Unlistable):

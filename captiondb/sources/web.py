@@ -10,7 +10,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 from captiondb.extras import require
 from captiondb.store.remote.fetching import content_range
 from captiondb.store.remote.files import Remote, Status, status_of
-from captiondb.store.remote.retries import Denied, Refused
+from captiondb.store.remote.retries import Refused
 from captiondb.store.remote.urls import shown, split
 
 Sink = Callable[[int, bytes], None]  # takes an offset, which a retry sets back, and what is there
@@ -97,7 +97,7 @@ def _check_encoding(url: str, encoding: str) -> None:
 
 def index(folder: Remote) -> dict[str, bool] | None:
     """Whether each entry is a folder, by name, if the server makes an index of its folders."""
-    with suppress(FileNotFoundError, Denied):
+    with suppress(FileNotFoundError):
         page, answer = read(folder / "", _LONGEST_INDEX)
         if _INDEX.search(page[:4096]) and len(page) < _LONGEST_INDEX:
             return _entries(page.decode(errors="replace"), answer.path.rstrip("/") + "/")

@@ -16,11 +16,11 @@ from captiondb.store import format as fmt
 from captiondb.store.editor import Editor
 from captiondb.store.entry import to_json
 from captiondb.store.file import FileStore
-from captiondb.store.locations import PathLike
+from captiondb.store.locations import Local, PathLike
 from captiondb.store.locks import is_at, try_lock, unlock
 from captiondb.store.opening import open_store
 from captiondb.store.remote.urls import is_remote, local_path, shown
-from captiondb.store.shards.manifest import MANIFEST, SHARD_NAME
+from captiondb.store.shards.manifest import MANIFEST, is_shard
 from captiondb.store.staging import write_failure
 from captiondb.store.tables import Tables
 
@@ -67,7 +67,7 @@ class InPlace(Editor):
             kind = "at a URL"
         elif (self._path / MANIFEST).exists():
             kind = "sharded"
-        elif SHARD_NAME.fullmatch(self._path.name) and self._path.with_name(MANIFEST).exists():
+        elif is_shard(Local(self._path)):
             kind = "part of a sharded dataset"
         if kind:
             raise CaptionDBError(

@@ -59,7 +59,8 @@ def _open_local(name: str) -> Store:
 
 
 def _check_unfinished(folder: Location) -> None:
-    if any(map(SHARD_NAME.fullmatch, folder.listing())):
+    names = folder.listing()
+    if MANIFEST not in names and any(map(SHARD_NAME.fullmatch, names)):
         raise CaptionDBError(
             f"{folder} is unfinished: it has shards and no {MANIFEST}. Run its pack again, or "
             "finish copying it."

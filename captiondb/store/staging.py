@@ -10,9 +10,10 @@ from pathlib import Path
 import lmdb
 
 from captiondb.errors import CaptionDBError
-from captiondb.store.locations import SUFFIX, Local, PathLike
+from captiondb.store.locations import SUFFIX, Local, Location, PathLike
 from captiondb.store.locks import is_at, lock_for_writing, unlock
 from captiondb.store.opening import is_dataset
+from captiondb.store.shards.manifest import is_shard
 from captiondb.text import size_text
 
 
@@ -38,6 +39,7 @@ class Staging:
             return
         if self._target.is_dir() or not is_dataset(self._target):
             raise not_a_dataset(self.name, is_folder=self._target.is_dir())
+        check_is_no_shard(Local(self._target), self.name)
         if not self._replace:
             raise already_exists(self.name)
 
@@ -68,6 +70,14 @@ class Staging:
     def _unlock(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1
         unlock(descriptor)
+
+
+def check_is_no_shard(file: Location, name: str) -> None:
+    if is_shard(file):
+        raise CaptionDBError(
+            f"{name} is part of a sharded dataset, so it is never overwritten. Choose another "
+            "name, or replace the whole folder with --shard-size."
+        )
 
 
 def already_exists(name: str) -> CaptionDBError:

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+import captiondb
 from captiondb import CaptionDBError, LmdbReader, LmdbWriter, pack, verify
 from captiondb.store import builder
 from captiondb.store.opening import open_store
@@ -128,3 +129,10 @@ def test_verifying_runs_no_file_of_the_current_folder(path, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry not in ("", ".")])
     assert verify(path).ok
+
+
+def test_shards_are_salvaged_into_one_file_if_it_is_named_as_one(small_file, tmp_path):
+    captiondb.pack(small_file, tmp_path / "shards", shard_size="100kB")
+    captiondb.verify(tmp_path / "shards", salvage=tmp_path / "a.lmdb")
+    assert (tmp_path / "a.lmdb").is_file()
+    assert [r.image_id for r in LmdbReader(tmp_path / "a.lmdb").records()] == [*range(100, 140)]

@@ -242,3 +242,10 @@ def test_the_driver_runs_only_a_few_tasks_ahead_of_the_workers(cluster, tmp_path
     captiondb.pack(stream(), tmp_path / "out", ray="auto", shard_size=SHARD, transform=counted)
     # Two nodes have four tasks under way, and the fifth is being made.
     assert max(leads[300:]) <= 5 * max(shard["count"] for shard in shards_of(tmp_path / "out"))
+
+
+def test_a_source_in_the_drivers_memory_is_packed_there(cluster, small_file, tmp_path):
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    memory.pipe_file(path := f"/{tmp_path.name}/a.lmdb", small_file.read_bytes())
+    report = captiondb.pack(f"memory:/{path}", tmp_path / "out", ray=cluster.address)
+    assert report.fingerprint == LmdbReader(small_file).info["fingerprint"]

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -7,7 +8,7 @@ from captiondb import CaptionDBError, LmdbReader, LmdbWriter
 from captiondb.cli import app
 from captiondb.store.remote.files import Remote
 from tests.services import KEY, SECRET
-from tests.support import make_records, run_cli
+from tests.support import ROOT, make_records, run_cli, run_python
 
 
 def ids_in(path):
@@ -143,3 +144,75 @@ def test_lists_of_ids_are_written_to_a_url_and_read_from_it(s3):
     assert (s3.folder / "d.lmdb").read_bytes() == before
     with pytest.raises(CaptionDBError, match=r"s3://bucket/none\.txt is not a file"):
         app(["subset", data, "--ids", f"{s3.url}/none.txt", "-o", "x"], standalone_mode=False)
+
+
+def test_credentials_for_one_folder_are_enough_for_its_shards(s3):
+    def is_allowed(path):
+        return path.rstrip("/") == "/bucket" or path.startswith("/bucket/team/")
+
+    s3.meter.fault = lambda method, path, number: None if is_allowed(path) else 403
+    captiondb.pack(make_records(40), url := f"{s3.url}/team/", shard_size="100kB")
+    assert ids_in(url) == [*range(100, 140)]
+    records = [*make_records(3), (7, b"no image", ["x"])]
+    with pytest.raises(CaptionDBError, match=r"is packed, with 1 skipped, but .*team\.skipped"):
+        captiondb.pack(records, url, shard_size="100kB", overwrite=True)
+    assert ids_in(url) == [100, 101, 102]
+
+
+def test_a_writer_that_may_not_remove_still_finishes(s3, logs):
+    s3.meter.fault = lambda method, path, number: 403 if method == "DELETE" else None
+    captiondb.pack(make_records(40), f"{s3.url}/d", shard_size="100kB")
+    assert ids_in(f"{s3.url}/d") == [*range(100, 140)]
+    assert not any("so far" in message for message in logs)
+
+
+def test_a_manifest_that_may_not_be_read_is_no_unfinished_dataset(s3):
+    captiondb.pack(make_records(3), s3.folder / "d", shard_size="1MB")
+    s3.meter.fault = lambda method, path, number: 403 if "manifest" in path else None
+    with pytest.raises(CaptionDBError, match="Check the credentials"):
+        LmdbReader(f"{s3.url}/d")
+
+
+@pytest.mark.parametrize("name", ["a.lmdb", "a.tar", "folder"])
+def test_a_web_source_that_is_refused_says_so(s3, tmp_path, name):
+    s3.meter.fault = lambda *request: 403
+    with pytest.raises(CaptionDBError, match=f"{name} cannot be read: .*403.*the credentials"):
+        captiondb.pack(f"{s3.meter.endpoint}/{name}", tmp_path / "a.lmdb")
+
+
+def test_one_shard_is_never_overwritten_by_a_file(s3):
+    captiondb.pack(make_records(40), s3.folder / "d", shard_size="100kB")
+    shard = min((s3.folder / "d").glob("shard-*"))
+    for output in (shard, f"{s3.url}/d/{shard.name}"):
+        with pytest.raises(CaptionDBError, match="part of a sharded dataset"):
+            captiondb.pack(make_records(2), output, overwrite=True)
+    assert ids_in(s3.folder / "d") == [*range(100, 140)]
+
+
+def test_a_killed_packs_scratch_is_cleared_and_a_running_ones_is_not(s3, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    killed = """
+import itertools, os, captiondb
+from tests.support import make_records
+records = itertools.chain(make_records(200), map(os._exit, [9]))
+captiondb.pack(records, "s3://bucket/killed", shard_size="1GB", workers=0)
+"""
+    assert run_python("-c", killed, cwd=ROOT).returncode == 9 and files_in(scratch)
+
+    def records():
+        yield from make_records(200)
+        captiondb.pack(make_records(2), f"{s3.url}/inner", shard_size="1GB")
+
+    captiondb.pack(records(), f"{s3.url}/outer", shard_size="1GB", workers=0)
+    assert len(ids_in(f"{s3.url}/outer")) == 200 and not files_in(scratch)
+
+
+def test_a_url_never_becomes_a_local_folder(s3, small_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="s3://bucket/d was given with one slash"):
+        captiondb.pack(small_file, Path(s3.url, "d"))
+    with pytest.raises(ValueError, match="cache must be a folder on this machine"):
+        LmdbReader(small_file, cache_dir=f"{s3.url}/cache")
+    assert not Path("s3:").exists()

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from captiondb.errors import CaptionDBError
 from captiondb.store.remote import urls
-from captiondb.store.remote.retries import Attempts
+from captiondb.store.remote.retries import Attempts, Denied
 from captiondb.store.remote.systems import S3, connect
 
 Result = TypeVar("Result")
@@ -93,6 +93,12 @@ class Remote:
             facts = self.call(lambda system, path: system.info(path))
             return status_of(facts["size"], facts) if facts["type"] != "directory" else None
         return None
+
+    def shows_as_file(self) -> bool:
+        """For a name beside a folder, which credentials for that folder may not ask about."""
+        with suppress(Denied):
+            return self.status() is not None
+        return False
 
     def entries(self) -> dict[str, Status | None]:
         """The status of each file in this folder, and None for each folder. Empty if it is none."""

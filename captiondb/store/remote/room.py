@@ -18,12 +18,19 @@ from typing import Any
 
 from captiondb.arguments import check_bytes
 from captiondb.store.locks import try_lock, unlock
+from captiondb.store.remote.urls import is_remote, local_path, shown
 
 _DEFAULT_LIMIT = "100GB"
 _DATASET = re.compile(r"[0-9a-f]{32}\.cache")  # Nothing else in the folder is counted or removed.
 _BLOCK = 4096
 _SPARE_SHARE, _MOST_SPARE = 20, 4 << 30  # what stays free on the disk
 _LOCK_WAIT, _RECOUNT_AFTER = 10, 30  # seconds
+
+
+def _local(folder: Any) -> str:
+    if is_remote(folder):
+        raise ValueError(f"The cache must be a folder on this machine, not {shown(folder)}")
+    return local_path(folder)
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,12 @@ class CacheSettings:
     @staticmethod
     def of(cache_dir: Any = None, cache_limit: Any = None) -> "CacheSettings":
         return CacheSettings(
-            None if cache_dir is None else str(Path(cache_dir).expanduser().absolute()),
+            None if cache_dir is None else str(Path(_local(cache_dir)).expanduser().absolute()),
             None if cache_limit is None else check_bytes("cache_limit", cache_limit, 0),
         )
 
     def chosen_folder(self) -> str | None:
-        return self.folder or os.environ.get("CAPTIONDB_CACHE_DIR") or None
+        return self.folder or _local(os.environ.get("CAPTIONDB_CACHE_DIR", "")) or None
 
     def path(self) -> Path:
         caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"

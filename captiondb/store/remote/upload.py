@@ -1,8 +1,6 @@
 """A single file for a URL: built on a local disk, and then uploaded."""
 
 import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
@@ -11,7 +9,8 @@ from captiondb.errors import CaptionDBError
 from captiondb.store.builder import Builder
 from captiondb.store.opening import is_dataset
 from captiondb.store.remote.files import Remote
-from captiondb.store.staging import already_exists, not_a_dataset, writing
+from captiondb.store.scratch import workplace
+from captiondb.store.staging import already_exists, check_is_no_shard, not_a_dataset
 
 
 class Uploader(Builder):
@@ -20,7 +19,7 @@ class Uploader(Builder):
         target.check_file_name("train.lmdb")
         self._check_target()
         # The same URL has the same place, where the same command finds the work so far.
-        self._built = _workplace() / f"{xxh3_64_hexdigest(os.fsencode(str(target)))}.lmdb"
+        self._built = workplace() / f"{xxh3_64_hexdigest(os.fsencode(str(target)))}.lmdb"
         super().__init__(self._built, replace=True, **details)
         self.name = str(target)
 
@@ -31,8 +30,10 @@ class Uploader(Builder):
                 raise not_a_dataset(str(target), is_folder=True)
         elif not is_dataset(target.url, target.options):
             raise not_a_dataset(str(target), is_folder=False)
-        elif not self._replace:
-            raise already_exists(str(target))
+        else:
+            check_is_no_shard(target, str(target))
+            if not self._replace:
+                raise already_exists(str(target))
 
     def finish(self) -> None:
         super().finish()
@@ -41,12 +42,3 @@ class Uploader(Builder):
             self._target.take(self._built)
         except CaptionDBError as error:
             raise CaptionDBError(f"{error} The finished file is {self._built}.") from None
-
-
-def _workplace() -> Path:
-    folder = Path(tempfile.gettempdir()) / f"captiondb-{os.getuid()}"
-    with writing(str(folder)):
-        folder.mkdir(0o700, exist_ok=True)
-        if folder.lstat().st_uid != os.getuid():
-            raise CaptionDBError(f"{folder} is another user's. Set TMPDIR to a folder of your own.")
-    return folder

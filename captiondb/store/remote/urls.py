@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 _URL = re.compile(r"(?:[a-z][a-z0-9+.-]*::)*([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+_COLLAPSED = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|https?):/(?!/)")
 _NEXT_LINK = re.compile(r"::(?=[a-z][a-z0-9+.-]*(?:://|::))", re.IGNORECASE)  # of a chain
 # A password may hold a slash. What follows a host's colon is otherwise a port.
 _LOGIN = re.compile(r"(?<=://)(?:[^/?:@\[]*:(?!:|\d*(?:[/?]|$))[^@]*@(?:[^?]*@)?|[^/?]*@)")
@@ -37,6 +38,12 @@ def is_remote(name: "str | os.PathLike[str]") -> bool:
 def local_path(name: "str | os.PathLike[str]") -> str:
     """A path, or a `file://` URL as one."""
     text = os.fsdecode(name)
+    if collapsed := _COLLAPSED.match(text):
+        url = shown(text.replace(":/", "://", 1))
+        raise ValueError(
+            f"{url} was given with one slash after '{collapsed[1]}:', as pathlib leaves it. Give "
+            "the URL as a str, with two."
+        )
     if not text.lower().startswith("file://"):
         return text
     path = text[len("file://") :].removeprefix("localhost")

@@ -1,7 +1,5 @@
 """Writing entries into shards of bounded size. A pack does this, and so does each task on Ray."""
 
-import shutil
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +15,7 @@ from captiondb.store.builder import Builder
 from captiondb.store.entry import Entry
 from captiondb.store.format import Header
 from captiondb.store.locations import SUFFIX, Local, Location
+from captiondb.store.scratch import Scratch, workplace
 from captiondb.store.shards.manifest import Shard, id_bound
 from captiondb.store.staging import writing
 
@@ -57,11 +56,9 @@ class Cutter:
         self._ids: list[ImageId] = []
         self._size, self._position = 0, first_position
         # A shard for a local folder is built on that disk, so that it need only be renamed.
-        inside = plan.folder.path / SUFFIX if isinstance(plan.folder, Local) else None
+        parent = plan.folder.path / SUFFIX if isinstance(plan.folder, Local) else workplace()
         with writing(self._name):
-            if inside:
-                inside.mkdir(parents=True, exist_ok=True)
-            self._scratch = Path(tempfile.mkdtemp(prefix="captiondb-", dir=inside))
+            self._scratch = Scratch(parent)
 
     def __len__(self) -> int:
         """The records in the shard under way."""
@@ -74,7 +71,7 @@ class Cutter:
     def append(self, entry: Entry) -> None:
         if self._builder is None:
             self._builder = Builder(
-                self._scratch / str(self._position),
+                self._scratch.path / str(self._position),
                 replace=False,
                 settings=self._plan.settings,
                 metadata=self._plan.metadata,
@@ -91,7 +88,7 @@ class Cutter:
         """
         assert self._builder is not None
         self._builder.finish()
-        file = self._scratch / str(self._position)
+        file = self._scratch.path / str(self._position)
         deliver = partial(self._deliver, file, label, self._builder.header, self._ids)
         self._position += len(self._ids)
         self._builder, self._ids, self._size = None, [], 0
@@ -111,7 +108,7 @@ class Cutter:
         if self._builder is not None:
             self._builder.discard()
         if self._builder is None or not self._builder.is_inherited:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._scratch.close()
 
 
 def digest_of(file: Path) -> str:

@@ -94,7 +94,7 @@ class Draft:
         folder = self.plan.folder
         if isinstance(folder, Remote):
             folder.check_writable()
-        if folder.status() if isinstance(folder, Remote) else folder.path.is_file():
+        if folder.shows_as_file() if isinstance(folder, Remote) else folder.path.is_file():
             raise CaptionDBError(
                 f"{self.name} is a file, and shards need a folder. Choose another name, or "
                 "remove it yourself."
@@ -117,7 +117,8 @@ class Draft:
 
     @property
     def has_notes(self) -> bool:
-        return bool(self._notes)
+        """Of work that is not published."""
+        return bool(self._notes) and not self._published
 
     def _note(self, number: int) -> Location:
         return self._work / f"{number:06d}.json"

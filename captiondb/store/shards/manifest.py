@@ -76,6 +76,10 @@ class Manifest(msgspec.Struct, kw_only=True):
         return text + _CHECKSUM + xxh3_128_hexdigest(text).encode() + b'"}\n'
 
 
+def is_shard(file: Location) -> bool:
+    return bool(SHARD_NAME.fullmatch(file.name)) and (file.parent / MANIFEST).exists()
+
+
 def is_manifest(first_bytes: bytes) -> bool:
     return _START.match(first_bytes) is not None
 
