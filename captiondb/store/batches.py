@@ -133,7 +133,8 @@ class BatchReader:
         array = np.array(positions, np.int64)
         data, bounds, checksums, keys = ranges.read_values(*self._files, array, spans)
         values = Blobs(data, bounds)
-        return values, fmt.unsound(table, keys.tolist(), values, checksums.tobytes(), digests)
+        failed = fmt.unsound(table, keys.tolist(), values.views(), checksums.tobytes(), digests)
+        return values, failed
 
     def _note_chunks(self, positions: ranges.Numbers) -> None:
         """One that cannot be found is put at its file's end, where reading gives nothing."""

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -133,11 +134,12 @@ class FileStore(Store):
     def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
         """Twice as quick as by hints. Each key is sought: stepping onto a bad page would abort."""
         with suppress(lmdb.Error, MemoryError, ValueError), self._handle.begin() as transaction:
-            keys = list(map(fmt.position_key, positions))
-            pairs = transaction.cursor(self._tables[RECORDS]).getmulti(keys)
-            payloads = [fmt.unseal(RECORDS, *pair) for pair in pairs]
-            if [key for key, _ in pairs] == keys and all(payloads):
-                loaded = pickles.load_all(b"".join(filter(None, payloads)), len(positions))
+            keys = np.array(positions, ">u8").view("V8").tolist()
+            values = list(map(transaction.cursor(self._tables[RECORDS]).get, keys, repeat(b"")))
+            payloads = [value[: -fmt.CHECKSUM] for value in values]
+            checksums = b"".join([value[-fmt.CHECKSUM :] for value in values])
+            if not fmt.unsound(RECORDS, positions, payloads, checksums):
+                loaded = pickles.load_all(b"".join(payloads), len(positions))
                 return [(image_id, captions) for image_id, _, captions in loaded]
         return super().captions(positions)
 

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest, xxh3_128_intdigest
 
-from captiondb.images.encoded import Blobs, Bytes
+from captiondb.images.encoded import Bytes
 from captiondb.store.base import ImageId, UnreadableDataset
 
 VERSION = 1
@@ -57,12 +57,12 @@ def unseal(
 def unsound(
     table: bytes,
     positions: Sequence[int],
-    values: Blobs,
+    payloads: Sequence[Bytes],
     checksums: bytes,
     digests: list[int] | None = None,
 ) -> list[int]:
     """`unseal` for many values of a table at once: the numbers of those that fail."""
-    found = list(map(xxh3_64_intdigest, values.views()))
+    found = list(map(xxh3_64_intdigest, payloads))
     keys = [table + position.to_bytes(8, "big") for position in positions]
     due = list(map(xxh3_64_digest, keys, found))
     if b"".join(due) == checksums and digests in (None, found):
