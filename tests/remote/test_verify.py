@@ -58,7 +58,7 @@ def test_every_fault_is_named_and_the_rest_is_salvaged(s3, packed, photos, at_ur
     (gone, _), (cut, _), (foreign, _), (one, _), (other, _), (flipped, within), *_ = shards
     gone.unlink()
     os.truncate(cut, cut.stat().st_size // 2)
-    pack(make_records(3, 1000), foreign, overwrite=True)
+    shutil.move(pack(make_records(3, 1000), tmp_path / "foreign.lmdb").output, foreign)
     data = one.read_bytes()
     one.write_bytes(other.read_bytes())
     other.write_bytes(data)
@@ -82,7 +82,7 @@ def test_every_fault_is_named_and_the_rest_is_salvaged(s3, packed, photos, at_ur
 
 def test_a_cut_shard_of_another_dataset_adds_nothing(folder, photos, tmp_path):
     path, positions = shards_of(folder)[-1]
-    pack(make_records(30, 1000), path, overwrite=True)
+    shutil.move(pack(make_records(30, 1000), tmp_path / "foreign.lmdb").output, path)
     os.truncate(path, path.stat().st_size - 1)
     verify(folder, salvage=tmp_path / "b")
     assert salvaged_ids(tmp_path / "b", photos) == list(range(positions[0]))
