@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -43,6 +43,12 @@ def check_bytes(name: str, value: Any, least: int) -> int:
     elif isinstance(value, float) and math.isfinite(value):
         value = int(value)
     return check_int(name, value, least)
+
+
+def check_storage_options(value: Any) -> None:
+    """The value is not shown, as it may hold a secret."""
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"storage_options must be a dict, not a {type(value).__name__}")
 
 
 def check_flag(name: str, value: Any) -> None:

@@ -90,7 +90,8 @@ def _answer(path: str, start: int | None) -> None:
     checker = _Checker(store)
     if start is None:
         _say(checker.check_file())
-    for position in () if start is None else range(start, store.count):
+        return
+    for position in range(start, store.count):
         _say(checker.check_record(position))
 
 

@@ -18,10 +18,8 @@ _DOWNLOADS = 3
 
 def manifest_at(location: Location) -> Manifest | None:
     """None for a single file, and where there is nothing."""
-    if isinstance(location, Remote) and not is_web(location.url):
-        with suppress(Denied):
-            if location.status():
-                return None
+    if isinstance(location, Remote) and not is_web(location.url) and location.shows_as_file():
+        return None
     with suppress(FileNotFoundError, NotADirectoryError, Denied):
         return read_manifest(location)
     return None

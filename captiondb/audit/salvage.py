@@ -44,10 +44,11 @@ class Part:
 
 class Salvage:
     def __init__(self, name: str, output: PathLike, storage_options: Options) -> None:
-        if locate(output, storage_options).exists():
+        place = locate(output, storage_options)
+        if place.exists():
             raise CaptionDBError(f"{shown(output)} already exists. Salvage into a new dataset.")
         self._name, self._unsure = name, 0
-        self._into_file = locate(output).name.endswith(".lmdb")
+        self._into_file = place.name.endswith(".lmdb")
         self._open = partial(open_output, output, replace=False, storage_options=storage_options)
 
     def from_file(self, part: Part) -> tuple[int, int]:

@@ -12,9 +12,10 @@ from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.exports.destination import Destination, files_in
-from captiondb.parallel import Threads, map_in_order
+from captiondb.parallel import Threads
 from captiondb.sources.places import UNFINISHED
 from captiondb.sources.remote import IN_FLIGHT
+from captiondb.store.locations import remove_all
 from captiondb.store.remote.files import Remote
 
 _WAITING_BYTES = 256 << 20  # of files that are finished and not yet uploaded, beyond the newest
@@ -100,7 +101,7 @@ class AtUrl(Destination):
             except BaseException:
                 self._pool.stop()
                 with suppress(CaptionDBError):
-                    deque(map_in_order(Remote.remove, self._sent[::-1], IN_FLIGHT, IN_FLIGHT), 0)
+                    remove_all(reversed(self._sent))
                     if marked:
                         mark.remove()
                 raise

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from captiondb.arguments import check_int
+from captiondb.arguments import check_int, check_storage_options
 from captiondb.store.remote.urls import is_remote, local_path, shown
 
 if TYPE_CHECKING:  # The command line reads the options' defaults, and starts without NumPy.
@@ -54,9 +54,7 @@ class SourceOptions:
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.storage_options, Mapping | None):
-            kind = type(self.storage_options).__name__
-            raise TypeError(f"storage_options must be a dict, not a {kind}")
+        check_storage_options(self.storage_options)
         if not isinstance(self.images, str | os.PathLike | None):
             raise TypeError(f"images must be a path or a URL, not {self.images!r}")
         if self.images is not None and not is_remote(self.images):

@@ -40,6 +40,14 @@ class Refused(CaptionDBError):
     """A change that was turned down before it touched anything."""
 
 
+def check_id_type(name: str, image_id: ImageId, earlier: str | None) -> None:
+    if earlier not in (None, id_type := type(image_id).__name__):
+        raise Refused(
+            f"{name}: image_id {image_id!r} is of type {id_type}, and the ids before it of type "
+            f"{earlier}. Use one type throughout."
+        )
+
+
 class Editor(ABC):
     """Changes take effect together, at `commit`. A failed write drops them and ends the editor."""
 
@@ -149,11 +157,7 @@ class Editor(ABC):
             self.header.id_type = type(entry.image_id).__name__
 
     def _check_new(self, image_id: ImageId) -> None:
-        if self.header.id_type not in (None, id_type := type(image_id).__name__):
-            raise Refused(
-                f"{self.name}: image_id {image_id!r} is of type {id_type}, and the ids before it "
-                f"of type {self.header.id_type}. Use one type throughout."
-            )
+        check_id_type(self.name, image_id, self.header.id_type)
         if (earlier := self._position_of(image_id)) is not None:
             raise Refused(
                 f"{self.name}: duplicate image_id {image_id!r}, in records "

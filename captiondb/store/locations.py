@@ -1,16 +1,19 @@
 """Where a dataset's files are: at a path or at a URL, with the same few operations on both."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from captiondb.arguments import check_storage_options
+from captiondb.parallel import map_in_order
 from captiondb.store.remote.files import Options, Remote
 from captiondb.store.remote.urls import is_remote, local_path
 
 PathLike = str | os.PathLike[str]
 SUFFIX = ".captiondb-partial"  # of whatever is not finished
+_REQUESTS = 16  # at once
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,7 @@ Location = Local | Remote
 
 
 def locate(name: PathLike, storage_options: Options = None) -> Location:
-    if not isinstance(storage_options, Mapping | None):
-        raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
+    check_storage_options(storage_options)
     if is_remote(name):
         return Remote(os.fsdecode(name), dict(storage_options or {}))
     return Local(Path(local_path(name)))
@@ -85,6 +87,11 @@ def beside(location: Location, suffix: str) -> Location:
     if location.parent == location:  # a bucket
         return location / suffix.lstrip(".")
     return location.parent / (location.name + suffix)
+
+
+def remove_all(files: Iterable[Location]) -> None:
+    for _ in map_in_order(lambda file: file.remove(), files, _REQUESTS, _REQUESTS):
+        pass
 
 
 def sync(path: Path) -> None:

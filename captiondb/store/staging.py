@@ -39,9 +39,7 @@ class Staging:
             return
         if self._target.is_dir() or not is_dataset(self._target):
             raise not_a_dataset(self.name, is_folder=self._target.is_dir())
-        check_is_no_shard(Local(self._target), self.name)
-        if not self._replace:
-            raise already_exists(self.name)
+        check_may_replace(Local(self._target), self.name, self._replace)
 
     def _lock(self) -> int:
         flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
@@ -72,12 +70,15 @@ class Staging:
         unlock(descriptor)
 
 
-def check_is_no_shard(file: Location, name: str) -> None:
+def check_may_replace(file: Location, name: str, replace: bool) -> None:
+    """`file` is a dataset."""
     if is_shard(file):
         raise CaptionDBError(
             f"{name} is part of a sharded dataset, so it is never overwritten. Choose another "
             "name, or replace the whole folder with --shard-size."
         )
+    if not replace:
+        raise already_exists(name)
 
 
 def already_exists(name: str) -> CaptionDBError:

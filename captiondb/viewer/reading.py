@@ -38,7 +38,7 @@ def read_each(
 def without_images(store: Store, positions: Sequence[int]) -> list[Record | Head | DamagedRecord]:
     """A head stands for a record whose extra fields alone are damaged."""
     records = read_each(store, store.records, positions)
-    failed = [at for at, one in zip(positions, records, strict=True) if isinstance(one, Exception)]
+    failed = [positions[i] for i, one in enumerate(records) if isinstance(one, DamagedRecord)]
     heads = iter(read_each(store, partial(store.heads, images=False), failed))
     return [next(heads) if isinstance(one, DamagedRecord) else one for one in records]
 

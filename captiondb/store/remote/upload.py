@@ -10,7 +10,7 @@ from captiondb.store.builder import Builder
 from captiondb.store.opening import is_dataset
 from captiondb.store.remote.files import Remote
 from captiondb.store.scratch import workplace
-from captiondb.store.staging import already_exists, check_is_no_shard, not_a_dataset
+from captiondb.store.staging import check_may_replace, not_a_dataset
 
 
 class Uploader(Builder):
@@ -31,9 +31,7 @@ class Uploader(Builder):
         elif not is_dataset(target.url, target.options):
             raise not_a_dataset(str(target), is_folder=False)
         else:
-            check_is_no_shard(target, str(target))
-            if not self._replace:
-                raise already_exists(str(target))
+            check_may_replace(target, str(target), self._replace)
 
     def finish(self) -> None:
         super().finish()

@@ -3,8 +3,7 @@
 from contextlib import suppress
 
 from captiondb.errors import CaptionDBError
-from captiondb.store.locations import Local, Location
-from captiondb.store.shards.draft import remove_all
+from captiondb.store.locations import Local, Location, remove_all
 from captiondb.store.shards.manifest import MANIFEST, Manifest, read_manifest
 
 

@@ -12,10 +12,10 @@ import msgspec
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.parallel import map_in_order
+from captiondb.store.editor import check_id_type
 from captiondb.store.entry import to_json
 from captiondb.store.ids import IdSet
-from captiondb.store.locations import SUFFIX, Local, Location
+from captiondb.store.locations import SUFFIX, Local, Location, remove_all
 from captiondb.store.locks import lock_folder, unlock
 from captiondb.store.remote.files import Remote
 from captiondb.store.shards.cutting import Plan, Written
@@ -31,7 +31,6 @@ from captiondb.store.staging import already_exists, writing
 _NOTE_NAME = re.compile(r"(\d+)\.json")
 _BEGUN = "begun"  # shows that shards without a manifest are a stopped pack's
 _HARMLESS = re.compile(r"\..*|lost\+found|(skipped|unlisted)\.jsonl|.*\.captiondb-partial")
-_REQUESTS = 16  # at once
 
 
 class Part(NamedTuple):
@@ -159,18 +158,14 @@ class Draft:
 
     def add(self, written: Written) -> None:
         manifest, first = self.manifest, written.ids[0]
-        if manifest.id_type not in (None, id_type := type(first).__name__):
-            raise CaptionDBError(
-                f"{self.name}: image_id {first!r} is of type {id_type}, and the ids before it of "
-                f"type {manifest.id_type}. Use one type throughout."
-            )
+        check_id_type(self.name, first, manifest.id_type)
         if repeated := self._ids.add(written.ids):
             raise CaptionDBError(
                 f"{self.name}: duplicate image_id {written.ids[repeated[0]]!r}, in record "
                 f"{manifest.count + repeated[0]} and an earlier one. Give each image an id of its "
                 "own."
             )
-        manifest.id_type = id_type
+        manifest.id_type = type(first).__name__
         manifest.add(written.shard, written.extra_fields)
 
     def publish(self) -> None:
@@ -224,8 +219,3 @@ class Draft:
     def _remove(self, files: list[Location]) -> None:
         with writing(self.name):
             remove_all(files)
-
-
-def remove_all(files: list[Location]) -> None:
-    for _ in map_in_order(lambda file: file.remove(), files, _REQUESTS, _REQUESTS):
-        pass
