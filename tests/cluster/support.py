@@ -1,8 +1,6 @@
 """Sources for a cluster to pack, and a comparison with a pack on this machine."""
 
-import io
 import json
-import tarfile
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -10,17 +8,14 @@ from pathlib import Path
 import pytest
 
 import captiondb
+from tests.sources.support import tar_bytes
 
 SHARD = 300_000  # bytes, which hold about forty of the tests' pictures
 
 
 def write_tar(path, members):
     path.parent.mkdir(exist_ok=True)
-    with tarfile.open(path, "w") as archive:
-        for name, data in members.items():
-            header = tarfile.TarInfo(name)
-            header.size = len(data)
-            archive.addfile(header, io.BytesIO(data))
+    path.write_bytes(tar_bytes(members))
 
 
 def write_parquet(path, rows, group):

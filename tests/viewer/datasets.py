@@ -4,12 +4,13 @@ import io
 import pickle
 import threading
 
-import lmdb
 from PIL import Image
 
 import captiondb
 from captiondb.images.encoded import Encoded, Form
 from captiondb.store.base import Head, Store
+from tests.store.test_damage import flip_byte_in
+from tests.store.test_virtex import write_lmdb
 from tests.support import image_bytes, picture
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> & <b>bold</b>'
@@ -50,24 +51,13 @@ AWKWARD = [
 
 def awkward_file(path):
     captiondb.pack(AWKWARD, path, codec="copy")
-    data = bytearray(path.read_bytes())
     for content in (AWKWARD[BROKEN_IMAGE][1], b"These very words", b"a field to damage"):
-        start = data.index(content)
-        while start >= 0:  # LMDB may have left earlier copies of a page.
-            data[start + len(content) // 2] ^= 1
-            start = data.find(content, start)
-    path.write_bytes(data)
+        flip_byte_in(path, content)
     return path
 
 
 def virtex_file(path, records):
-    with (
-        lmdb.open(str(path), subdir=False, lock=False) as environment,
-        environment.begin(write=True) as out,
-    ):
-        for position, record in enumerate(records):
-            out.put(b"%d" % position, pickle.dumps(record))
-    return path
+    return write_lmdb(path, map(pickle.dumps, records))
 
 
 class Endless(Store):
