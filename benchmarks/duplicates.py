@@ -13,7 +13,7 @@ from benchmarks.measuring import seconds
 from captiondb.audit.duplicates import find_duplicates
 from captiondb.audit.neighbours import Looks, originals
 from captiondb.images.perceptual import DETAIL, SKETCH_BYTES
-from captiondb.store.opening import open_store
+from captiondb.store.read.opening import open_store
 
 SIZES = 100_000, 300_000, 1_000_000
 

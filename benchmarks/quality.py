@@ -11,7 +11,7 @@ from benchmarks import workloads
 from benchmarks.contenders import ours
 from benchmarks.workloads import SIZE, WORKLOADS
 from captiondb.images.resize import HIGH, LOW, Window
-from captiondb.order import Indices, Keys
+from captiondb.sampling.order import Indices, Keys
 
 _CROPS = 200
 

@@ -17,7 +17,7 @@ from benchmarks import workloads
 from benchmarks.contenders import ours
 from benchmarks.measuring import drop_from_cache, private_megabytes, seconds
 from benchmarks.workloads import BATCH
-from captiondb.store.opening import open_store
+from captiondb.store.read.opening import open_store
 
 
 def _open_and_read(warm_up: Path, path: Path) -> tuple[float, float]:

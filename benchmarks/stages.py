@@ -21,7 +21,7 @@ from benchmarks import workloads
 from benchmarks.contenders import ours
 from benchmarks.workloads import BATCH, WORKLOADS
 from captiondb.images import region
-from captiondb.store.file import FileStore
+from captiondb.store.read.file import FileStore
 
 _ROUNDS = 3
 _STAGES = {

@@ -20,8 +20,8 @@ from benchmarks import workloads
 from benchmarks.contenders.ours import packed
 from benchmarks.measuring import seconds
 from benchmarks.workloads import BATCH, SIZE, WORKERS, WORKLOADS
-from captiondb.store.locations import Local
-from captiondb.store.shards.manifest import MANIFEST, Manifest, Shard
+from captiondb.fs.path import Local
+from captiondb.store.manifest import MANIFEST, Manifest, Shard
 from tests.services import Meter, S3Server, aws_environment
 
 BLOCK = 16

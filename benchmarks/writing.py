@@ -18,10 +18,10 @@ from benchmarks import workloads
 from benchmarks.contenders import ours, virtex
 from benchmarks.measuring import seconds
 from benchmarks.workloads import WORKERS
-from captiondb.packing.copying import Target
-from captiondb.packing.merge import merge
-from captiondb.packing.recaption import recaption
-from captiondb.packing.subset import subset
+from captiondb.editing.captions import recaption
+from captiondb.editing.copying import Target
+from captiondb.editing.merge import merge
+from captiondb.editing.subset import subset
 from captiondb.sources.base import SourceOptions
 
 

@@ -7,6 +7,8 @@ without PyTorch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from captiondb import compat
+
 if TYPE_CHECKING:
     from captiondb.audit.verify import verify
     from captiondb.augment.crops import (
@@ -19,11 +21,11 @@ if TYPE_CHECKING:
     from captiondb.errors import CaptionDBError
     from captiondb.exports.raydata import to_ray
     from captiondb.exports.run import export
+    from captiondb.packing.pack import pack
     from captiondb.packing.report import Report
-    from captiondb.packing.run import pack
     from captiondb.reader import LmdbReader, SimpleCocoCaptionsReader
     from captiondb.store.base import Record
-    from captiondb.store.writer import LmdbWriter
+    from captiondb.store.write.writer import LmdbWriter
     from captiondb.training.dataset import CaptionDataset
     from captiondb.training.loader import Loader
     from captiondb.training.mix import Mix
@@ -57,7 +59,7 @@ _HOMES = {
     "CaptionDataset": "training.dataset",
     "CenterCrop": "augment.crops",
     "LmdbReader": "reader",
-    "LmdbWriter": "store.writer",
+    "LmdbWriter": "store.write.writer",
     "Loader": "training.loader",
     "Mix": "training.mix",
     "RandomCrop": "augment.crops",
@@ -67,11 +69,13 @@ _HOMES = {
     "Resize": "augment.crops",
     "SimpleCocoCaptionsReader": "reader",
     "export": "exports.run",
-    "pack": "packing.run",
+    "pack": "packing.pack",
     "to_ray": "exports.raydata",
     "to_tensorflow": "training.tensorflow",
     "verify": "audit.verify",
 }
+
+compat.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -10,29 +10,22 @@ from typing import Any, Literal, overload
 import numpy as np
 from torch.utils.data import Dataset
 
-from captiondb.arguments import check_index, check_indices, check_int, check_seed
-from captiondb.errors import BadImage, CaptionDBError
+from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.exports.frame import to_dataframe
+from captiondb.fs.path import PathLike
+from captiondb.fs.urls import shown
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Pixels
-from captiondb.overrides import Overridden, Slot
-from captiondb.population import Ordered
-from captiondb.selection import (
-    Listed,
-    Repeated,
-    Selection,
-    Sliced,
-    percentage_of,
-    split,
-)
-from captiondb.sharing import HasEpoch, SharedEpoch
+from captiondb.runtime.arguments import check_index, check_indices, check_int, check_seed
+from captiondb.runtime.shared_memory import HasEpoch, SharedEpoch
+from captiondb.sampling.overrides import Overridden, Slot
+from captiondb.sampling.population import Ordered
+from captiondb.sampling.selection import Listed, Repeated, Selection, Sliced, percentage_of, split
 from captiondb.sources.base import Item as SourceItem
 from captiondb.store.base import ImageId, Record, Store, UnknownId
-from captiondb.store.entry import plain_id
-from captiondb.store.locations import PathLike
-from captiondb.store.opening import open_store
-from captiondb.store.remote.room import CacheSettings
-from captiondb.store.remote.urls import shown
+from captiondb.store.read.cache_quota import CacheSettings
+from captiondb.store.read.opening import open_store
+from captiondb.store.write.entry import plain_id
 
 Item = tuple[ImageId, Pixels, list[str]]
 
@@ -181,7 +174,7 @@ class LmdbReader(HasEpoch, Dataset[Item]):
             raise TypeError(f"keys must be a list such as [b'0', b'17'], not {keys!r}")
         positions = np.array([_key_position(key, store) for key in keys], np.int64)
         if not len(positions):
-            raise ValueError("keys must name at least one record")
+            raise UsageError("keys must name at least one record")
         if np.array_equal(positions, self._selection.positions()):
             return
         self._selected, self._settled = Listed(store, positions), None
@@ -207,7 +200,9 @@ class LmdbReader(HasEpoch, Dataset[Item]):
 
         if self._selected is None:
             return None
-        return html_grid(self._ordered(self._contents()).at(self.shuffle_seed), repr(self)[1:-1])
+        return html_grid(
+            self._ordered(self.__captiondb_selection__()).at(self.shuffle_seed), repr(self)[1:-1]
+        )
 
     @property
     def _selection(self) -> Selection:
@@ -259,9 +254,9 @@ class LmdbReader(HasEpoch, Dataset[Item]):
 
     def _population(self) -> Ordered:
         self._announce()
-        return self._ordered(self._contents())
+        return self._ordered(self.__captiondb_selection__())
 
-    def _contents(self) -> Selection:
+    def __captiondb_selection__(self) -> Selection:
         """The selection, as `__getitem__` shows it."""
         selection = self._selection
         return Overridden(selection, self.__getitem__) if self._runs_user_code else selection
@@ -277,7 +272,7 @@ def _key_position(key: Any, store: Store) -> int:
     if not isinstance(key, bytes | str):
         raise TypeError(f"a key is bytes such as b'17', not {key!r}")
     if not (key.isascii() and key.isdigit() and int(key) < store.count):
-        raise ValueError(
+        raise UsageError(
             f"{store.name} has no key {key!r}: its keys are b'0' to b'{store.count - 1}'"
         )
     return int(key)
@@ -302,7 +297,7 @@ class SimpleCocoCaptionsReader(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.id_filename)
 
-    def _files(self) -> list[tuple[ImageId, str, list[str]]] | None:
+    def __captiondb_files__(self) -> list[tuple[ImageId, str, list[str]]] | None:
         """For `pack`, which then keeps the JPEGs as they are. None if a subclass changes items."""
         if type(self).__getitem__ is not SimpleCocoCaptionsReader.__getitem__:
             return None

@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 from loguru import logger
 
 import captiondb
+from tests.remote_datasets import packed, photos, url  # noqa: F401
 from tests.services import Meter, S3Server, aws_environment
+from tests.shard_datasets import records, sharded, single  # noqa: F401
 from tests.support import DATA, make_records
 
 settings.register_profile(

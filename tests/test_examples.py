@@ -4,7 +4,7 @@ import pytest
 
 import captiondb
 from tests.support import ROOT, run_cli, run_python
-from tests.trainers.runs import torchrun
+from tests.training.trainers.runs import torchrun
 
 TRAIN, SWEEP = (ROOT / "examples" / name for name in ("train_clip.py", "low_data_sweep.py"))
 # Validation gets 101 images, so that two ranks must pad its last batch. Chance is about 1%.

@@ -7,9 +7,24 @@ import pytest
 from tests.support import ROOT, run_python
 
 LAYERS = [
-    *("errors", "arguments", "text", "machine", "parallel", "extras", "hooks", "sharing", "native"),
-    *("order", "images", "store", "selection", "population", "overrides", "augment", "sources"),
-    *("packing", "exports", "audit", "viewer", "demo", "reader", "training", "cli", "__main__"),
+    "compat",
+    "errors",
+    "runtime",
+    "fs",
+    "images",
+    "store",
+    "sampling",
+    "augment",
+    "sources",
+    "packing",
+    "editing",
+    "exports",
+    "audit",
+    "viewer",
+    "reader",
+    "training",
+    "cli",
+    "__main__",
 ]
 PACKAGE = ROOT / "captiondb"
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import Encoded, Pixels
-from captiondb.native import array, kernel
+from captiondb.runtime.native import array, kernel
 
 
 def channel_sums(image: Encoded) -> list[int]:

@@ -17,9 +17,9 @@ from lmdb.verify import verify as verify_pages
 from captiondb.errors import CaptionDBError
 from captiondb.store import tree
 from captiondb.store.base import DamagedRecord, Head, Store
-from captiondb.store.file import FileStore
 from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, id_key, position_key, record_digest
-from captiondb.store.opening import open_store
+from captiondb.store.read.file import FileStore
+from captiondb.store.read.opening import open_store
 
 
 class _Checker:

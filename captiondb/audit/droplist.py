@@ -5,10 +5,10 @@ import os
 from contextlib import suppress
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources.places import Place, place_of, reading
+from captiondb.fs.path import Local, PathLike, locate
+from captiondb.fs.places import Place, place_of, reading
 from captiondb.store.base import ImageId
-from captiondb.store.locations import Local, PathLike, locate
-from captiondb.store.staging import writing
+from captiondb.store.write.staging import writing
 
 
 def check_replaceable(name: PathLike) -> None:

@@ -15,7 +15,7 @@ from captiondb.audit.scanning import Progress, scan
 from captiondb.audit.verify import Damage
 from captiondb.errors import CaptionDBError
 from captiondb.images.perceptual import SKETCH_BYTES, Look, look_of
-from captiondb.order import Indices
+from captiondb.sampling.order import Indices
 from captiondb.store.base import Head, ImageId, Store
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.images.perceptual import BRIGHTNESS, COLOUR, DETAIL, NEGATIVE, POSITIVE, SIDE
-from captiondb.native import leaf
+from captiondb.runtime.native import leaf
 
 Sketch = NDArray[np.uint8]
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from captiondb.audit.likeness import are_alike
 from captiondb.images.perceptual import FEATURELESS
-from captiondb.native import array, kernel, leaf
-from captiondb.order import Indices
+from captiondb.runtime.native import array, kernel, leaf
+from captiondb.sampling.order import Indices
 
 Words = NDArray[np.int64]
 Sketches = NDArray[np.uint8]

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from captiondb.sources.transfers import known_to_exist
-from captiondb.store.locations import Local, Location
-from captiondb.store.remote.files import Remote
-from captiondb.store.remote.retries import Denied, Unreachable
-from captiondb.store.remote.urls import is_web
-from captiondb.store.shards.cutting import digest_of
-from captiondb.store.shards.manifest import SHARD_NAME, Manifest, read_manifest
+from captiondb.fs.path import Local, Location
+from captiondb.fs.remote import Remote
+from captiondb.fs.retries import Denied, Unreachable
+from captiondb.fs.transfers import known_to_exist
+from captiondb.fs.urls import is_web
+from captiondb.store.manifest import SHARD_NAME, Manifest, read_manifest
+from captiondb.store.write.cutting import digest_of
 
 _DOWNLOADS = 3
 

@@ -14,22 +14,22 @@ from xxhash import xxh3_64_intdigest
 
 from captiondb.audit.parts import on_disk
 from captiondb.errors import CaptionDBError
+from captiondb.fs.path import Location, PathLike, locate
+from captiondb.fs.remote import Options
+from captiondb.fs.urls import shown
 from captiondb.images.encoded import Encoded
 from captiondb.packing.settings import USUAL_SHARD_SIZE
+from captiondb.runtime.text import count_text
 from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import DamagedRecord, ImageId, Store
-from captiondb.store.entry import Entry, plain_entry
-from captiondb.store.file import FileStore
 from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, Header
-from captiondb.store.locations import Location, PathLike, locate
-from captiondb.store.opening import open_store
-from captiondb.store.outputs import open_output
-from captiondb.store.pages import Value, live_records, sound_values
-from captiondb.store.remote.files import Options
-from captiondb.store.remote.urls import shown
-from captiondb.store.shards.manifest import Manifest
-from captiondb.text import count_text
+from captiondb.store.manifest import Manifest
+from captiondb.store.read.file import FileStore
+from captiondb.store.read.opening import open_store
+from captiondb.store.read.pages import Value, live_records, sound_values
+from captiondb.store.write.entry import Entry, plain_entry
+from captiondb.store.write.outputs import open_output
 
 
 @dataclass

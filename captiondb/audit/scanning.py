@@ -8,9 +8,8 @@ from typing import Any
 from captiondb.audit.verify import Damage
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Encoded
-from captiondb.machine import usable_cores
-from captiondb.parallel import map_in_order
-from captiondb.selection import Everything
+from captiondb.runtime.threads import map_in_order, usable_cores
+from captiondb.sampling.selection import Everything
 from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
 
 Progress = Callable[[int], object]

@@ -8,6 +8,7 @@ from captiondb.audit.distribution import distribution
 from captiondb.audit.repeats import Repeats
 from captiondb.audit.scanning import Progress, scan
 from captiondb.audit.truncation import Truncation
+from captiondb.errors import UsageError
 from captiondb.store.base import Head, Store
 
 _THOUSANDTHS = 1000
@@ -27,7 +28,7 @@ def statistics(
     `progress` is given the number of records just done, and may raise to stop the work.
     """
     if tokenizer is None and max_length is not None:
-        raise ValueError("--max-length counts tokens. Name a tokenizer with --tokenizer.")
+        raise UsageError("--max-length counts tokens. Name a tokenizer with --tokenizer.")
     tally = _Tally(None if tokenizer is None else Truncation(tokenizer, max_length))
     damaged = scan(store, tally.add, channel_sums if pixels else None, progress)
     return {

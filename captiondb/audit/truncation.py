@@ -4,11 +4,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from captiondb.arguments import check_int
 from captiondb.audit.distribution import distribution
 from captiondb.augment.tokens import Tokenizer
-from captiondb.errors import CaptionDBError
-from captiondb.extras import require
+from captiondb.errors import CaptionDBError, UsageError
+from captiondb.runtime.arguments import check_int
+from captiondb.runtime.extras import require
 
 
 class Truncation:
@@ -22,7 +22,7 @@ class Truncation:
         try:  # The width of training's rows.
             self._limit = Tokenizer(self._tokenizer, max_length, 0)([])[0].shape[1]
         except ValueError:
-            raise ValueError(f"{name} has no length of its own. Give --max-length.") from None
+            raise UsageError(f"{name} has no length of its own. Give --max-length.") from None
 
     def add(self, captions: list[str]) -> None:
         if captions:

@@ -13,16 +13,16 @@ from captiondb.audit.isolation import CRASH, Checker, Unopened
 from captiondb.audit.parts import copies, manifest_at, on_disk, shards_in
 from captiondb.audit.salvage import Part, Salvage
 from captiondb.errors import CaptionDBError
+from captiondb.fs.locks import is_being_written
+from captiondb.fs.path import Local, Location, PathLike, locate
+from captiondb.fs.remote import Options
+from captiondb.fs.urls import shown
+from captiondb.runtime.text import progress_bar
 from captiondb.store.base import ImageId, UnreadableDataset
 from captiondb.store.format import Header, changed
-from captiondb.store.handle import does_not_exist
-from captiondb.store.locations import Local, Location, PathLike, locate
-from captiondb.store.locks import is_being_written
-from captiondb.store.opening import open_store
-from captiondb.store.remote.files import Options
-from captiondb.store.remote.urls import shown
-from captiondb.store.shards.manifest import Manifest
-from captiondb.text import progress_bar
+from captiondb.store.manifest import Manifest
+from captiondb.store.read.handle import does_not_exist
+from captiondb.store.read.opening import open_store
 
 
 class Damage(NamedTuple):

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from captiondb import order
-from captiondb.arguments import check_choice, check_int, check_number
+from captiondb.errors import UsageError
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window
-from captiondb.native import array, kernel, leaf
-from captiondb.order import Indices, Keys
+from captiondb.runtime.arguments import check_choice, check_int, check_number
+from captiondb.runtime.native import array, kernel, leaf
+from captiondb.sampling import order
+from captiondb.sampling.order import Indices, Keys
 
 Size = int | Sequence[int]
 
@@ -73,7 +74,7 @@ class _Sized(Crop):
         super().__init__(interpolation)
         sides = np.ravel(size).tolist()
         if len(sides) not in (1, 2):
-            raise ValueError(f"size must be a number or (height, width), not {size!r}")
+            raise UsageError(f"size must be a number or (height, width), not {size!r}")
         self.size = check_int("size", sides[0], 1), check_int("size", sides[-1], 1)
 
     def targets(self, sizes: Indices) -> Indices:
@@ -109,7 +110,7 @@ class RandomResizedCrop(_Sized):
         super().__init__(size, interpolation)
         self.scale, self.ratio = _interval("scale", scale), _interval("ratio", ratio)
         if self.ratio[0] == 0:
-            raise ValueError(f"ratio must be above 0, not {ratio!r}")
+            raise UsageError(f"ratio must be above 0, not {ratio!r}")
 
     def windows(self, sizes: Indices, keys: Keys) -> Window:
         numbers = order.uniform(keys, "crop", 2 + 2 * _ATTEMPTS)
@@ -232,7 +233,7 @@ def _interval(name: str, pair: Sequence[float]) -> tuple[float, float]:
         raise TypeError(f"{name} must be a pair (least, most), not {pair!r}")
     least, most = (check_number(name, value, 0, 1e6) for value in pair)
     if least > most or most == 0:
-        raise ValueError(f"{name} must be (least, most), with most above 0, not {pair!r}")
+        raise UsageError(f"{name} must be (least, most), with most above 0, not {pair!r}")
     return least, most
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from captiondb.arguments import check_choice, check_number
 from captiondb.augment.crops import AspectBuckets, Crop, Whole
+from captiondb.errors import UsageError
+from captiondb.runtime.arguments import check_choice, check_number
 
 INCLUDABLE = ("extra", "flipped", "original_size", "crop_top_left", "target_size")
 _RESERVED = ("image_id", "caption", "source", "valid", "input_ids", "attention_mask", *INCLUDABLE)
@@ -27,7 +28,7 @@ class Recipe:
         for name in ("flip", "caption_dropout"):
             object.__setattr__(self, name, check_number(name, getattr(self, name), 0, 1))
         if len({(crop.resolution, crop.step) for crop in self._bucket_views()}) > 1:
-            raise ValueError("views with AspectBuckets must all have one resolution and step")
+            raise UsageError("views with AspectBuckets must all have one resolution and step")
 
     def _bucket_views(self) -> list[AspectBuckets]:
         return [crop for crop in self.views.values() if isinstance(crop, AspectBuckets)]
@@ -50,10 +51,10 @@ class Recipe:
 def as_views(crop: Any) -> dict[str, Crop]:
     views = dict(crop) if isinstance(crop, Mapping) else {"image": crop}
     if not views:
-        raise ValueError("crop must name at least one view")
+        raise UsageError("crop must name at least one view")
     for name, view in views.items():
         if not isinstance(name, str) or name in _RESERVED:
-            raise ValueError(f"{name!r} cannot name a view: samples use it, or it is no str")
+            raise UsageError(f"{name!r} cannot name a view: samples use it, or it is no str")
         if not isinstance(view, Crop | None):
             raise TypeError(
                 f"crop must be one of captiondb's own, such as RandomResizedCrop, not a "

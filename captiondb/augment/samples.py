@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-import captiondb.store.batches  # noqa: F401  (compiled now, so that forked workers inherit it)
-from captiondb import order
+import captiondb.store.read.batches  # noqa: F401  (compiled now, so that forked workers inherit it)
 from captiondb.augment import captions
 from captiondb.augment.crops import Crop
 from captiondb.augment.recipe import Recipe
@@ -16,8 +15,9 @@ from captiondb.errors import BadImage
 from captiondb.images.encoded import Blobs, Pixels
 from captiondb.images.region import Facts, Regions
 from captiondb.images.resize import START, STEP
-from captiondb.order import Indices, Keys
-from captiondb.population import Draws, Population
+from captiondb.sampling import order
+from captiondb.sampling.order import Indices, Keys
+from captiondb.sampling.population import Draws, Population
 from captiondb.store.base import Head, Store
 
 Allocator = Callable[[int], Pixels]

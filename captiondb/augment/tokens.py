@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from captiondb.arguments import check_int
-from captiondb.order import Indices
+from captiondb.errors import UsageError
+from captiondb.runtime.arguments import check_int
+from captiondb.sampling.order import Indices
 
 _NO_LIMIT = 100_000  # Hugging Face gives a huge `model_max_length` where the model has none.
 # Hugging Face's fast tokenizers change their own settings on each call.
@@ -29,7 +30,7 @@ class Tokenizer:
                 tokenizer, "context_length", None
             )
             if max_length is None or max_length > _NO_LIMIT:
-                raise ValueError("this tokenizer has no length of its own: give max_length")
+                raise UsageError("this tokenizer has no length of its own: give max_length")
         self._length = check_int("max_length", max_length, 1)
         self._options = (
             {"context_length": self._length} if _takes(tokenizer, "context_length") else {}
@@ -48,7 +49,7 @@ class Tokenizer:
                 return int(token)
         if not self._hugging_face and np.ndim(self._tokenizer("a", **self._options)) == 2:
             return 0
-        raise ValueError("this tokenizer does not say what it pads with: give pad_id")
+        raise UsageError("this tokenizer does not say what it pads with: give pad_id")
 
     def __call__(self, captions: list[str]) -> tuple[Indices, Indices]:
         """`input_ids` and `attention_mask`, with a row for each caption."""

@@ -8,8 +8,8 @@ from typer import Argument, Option
 from captiondb.cli.flags import File
 from captiondb.cli.output import AsJson, show
 from captiondb.errors import CaptionDBError
-from captiondb.store.remote.urls import shown
-from captiondb.text import count_text, progress_bar
+from captiondb.fs.urls import shown
+from captiondb.runtime.text import count_text, progress_bar
 
 _SHOWN = 5  # of the damaged records that a warning lists
 _BAR = 40
@@ -38,7 +38,7 @@ def stats(
 ) -> None:
     """Describe a dataset's captions and images."""
     from captiondb.audit.statistics import statistics
-    from captiondb.store.opening import open_store
+    from captiondb.store.read.opening import open_store
 
     store = open_store(file)
     with progress_bar("Reading", store.count) as bar:
@@ -119,7 +119,7 @@ def duplicates(
     """Find identical and near-identical pictures, in a dataset or between two."""
     from captiondb.audit.droplist import check_replaceable, write_list
     from captiondb.audit.duplicates import find_duplicates
-    from captiondb.store.opening import open_store
+    from captiondb.store.read.opening import open_store
 
     stores = [open_store(name) for name in (file, other) if name is not None]
     names = [store.name for store in stores]

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from captiondb.cli.output import AsJson, show
 from captiondb.errors import CaptionDBError
-from captiondb.text import count_text, size_text
+from captiondb.runtime.text import count_text, size_text
 
 
 def delete(
@@ -16,8 +16,8 @@ def delete(
     as_json: AsJson = False,
 ) -> None:
     """Delete a sharded dataset's manifest and the shards that it lists. Other files stay."""
-    from captiondb.store.locations import locate
-    from captiondb.store.shards import deletion
+    from captiondb.fs.path import locate
+    from captiondb.store.write import deletion
 
     place = locate(folder)
     manifest = deletion.to_delete(place)

@@ -14,7 +14,7 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Draw a small captioned dataset in COCO's layout, to try things on."""
-    from captiondb.demo import draw_dataset
+    from captiondb.sources.demo import draw_dataset
 
     counts = {"train": count, "val": max(1, count // 5)}
     draw_dataset(folder, counts)

@@ -5,21 +5,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 from loguru import logger
 from typer import Argument, Option
 
-from captiondb.arguments import check_bytes
 from captiondb.cli import flags
 from captiondb.cli.output import AsJson, show
+from captiondb.errors import UsageError
+from captiondb.fs.urls import shown
+from captiondb.runtime.arguments import check_bytes
+from captiondb.runtime.text import count_text, size_text
 from captiondb.sources.base import SourceOptions
-from captiondb.store.remote.urls import shown
-from captiondb.text import count_text, size_text
 
 if TYPE_CHECKING:
-    from captiondb.packing.copying import Target
+    from captiondb.editing.copying import Target
 
 _SHOWN = 10  # of the ids or rows that a warning lists
 
 
 def _target(output: str, overwrite: bool | None, shard_size: str | None) -> "Target":
-    from captiondb.packing.copying import Target
+    from captiondb.editing.copying import Target
 
     size = None if shard_size is None else check_bytes("--shard-size", shard_size, 1)
     return Target(output, bool(overwrite), size)
@@ -45,7 +46,7 @@ def subset(
     as_json: AsJson = False,
 ) -> None:
     """Copy some of a dataset's records into a new one."""
-    from captiondb.packing.subset import subset as run
+    from captiondb.editing.subset import subset as run
 
     result = run(
         file,
@@ -70,7 +71,7 @@ def merge(
     as_json: AsJson = False,
 ) -> None:
     """Join datasets into a new one."""
-    from captiondb.packing.merge import merge as run
+    from captiondb.editing.merge import merge as run
 
     result = run(files, _target(output, overwrite, shard_size), on_clash=on_clash)
     clashes = f" Kept the {on_clash} of {count_text(result['clashes'], 'repeated id')}."
@@ -95,11 +96,11 @@ def edit(
     as_json: AsJson = False,
 ) -> None:
     """Replace a dataset's captions, or add to them, without rewriting its images."""
-    from captiondb.packing.recaption import recaption
+    from captiondb.editing.captions import recaption
 
     options = SourceOptions(split, None, format, image_column, caption_column, id_column, encoding)
     if output is None and shard_size is not None:
-        raise ValueError("--shard-size is for a new dataset. Name that with -o.")
+        raise UsageError("--shard-size is for a new dataset. Name that with -o.")
     target = None if output is None else _target(output, overwrite, shard_size)
     result = recaption(file, captions, options, append=append, target=target)
     unknown, skipped = result["unknown_ids"], result["skipped"]

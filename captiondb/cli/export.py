@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from captiondb.arguments import check_bytes
 from captiondb.cli.flags import File
 from captiondb.cli.output import AsJson, show
 from captiondb.exports import FORMATS
+from captiondb.runtime.arguments import check_bytes
 
 
 def export(

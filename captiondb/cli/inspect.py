@@ -8,13 +8,13 @@ import captiondb
 from captiondb.cli.flags import File
 from captiondb.cli.output import AsJson, show
 from captiondb.errors import CaptionDBError
-from captiondb.store.remote.urls import shown
-from captiondb.text import count_text, size_text
+from captiondb.fs.urls import shown
+from captiondb.runtime.text import count_text, size_text
 
 
 def info(file: File, as_json: AsJson = False) -> None:
     """Print a dataset's count, size, settings, extra fields and fingerprint."""
-    from captiondb.store.opening import open_store
+    from captiondb.store.read.opening import open_store
 
     facts = open_store(file).info()
     lines = facts | {

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from loguru import logger
 
-from captiondb.errors import CaptionDBError
+from captiondb.errors import CaptionDBError, UsageError
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -39,7 +39,7 @@ def exit_on_failure() -> Iterator[None]:
         _fail(str(error), 1)
     except MemoryError:
         _fail("memory ran out. Use fewer threads with -j, or raise `ulimit -v`.", 1)
-    except ValueError as error:  # a flag's value
+    except UsageError as error:
         _fail(str(error), 2)
     except Exception as error:
         if not hasattr(error, "format_message"):  # Typer's versions share no class for these.

@@ -10,7 +10,7 @@ from typer import Option
 
 from captiondb.cli.flags import File
 from captiondb.cli.output import AsJson, show
-from captiondb.extras import require
+from captiondb.runtime.extras import require
 
 _GRACE = 1.0  # seconds
 
@@ -26,8 +26,8 @@ def view(
     """Browse a dataset on a local page, until Ctrl-C."""
     for module in ("starlette", "uvicorn"):
         require(module, "view")
-    from captiondb.store.opening import open_store
-    from captiondb.store.remote.room import CacheSettings
+    from captiondb.store.read.cache_quota import CacheSettings
+    from captiondb.store.read.opening import open_store
 
     store = open_store(file, cache=CacheSettings())
     from captiondb.viewer.server import Viewer  # It may compile, so a bad file is told first.

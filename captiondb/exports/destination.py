@@ -12,8 +12,8 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
-from captiondb.store.locations import SUFFIX
-from captiondb.store.locks import lock_folder
+from captiondb.fs.locks import lock_folder
+from captiondb.fs.path import SUFFIX
 
 
 class Destination(ABC):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from captiondb.extras import require
+from captiondb.runtime.extras import require
 from captiondb.store.base import Record
 
 _COLUMNS = ["image_id", "captions", "width", "height", "original_size"]

@@ -7,7 +7,7 @@ from typing import Any
 from captiondb.exports.destination import Destination
 from captiondb.exports.fields import json_text
 from captiondb.exports.records import Records
-from captiondb.extras import require
+from captiondb.runtime.extras import require
 
 # A reader loads a whole row group to get at one row.
 _GROUP_BYTES, _GROUP_ROWS = 32 << 20, 10_000

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from captiondb.images import jpeg
 from captiondb.images.decode import decode, orientation_of
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
+from captiondb.images.jpeg import markers
 from captiondb.images.pillow import open_image
 from captiondb.images.settings import ImageSettings
 
@@ -53,15 +53,15 @@ def _asks_for_a_turn(data: bytes, image: Encoded) -> bool:
 
 def _unturned_jpeg(data: bytes) -> bytes:
     """The same picture data and metadata, with an orientation of 1."""
-    header = jpeg.read_header(data)
+    header = markers.read_header(data)
     segments = []
     for marker, body in header.segments:
-        if marker == jpeg.EXIF:  # XMP has the same marker.
+        if marker == markers.EXIF:  # XMP has the same marker.
             for turn, upright in _TURNS:
                 body = turn.sub(upright, body)
             if body.startswith(b"Exif\0") and orientation_of(body) != 1:
                 continue  # Its tag is spelled in some other way.
-        segments.append(jpeg.Segment(marker, body))
+        segments.append(markers.Segment(marker, body))
     if segments == header.segments:
         return data
     return bytes(replace(header, segments=segments)) + data[header.scan_start :]

@@ -5,29 +5,27 @@ import math
 import os
 import pickle
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from captiondb.arguments import check_flag
-from captiondb.extras import require
 from captiondb.images.decode import decode
-from captiondb.packing.cluster import LOCAL, start
-from captiondb.packing.surroundings import Surroundings
-from captiondb.packing.workers import pickled
-from captiondb.selection import Selection
+from captiondb.packing.ray.cluster import LOCAL, start
+from captiondb.packing.ray.worker_environment import WorkerEnvironment
+from captiondb.packing.ray.workers import pickled
+from captiondb.runtime.arguments import check_flag
+from captiondb.runtime.extras import require
+from captiondb.sampling.protocols import HasSelection
+from captiondb.sampling.selection import Selection
 from captiondb.sources.blocks import STORED, carried
 from captiondb.sources.packed import received, to_send
-
-if TYPE_CHECKING:
-    from captiondb.reader import LmdbReader
 
 _BATCH = 32  # records that are decoded together
 _TASK = 1024  # records
 _MOST_TASKS = 50_000  # Ray makes them all beforehand.
 
 
-def to_ray(reader: "LmdbReader", *, stored: bool = False) -> Any:
+def to_ray(reader: HasSelection, *, stored: bool = False) -> Any:
     """A lazy Ray Dataset of the reader's selection, in the order before the shuffle.
 
     Its columns are `image_id`, `image` (an RGB array), `captions`, and `extra` as JSON text. With
@@ -35,10 +33,14 @@ def to_ray(reader: "LmdbReader", *, stored: bool = False) -> Any:
 
     If Ray is not running, this joins the cluster at `RAY_ADDRESS`, or else starts one on loopback.
     """
-    if not hasattr(type(reader), "_selection"):
+    if not isinstance(reader, HasSelection):
         raise TypeError(f"reader must be an LmdbReader, not {reader!r:.80}")
     check_flag("stored", stored)
-    ray, data, count = require("ray", "ray"), require("ray.data", "ray"), len(reader)
+    ray, data, count = (
+        require("ray", "ray"),
+        require("ray.data", "ray"),
+        reader.__captiondb_selection__().count,
+    )
     origin = pickled(to_send(reader))
     if not ray.is_initialized():
         start(ray, os.environ.get("RAY_ADDRESS") or LOCAL)
@@ -46,7 +48,7 @@ def to_ray(reader: "LmdbReader", *, stored: bool = False) -> Any:
     tasks = max(min(2 * cores, math.ceil(count / _BATCH)), math.ceil(count / _TASK), 1)
     slots = data.range(count, override_num_blocks=min(tasks, _MOST_TASKS))
     slots.context.execution_options.preserve_order = True
-    surroundings = Surroundings()
+    surroundings = WorkerEnvironment()
 
     # A closure, since Ray may log a step's arguments.
     def read_captiondb(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:

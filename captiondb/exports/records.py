@@ -13,12 +13,11 @@ from captiondb.errors import CaptionDBError
 from captiondb.exports.pictures import Picture, picture_file
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Encoded, Form, Pixels
-from captiondb.machine import usable_cores
-from captiondb.order import Indices
-from captiondb.parallel import map_in_order
+from captiondb.runtime.text import progress_bar
+from captiondb.runtime.threads import map_in_order, usable_cores
+from captiondb.sampling.order import Indices
 from captiondb.sources.packed import RUN, prefetched
 from captiondb.store.base import ImageId, Store
-from captiondb.text import progress_bar
 
 Image = TypeVar("Image")
 

@@ -5,26 +5,23 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 import lmdb
 import numpy as np
 from loguru import logger
 
-from captiondb.arguments import check_choice, check_int
-from captiondb.errors import CaptionDBError
+from captiondb.errors import CaptionDBError, UsageError
 from captiondb.exports import FORMATS
 from captiondb.exports.destination import OnDisk
 from captiondb.exports.records import Records
 from captiondb.exports.uploading import AtUrl
-from captiondb.store.locations import PathLike, locate
-from captiondb.store.opening import open_store
-from captiondb.store.remote.files import Options, Remote
-from captiondb.store.remote.urls import local_path, shown
-from captiondb.text import count_text, size_text
-
-if TYPE_CHECKING:
-    from captiondb.reader import LmdbReader
+from captiondb.fs.path import PathLike, locate
+from captiondb.fs.remote import Options, Remote
+from captiondb.fs.urls import local_path, shown
+from captiondb.runtime.arguments import check_choice, check_int
+from captiondb.runtime.text import count_text, size_text
+from captiondb.sampling.protocols import HasSelection
+from captiondb.store.read.opening import open_store
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class Exported:
 
 
 def export(
-    source: "PathLike | LmdbReader",
+    source: PathLike | HasSelection,
     output: PathLike,
     *,
     format: str,
@@ -68,10 +65,10 @@ def export(
     given = {"max_count": max_count, "max_size": max_size}
     limits = {name: check_int(name, value, 1) for name, value in given.items() if value is not None}
     if limits and format != "webdataset":
-        raise ValueError(f"{next(iter(limits))} limits a webdataset's shards; {format} has none")
+        raise UsageError(f"{next(iter(limits))} limits a webdataset's shards; {format} has none")
     name = os.fsdecode(output)
     if not name:
-        raise ValueError("output must name a file or a folder, not ''")
+        raise UsageError("output must name a file or a folder, not ''")
     place = locate(name, storage_options)
     write = import_module(f"captiondb.exports.{format}").write
 
@@ -99,13 +96,13 @@ def export(
     )
 
 
-def _records(source: "PathLike | LmdbReader", storage_options: Options) -> Records:
+def _records(source: PathLike | HasSelection, storage_options: Options) -> Records:
     if isinstance(source, str | os.PathLike):
         store = open_store(source, storage_options)
         return Records(store, range(store.count))
-    if not hasattr(type(source), "_selection"):
+    if not isinstance(source, HasSelection):
         raise TypeError(f"source must be a path or an LmdbReader, not {source!r:.80}")
-    selection = source._contents()
+    selection = source.__captiondb_selection__()
     positions = selection.positions()
     firsts = np.sort(np.unique(positions, return_index=True)[1])
     if repeats := len(positions) - len(firsts):

@@ -12,11 +12,11 @@ from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.exports.destination import Destination, files_in
-from captiondb.parallel import Threads
-from captiondb.sources.places import UNFINISHED
-from captiondb.sources.remote import IN_FLIGHT
-from captiondb.store.locations import remove_all
-from captiondb.store.remote.files import Remote
+from captiondb.fs.listed import IN_FLIGHT
+from captiondb.fs.path import remove_all
+from captiondb.fs.places import UNFINISHED
+from captiondb.fs.remote import Remote
+from captiondb.runtime.threads import Threads
 
 _WAITING_BYTES = 256 << 20  # of files that are finished and not yet uploaded, beyond the newest
 

@@ -8,6 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
+from captiondb.errors import UsageError
 from captiondb.exports.destination import Destination
 from captiondb.exports.fields import divided, is_reserved, json_text
 from captiondb.exports.pictures import Picture
@@ -28,7 +29,7 @@ def write(
     """Returns the shards as a brace pattern, which webdataset and `pack` both take."""
     output = Path(destination.leaf)
     if output.suffix != ".tar" and (_PATTERN.fullmatch(output.name) or _PACKED.search(output.name)):
-        raise ValueError(f"{destination.name}: shards are plain tars. End the name with .tar.")
+        raise UsageError(f"{destination.name}: shards are plain tars. End the name with .tar.")
     limited = max_count is not None or max_size is not None
     limits = (max_count or math.inf, max_size or math.inf) if limited else _DEFAULT_LIMITS
     samples = map(_sample, records.files())
@@ -40,7 +41,7 @@ def write(
         stem = re.sub(r"[^\w-]+", "_", Path(records.store.name).stem)[:50]
         pattern, place = f"{stem}-%06d.tar", destination.folder()
     elif limited or "%" in output.name:
-        raise ValueError(
+        raise UsageError(
             f"{destination.name} names one tar. For shards, give a folder or a pattern such as "
             "name-%06d.tar."
         )

@@ -9,9 +9,9 @@ import simplejpeg
 from PIL import Image
 
 from captiondb.errors import BadImage
-from captiondb.images import jpeg, tiles
 from captiondb.images.decode import decode, load_rgb
 from captiondb.images.encoded import Encoded, Form, Pixels, upright
+from captiondb.images.jpeg import markers, tiles
 from captiondb.images.pillow import check_size
 from captiondb.images.probe import probe
 from captiondb.images.resize import resized
@@ -125,7 +125,7 @@ def _from_pixels(pixels: Pixels, settings: ImageSettings) -> Encoded:
     if codec != "jpeg":
         return Encoded(form, _with_opencv(pixels, codec, settings.quality))
     data = simplejpeg.encode_jpeg(pixels, settings.quality, colorsubsampling="420", fastdct=False)
-    data, index = tiles.tile(data, jpeg.read_header(data)) or (data, b"")
+    data, index = tiles.tile(data, markers.read_header(data)) or (data, b"")
     return Encoded(form._replace(tiles=len(index)), data + index)
 
 

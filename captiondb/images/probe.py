@@ -6,9 +6,9 @@ from typing import NamedTuple
 import simplejpeg
 
 from captiondb.errors import BadImage
-from captiondb.images import jpeg, tiles
 from captiondb.images.decode import decode_stored, load_rgb, orientation_of, turbo_reads
 from captiondb.images.encoded import ORIENTATIONS, Encoded, Form, Pixels, upright
+from captiondb.images.jpeg import markers, tiles
 from captiondb.images.pillow import check_size, open_image
 
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
@@ -29,7 +29,7 @@ def probe(data: bytes, *, exif: bool, max_pixels: int) -> Probed:
     """Raises `BadImage` for a file that is empty, truncated, damaged or too large."""
     if not data:
         raise BadImage("empty file")
-    if data.startswith(jpeg.SOI):
+    if data.startswith(markers.SOI):
         return _probe_jpeg(data, exif, max_pixels)
     picture = open_image(data, max_pixels)
     if picture.format == "PNG":
@@ -54,20 +54,20 @@ def _check_png(data: bytes, max_pixels: int) -> None:
         raise BadImage(f"{kind} PNG: {error}") from None
 
 
-def jpeg_orientation(header: jpeg.Header) -> int:
-    blocks = [body for body in header.bodies(jpeg.EXIF) if body.startswith(b"Exif\0")]
+def jpeg_orientation(header: markers.JpegHeader) -> int:
+    blocks = [body for body in header.bodies(markers.EXIF) if body.startswith(b"Exif\0")]
     return orientation_of(blocks[0]) if blocks else 1
 
 
 def _probe_jpeg(data: bytes, exif: bool, max_pixels: int) -> Probed:
-    header = jpeg.read_header(data)
+    header = markers.read_header(data)
     check_size(header.height, header.width, max_pixels)
     form = _form("jpeg", header.height, header.width, jpeg_orientation(header) if exif else 1)
     plain = Encoded(form, data)
     tiled = None
     if parts := tiles.tile(data, header):  # Tiling checks every block.
         tiled = Encoded(form._replace(tiles=len(parts[1])), b"".join(parts))
-        flawless = jpeg.has_one_scan(data, header) and _decodes_a_tile(tiled)
+        flawless = markers.has_one_scan(data, header) and _decodes_a_tile(tiled)
         tiled = tiled if flawless else None
     else:
         flawless = _check_scans(data, header)
@@ -86,14 +86,14 @@ def _decodes_a_tile(image: Encoded) -> bool:
     return True
 
 
-def _check_scans(data: bytes, header: jpeg.Header) -> bool:
+def _check_scans(data: bytes, header: markers.JpegHeader) -> bool:
     """Have libjpeg read a JPEG that has no tiles. False if it did not get to the end."""
     # With Huffman coding a block takes at least a bit, and stands for at most 32 x 32 pixels.
     too_short = header.huffman_coded and header.height * header.width > 8 * 1024 * len(data)
-    if too_short or data.find(jpeg.EOI, header.scan_start) < 0:
+    if too_short or data.find(markers.EOI, header.scan_start) < 0:
         raise BadImage("truncated JPEG: it ends before the picture does")
     # Only the first warning is told, so the header must give no cause for one.
-    data = jpeg.bare_header(header) + data[header.scan_start :]
+    data = markers.bare_header(header) + data[header.scan_start :]
     try:
         simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):

@@ -12,11 +12,11 @@ from numba import types
 from numpy.typing import NDArray
 
 from captiondb.errors import BadImage
-from captiondb.images import tiles
 from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import ORIENTATIONS, Blobs, Encoded, Form, Pixels
+from captiondb.images.jpeg import tiles
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window, resize
-from captiondb.native import array, helper, kernel, leaf
+from captiondb.runtime.native import array, helper, kernel, leaf
 
 Table = NDArray[np.int64]
 

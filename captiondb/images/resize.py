@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from captiondb.images.encoded import Pixels
 from captiondb.images.simd import HALF, VECTOR, WEIGHT_BITS, blend, transpose
-from captiondb.native import INT, array, helper, kernel, leaf
+from captiondb.runtime.native import INT, array, helper, kernel, leaf
 
 # The columns of a window, which has one row for y and one for x. Output pixel `i` covers
 # `START + i * STEP` to `START + (i + 1) * STEP`; pixels outside `LOW` to `HIGH` are never read.

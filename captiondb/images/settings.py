@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from captiondb.arguments import check_choice, check_flag, check_int
+from captiondb.errors import UsageError
+from captiondb.runtime.arguments import check_choice, check_flag, check_int
 
 CODECS = ("auto", "copy", "jpeg", "png", "webp", "raw")
 
@@ -22,6 +23,6 @@ class ImageSettings:
         if self.short_edge_size is not None:
             numbers["short_edge_size"] = None
             if self.codec == "copy":
-                raise ValueError("codec 'copy' cannot resize: drop it or short_edge_size")
+                raise UsageError("codec 'copy' cannot resize: drop it or short_edge_size")
         for name, most in numbers.items():
             object.__setattr__(self, name, check_int(name, getattr(self, name), 1, most))

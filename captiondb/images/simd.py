@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from captiondb.native import I8, I16, I32, I64, INT, Memory
+from captiondb.runtime.native import I8, I16, I32, I64, INT, Memory
 
 VECTOR = 32  # bytes
 HALF = 16

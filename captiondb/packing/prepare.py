@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from captiondb.errors import BadImage, CaptionDBError
-from captiondb.hooks import naming
+from captiondb.errors import BadImage, CaptionDBError, naming
+from captiondb.fs.ahead import map_ahead
 from captiondb.images.decode import decode
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
 from captiondb.packing.progress import has_remote_image, stamp_of
 from captiondb.packing.settings import Settings
-from captiondb.parallel import map_in_order
-from captiondb.sources.ahead import map_ahead
+from captiondb.runtime.threads import map_in_order
 from captiondb.sources.base import Item, Skip
 from captiondb.sources.fields import recaptioned
 from captiondb.sources.limits import with_image_read
-from captiondb.store.entry import Entry, make_entry, plain_captions, plain_id
+from captiondb.store.write.entry import Entry, make_entry, plain_captions, plain_id
 
 _FIELDS = ("image_id", "image", "captions", "extra")
 _AHEAD_PER_THREAD = 8  # keeps the threads busy while a commit is written

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from captiondb.fs.ahead import map_ahead
+from captiondb.fs.listed import RemotePlace
+from captiondb.fs.places import Member, is_remote
 from captiondb.images.encoded import Encoded
 from captiondb.packing.report import SkipList
 from captiondb.packing.settings import Settings
-from captiondb.sources.ahead import map_ahead
 from captiondb.sources.base import Item, Skip, Source
-from captiondb.sources.places import Member, is_remote
-from captiondb.sources.remote import RemotePlace
-from captiondb.store.entry import Entry
+from captiondb.store.write.entry import Entry
 
 
 @dataclass(kw_only=True)

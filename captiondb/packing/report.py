@@ -10,10 +10,10 @@ from typing import NamedTuple
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.path import Local, Location, beside
+from captiondb.fs.remote import Remote
+from captiondb.runtime.text import count_text, size_text
 from captiondb.sources.base import Skip
-from captiondb.store.locations import Local, Location, beside
-from captiondb.store.remote.files import Remote
-from captiondb.text import count_text, size_text
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from captiondb.arguments import check_bytes, check_flag, check_int
 from captiondb.errors import CaptionDBError
 from captiondb.images.settings import ImageSettings
-from captiondb.machine import usable_cores
+from captiondb.runtime.arguments import check_bytes, check_flag, check_int
+from captiondb.runtime.threads import usable_cores
 from captiondb.sources.base import SourceOptions
 
 if sys.version_info >= (3, 11):

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from captiondb.arguments import check_int, check_storage_options
-from captiondb.store.remote.urls import is_remote, local_path, shown
+from captiondb.errors import UsageError
+from captiondb.fs.urls import is_remote, local_path, shown
+from captiondb.runtime.arguments import check_int, check_storage_options
 
 if TYPE_CHECKING:  # The command line reads the options' defaults, and starts without NumPy.
     from captiondb.store.base import ImageId
@@ -68,7 +69,7 @@ class SourceOptions:
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
-            raise ValueError(
+            raise UsageError(
                 f"encoding must be a name such as cp1251 or gbk, not {self.encoding!r}"
             ) from None
 

@@ -10,8 +10,8 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
-from captiondb.extras import require
 from captiondb.images.encoded import Encoded, Form, Pixels
+from captiondb.runtime.extras import require
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.fields import FIELDS, is_table, merge_extra, recaptioned
 

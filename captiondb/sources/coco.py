@@ -9,7 +9,10 @@ import msgspec
 import numpy as np
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources import fields, places, splits
+from captiondb.fs import places
+from captiondb.fs.listed import RemotePlace
+from captiondb.fs.places import Place
+from captiondb.sources import fields, splits
 from captiondb.sources.annotations import Annotations, as_array
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.columns import is_known
@@ -25,9 +28,7 @@ from captiondb.sources.documents import (
 from captiondb.sources.finder import Finder
 from captiondb.sources.folders import Found
 from captiondb.sources.given import Format, Given
-from captiondb.sources.places import Place
 from captiondb.sources.probing import is_there
-from captiondb.sources.remote import RemotePlace
 from captiondb.store.base import ImageId
 
 _YEARS = ("", "2017", "2014")

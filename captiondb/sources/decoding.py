@@ -12,9 +12,9 @@ from typing import IO, Any
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.places import Place, reading, size_of
+from captiondb.runtime.text import size_text
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.places import Place, reading, size_of
-from captiondb.text import size_text
 
 _HEAD = 1 << 16
 _CHUNK = 1 << 20

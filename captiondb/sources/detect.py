@@ -7,8 +7,10 @@ from typing import Any
 
 from loguru import logger
 
-from captiondb.arguments import check_choice
 from captiondb.errors import CaptionDBError
+from captiondb.fs import patterns, places
+from captiondb.fs.urls import shown
+from captiondb.runtime.arguments import check_choice
 from captiondb.sources import (
     coco,
     delimited,
@@ -18,8 +20,6 @@ from captiondb.sources import (
     maps,
     packed,
     parquet,
-    patterns,
-    places,
     sidecars,
     splits,
     webdataset,
@@ -29,7 +29,6 @@ from captiondb.sources.given import Format, Given
 from captiondb.sources.limits import limited
 from captiondb.sources.objects import read_objects
 from captiondb.sources.survey import survey
-from captiondb.store.remote.urls import shown
 
 # The first to claim a source reads it. The names are those of --format.
 _REGISTERED = (

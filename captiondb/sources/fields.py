@@ -12,7 +12,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.sources.base import POSITION, SourceOptions
 from captiondb.sources.documents import loads
 from captiondb.store.base import ImageId
-from captiondb.store.entry import with_notes
+from captiondb.store.write.entry import with_notes
 
 FIELDS = ("image_id", "image", "captions")  # of a record that a dict gives as it stands
 _TEXT_KEYS = ("raw", "caption", "text", "value", "content", "sentence")

@@ -15,12 +15,13 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources import places, probing
+from captiondb.fs import places
+from captiondb.fs.listed import RemotePlace
+from captiondb.fs.places import Member, Place, composed, is_litter, split_name
+from captiondb.sources import probing
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.folders import Folder, Folders, Found, folded
 from captiondb.sources.names import parsed, start_of
-from captiondb.sources.places import Member, Place, composed, is_litter, split_name
-from captiondb.sources.remote import RemotePlace
 from captiondb.sources.splits import split_in
 
 _SAMPLE = 64

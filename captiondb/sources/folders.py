@@ -8,10 +8,10 @@ from typing import NamedTuple
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources import places
-from captiondb.sources.places import Place, composed, is_litter, is_picture
-from captiondb.sources.remote import Unlistable
-from captiondb.store.remote.retries import Unreachable
+from captiondb.fs import places
+from captiondb.fs.listed import Unlistable
+from captiondb.fs.places import Place, composed, is_litter, is_picture
+from captiondb.fs.retries import Unreachable
 
 
 class Found(NamedTuple):

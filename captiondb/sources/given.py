@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from captiondb.fs.places import Place
 from captiondb.sources.base import Source, SourceOptions
 from captiondb.sources.decoding import TextFile
 from captiondb.sources.documents import read_document
-from captiondb.sources.places import Place
 
 # A table may start with a bracket too, as in "[draft] captions" or "[1].jpg".
 _JSON_START = re.compile(r'\{\s*["}]|\[\s*[\[\]{"]')

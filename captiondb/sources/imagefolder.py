@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.places import Place
 from captiondb.sources import jsonl, parquet
 from captiondb.sources.base import Skip, Source
 from captiondb.sources.columns import plain
 from captiondb.sources.delimited import Delimited
 from captiondb.sources.given import Format, Given
-from captiondb.sources.places import Place
 from captiondb.sources.table import Row, Table, read_table
 
 NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.listed import RemotePlace
+from captiondb.fs.places import READ_ERRORS, Member, Place, cause_of, is_remote, size_of
+from captiondb.runtime.text import size_text
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.fields import BadRow
-from captiondb.sources.places import READ_ERRORS, Member, Place, cause_of, is_remote, size_of
-from captiondb.sources.remote import RemotePlace
-from captiondb.text import size_text
 
 _CHUNK = 1 << 22
 _SCALARS = frozenset((str, int, float, bool, type(None)))

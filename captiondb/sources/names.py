@@ -3,7 +3,7 @@
 import re
 from urllib.parse import unquote
 
-from captiondb.sources.places import split_name
+from captiondb.fs.places import split_name
 
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]|file://")
 

@@ -1,7 +1,6 @@
 """Python objects as sources: iterables and datasets of tuples or dicts."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from itertools import chain, islice
@@ -9,23 +8,23 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.listed import RemotePlace
+from captiondb.fs.places import place_of
+from captiondb.fs.urls import protocol_of
+from captiondb.sampling.protocols import HasFiles, HasSelection
 from captiondb.sources import blocks, frames, huggingface, packed, tfdata
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.fields import FIELDS, has_fields, is_table, merge_extra
-from captiondb.sources.places import place_of
-from captiondb.sources.remote import RemotePlace
 from captiondb.sources.splits import refuse
 from captiondb.sources.table import Row, Table, read_table
-from captiondb.store.remote.urls import protocol_of
 
 
 def read_objects(source: Any, options: SourceOptions) -> Source:
-    readers = sys.modules.get("captiondb.reader")  # Importing it would import torch.
-    if readers and isinstance(source, readers.LmdbReader):
-        return packed.read_selection(source._contents(), options)
+    if isinstance(source, HasSelection):
+        return packed.read_selection(source.__captiondb_selection__(), options)
     name = f"the {type(source).__name__}"
-    if readers and isinstance(source, readers.SimpleCocoCaptionsReader):
-        source = source._files() or source
+    if isinstance(source, HasFiles):
+        source = source.__captiondb_files__() or source
     if tfdata.is_dataset(source):
         name, source = "the tf.data.Dataset", tfdata.Elements(source)
     if blocks.is_dataset(source):

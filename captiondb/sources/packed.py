@@ -2,21 +2,22 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any
 
-from captiondb.parallel import map_in_order
-from captiondb.selection import Everything, Selection
+from captiondb.fs.listed import RemotePlace
+from captiondb.fs.places import Place, listing
+from captiondb.runtime.threads import map_in_order
+from captiondb.sampling.overrides import Overridden
+from captiondb.sampling.protocols import HasSelection
+from captiondb.sampling.selection import Everything, Selection
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.decoding import TextFile
 from captiondb.sources.given import Format, Given
-from captiondb.sources.places import Place, listing
 from captiondb.sources.probing import is_there
-from captiondb.sources.remote import RemotePlace
 from captiondb.sources.splits import SplitFilter, names_split, refuse
 from captiondb.store.base import DamagedRecord, Store
-from captiondb.store.handle import is_lmdb
-from captiondb.store.opening import open_store
-from captiondb.store.shards.manifest import MANIFEST, SHARD_NAME, is_manifest
+from captiondb.store.manifest import MANIFEST, SHARD_NAME, is_manifest
+from captiondb.store.read.handle import is_lmdb
+from captiondb.store.read.opening import open_store
 
 RUN = 256  # records that are asked for together
 DAMAGED = "damaged record"  # starts the reason of a skip
@@ -35,14 +36,14 @@ def read_selection(
     return Source(store.name, info["format"], items, count, info["metadata"])
 
 
-def to_send(reader: Any) -> Any:
+def to_send(reader: HasSelection) -> HasSelection | Selection:
     """For another machine. The reader itself goes only if its subclass changes the items."""
-    return reader if reader._runs_user_code else reader._contents()
+    selection = reader.__captiondb_selection__()
+    return reader if isinstance(selection, Overridden) else selection
 
 
-def received(sent: Any) -> Selection:
-    selection: Selection = sent if isinstance(sent, Selection) else sent._contents()
-    return selection
+def received(sent: HasSelection | Selection) -> Selection:
+    return sent if isinstance(sent, Selection) else sent.__captiondb_selection__()
 
 
 def prefetched(store: Store, runs: Iterable[list[int]]) -> Generator[int, None, None]:

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from captiondb.errors import CaptionDBError
-from captiondb.extras import require
+from captiondb.fs.places import READ_ERRORS, Place, cause_of, is_remote
+from captiondb.runtime.extras import require
 from captiondb.sources.base import Source
 from captiondb.sources.given import Format, Given
-from captiondb.sources.places import READ_ERRORS, Place, cause_of, is_remote
 from captiondb.sources.table import Row, Table, read_table
 
 _BATCH_BYTES = 16 << 20

@@ -1,7 +1,6 @@
 """Dividing each kind of source into pieces, without reading an image here."""
 
 import os
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -12,8 +11,13 @@ from typing import Any, TypeVar
 
 from loguru import logger
 
-from captiondb.selection import Sliced
-from captiondb.sources import blocks, detect, objects, packed, parquet, places, webdataset
+from captiondb.fs import places
+from captiondb.fs.listed import RemotePlace
+from captiondb.fs.places import Place
+from captiondb.fs.urls import is_remote, protocol_of
+from captiondb.sampling.protocols import HasSelection
+from captiondb.sampling.selection import Sliced
+from captiondb.sources import blocks, detect, objects, packed, parquet, webdataset
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.columns import Roles
 from captiondb.sources.fields import is_table
@@ -29,11 +33,8 @@ from captiondb.sources.pieces import (
     mark,
     not_shared,
 )
-from captiondb.sources.places import Place
-from captiondb.sources.remote import RemotePlace
 from captiondb.sources.stretches import Span, divide_table
 from captiondb.sources.table import Row, Table, sampled
-from captiondb.store.remote.urls import is_remote, protocol_of
 
 _PIECES_PER_SHARD = 32
 _TAR = 100_000_000  # bytes, where its server does not say
@@ -64,9 +65,8 @@ def divide(
         return division
     if blocks.is_dataset(source):
         return _blocks(source, options, workers)
-    readers = sys.modules.get("captiondb.reader")
-    if readers and isinstance(source, readers.LmdbReader):
-        path = source._contents().store.path
+    if isinstance(source, HasSelection):
+        path = source.__captiondb_selection__().store.path
         file = None if is_remote(path) else Path(path)
         return _packed(packed.to_send(source), file, options, workers, size)
     return _names(detect.open_source(source, options))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.places import Place
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.limits import limited
-from captiondb.sources.places import Place
 from captiondb.sources.splits import SplitFilter
 
 Result = TypeVar("Result")

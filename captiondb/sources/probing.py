@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from captiondb.errors import CaptionDBError
-from captiondb.parallel import map_in_order
-from captiondb.sources.remote import RemotePlace
-from captiondb.store.remote.retries import Denied
+from captiondb.fs.listed import RemotePlace
+from captiondb.fs.retries import Denied
+from captiondb.runtime.threads import map_in_order
 
 _SAMPLE = 8
 

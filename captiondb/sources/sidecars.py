@@ -7,13 +7,14 @@ from contextlib import closing
 from functools import partial
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources import limits, places, splits
-from captiondb.sources.ahead import map_ahead
+from captiondb.fs import places
+from captiondb.fs.ahead import map_ahead
+from captiondb.fs.places import composed, is_picture
+from captiondb.sources import limits, splits
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.companions import CAPTION_SUFFIXES, Companions
 from captiondb.sources.fields import BadRow
 from captiondb.sources.given import Format, Given
-from captiondb.sources.places import composed, is_picture
 
 _ABOUT_THE_DATASET = re.compile(
     r"(readme|licen[sc]e|copying|credits|notice|citation|requirements)([-_. ].*)?", re.IGNORECASE

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources import coco, imagefolder, packed, places, sidecars, splits, webdataset
+from captiondb.fs import places
+from captiondb.fs.places import Place, below
+from captiondb.fs.retries import Unreachable
+from captiondb.sources import coco, imagefolder, packed, sidecars, splits, webdataset
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.companions import CAPTION_SUFFIXES
 from captiondb.sources.decoding import TextFile
 from captiondb.sources.delimited import Delimited
 from captiondb.sources.given import Given
-from captiondb.sources.places import Place, below
-from captiondb.store.remote.retries import Unreachable
-from captiondb.store.shards.manifest import MANIFEST
+from captiondb.store.manifest import MANIFEST
 
 _TABLES = (".csv", ".tsv", ".txt", ".token", ".tab", ".psv")
 _JSON = (".json", ".jsonl", ".ndjson")

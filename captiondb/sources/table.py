@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.places import Place
 from captiondb.sources import fields
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.columns import Roles, choose_roles
@@ -16,7 +17,6 @@ from captiondb.sources.fields import BadRow, Picture
 from captiondb.sources.finder import Finder, NameOnly
 from captiondb.sources.folders import Found
 from captiondb.sources.given import Given
-from captiondb.sources.places import Place
 from captiondb.sources.splits import SplitFilter, names_split, refuse
 from captiondb.store.base import ImageId
 

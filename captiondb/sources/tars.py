@@ -7,11 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import IO, Any
 
-from captiondb.parallel import map_in_order
-from captiondb.sources import limits
-from captiondb.sources.base import SourceOptions
-from captiondb.sources.fields import BadRow
-from captiondb.sources.places import (
+from captiondb.fs.listed import RemotePlace
+from captiondb.fs.places import (
     READ_ERRORS,
     Place,
     cause_of,
@@ -20,8 +17,11 @@ from captiondb.sources.places import (
     is_remote,
     split_name,
 )
-from captiondb.sources.ranged import open_ranged
-from captiondb.sources.remote import RemotePlace
+from captiondb.fs.ranged import open_ranged
+from captiondb.runtime.threads import map_in_order
+from captiondb.sources import limits
+from captiondb.sources.base import SourceOptions
+from captiondb.sources.fields import BadRow
 
 _SMALL = 1 << 16
 _MOST_KEPT = 1 << 28

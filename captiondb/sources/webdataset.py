@@ -8,11 +8,11 @@ from functools import partial
 
 from loguru import logger
 
+from captiondb.fs.places import Place, composed, is_picture
 from captiondb.sources.base import Item, Skip, Source
 from captiondb.sources.companions import CAPTION_SUFFIXES, Companions
 from captiondb.sources.fields import BadRow
 from captiondb.sources.given import Format, Given
-from captiondb.sources.places import Place, composed, is_picture
 from captiondb.sources.sidecars import is_about_the_dataset
 from captiondb.sources.splits import names_split, refuse
 from captiondb.sources.tars import Tar, each_tar

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -221,6 +222,34 @@ class Store(ABC):
             raise self.damaged(head.position, error, head.image_id) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from captiondb.store.opening import pickled
+        """A store pickles as its address and fingerprint."""
+        in_new_worker = get_spawning_popen() is not None
+        return _reopen, (self.reopen, self.path, self.fingerprint, self.count, in_new_worker)
 
-        return pickled(self)
+
+def _reopen(
+    reopen: Callable[[], Store], path: str, fingerprint: str, count: int, in_new_worker: bool
+) -> Store:
+    try:
+        store = reopen()
+        if store.fingerprint != fingerprint:
+            raise changed_since(path)
+    except CaptionDBError as error:
+        if not in_new_worker:
+            raise
+        store = _Unavailable(path, fingerprint, count, str(error))
+        store.reopen = reopen
+    return store
+
+
+class _Unavailable(Store):
+    """Keeps an error until the first read. A worker that dies as it starts cannot report why."""
+
+    def __init__(self, path: str, fingerprint: str, count: int, message: str) -> None:
+        self.name = self.path = path
+        self.fingerprint, self.count, self._message = fingerprint, count, message
+
+    def _fail(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise CaptionDBError(self._message)
+
+    head = image = extra = info = _fail

@@ -34,14 +34,14 @@ def id_key(image_id: ImageId) -> bytes:
 # Checksums
 
 
-def seal(table: bytes, key: bytes, payload: Bytes, digest: int | None = None) -> bytes:
+def add_checksum(table: bytes, key: bytes, payload: Bytes, digest: int | None = None) -> bytes:
     """The stored value. `digest` is the payload's XXH3-64, where that is already known."""
     if digest is None:
         digest = xxh3_64_intdigest(payload)
     return b"".join((payload, xxh3_64_digest(table + key, digest)))
 
 
-def unseal(
+def checked_payload(
     table: bytes, key: bytes, value: Bytes | None, digest: int | None = None
 ) -> Bytes | None:
     """The payload; None if the value is absent, changed, another key's, or not of `digest`."""
@@ -54,7 +54,7 @@ def unseal(
     return payload
 
 
-def unsound(
+def failed_checksums(
     table: bytes,
     positions: Sequence[int],
     payloads: Sequence[Bytes],

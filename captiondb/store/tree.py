@@ -89,7 +89,9 @@ def _step(search: Search, page: bytes, number: int) -> int | Span:
         return DAMAGED
     for at in nodes[max(after - 1, 0) : after + 1]:
         if (
-            fmt.unseal(fmt.IDS, key_at(at), page[at + NODE.size + len(search.key) : at + size])
+            fmt.checked_payload(
+                fmt.IDS, key_at(at), page[at + NODE.size + len(search.key) : at + size]
+            )
             is None
         ):
             return DAMAGED

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from captiondb.augment.samples import Samples
+from captiondb.errors import UsageError
 
 TOKEN_FIELDS = ("input_ids", "attention_mask")
 
@@ -42,7 +43,7 @@ def collate(samples: Sequence[Any]) -> Any:
 def _check_one_shape(name: str, tensors: list[torch.Tensor]) -> None:
     for tensor in tensors:
         if tensor.shape != tensors[0].shape:
-            raise ValueError(
+            raise UsageError(
                 f"{name!r} has the shapes {tuple(tensors[0].shape)} and {tuple(tensor.shape)} in "
                 "one batch. Give the dataset a crop, or the loader a collate_fn; AspectBuckets "
                 "needs Loader or dataset.batch_sampler."

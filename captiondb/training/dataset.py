@@ -10,16 +10,16 @@ import torch
 from loguru import logger
 from torch.utils.data import Dataset
 
-from captiondb import order
-from captiondb.arguments import check_index
 from captiondb.augment.crops import Crop
 from captiondb.augment.recipe import Recipe, as_names, as_views
 from captiondb.augment.samples import Allocator, Samples, allocate
 from captiondb.augment.tokens import Tokenizer
-from captiondb.hooks import naming
-from captiondb.population import Population
+from captiondb.errors import UsageError, naming
 from captiondb.reader import LmdbReader
-from captiondb.sharing import Once
+from captiondb.runtime.arguments import check_index
+from captiondb.runtime.shared_memory import Once
+from captiondb.sampling import order
+from captiondb.sampling.population import Population
 from captiondb.training import hooks
 from captiondb.training.collate import TOKEN_FIELDS, collate, rows
 from captiondb.training.mix import Mix
@@ -65,7 +65,7 @@ class CaptionDataset(Dataset[Any]):
             if hook is not None and not callable(hook):
                 raise TypeError(f"{name} must be callable, not {hook!r}")
         if tokenizer is None and (max_length, pad_id) != (None, None):
-            raise ValueError("max_length and pad_id need a tokenizer")
+            raise UsageError("max_length and pad_id need a tokenizer")
         self.reader = reader
         self._recipe = Recipe(
             as_views(crop), flip, caption, bool(swap_left_right), caption_dropout, as_names(include)

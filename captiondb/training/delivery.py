@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from captiondb.arguments import check_choice
 from captiondb.augment.samples import Allocator
+from captiondb.errors import UsageError
 from captiondb.images.encoded import Pixels
+from captiondb.runtime.arguments import check_choice
 from captiondb.training.memory import Recycler
 
 Label = TypeVar("Label")
@@ -30,12 +31,12 @@ class Delivery:
         check_choice("output", output, ("torch", "numpy"))
         self._to_numpy = output == "numpy"
         if self._to_numpy and (str(device) not in ("None", "cpu") or dtype == torch.bfloat16):
-            raise ValueError("NumPy has no devices and no bfloat16: drop output='numpy', or them")
+            raise UsageError("NumPy has no devices and no bfloat16: drop output='numpy', or them")
         self._views = list(views)
         self._device = None if device is None else torch.device(device)
         self.pins = self._device is not None and self._device.type == "cuda"
         if self.pins and not torch.cuda.is_available():
-            raise ValueError(f"device is {device!r}, and PyTorch finds no CUDA device")
+            raise UsageError(f"device is {device!r}, and PyTorch finds no CUDA device")
         if dtype in (np.float16, np.float32, np.float64):
             dtype = torch.from_numpy(np.empty(0, dtype)).dtype
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
@@ -43,7 +44,7 @@ class Delivery:
         self._normalises = any(value is not None for value in (mean, std, dtype))
         self._mean, self._std = _channels("mean", mean, 0.0), _channels("std", std, 1.0)
         if not (self._std > 0).all():
-            raise ValueError(f"std must be above 0, not {std!r}")
+            raise UsageError(f"std must be above 0, not {std!r}")
         self._off_scale = bool((self._mean > 1).any())
         self._dtype = dtype or torch.float32
 
@@ -116,7 +117,7 @@ class Delivery:
         values = images.to(torch.promote_types(self._dtype, torch.float32), copy=True)
         if images.dtype == torch.uint8:
             if self._off_scale:
-                raise ValueError("mean and std are on a scale of 0 to 1: divide them by 255")
+                raise UsageError("mean and std are on a scale of 0 to 1: divide them by 255")
             values /= 255
         return values.sub_(self._mean).div_(self._std).to(self._dtype)
 
@@ -130,7 +131,7 @@ def _copy_stream(device: torch.device) -> Any:
 def _channels(name: str, values: Channels | None, default: float) -> torch.Tensor:
     numbers = np.asarray(default if values is None else values, np.float32).reshape(-1, 1, 1)
     if len(numbers) not in (1, 3):
-        raise ValueError(f"{name} must be one number or three, not {values!r}")
+        raise UsageError(f"{name} must be one number or three, not {values!r}")
     return torch.from_numpy(numbers.copy())
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from captiondb import order
-from captiondb.order import Indices
+from captiondb.sampling import order
+from captiondb.sampling.order import Indices
 
 
 class GlobalBatch(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from captiondb.arguments import check_int
-from captiondb.machine import usable_cores
+from captiondb.runtime.arguments import check_int
+from captiondb.runtime.threads import usable_cores
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.delivery import Channels, Delivery
 from captiondb.training.sampler import Scheduled

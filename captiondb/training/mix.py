@@ -8,13 +8,14 @@ import numpy as np
 from torch.utils.data import Dataset
 from xxhash import xxh3_64_hexdigest
 
-from captiondb import order
-from captiondb.arguments import check_index, check_int, check_number, check_seed
-from captiondb.order import Indices
-from captiondb.population import Draws, Ordered, Population
+from captiondb.errors import UsageError
 from captiondb.reader import Item, LmdbReader, read_item
-from captiondb.selection import occurrences
-from captiondb.sharing import HasEpoch, SharedEpoch
+from captiondb.runtime.arguments import check_index, check_int, check_number, check_seed
+from captiondb.runtime.shared_memory import HasEpoch, SharedEpoch
+from captiondb.sampling import order
+from captiondb.sampling.order import Indices
+from captiondb.sampling.population import Draws, Ordered, Population
+from captiondb.sampling.selection import occurrences
 from captiondb.store.base import Record, Store
 
 _BLOCK = 1024  # Each block of draws has the right share of every source, in random order.
@@ -41,10 +42,10 @@ class Mix(HasEpoch, Dataset[Item]):
             if not isinstance(reader, LmdbReader):
                 raise TypeError(f"readers must be LmdbReaders, not a {type(reader).__name__}")
             if not len(reader):
-                raise ValueError(f"{reader!r} has nothing to draw")
+                raise UsageError(f"{reader!r} has nothing to draw")
         shares = [check_number("a weight", weight, 0, 1e300) for weight in weights]
         if len(shares) != len(self._readers) or not any(shares):
-            raise ValueError(
+            raise UsageError(
                 f"{len(self._readers)} readers need as many weights, not all 0; got {shares}"
             )
         self._weights = [round(share / math.fsum(shares) * _WEIGHT_UNITS) for share in shares]

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from captiondb.arguments import check_seed
+from captiondb.errors import UsageError
+from captiondb.runtime.arguments import check_seed
 from captiondb.training.schedule import Schedule
 
 
@@ -48,7 +49,7 @@ class BatchSampler(Scheduled):
 
     def __iter__(self) -> Iterator[list[int]]:
         if not self._schedule.can_be_dealt_out() and _accelerate_deals_out():
-            raise ValueError(
+            raise UsageError(
                 "accelerator.prepare splits this batch_sampler's batches across ranks again, which "
                 "loses records. Leave the DataLoader out of prepare, or use a Loader."
             )

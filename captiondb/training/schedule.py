@@ -8,12 +8,12 @@ import numpy as np
 import torch.distributed
 from loguru import logger
 
-from captiondb import order
-from captiondb.arguments import check_int, check_seed
 from captiondb.augment.crops import AspectBuckets
-from captiondb.errors import CaptionDBError
-from captiondb.order import Indices
-from captiondb.population import Population
+from captiondb.errors import CaptionDBError, UsageError
+from captiondb.runtime.arguments import check_int, check_seed
+from captiondb.sampling import order
+from captiondb.sampling.order import Indices
+from captiondb.sampling.population import Population
 from captiondb.training.layout import Bucketed, Consecutive, Layout, rank_share
 from captiondb.training.place import Place
 from captiondb.training.steps import Step
@@ -39,7 +39,7 @@ class Schedule:
         pad: bool = False,
     ) -> None:
         if pad and drop_last:
-            raise ValueError("pad fills the last batch and drop_last drops it: choose one")
+            raise UsageError("pad fills the last batch and drop_last drops it: choose one")
         self._pad = pad
         self._dataset, self._recipe, self._drop_last = dataset, dataset._recipe, bool(drop_last)
         self.batch_size = check_int("batch_size", batch_size, 1)
@@ -59,11 +59,11 @@ class Schedule:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
         elif self._rank is None and (self._world_size or 1) > 1:
-            raise ValueError("world_size needs a rank too, as torch.distributed is not running")
+            raise UsageError("world_size needs a rank too, as torch.distributed is not running")
         world_size = self._world_size or world_size
         rank = self._rank if self._rank is not None else rank if world_size > 1 else 0
         if rank >= world_size:
-            raise ValueError(f"rank must be below world_size ({world_size}), not {rank}")
+            raise UsageError(f"rank must be below world_size ({world_size}), not {rank}")
         return rank, world_size
 
     def can_be_dealt_out(self) -> bool:
@@ -105,7 +105,7 @@ class Schedule:
         if buckets is None:
             return Consecutive(len(self._dataset), size, self._drop_last)
         if len(self._dataset) != population.count:
-            raise ValueError(
+            raise UsageError(
                 "AspectBuckets cannot follow an overridden __len__: use a view instead"
             )
         identity = (population.describe(), epoch, size)

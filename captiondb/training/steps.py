@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from captiondb.order import Indices
+from captiondb.sampling.order import Indices
 
 
 class Ticket(int):

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from loguru import logger
 
-from captiondb.arguments import check_int
 from captiondb.augment.crops import AspectBuckets, Whole
-from captiondb.extras import require
+from captiondb.errors import UsageError
 from captiondb.reader import LmdbReader
+from captiondb.runtime.arguments import check_int
+from captiondb.runtime.extras import require
 from captiondb.training.collate import TOKEN_FIELDS
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.loader import Loader
@@ -39,7 +40,7 @@ def to_tensorflow(
     passes = _Passes(dataset, batch_size, epochs, num_workers=num_workers, drop_last=drop_last)
     loader, recipe = passes.loader(), dataset._recipe
     if not len(loader):
-        raise ValueError(f"{len(dataset)} records make no batch of {batch_size}")
+        raise UsageError(f"{len(dataset)} records make no batch of {batch_size}")
 
     global_size = batch_size * loader._schedule.ranks()[1]
     full = drop_last or (recipe.buckets is None and len(dataset) % global_size == 0)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from captiondb import order
 from captiondb.augment.samples import PART_IMAGES, Allocator, Samples
-from captiondb.parallel import Threads
+from captiondb.runtime.threads import Threads
+from captiondb.sampling import order
 from captiondb.training import hooks
 from captiondb.training.collate import as_batch, collate, rows
 from captiondb.training.dataset import CaptionDataset

@@ -7,8 +7,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from captiondb.runtime.text import size_text
 from captiondb.store.base import DamagedRecord, Head, LostShard, Record, Store
-from captiondb.text import size_text
 from captiondb.viewer.pictures import previews
 from captiondb.viewer.query import Query, fold_all
 from captiondb.viewer.reading import without_images

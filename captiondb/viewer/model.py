@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from captiondb.arguments import check_choice, check_int, check_seed
 from captiondb.augment import crops
 from captiondb.augment.recipe import Recipe, as_views
 from captiondb.augment.samples import Samples
-from captiondb.population import Ordered
-from captiondb.selection import percentage_of
+from captiondb.errors import UsageError
+from captiondb.runtime.arguments import check_choice, check_int, check_seed
+from captiondb.sampling.population import Ordered
+from captiondb.sampling.selection import percentage_of
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.viewer.cards import Json
 from captiondb.viewer.parameters import number, whole_number
@@ -86,12 +87,12 @@ def _crop(settings: Mapping[str, str]) -> tuple[crops.Crop, str]:
     sides = [_side("size", side) for side in re.split("[x,]", settings.get("size", ""))]
     size = sides[0] if len(sides) == 1 else tuple(sides)
     if name == "AspectBuckets" and len(sides) > 1:
-        raise ValueError(f"size must be one number for AspectBuckets, not {size}")
+        raise UsageError(f"size must be one number for AspectBuckets, not {size}")
     options: dict[str, Any] = {}
     if name == "RandomResizedCrop" and (scale := settings.get("scale")):
         options["scale"] = tuple(number("scale", part) for part in scale.split(","))
         if len(options["scale"]) != 2:
-            raise ValueError(f"scale must be two numbers, such as 0.2,1, not {scale!r}")
+            raise UsageError(f"scale must be two numbers, such as 0.2,1, not {scale!r}")
     if name in ("RandomCrop", "CenterCrop") and (resize := settings.get("resize")):
         options["resize"] = _side("resize", resize)
     keywords = "".join(f", {keyword}={value}" for keyword, value in options.items())

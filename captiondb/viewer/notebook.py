@@ -4,7 +4,7 @@ import html
 import re
 from functools import partial
 
-from captiondb.selection import Selection
+from captiondb.sampling.selection import Selection
 from captiondb.store.base import DamagedRecord, Head
 from captiondb.viewer.pictures import previews
 from captiondb.viewer.reading import read_each

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from captiondb.arguments import check_int
+from captiondb.errors import UsageError
+from captiondb.runtime.arguments import check_int
 
 MOST = 100  # records in one answer
 
@@ -11,7 +12,7 @@ def whole_number(name: str, text: str) -> int:
     try:
         return int(text)
     except ValueError:
-        raise ValueError(f"{name} must be a whole number, not {text!r}") from None
+        raise UsageError(f"{name} must be a whole number, not {text!r}") from None
 
 
 def number(name: str, text: str) -> float:
@@ -19,7 +20,7 @@ def number(name: str, text: str) -> float:
     try:
         value = float(text)
     except ValueError:
-        raise ValueError(f"{name} must be a number, not {text!r}") from None
+        raise UsageError(f"{name} must be a number, not {text!r}") from None
     return int(value) if value.is_integer() else value
 
 

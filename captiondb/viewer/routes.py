@@ -12,10 +12,10 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from captiondb.arguments import check_int
-from captiondb.errors import CaptionDBError
+from captiondb.errors import CaptionDBError, UsageError
+from captiondb.runtime.arguments import check_int
+from captiondb.runtime.text import count_text, size_text
 from captiondb.store.base import Store
-from captiondb.text import count_text, size_text
 from captiondb.viewer import cards, findings
 from captiondb.viewer.cards import Json
 from captiondb.viewer.jobs import Job
@@ -112,7 +112,7 @@ class Routes:
     def _position(self, text: str) -> int:
         store, position = self._store, whole_number("position", text)
         if not 0 <= position < store.count:
-            raise ValueError(
+            raise UsageError(
                 f"{store.name} has {count_text(store.count, 'record')}, numbered from 0, and so "
                 f"none at position {position}."
             )

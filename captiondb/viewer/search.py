@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from captiondb.errors import CaptionDBError
 from captiondb.store.base import ImageId, Store
-from captiondb.store.virtex import VirtexStore
+from captiondb.store.read.virtex import VirtexStore
 from captiondb.viewer.query import Query, fold, fold_all
 from captiondb.viewer.reading import ids_and_captions
 

@@ -3,9 +3,9 @@
 import pickle
 
 import captiondb
-from captiondb.store.opening import open_store
-from tests.store.test_damage import flip_byte_in
-from tests.store.test_virtex import write_lmdb
+from captiondb.store.read.opening import open_store
+from tests.store.read.test_damage import flip_byte_in
+from tests.store.read.test_virtex import write_lmdb
 from tests.support import image_bytes, pillow_image, pillow_pixels
 
 

@@ -11,10 +11,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 import captiondb
 from captiondb.audit.duplicates import find_duplicates
-from captiondb.demo import draw_dataset
 from captiondb.images.encoded import Blobs
 from captiondb.images.perceptual import look_of
-from captiondb.store.opening import open_store
+from captiondb.sources.demo import draw_dataset
+from captiondb.store.read.opening import open_store
 from tests.audit.datasets import damaged, halved, packed, virtex
 from tests.support import image_bytes, picture, pillow_image
 

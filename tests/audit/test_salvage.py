@@ -8,9 +8,9 @@ import pytest
 
 import captiondb
 from captiondb import CaptionDBError, LmdbReader, LmdbWriter, pack, verify
-from captiondb.store import builder
-from captiondb.store.opening import open_store
-from tests.store.test_damage import flip_byte_in
+from captiondb.store.read.opening import open_store
+from captiondb.store.write import builder
+from tests.store.read.test_damage import flip_byte_in
 from tests.support import ROOT, image_bytes, picture, pillow_pixels, run_cli, run_python
 
 RECORDS = [

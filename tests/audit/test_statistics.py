@@ -11,7 +11,7 @@ import captiondb
 from captiondb import CaptionDBError
 from captiondb.audit.distribution import distribution
 from captiondb.audit.statistics import statistics
-from captiondb.store.opening import open_store
+from captiondb.store.read.opening import open_store
 from tests.audit.datasets import damaged, packed, virtex
 from tests.augment.test_tokens import hugging_face
 from tests.support import image_bytes, make_records, picture, pillow_pixels

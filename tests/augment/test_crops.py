@@ -14,8 +14,8 @@ from captiondb import (
     RandomCrop,
     RandomResizedCrop,
     Resize,
-    order,
 )
+from captiondb.sampling import order
 from tests.support import pillow_image, psnr
 
 FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}

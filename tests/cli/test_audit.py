@@ -5,7 +5,7 @@ import pytest
 from captiondb.audit.droplist import check_replaceable, write_list
 from captiondb.cli import app
 from captiondb.errors import CaptionDBError
-from captiondb.store.opening import open_store
+from captiondb.store.read.opening import open_store
 from tests.audit.datasets import damaged, halved, packed
 from tests.support import image_bytes, picture, run_cli, run_python
 

@@ -13,7 +13,7 @@ import pytest
 import captiondb
 from captiondb import CaptionDBError, export
 from captiondb.exports import FORMATS, folder, parquet, virtex
-from captiondb.store.file import FileStore
+from captiondb.store.read.file import FileStore
 from tests.support import image_bytes, make_records, picture, run_cli, run_python
 
 

@@ -16,9 +16,9 @@ from captiondb import (
     RandomCrop,
     RandomResizedCrop,
 )
-from captiondb.selection import sample
-from captiondb.store.opening import open_store
-from tests.images.test_tiles import rendered
+from captiondb.sampling.selection import sample
+from captiondb.store.read.opening import open_store
+from tests.images.jpeg.test_tiles import rendered
 from tests.support import pillow_pixels
 
 VERSION_1 = Path(__file__).with_name("version-1.lmdb")

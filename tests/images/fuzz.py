@@ -23,14 +23,14 @@ import numpy as np
 from PIL import Image
 
 from captiondb.errors import BadImage
-from captiondb.images import tiles
 from captiondb.images.decode import decode, decode_jpeg, decode_stored
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded, Form
+from captiondb.images.jpeg import tiles
 from captiondb.images.settings import ImageSettings
 from captiondb.store import pickles
 from captiondb.store.base import DamagedRecord
-from captiondb.store.virtex import VirtexStore
+from captiondb.store.read.virtex import VirtexStore
 from tests.support import DATA, image_bytes, picture
 
 SETTINGS = ImageSettings(max_pixels=2_000_000)

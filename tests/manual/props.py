@@ -12,7 +12,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import captiondb
-from captiondb.demo import draw_dataset
+from captiondb.sources.demo import draw_dataset
 from tests.services import S3Server, aws_environment
 from tests.support import ROOT
 

@@ -18,9 +18,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.nodes import BUSY, LOOPBACK
 from tests.manual import unrun
 from tests.manual.pages import PAGES, examples
+from tests.packing.ray.nodes import BUSY, LOOPBACK
 from tests.services import aws_environment
 from tests.support import ROOT
 

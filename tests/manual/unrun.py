@@ -12,7 +12,7 @@ UNRUN = (
     "make bench",
     "python -m benchmarks.",
     "python -m tests.images.fuzz ",
-    "python examples/caption_with_ray.py ",  # tests/cluster runs it, with a model of its own.
+    "python examples/caption_with_ray.py ",  # tests/packing/ray runs it, with a model of its own.
     "ray start --address ",  # Ray refuses this command in the mode that keeps it to loopback.
 )
 

@@ -8,8 +8,8 @@ from PIL import Image
 
 import captiondb
 from captiondb import CaptionDBError, LmdbReader, SimpleCocoCaptionsReader, pack
-from captiondb.store.builder import Builder
-from captiondb.store.opening import open_store
+from captiondb.store.read.opening import open_store
+from captiondb.store.write.builder import Builder
 from tests.support import ROOT, image_bytes, make_records, picture, pillow_image, psnr, write_coco
 
 

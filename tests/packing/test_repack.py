@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from captiondb import LmdbReader, SimpleCocoCaptionsReader, pack
-from captiondb.store.opening import open_store
+from captiondb.store.read.opening import open_store
 from tests.support import image_bytes, make_records, picture, pillow_pixels, psnr, write_coco
 
 

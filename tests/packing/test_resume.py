@@ -12,8 +12,8 @@ import pytest
 
 from captiondb import CaptionDBError, LmdbReader, pack, verify
 from captiondb.packing import prepare
-from captiondb.store import builder
-from tests.store.test_damage import flip_byte_in
+from captiondb.store.write import builder
+from tests.store.read.test_damage import flip_byte_in
 from tests.support import make_records, run_python, write_coco
 
 RECORDS = [

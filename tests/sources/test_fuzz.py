@@ -13,7 +13,7 @@ import pytest
 
 from captiondb import CaptionDBError
 from captiondb.sources.detect import open_captions, open_source
-from captiondb.store.entry import plain_captions, plain_id, to_json
+from captiondb.store.write.entry import plain_captions, plain_id, to_json
 from tests.sources.support import A, B, Read, json_lines, tar_bytes, write, zip_bytes
 
 ROUNDS = int(os.environ.get("CAPTIONDB_FUZZ_ROUNDS", "150"))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import captiondb
-from captiondb.store.opening import open_store
+from captiondb.store.read.opening import open_store
 from tests.sources.support import A, B, C, Read, refusal, write
 from tests.support import picture, pillow_image, run_python
 
@@ -112,5 +112,5 @@ def test_a_packed_file_keeps_its_metadata_extras_and_fingerprint(tmp_path):
 
 def test_loading_the_sources_loads_no_large_library():
     heavy = "{'torch', 'pandas', 'pyarrow', 'datasets'}"
-    code = f"import sys, captiondb.packing.run; print(sorted({heavy} & set(sys.modules)))"
+    code = f"import sys, captiondb.packing.pack; print(sorted({heavy} & set(sys.modules)))"
     assert run_python("-c", code).stdout == "[]\n"

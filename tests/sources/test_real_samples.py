@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import captiondb
-from captiondb.store.opening import open_store
+from captiondb.store.read.opening import open_store
 from tests.sources.support import A, write
 from tests.support import pillow_pixels
 

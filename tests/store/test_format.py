@@ -9,7 +9,7 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_intdigest
 
 import captiondb
-from captiondb.store import builder
+from captiondb.store.write import builder
 from tests.support import make_records, picture, pillow_pixels
 
 

@@ -17,8 +17,8 @@ from torchvision import transforms
 import captiondb
 from captiondb import Loader
 from captiondb.augment import samples as planning
-from captiondb.parallel import Threads
-from captiondb.store.file import FileStore
+from captiondb.runtime.threads import Threads
+from captiondb.store.read.file import FileStore
 from captiondb.training.delivery import one_ahead
 from tests.support import image_bytes, make_records, picture
 from tests.training.support import dataset_of, plain, samples

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 import pytest
 
 import captiondb
-from captiondb.demo import draw_dataset
+from captiondb.sources.demo import draw_dataset
 from captiondb.store.base import Store
-from captiondb.store.opening import open_store
+from captiondb.store.read.opening import open_store
 from tests.viewer import datasets
 from tests.viewer.support import chromium, settled
 

@@ -9,8 +9,8 @@ from PIL import Image
 import captiondb
 from captiondb.images.encoded import Encoded, Form
 from captiondb.store.base import Head, Store
-from tests.store.test_damage import flip_byte_in
-from tests.store.test_virtex import write_lmdb
+from tests.store.read.test_damage import flip_byte_in
+from tests.store.read.test_virtex import write_lmdb
 from tests.support import image_bytes, picture
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> & <b>bold</b>'

@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 import captiondb
-from captiondb.demo import draw_dataset
+from captiondb.sources.demo import draw_dataset
 from tests.support import ROOT
 from tests.viewer.support import chromium, command, settled
 

@@ -13,8 +13,8 @@ import pytest
 
 import captiondb
 from captiondb import CaptionDataset, CaptionDBError, LmdbReader, RandomResizedCrop
-from captiondb.store.opening import open_store
-from captiondb.store.remote.room import CacheSettings
+from captiondb.store.read.cache_quota import CacheSettings
+from captiondb.store.read.opening import open_store
 from tests.support import image_bytes, make_records, picture, pillow_pixels
 from tests.viewer import datasets
 from tests.viewer.datasets import ARABIC, AWKWARD, CHINESE, MARKUP, Endless

@@ -3,7 +3,7 @@
 import pytest
 
 import captiondb
-from captiondb.store.opening import open_store
+from captiondb.store.read.opening import open_store
 from captiondb.viewer import search
 from captiondb.viewer.query import Query
 from tests.support import image_bytes, picture

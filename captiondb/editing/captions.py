@@ -1,0 +1,194 @@
+"""`captiondb edit`: new captions for a dataset, in place or as it is copied."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from loguru import logger
+
+from captiondb.editing.copying import Target, building, entry_of, stored
+from captiondb.errors import CaptionDBError
+from captiondb.fs.places import split_name
+from captiondb.runtime.text import progress_bar
+from captiondb.sampling.selection import Everything
+from captiondb.sources.base import Item, Skip, Source, SourceOptions
+from captiondb.sources.detect import open_captions
+from captiondb.sources.fields import respelled
+from captiondb.store.base import ImageId, Record, Store, UnknownId
+from captiondb.store.read.opening import open_store
+from captiondb.store.write.editor import Editor, Found
+from captiondb.store.write.entry import plain_captions, plain_extra, with_notes
+from captiondb.store.write.inplace import InPlace
+
+
+class Known(NamedTuple):
+    position: int
+    image_id: ImageId
+
+
+class Immediate:
+    def __init__(self, editor: Editor) -> None:
+        self._editor, self.count = editor, len(editor)
+
+    def find(self, image_id: ImageId) -> Found | None:
+        with suppress(UnknownId):
+            return self._editor.find(image_id)
+        return None
+
+    def having(self, field: str) -> Iterable[Found]:
+        """Every record, or none if none has this extra field."""
+        return self._editor if field in self._editor.header.extra_fields else ()
+
+    def change(self, old: Any, item: Item, append: bool) -> None:
+        self._editor.update(old, *_changed(old, item, append))
+
+
+class Postponed:
+    """The new captions wait in memory. About `lookups` ids will be looked for."""
+
+    def __init__(self, store: Store, lookups: int) -> None:
+        self._store, self.count, self._position_of = store, store.count, store.finder(lookups)
+        self._waiting: dict[ImageId, list[tuple[Item, bool]]] = defaultdict(list)
+
+    def find(self, image_id: ImageId) -> Known | None:
+        with suppress(OverflowError):  # No dataset holds an id of over 64 bits.
+            if (position := self._position_of(image_id)) is not None:
+                return Known(position, image_id)
+        return None
+
+    def having(self, field: str) -> Iterable[Record]:
+        has_it = field in self._store.info()["extra_fields"]
+        return Everything(self._store).records() if has_it else ()
+
+    def change(self, old: Any, item: Item, append: bool) -> None:
+        notes = {"captions": (item.extra or {}).get("captions")}
+        self._waiting[old.image_id].append((Item(old.image_id, None, item.captions, notes), append))
+
+    def applied(self, record: Record) -> Record:
+        for item, append in self._waiting.pop(record.image_id, ()):
+            captions, extra = _changed(record, item, append)
+            record = replace(
+                record, captions=captions, extra=record.extra if extra is None else extra
+            )
+        return record
+
+
+def _changed(
+    old: Found | Record, item: Item, append: bool
+) -> tuple[list[str], dict[str, Any] | None]:
+    """The new captions, and the extra fields if those change."""
+    captions, notes = plain_captions(item.captions), _notes(item.extra or {}, len(item.captions))
+    if any(notes):
+        notes = plain_extra({"captions": notes})["captions"]
+    if append:
+        captions, notes = old.captions + captions, _notes(old.extra, len(old.captions)) + notes
+    return captions, with_notes(old.extra, notes)
+
+
+def _notes(extra: dict[str, Any], count: int) -> list[Any]:
+    """The fields of each of `count` captions."""
+    notes = extra.get("captions")
+    return notes if isinstance(notes, list) and len(notes) == count else [{}] * count
+
+
+def recaption(
+    file: str, captions: str, options: SourceOptions, *, append: bool, target: Target | None
+) -> dict[str, Any]:
+    """All or nothing. Records that get no new caption stay as they are."""
+    if target is not None:
+        store = open_store(file)
+        if target.shard_size is None and not target.output.endswith(".lmdb"):
+            target = replace(target, shard_size=store.info().get("shard_size"))
+        with building(target, [store]) as builder:
+            source = open_captions(captions, options)
+            changes = Postponed(store, source.count or store.count)
+            result = _apply(changes, source, append, store.name)
+            for record, image in stored(Everything(store)):
+                builder.append(entry_of(changes.applied(record), image))
+        return result | {"output": builder.name}
+    source = open_captions(captions, options)
+    editor = InPlace(file)
+    try:
+        result = _apply(Immediate(editor), source, append, editor.name)
+        editor.finish()
+    finally:
+        editor.discard()
+    return result | {"output": file}
+
+
+def _apply(
+    changes: Immediate | Postponed, source: Source, append: bool, name: str
+) -> dict[str, Any]:
+    finder, done = _Finder(changes), set()
+    unknown: list[ImageId] = []
+    skipped: list[Skip] = []
+    named: dict[ImageId, list[Item]] = defaultdict(list)
+    for item in progress_bar("Editing", source.count, source.items):
+        if isinstance(item, Skip):
+            skipped.append(item)
+        elif not item.captions:
+            continue
+        elif old := finder.by_id(item):
+            changes.change(old, item, append or old.position in done)
+            done.add(old.position)
+        elif old := finder.by_name(item):
+            named[old.image_id].append(item)
+        else:
+            unknown.append(item.image_id)
+    matched = len(done)
+    for image_id, items in named.items():  # A name counts only if nothing else claims its record.
+        old = changes.find(image_id)
+        if not old or len(items) > 1 or old.position in done:
+            unknown += [item.image_id for item in items]
+        else:
+            changes.change(old, items[0], append)
+            done.add(old.position)
+    if len(done) > matched:
+        logger.info("Matched {:,} by file name.", len(done) - matched)
+    if not done:
+        example = f", such as {unknown[0]!r}" if unknown else ""
+        raise CaptionDBError(
+            f"{source.name} has no caption for any id of {name}: {len(unknown):,} are of other ids"
+            f"{example}. Check the file, and --id-column."
+        )
+    return {
+        "updated": len(done),
+        "unchanged": changes.count - len(done),
+        "unknown_ids": unknown,
+        "skipped": [skip._asdict() for skip in skipped],
+    }
+
+
+class _Finder:
+    """By id, however it is spelled, or else by the image's name."""
+
+    def __init__(self, changes: Immediate | Postponed) -> None:
+        self._changes = changes
+        self._by_name: dict[str, ImageId | None] | None = None
+
+    def by_id(self, item: Item) -> Found | Known | None:
+        return self._with_id(item.image_id) or self._with_id(respelled(item.image_id))
+
+    def by_name(self, item: Item) -> Found | Known | None:
+        if item.image is None or not isinstance(item.image_id, str):
+            return None
+        # The pack may have been given a shorter path to the same picture.
+        parts = split_name(str(item.image))
+        for name in ("/".join(parts[start:]) for start in range(len(parts))):
+            if found := self._with_id(name) or self._with_id(self._names().get(name)):
+                return found
+        return None
+
+    def _with_id(self, image_id: ImageId | None) -> Found | Known | None:
+        return None if image_id is None else self._changes.find(image_id)
+
+    def _names(self) -> dict[str, ImageId | None]:
+        """Ids by the `file_name` that COCO's records keep. A name that two have is no use."""
+        if self._by_name is None:
+            self._by_name = {}
+            for record in self._changes.having("file_name"):
+                name = str(record.extra.get("file_name"))
+                self._by_name[name] = None if name in self._by_name else record.image_id
+        return self._by_name

@@ -1,0 +1,87 @@
+"""New datasets from the stored bytes of old ones. No image is decoded."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from captiondb.fs.path import locate
+from captiondb.images.encoded import Encoded
+from captiondb.packing.report import SkipList
+from captiondb.runtime.text import progress_bar
+from captiondb.runtime.threads import map_in_order
+from captiondb.sampling.selection import Selection
+from captiondb.store.base import Record, Store, record_of
+from captiondb.store.write.entry import Entry, plain_entry
+from captiondb.store.write.outputs import Output, open_output
+
+_RUN, _REMOTE_RUN = 32, 256  # records
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a new dataset goes. With `shard_size`, that is a folder."""
+
+    output: str
+    overwrite: bool = False
+    shard_size: int | None = None
+
+
+@contextmanager
+def building(target: Target, stores: list[Store]) -> Iterator[Output]:
+    """A dataset with the stores' metadata and, if they agree, their settings."""
+    infos = [store.info() for store in stores]
+    settings, metadata = ([info[part] for info in infos] for part in ("settings", "metadata"))
+    builder = open_output(
+        target.output,
+        replace=target.overwrite,
+        settings=settings[0] if _all_equal(settings) else {},
+        metadata=metadata[0] if _all_equal(metadata) else {"merged": metadata},
+        shard_size=target.shard_size,
+    )
+    try:
+        yield builder
+        builder.finish()
+        for kind in ("skipped", "unlisted"):  # These were of the dataset that it replaced.
+            with closing(SkipList(locate(target.output), kind)) as empty:
+                empty.publish()
+    finally:
+        builder.discard()
+
+
+def _all_equal(values: list[Any]) -> bool:
+    return all(value == values[0] for value in values)
+
+
+def stored(selection: Selection) -> Iterator[tuple[Record, Encoded]]:
+    """Each record with its image's bytes, read ahead on a thread."""
+    size = _REMOTE_RUN if selection.store.is_remote else _RUN
+    runs = map_in_order(partial(read_stored, selection.store), selection.runs(size), 1, 2)
+    with closing(runs), progress_bar("Copying", selection.count) as bar:
+        for run in runs:
+            yield from run
+            bar.update(len(run))
+
+
+def read_stored(store: Store, positions: list[int]) -> list[tuple[Record, Encoded]]:
+    return [(record_of(head, extra), image) for head, image, extra in store.whole(positions)]
+
+
+def entry_of(record: Record, image: Encoded) -> Entry:
+    return plain_entry(record.image_id, image, record.captions, record.extra)
+
+
+def copy_into(builder: Output, selection: Selection) -> None:
+    for record, image in stored(selection):
+        builder.append(entry_of(record, image))
+
+
+def summary(builder: Output) -> dict[str, Any]:
+    """Of a finished dataset."""
+    return {
+        "output": builder.name,
+        "count": len(builder),
+        "size": builder.size,
+        "fingerprint": builder.fingerprint,
+    }

@@ -1,0 +1,62 @@
+"""`captiondb merge`: several datasets as one, in the order given."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from captiondb.editing.copying import Target, building, entry_of, read_stored, stored, summary
+from captiondb.errors import CaptionDBError
+from captiondb.runtime.arguments import check_choice
+from captiondb.sampling.selection import Everything
+from captiondb.store.base import ImageId, Store
+from captiondb.store.ids import IdSet
+from captiondb.store.read.opening import open_store
+
+
+def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
+    check_choice("--on-clash", on_clash, ("error", "first", "last", "renumber"))
+    stores = [open_store(file) for file in files]
+    with building(target, stores) as builder:
+        later, last = ({}, {}) if on_clash == "renumber" else _clashes(stores, on_clash)
+        for number, store in enumerate(stores):
+            for position, (record, image) in enumerate(stored(Everything(store))):
+                if on_clash == "renumber":
+                    extra = {"source_id": record.image_id, "source_file": store.name} | record.extra
+                    record = replace(record, image_id=len(builder), extra=extra)
+                elif position in later.get(number, ()):
+                    continue
+                elif on_clash == "last" and record.image_id in last:
+                    record, image = read_stored(*last[record.image_id])[0]
+                builder.append(entry_of(record, image))
+    return summary(builder) | {"clashes": sum(map(len, later.values()))}
+
+
+def _clashes(
+    stores: list[Store], on_clash: str
+) -> tuple[dict[int, set[int]], dict[ImageId, tuple[Store, list[int]]]]:
+    """By store, the positions whose id came before; and the last record of each such id."""
+    _check_id_types(stores)
+    seen, later, last = IdSet(), defaultdict(set), {}
+    for number, store in enumerate(stores):
+        start = 0
+        for ids in store.ids():
+            for at in seen.add(ids):
+                if on_clash == "error":
+                    first = next(s for s in stores if s.position_of(ids[at]) is not None)
+                    raise CaptionDBError(
+                        f"{first.name} and {store.name} both have image_id {ids[at]!r}. Settle it "
+                        "with --on-clash first, last or renumber."
+                    )
+                later[number].add(start + at)
+                last[ids[at]] = store, [start + at]
+            start += len(ids)
+    return later, last
+
+
+def _check_id_types(stores: list[Store]) -> None:
+    kinds = {type(store.head(0).image_id): store.name for store in stores if store.count}
+    if len(kinds) > 1:
+        raise CaptionDBError(
+            f"{kinds[int]} has numbers for ids and {kinds[str]} has text, and a file holds one "
+            "kind. Settle it with --on-clash renumber."
+        )

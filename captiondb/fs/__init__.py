@@ -1,0 +1,1 @@
+"""Files and folders on a disk, at a URL or in a zip."""

@@ -1,0 +1,1 @@
+"""JPEG files: markers, Huffman tables and the tile index."""

@@ -1,0 +1,1 @@
+"""Packing on a Ray cluster."""

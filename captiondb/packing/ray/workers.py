@@ -1,0 +1,175 @@
+"""Functions run on a Ray cluster, with their errors as they would be at home."""
+
+import pickle
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from loguru import logger
+
+from captiondb.errors import CaptionDBError
+from captiondb.packing.ray.cluster import first_line
+from captiondb.packing.ray.worker_environment import WorkerEnvironment
+from captiondb.runtime.extras import require
+from captiondb.sources.pieces import Shared, Workers
+
+Result = TypeVar("Result")
+
+_RETRIES = 4  # of a task whose worker or node was lost
+_STOP_SECONDS = 20
+_POLL_SECONDS = 1
+
+
+class _Failure(NamedTuple):
+    """Returned rather than raised: Ray logs a traceback, whose causes may hold a signed URL."""
+
+    message: str
+
+
+def _run(
+    surroundings: WorkerEnvironment, function: Callable[..., Any], arguments: Any
+) -> tuple[Any, dict[str, str]]:
+    """The result, and the first warning of each kind. Nobody reads a worker's own log."""
+    warnings: dict[str, str] = {}
+
+    def keep(message: Any) -> None:
+        text = message.record["message"]
+        warnings.setdefault(message.record["extra"].get("kind", text), text)
+
+    sink = logger.add(keep, level="WARNING", filter="captiondb")
+    try:
+        with surroundings.entered():
+            return function(*arguments), warnings
+    except CaptionDBError as error:
+        return _Failure(str(error)), warnings
+    finally:
+        with suppress(ValueError):  # A transform may have removed every sink.
+            logger.remove(sink)
+
+
+class _Put(Shared):
+    """Unpickled by the task itself, within its surroundings: a store opens as it is unpickled."""
+
+    def __init__(self, reference: Any) -> None:
+        self._reference = reference
+
+    @cached_property
+    def value(self) -> Any:
+        try:
+            return pickle.loads(require("ray", "ray").get(self._reference))
+        except (ImportError, AttributeError) as error:
+            raise CaptionDBError(
+                f"A Ray worker cannot load the pack's code: {first_line(error)}. Install the same "
+                "packages on every node."
+            ) from None
+
+
+def pickled(value: Any) -> bytes:
+    """Lambdas and a script's own classes too."""
+    try:
+        return bytes(require("ray.cloudpickle", "ray").dumps(value))
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"a transform or a reader has to pickle, to be sent to Ray's workers: {error}"
+        ) from None
+
+
+class RayWorkers(Workers):
+    """Close it, to stop the tasks that are left.
+
+    Each task works on `cores` cores. It does not `reserve` them if it waits for work that needs
+    them, as a Ray Dataset's own steps do.
+    """
+
+    def __init__(self, ray: Any, name: str, cores: int, *, reserve: bool) -> None:
+        self._ray, self._name, self._reserve = ray, name, reserve
+        most = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
+        if not most:
+            logger.warning("The Ray cluster has no CPUs yet. Waiting for a node that has.")
+        self.cores = max(min(cores, int(most) or cores), 1)
+        self._task = ray.remote(
+            name="captiondb.pack",
+            num_cpus=self.cores if reserve else 0,
+            max_retries=_RETRIES,
+            scheduling_strategy="SPREAD",
+        )(_run)
+        self._surroundings = WorkerEnvironment()
+        self._running: set[Any] = set()
+        self._closed = threading.Event()
+        self._warned: set[str] = set()
+        self._warning = threading.Lock()
+
+    @property
+    def window(self) -> int:
+        """How many tasks may be under way. A cluster grows and shrinks."""
+        slots = max(int(self._ray.cluster_resources().get("CPU", 0)) // self.cores, 1)
+        return 2 * slots if self._reserve else slots
+
+    def share(self, value: Any) -> Shared:
+        return _Put(self._ray.put(pickled(value)))
+
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
+        """Start a task. What is returned waits for it, on any thread."""
+        reference = self._task.remote(self._surroundings, function, arguments)
+        self._running.add(reference)
+        return lambda: self._result(reference)
+
+    def _result(self, reference: Any) -> Any:
+        errors = self._ray.exceptions
+        try:
+            while not self._closed.is_set():
+                with suppress(errors.GetTimeoutError):
+                    result, warnings = self._ray.get(reference, timeout=_POLL_SECONDS)
+                    break
+            else:
+                raise CaptionDBError(f"{self._name}: the pack was stopped. Run it again.")
+        except errors.RayError as error:
+            self._running.discard(reference)
+            cause = getattr(error, "cause", error)
+            if not isinstance(cause, errors.RayError):  # a transform's own error
+                raise cause from error
+            raise CaptionDBError(
+                f"{self._name}: a Ray task failed: {first_line(cause)}. Check that every node has "
+                "this captiondb and enough memory, and run it again."
+            ) from None
+        self._running.discard(reference)
+        with self._warning:
+            for kind, text in warnings.items():
+                if kind not in self._warned:
+                    self._warned.add(kind)
+                    logger.warning("{}", text)
+        if isinstance(result, _Failure):
+            raise CaptionDBError(result.message)
+        return result
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return self.submit(function, *arguments)()
+
+    def map(
+        self, function: Callable[[Any], Result], values: Iterable[Any]
+    ) -> Iterator[tuple[Any, Result]]:
+        begun: deque[tuple[Any, Callable[[], Result]]] = deque()
+        ahead = 2 * self.window
+        for value in values:
+            begun.append((value, self.submit(function, value)))
+            if len(begun) > ahead:
+                value, result = begun.popleft()
+                yield value, result()
+        for value, result in begun:
+            yield value, result()
+
+    def close(self) -> None:
+        """A task that went on would write into a folder that is being tidied."""
+        running, self._running = list(self._running), set()
+        try:
+            for reference in running:
+                self._ray.cancel(reference)
+            if running:
+                self._ray.wait(
+                    running, num_returns=len(running), timeout=_STOP_SECONDS, fetch_local=False
+                )
+        finally:
+            self._closed.set()

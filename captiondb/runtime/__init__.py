@@ -1,0 +1,1 @@
+"""What every layer needs and none owns: argument checks, threads, Numba and optional imports."""

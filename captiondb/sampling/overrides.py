@@ -1,0 +1,73 @@
+"""What a reader's subclass returns from `__getitem__`, so that nothing bypasses it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from captiondb.errors import CaptionDBError, naming
+from captiondb.images.encoded import Encoded, Form
+from captiondb.sampling.order import Indices
+from captiondb.sampling.selection import Picks, Selection
+from captiondb.store.base import Head, Store
+
+
+class Slot(int):
+    """An index that is shuffled already."""
+
+
+class Overridden(Selection):
+    def __init__(self, base: Selection, get_item: Callable[[int], Any]) -> None:
+        self.store, self._base = _Items(base, get_item), base
+        self.count, self.description = base.count, base.description
+
+    def pick(self, slots: Indices) -> Picks:
+        return Picks(slots, self._base.pick(slots).repeats)
+
+    def stored_order(self, slots: Indices) -> Indices:
+        return self._base.stored_order(slots)
+
+
+class _Items(Store):
+    """Its positions are the slots of `base`."""
+
+    def __init__(self, base: Selection, get_item: Callable[[int], Any]) -> None:
+        self._base, self._get_item = base, get_item
+        self.name, self.path, self.count = base.store.name, base.store.path, base.count
+        self.fingerprint = f"{base.store.fingerprint}, {base.description}"
+
+    def _positions(self, slots: Sequence[int]) -> list[int]:
+        positions: list[int] = self._base.pick(np.array(slots, np.int64)).positions.tolist()
+        return positions
+
+    def head(self, position: int) -> Head:
+        try:
+            image_id, pixels, captions = self._get_item(Slot(position))
+            data = np.asarray(pixels).astype(np.uint8, casting="safe").tobytes()
+        except CaptionDBError:
+            raise
+        except Exception as error:
+            stored = self._base.store.head(self._positions([position])[0])
+            raise naming(error, stored.image_id) from error
+        size = pixels.shape[0], pixels.shape[1]
+        return Head(position, image_id, captions, Form("raw", *size, size), data)
+
+    def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
+        self.prefetch(positions)
+        return super().heads(positions)
+
+    def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:
+        self._base.store.prefetch(self._positions(positions), extras=extras)
+
+    def image(self, head: Head) -> Encoded:
+        return Encoded(head.form, head.locator)
+
+    def extra(self, head: Head) -> dict[str, Any]:
+        return self.extras([head])[0]
+
+    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
+        store, slots = self._base.store, [head.position for head in heads]
+        return store.extras(store.heads(self._positions(slots), images=False))
+
+    def info(self) -> dict[str, Any]:
+        return self._base.store.info()

@@ -1,0 +1,204 @@
+"""Some of a store's records, in an order: what readers are made of.
+
+A selection never changes. Its places are called slots, to tell them from the store's positions and
+from a reader's shuffled indices.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+from loguru import logger
+from xxhash import xxh3_64_hexdigest
+
+from captiondb.errors import UsageError
+from captiondb.runtime.arguments import check_number
+from captiondb.sampling import order
+from captiondb.sampling.order import Indices
+from captiondb.store.base import Record, Store
+
+_SCANNED_TOGETHER = 512
+
+
+class Picks(NamedTuple):
+    """Records to read."""
+
+    positions: Indices
+    repeats: Indices  # tells apart the draws of one record in one epoch, so that their crops differ
+
+
+class Selection(ABC):
+    store: Store
+    count: int
+    may_repeat = False
+    description: str  # equal for two selections of one dataset only if they are the same
+
+    @abstractmethod
+    def pick(self, slots: Indices) -> Picks: ...
+
+    def positions(self) -> Indices:
+        return self.pick(np.arange(self.count)).positions
+
+    def runs(self, size: int) -> Iterator[list[int]]:
+        """The positions, a few at a time."""
+        for start in range(0, self.count, size):
+            yield self.pick(np.arange(start, min(start + size, self.count))).positions.tolist()
+
+    def records(self) -> Iterator[Record]:
+        for positions in self.runs(_SCANNED_TOGETHER):
+            yield from self.store.records(positions)
+
+    def holds(self, position: int) -> bool:
+        at = np.searchsorted(self._members, position)
+        return bool(at < len(self._members) and self._members[at] == position)
+
+    @cached_property
+    def _members(self) -> Indices:
+        return np.unique(self.positions())
+
+    def stored_order(self, slots: Indices) -> Indices:
+        """The slots that stand at these places if it is sorted by repeat and then position."""
+        return self._by_position[slots]
+
+    @cached_property
+    def _by_position(self) -> Indices:
+        return np.lexsort(self.pick(np.arange(self.count)))
+
+
+class Everything(Selection):
+    def __init__(self, store: Store) -> None:
+        self.store, self.count, self.description = store, store.count, "all"
+
+    def pick(self, slots: Indices) -> Picks:
+        return Picks(slots, np.zeros_like(slots))
+
+    def holds(self, position: int) -> bool:
+        return True
+
+    def stored_order(self, slots: Indices) -> Indices:
+        return slots
+
+
+class Listed(Selection):
+    def __init__(self, store: Store, positions: Indices) -> None:
+        self.store, self.count = store, len(positions)
+        self.description = (
+            f"{self.count} listed ({xxh3_64_hexdigest(positions.astype('<i8').tobytes())})"
+        )
+        self._picks = Picks(positions, occurrences(positions))
+        self.may_repeat = bool(self._picks.repeats.any())
+
+    def pick(self, slots: Indices) -> Picks:
+        return Picks(self._picks.positions[slots], self._picks.repeats[slots])
+
+
+class Permuted(Selection):
+    def __init__(self, base: Selection, *key: int | str) -> None:
+        self.store, self.count, self._base, self._key = (
+            base.store,
+            base.count,
+            base,
+            order.key(*key),
+        )
+        self.description = f"{base.description}, in the order {key}"
+        self.may_repeat = base.may_repeat
+
+    def pick(self, slots: Indices) -> Picks:
+        return self._base.pick(order.permute(slots, self.count, self._key))
+
+
+class Blocked(Selection):
+    """Runs of `block` records that are neighbours in the store, in a random order.
+
+    The runs are cut from a random start, so that a record's companions change with the key.
+    """
+
+    def __init__(self, base: Selection, block: int, *key: int | str) -> None:
+        self.store, self.count, self._base, self._block = base.store, base.count, base, block
+        self._key, self._start = order.key(*key), order.key("start", *key) % max(base.count, 1)
+        self.description = f"{base.description}, in blocks of {block} in the order {key}"
+        self.may_repeat = base.may_repeat
+
+    def pick(self, slots: Indices) -> Picks:
+        runs, places = np.divmod(slots, self._block)
+        whole = runs < self.count // self._block  # What is left over comes last.
+        runs[whole] = order.permute(runs[whole], self.count // self._block, self._key)
+        slots = (self._start + runs * self._block + places) % max(self.count, 1)
+        return self._base.pick(self._base.stored_order(slots))
+
+
+class Sliced(Selection):
+    def __init__(self, base: Selection, part: slice) -> None:
+        self._base, self._slots = base, range(base.count)[part]
+        self.store, self.count = base.store, len(self._slots)
+        self.description = f"{base.description}, {self._slots}"
+        self.may_repeat = base.may_repeat
+
+    def pick(self, slots: Indices) -> Picks:
+        return self._base.pick(self._slots.start + slots * self._slots.step)
+
+
+class Repeated(Selection):
+    def __init__(self, base: Selection, times: int) -> None:
+        self.store, self.count, self._base = base.store, base.count * times, base
+        self.description = f"{base.description}, {times} times"
+        self.may_repeat = base.may_repeat or times > 1
+
+    def pick(self, slots: Indices) -> Picks:
+        rounds, slots = np.divmod(slots, self._base.count)
+        positions, repeats = self._base.pick(slots)
+        return Picks(positions, repeats + rounds * self._base.count)
+
+    def holds(self, position: int) -> bool:
+        return self._base.holds(position)
+
+
+def occurrences(values: Indices) -> Indices:
+    """For each value, how many times it came before."""
+    by_value = np.argsort(values, kind="stable")
+    ordered = values[by_value]
+    counts = np.empty_like(values)
+    counts[by_value] = np.arange(len(values)) - np.searchsorted(ordered, ordered)
+    return counts
+
+
+def sample(store: Store, count: int, subset_seed: int) -> Selection:
+    """A random subset. For one seed, a smaller one is a prefix of a larger one."""
+    return Sliced(Permuted(Everything(store), "subset", subset_seed), slice(count))
+
+
+def percentage_of(store: Store, percentage: float, subset_seed: int) -> Selection:
+    if check_number("percentage", percentage, 0, 100) == 100:
+        return Everything(store)
+    count = int(store.count * percentage / 100)
+    if count == 0:
+        raise UsageError(
+            f"percentage={percentage} leaves none of the {store.count} records of {store.name}"
+        )
+    return sample(store, count, subset_seed)
+
+
+def split(selection: Selection, fractions: Sequence[float], seed: int) -> list[Selection]:
+    """Disjoint parts that make up the whole. `fractions` add up to 1, or are the parts' sizes."""
+    if selection.may_repeat and len(selection._members) < selection.count:
+        raise UsageError(
+            "records that repeat would land in several parts: split first, then repeat"
+        )
+    sizes = [check_number("a fraction", fraction, 0, math.inf) for fraction in fractions]
+    total = math.fsum(sizes)
+    if not (math.isclose(total, 1, abs_tol=1e-6) or total == selection.count > 0):
+        raise UsageError(
+            f"fractions must add up to 1, or to the {selection.count} records: {sizes}"
+        )
+    bounds = [round(selection.count * part / total) for part in accumulate([0, *sizes[:-1]])]
+    shuffled = Permuted(selection, "split", seed)
+    parts: list[Selection] = [
+        Sliced(shuffled, slice(*ends)) for ends in pairwise([*bounds, selection.count])
+    ]
+    if any(size and not part.count for size, part in zip(sizes, parts, strict=True)):
+        logger.warning("Splitting {} records by {} leaves a part empty.", selection.count, sizes)
+    return parts

@@ -1,0 +1,1 @@
+"""Reading a file, shards, or a VirTex file."""

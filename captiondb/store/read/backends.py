@@ -1,0 +1,236 @@
+"""Where shards' bytes come from: a local folder, or a URL behind the cache."""
+
+import os
+import resource
+import weakref
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from captiondb.errors import CaptionDBError
+from captiondb.fs.path import Local
+from captiondb.fs.ranges import Range, fetch
+from captiondb.fs.remote import Remote, Status
+from captiondb.images.encoded import Bytes
+from captiondb.store.base import LostShard
+from captiondb.store.manifest import Manifest
+from captiondb.store.read.cache import Cache
+from captiondb.store.read.handle import cut_short
+
+_MOST = 640  # More would give other files descriptors above 1,023, which `select` refuses.
+_all_held: set[int] = set()
+
+
+class Holder:
+    """The first files to be asked for stay open for as long as this lives."""
+
+    def __init__(self, folder: int) -> None:
+        self._folder = folder
+        self._held: dict[str, int] = {}
+        weakref.finalize(self, _release, self._held).atexit = False
+
+    def descriptor(self, name: str) -> int:
+        """-1 if there is no room for it, or it cannot be opened."""
+        if name not in self._held and len(_all_held) < _most():
+            try:
+                file = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self._folder)
+            except OSError:
+                return -1
+            if self._held.setdefault(name, file) == file:
+                _all_held.add(file)
+            else:  # Another thread was first.
+                os.close(file)
+        return self._held.get(name, -1)
+
+
+def _most() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST if limit == resource.RLIM_INFINITY else min(limit // 8, _MOST)
+
+
+def _release(held: dict[str, int]) -> None:
+    _all_held.difference_update(held.values())
+    for descriptor in held.values():
+        os.close(descriptor)
+
+
+_NODE = 32  # bytes between neighbours in a page: LMDB's own, and the key
+_WASTE = 0.08  # of what is wanted
+_LONGEST = 8 << 20  # Several requests at once are quicker than one.
+
+
+def merged(spans: Sequence[tuple[int, int]], page: int) -> list[tuple[int, int]]:
+    """Fewer `(start, stop)` that cover these sorted ones, and little else.
+
+    The padding between neighbours is nobody else's, so fetching it cannot make an epoch longer than
+    the file. Other gaps are closed, smallest first, while they add up to a small share.
+    """
+    budget = _WASTE * sum(stop - start for start, stop in spans)
+    gaps = []
+    for (start, stop), (next_start, next_stop) in pairwise(spans):
+        own_pages = min(stop - start, next_stop - next_start) > page // 2
+        gaps.append(0 if next_start - stop < (page if own_pages else _NODE) else next_start - stop)
+    closed = set()
+    for number in sorted(range(len(gaps)), key=gaps.__getitem__):
+        if (budget := budget - gaps[number]) < 0:
+            break
+        closed.add(number)
+    runs: list[tuple[int, int]] = []
+    for number, (start, stop) in enumerate(spans):
+        if number - 1 in closed and stop - runs[-1][0] <= _LONGEST:
+            runs[-1] = runs[-1][0], max(stop, runs[-1][1])
+        else:
+            runs.append((start, stop))
+    return runs
+
+
+_CURE = "If the dataset was replaced, open it anew; or else copy it again."
+
+
+class Span(NamedTuple):
+    shard: int
+    offset: int
+    length: int
+
+
+class ShardBackend(ABC):
+    descriptor: int  # of the local folder that batches are read from
+
+    def __init__(self, manifest: Manifest, cache: Cache) -> None:
+        self.shards, self.cache = manifest.shards, cache
+
+    @abstractmethod
+    def name_of(self, shard: int) -> str: ...
+
+    @abstractmethod
+    def read(self, spans: Sequence[Span]) -> list[Bytes]:
+        """Each lies within its shard. Raises if a shard is missing, or not of its listed size."""
+
+    @abstractmethod
+    def held(self, shard: int) -> int:
+        """A descriptor of the shard's local file that stays open, or -1."""
+
+    def _check_size(self, shard: int, size: int | None) -> None:
+        if size is not None and size < self.shards[shard].size:
+            error = cut_short(self.name_of(shard), size, self.shards[shard].size)
+            raise self._lost(shard, str(error), "cut short")
+        if size not in (None, self.shards[shard].size):
+            raise self.foreign(shard)
+
+    def foreign(self, shard: int) -> CaptionDBError:
+        message = f"{self.name_of(shard)} is damaged, or is not the file that was listed. {_CURE}"
+        return self._lost(shard, message, "damaged, or was replaced")
+
+    def _missing(self, shard: int) -> CaptionDBError:
+        message = f"{self.name_of(shard)} is missing. {_CURE}"
+        return self._lost(shard, message, "missing, or was replaced")
+
+    def _lost(self, shard: int, message: str, state: str) -> LostShard:
+        error, start = LostShard(message), sum(one.count for one in self.shards[:shard])
+        error.reason = f"its file is {state}"
+        error.positions = range(start, start + self.shards[shard].count)
+        return error
+
+
+class LocalBackend(ShardBackend):
+    """The first shards to be read stay open. The others are open only while they are read."""
+
+    def __init__(self, manifest: Manifest, folder: Local) -> None:
+        super().__init__(manifest, Cache(None, manifest))
+        self._folder = folder
+        try:
+            self.descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise CaptionDBError(
+                f"{folder} cannot be opened: {error.strerror}. Check its permissions."
+            ) from None
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._holder = Holder(self.descriptor)
+
+    def held(self, shard: int) -> int:
+        return self._holder.descriptor(self.shards[shard].name)
+
+    def name_of(self, shard: int) -> str:
+        return str(self._folder / self.shards[shard].name)
+
+    def read(self, spans: Sequence[Span]) -> list[Bytes]:
+        return [self._read(*span) for span in spans]
+
+    def _read(self, shard: int, offset: int, length: int) -> bytes:
+        try:
+            file = held = self.held(shard)
+            if held < 0:
+                flags = os.O_RDONLY | os.O_NONBLOCK
+                file = os.open(self.shards[shard].name, flags, dir_fd=self.descriptor)
+            try:
+                self._check_size(shard, os.fstat(file).st_size)
+                return os.pread(file, length, offset)
+            finally:
+                if file != held:
+                    os.close(file)
+        except FileNotFoundError:
+            raise self._missing(shard) from None
+        except OSError as error:
+            raise CaptionDBError(
+                f"{self.name_of(shard)} cannot be read: {error.strerror}. Check the disk, and the "
+                "file's permissions."
+            ) from None
+
+
+class RemoteBackend(ShardBackend):
+    """`place` is the shards' folder, or with `check` a single file.
+
+    A single file keeps its name when it is replaced, so `check` sees the status of each read.
+    """
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        cache: Cache,
+        place: Remote,
+        check: Callable[[Status | None], None] | None = None,
+    ) -> None:
+        super().__init__(manifest, cache)
+        self._place, self._check, self.descriptor = place, check, cache.descriptor
+        self._holder = Holder(cache.descriptor)
+
+    def held(self, shard: int) -> int:
+        return self._holder.descriptor(str(shard))
+
+    def _file(self, shard: int) -> Remote:
+        return self._place if self._check else self._place / self.shards[shard].name
+
+    def name_of(self, shard: int) -> str:
+        return str(self._file(shard))
+
+    def read(self, spans: Sequence[Span]) -> list[Bytes]:
+        by_shard = defaultdict(set)
+        for shard, offset, length in spans:
+            by_shard[shard].add((offset, offset + length))
+        runs = [
+            (shard, start, stop)
+            for shard, own in sorted(by_shard.items())
+            for start, stop in merged(sorted(own), self.shards[shard].page_size)
+        ]
+        files = {shard: self._file(shard) for shard in by_shard}
+        try:
+            ranges = [Range(files[shard], start, stop) for shard, start, stop in runs]
+            pieces = fetch(ranges, with_status=self._check is not None)
+        except FileNotFoundError as error:
+            shard = next(shard for shard, file in files.items() if str(file) == error.filename)
+            raise self._missing(shard) from None
+        for shard, status in {
+            (run[0], piece.status) for run, piece in zip(runs, pieces, strict=True)
+        }:
+            if self._check:
+                self._check(status)
+            self._check_size(shard, status and status.size)
+        values: list[Bytes] = []
+        for shard, offset, length in spans:
+            number = bisect_right(runs, (shard, offset, offset + (1 << 62))) - 1
+            start = offset - runs[number][1]
+            values.append(memoryview(pieces[number].data)[start : start + length])
+        return values

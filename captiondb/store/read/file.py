@@ -1,0 +1,205 @@
+"""Reading a captiondb file."""
+
+import json
+import mmap
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import repeat
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import lmdb
+import numpy as np
+from numpy.typing import NDArray
+
+from captiondb.errors import CaptionDBError
+from captiondb.images.encoded import Blobs, Bytes, Encoded
+from captiondb.store import format as fmt
+from captiondb.store import pickles
+from captiondb.store.base import (
+    BAD_EXTRA,
+    BAD_IMAGE,
+    BAD_RECORD,
+    Head,
+    ImageId,
+    Record,
+    Store,
+    UnreadableDataset,
+)
+from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, Row
+from captiondb.store.read.handle import Handle, offset_of
+from captiondb.store.tree import AbsentIds
+
+if TYPE_CHECKING:
+    from captiondb.store.read.batches import BatchReader
+
+_NO_HINTS = Row(0, 0, 0, 0, 0, 0, 0, 0)
+
+
+class FileStore(Store):
+    def __init__(self, name: str, handle: Handle) -> None:
+        self.name, self.path, self._handle = name, str(Path(name).resolve()), handle
+        try:
+            self._tables = {META: handle.table(META)}
+            self.header = fmt.finished_header(name, self._json(fmt.HEADER_KEY))
+            self._tables = {table: handle.table(table) for table in fmt.TABLES}
+        except lmdb.Error as error:
+            raise self._broken(f"its tables cannot be read ({error})") from None
+        self.count, self.fingerprint = self.header.count, self.header.fingerprint
+
+    def _json(self, key: bytes) -> Any:
+        payload = self.sealed(META, key)
+        if payload is None:
+            raise self._broken(f"its {key.decode()} fails its checksum")
+        return json.loads(bytes(payload))
+
+    def _broken(self, reason: str) -> CaptionDBError:
+        return UnreadableDataset.broken(self.name, reason)
+
+    def _stored(self, table: bytes, key: bytes) -> bytes | None:
+        try:
+            with self._handle.begin() as transaction:
+                value: bytes | None = transaction.get(key, db=self._tables[table])
+        except (lmdb.Error, MemoryError):
+            return b""  # which fails every checksum
+        return value
+
+    def sealed(self, table: bytes, key: bytes, digest: int | None = None) -> Bytes | None:
+        """A payload as LMDB's tree finds it. None if it is absent or damaged."""
+        return fmt.checked_payload(table, key, self._stored(table, key), digest)
+
+    def _read(
+        self, table: bytes, position: int, offset: int, length: int, digest: int | None = None
+    ) -> Bytes | None:
+        """By the hint, which from a cold disk is several times quicker, or else through LMDB."""
+        key = fmt.position_key(position)
+        if 0 < offset <= self._handle.size - length:
+            try:
+                value = os.pread(self._handle.descriptor, length, offset)
+            except OSError as error:
+                raise self.damaged(position, f"the disk answered '{error.strerror}'") from None
+            if (payload := fmt.checked_payload(table, key, value, digest)) is not None:
+                return payload
+        return self.sealed(table, key, digest)
+
+    def row(self, position: int) -> Row | None:
+        """None if that part of the index is damaged."""
+        number, line = divmod(position, ROWS_PER_CHUNK)
+        chunk = self.sealed(META, fmt.chunk_key(number))
+        if chunk is None or len(chunk) < (line + 1) * ROW.size:
+            return None
+        return Row._make(ROW.unpack_from(chunk, line * ROW.size))
+
+    def head(self, position: int) -> Head:
+        row = self.row(position) or _NO_HINTS
+        try:
+            image_id, captions, form, *digests = pickles.load(self._record(position, row))
+        except ValueError as error:
+            raise self.damaged(position, str(error)) from None
+        return Head(
+            position, image_id, captions, form, (row.image_offset, row.image_length, *digests)
+        )
+
+    def _record(self, position: int, row: Row) -> Bytes:
+        payload = self._read(RECORDS, position, row.record_offset, row.record_length)
+        if payload is None:
+            raise self.damaged(position, BAD_RECORD)
+        return payload
+
+    def image(self, head: Head) -> Encoded:
+        payload = self._read(IMAGES, head.position, *head.locator[:3])
+        if payload is None:
+            raise self.damaged(head.position, BAD_IMAGE, head.image_id)
+        return Encoded(head.form, payload)
+
+    @cached_property
+    def _batches(self) -> "BatchReader":
+        from captiondb.store.read.batches import BatchReader  # `info` has no need of Numba.
+
+        handle = self._handle
+        find = partial(_chunk_offsets, handle)
+        return BatchReader(handle.descriptor, [], [self.count], [handle.size], find)
+
+    def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
+        return self._batches.heads(positions, super().heads, images)
+
+    def images(self, heads: Sequence[Head]) -> Blobs:
+        return self._batches.images(heads) or super().images(heads)
+
+    def records(self, positions: Sequence[int]) -> list[Record]:
+        return self._batches.records(positions) or super().records(positions)
+
+    def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
+        """Twice as quick as by hints. Each key is sought: stepping onto a bad page would abort."""
+        with suppress(lmdb.Error, MemoryError, ValueError), self._handle.begin() as transaction:
+            keys = np.array(positions, ">u8").view("V8").tolist()
+            values = list(map(transaction.cursor(self._tables[RECORDS]).get, keys, repeat(b"")))
+            payloads = [value[: -fmt.CHECKSUM] for value in values]
+            checksums = b"".join([value[-fmt.CHECKSUM :] for value in values])
+            if not fmt.failed_checksums(RECORDS, positions, payloads, checksums):
+                loaded = pickles.load_all(b"".join(payloads), len(positions))
+                return [(image_id, captions) for image_id, _, captions in loaded]
+        return super().captions(positions)
+
+    def extra(self, head: Head) -> dict[str, Any]:
+        if not (digest := head.locator[3]):
+            return {}
+        row = self.row(head.position) or _NO_HINTS
+        payload = self._read(EXTRAS, head.position, row.extra_offset, row.extra_length, digest)
+        if payload is None:
+            raise self.damaged(head.position, BAD_EXTRA, head.image_id)
+        return fmt.load_extra(payload)
+
+    def position_of(self, image_id: ImageId) -> int | None:
+        if type(image_id).__name__ != self.header.id_type:
+            return None
+        key = fmt.id_key(image_id)
+        if (value := self._stored(IDS, key)) is None and key in self._absent_ids:
+            return None
+        position = int.from_bytes(fmt.checked_payload(IDS, key, value) or b"\xff" * 8, "big")
+        if position >= self.count or self.head(position).image_id != image_id:
+            raise self._broken(f"the index entry of image_id {image_id!r} is wrong")
+        return position
+
+    @cached_property
+    def _absent_ids(self) -> AbsentIds:
+        return AbsentIds(self._handle.descriptor)
+
+    def indexed_ids(self) -> dict[int, int]:
+        """Integer ids by position, from the id index alone. A bad page may abort the process."""
+        if self.header.id_type != "int":
+            return {}
+        with self._handle.begin() as transaction:
+            return {
+                int.from_bytes(payload, "big"): int.from_bytes(key, "big", signed=True)
+                for key, value in transaction.cursor(self._tables[IDS])
+                if (payload := fmt.checked_payload(IDS, bytes(key), bytes(value))) is not None
+            }
+
+    def sizes(self) -> NDArray[np.uint32]:
+        sizes = np.empty((self.count, 2), np.uint32)
+        for number, start in enumerate(range(0, self.count, ROWS_PER_CHUNK)):
+            chunk = self.sealed(META, fmt.chunk_key(number))
+            if chunk is None:
+                return super().sizes()
+            rows = np.frombuffer(chunk, fmt.ROW_DTYPE)
+            sizes[start : start + len(rows)] = np.column_stack((rows["height"], rows["width"]))
+        return sizes
+
+    def info(self) -> dict[str, Any]:
+        metadata = self._json(fmt.METADATA_KEY)
+        return fmt.described(self.name, self.header, self._handle.size, metadata)
+
+
+def _chunk_offsets(handle: Handle, places: Sequence[tuple[int, int]]) -> list[int]:
+    """Where these parts of the index lie, or 0 if LMDB cannot say."""
+    offsets = [0] * len(places)
+    for at, (_, number) in enumerate(places):
+        with suppress(lmdb.Error), handle.begin(buffers=True) as transaction:
+            value = transaction.get(fmt.chunk_key(number), db=handle.table(META))
+            # The map starts on a page of this machine's, and the file's may be larger.
+            if value and handle.page <= mmap.PAGESIZE:
+                offsets[at] = offset_of(memoryview(value), handle.page)
+    return offsets

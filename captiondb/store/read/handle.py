@@ -1,0 +1,200 @@
+"""One read-only LMDB environment per file and process, since py-lmdb refuses a second."""
+
+import ctypes
+import fcntl
+import os
+import stat
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import lmdb
+import numpy as np
+
+from captiondb.errors import CaptionDBError
+from captiondb.fs.locks import is_at, try_lock
+from captiondb.runtime.text import size_text
+from captiondb.store.base import NotADataset
+from captiondb.store.format import LMDB_MAGIC, TABLES
+
+_OTHER_FILES = {
+    b"\xff\xd8\xff": "a JPEG image",
+    b"\x89PNG": "a PNG image",
+    b"PK": "a zip archive",
+    b"\x1f\x8b": "a gzip archive",
+    b"PAR1": "a Parquet file",
+    b"SQLite": "an SQLite database",
+    b"version https://git-lfs": "a Git LFS pointer, whose content `git lfs pull` fetches",
+    b"{": "JSON",
+    b"[": "JSON",
+    b"<": "an HTML or XML page",
+}
+
+
+def is_lmdb(start: bytes) -> bool:
+    """By a file's first bytes."""
+    return LMDB_MAGIC in (start[16:20], start[24:28])  # LMDB 0.9 and 1.0
+
+
+def offset_of(value: memoryview, page: int) -> int:
+    """Where a value in LMDB's map lies in the file. Its page starts with the page's own number."""
+    address = np.frombuffer(value, np.uint8).ctypes.data
+    return int(ctypes.c_uint64.from_address(address - address % page).value * page + address % page)
+
+
+def does_not_exist(name: str) -> CaptionDBError:
+    return CaptionDBError(
+        f"{name} does not exist. Check the path, or make it with `captiondb pack`."
+    )
+
+
+def cut_short(name: str, size: int, needed: int) -> CaptionDBError:
+    return CaptionDBError(
+        f"{name} is cut short: {size_text(size)} of {size_text(needed)}. Copy or download it again."
+    )
+
+
+class Busy(CaptionDBError):
+    """A writer holds the file."""
+
+
+class _Shared:
+    def __init__(self, environment: lmdb.Environment, descriptor: int) -> None:
+        self.environment, self.descriptor = environment, descriptor
+        self.tables: dict[bytes, Any] = {}
+        self.users = 0
+        self.page: int = environment.stat()["psize"]
+        self.needed = (environment.info()["last_pgno"] + 1) * self.page
+
+
+_open: dict[tuple[int, int], _Shared] = {}
+_lock = threading.RLock()
+
+
+def _after_fork() -> None:
+    # Closing would wait for reads that the parent's other threads had under way, for ever.
+    for shared in _open.values():
+        shared.users += 1
+    _lock.release()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork)
+
+
+class Handle:
+    """A share in an open file, which stays locked against edits until the last share is dropped."""
+
+    def __init__(self, name: str) -> None:
+        with _lock:
+            while (shared := _acquire(name)) is None:
+                pass  # The file was replaced just then.
+            self.environment, self.descriptor = shared.environment, shared.descriptor
+            self._shared, self.page = shared, shared.page
+            release = weakref.finalize(self, _release, shared)
+            release.atexit = False  # Daemon threads may still be reading.
+        self._name, self.size = name, os.fstat(self.descriptor).st_size
+        if self.size < shared.needed:
+            release()
+            raise cut_short(name, self.size, shared.needed)
+
+    def begin(self, *, buffers: bool = False) -> Any:
+        """A transaction. LMDB maps the file, and a page that is not there kills the process."""
+        size = os.lseek(self.descriptor, 0, os.SEEK_END)
+        if size < self._shared.needed:
+            raise cut_short(self._name, size, self._shared.needed)
+        return self.environment.begin(buffers=True) if buffers else self.environment.begin()
+
+    def table(self, name: bytes) -> Any:
+        with _lock:
+            if name not in self._shared.tables:
+                self._shared.tables[name] = self.environment.open_db(name, create=False)
+            return self._shared.tables[name]
+
+
+def _acquire(name: str) -> _Shared | None:
+    descriptor, kept = _open_lmdb_file(name), False
+    try:
+        status = os.fstat(descriptor)
+        identity = status.st_dev, status.st_ino
+        if shared := _open.get(identity):
+            shared.users += 1
+            return shared
+        if not try_lock(descriptor, fcntl.LOCK_SH):
+            raise Busy(f"{name} is being written. Wait until that writer has finished.")
+        environment = _open_environment(name)
+        if not is_at(descriptor, name):
+            environment.close()
+            return None
+        shared = _open[identity] = _Shared(environment, descriptor)
+        shared.users, kept = 1, True
+        return shared
+    finally:
+        if not kept:
+            os.close(descriptor)
+
+
+def _release(shared: _Shared) -> None:
+    with _lock:
+        shared.users -= 1
+        if shared.users == 0:
+            status = os.fstat(shared.descriptor)
+            del _open[status.st_dev, status.st_ino]
+            shared.environment.close()
+            os.close(shared.descriptor)  # Never LOCK_UN: a forked process shares the lock.
+
+
+def _open_environment(name: str) -> lmdb.Environment:
+    try:
+        return lmdb.open(
+            os.fsencode(name),
+            subdir=False,
+            readonly=True,
+            lock=False,
+            readahead=False,
+            max_dbs=len(TABLES),
+        )
+    except lmdb.Error as error:
+        if "already open" in str(error):
+            problem = "is already open through lmdb.open in this process. Close that first."
+        else:
+            problem = f"is cut short or damaged ({error}). Copy or download it again."
+        raise CaptionDBError(f"{name} {problem}") from None
+
+
+def _open_lmdb_file(name: str) -> int:
+    try:
+        descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
+    except FileNotFoundError:
+        raise does_not_exist(name) from None
+    except OSError as error:
+        raise CaptionDBError(
+            f"{name} cannot be opened: {error.strerror}. Check the path and its permissions."
+        ) from None
+    try:
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISDIR(mode):
+            holds_lmdb = (Path(name) / "data.mdb").exists()
+            inside = ", with an LMDB file in it named data.mdb" if holds_lmdb else ""
+            raise _not_a_dataset(name, f"a folder{inside}")
+        if not stat.S_ISREG(mode):
+            raise _not_a_dataset(name, "a pipe or a device")
+        check_is_lmdb(name, os.pread(descriptor, 32, 0))
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def check_is_lmdb(name: str, start: bytes) -> None:
+    """Say what the file is instead, by its first bytes."""
+    if not is_lmdb(start):
+        kinds = (kind for signature, kind in _OTHER_FILES.items() if start.startswith(signature))
+        unknown = f"not an LMDB file, and starts with {start!r}" if start else "an empty file"
+        raise _not_a_dataset(name, next(kinds, unknown))
+
+
+def _not_a_dataset(name: str, found: str) -> CaptionDBError:
+    return NotADataset(
+        f"{name} is not a packed dataset: it is {found}. Give a file made by `captiondb pack`."
+    )

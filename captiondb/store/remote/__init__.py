@@ -1,1 +1,0 @@
-"""Files at URLs: fsspec with retries, ranged reads, and the cache."""

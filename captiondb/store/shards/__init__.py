@@ -1,1 +1,0 @@
-"""Several files and a manifest as one dataset."""

@@ -1,0 +1,131 @@
+"""Writing entries into shards of bounded size. A pack does this, and so does each task on Ray."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_128
+
+from captiondb.fs.path import SUFFIX, Local, Location
+from captiondb.store import tree
+from captiondb.store.base import ImageId
+from captiondb.store.format import Header
+from captiondb.store.manifest import Shard, id_bound
+from captiondb.store.write.builder import Builder
+from captiondb.store.write.entry import Entry
+from captiondb.store.write.scratch import Scratch, workplace
+from captiondb.store.write.staging import writing
+
+_PAGE = 4096
+_PER_RECORD = 160  # bytes of index and ids
+_PER_FILE = 24 * _PAGE  # of roots, and pages that commits free
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What all the shards of a dataset share. It pickles."""
+
+    folder: Location
+    shard_size: int
+    settings: dict[str, Any]
+    metadata: Any
+
+    @property
+    def room(self) -> int:
+        """For the `footprint`s of one shard's entries."""
+        return self.shard_size - min(_PER_FILE, self.shard_size // 2)
+
+
+class Written(msgspec.Struct):
+    """A shard that lies in its dataset's folder."""
+
+    shard: Shard
+    extra_fields: dict[str, dict[str, int]]
+    ids: list[ImageId]
+
+
+class Cutter:
+    """One shard at a time. Close it, to remove what is unfinished."""
+
+    def __init__(self, plan: Plan, first_position: int = 0) -> None:
+        self._plan, self._name = plan, str(plan.folder)
+        self._builder: Builder | None = None
+        self._ids: list[ImageId] = []
+        self._size, self._position = 0, first_position
+        # A shard for a local folder is built on that disk, so that it need only be renamed.
+        parent = plan.folder.path / SUFFIX if isinstance(plan.folder, Local) else workplace()
+        with writing(self._name):
+            self._scratch = Scratch(parent)
+
+    def __len__(self) -> int:
+        """The records in the shard under way."""
+        return len(self._ids)
+
+    def fits(self, entry: Entry) -> bool:
+        """An empty shard takes any entry."""
+        return not self._ids or self._size + footprint(entry) <= self._plan.room
+
+    def append(self, entry: Entry) -> None:
+        if self._builder is None:
+            self._builder = Builder(
+                self._scratch.path / str(self._position),
+                replace=False,
+                settings=self._plan.settings,
+                metadata=self._plan.metadata,
+            )
+            self._builder.name, self._builder.first_position = self._name, self._position
+        self._builder.append(entry)
+        self._ids.append(entry.image_id)
+        self._size += footprint(entry)
+
+    def cut(self, label: str) -> Callable[[], Written]:
+        """End the shard. What is returned moves it to the folder, and may run on another thread.
+
+        `label` is for people: digits and dots that sort as the shards do.
+        """
+        assert self._builder is not None
+        self._builder.finish()
+        file = self._scratch.path / str(self._position)
+        deliver = partial(self._deliver, file, label, self._builder.header, self._ids)
+        self._position += len(self._ids)
+        self._builder, self._ids, self._size = None, [], 0
+        return deliver
+
+    def _deliver(self, file: Path, label: str, header: Header, ids: list[ImageId]) -> Written:
+        with writing(self._name):
+            found = tree.roots_of(file)
+            assert found
+            name, bounds = f"shard-{label}-{digest_of(file)}.lmdb", (min(ids), max(ids))
+            facts = (header.count, file.stat().st_size, header.fingerprint, found[0])
+            shard = Shard(name, *facts, tuple(found[1]), tuple(map(id_bound, bounds)))  # type: ignore[arg-type]
+            (self._plan.folder / name).take(file)
+        return Written(shard, header.extra_fields, ids)
+
+    def close(self) -> None:
+        if self._builder is not None:
+            self._builder.discard()
+        if self._builder is None or not self._builder.is_inherited:
+            self._scratch.close()
+
+
+def digest_of(file: Path) -> str:
+    """As it ends a shard's name."""
+    digest = xxh3_128()
+    with file.open("rb") as source:
+        while block := source.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def footprint(entry: Entry) -> int:
+    """LMDB gives a value of over half a page whole pages, and leaves others' pages partly empty."""
+    sizes = (len(part) + 24 for part in (entry.record, entry.image.data, entry.extra) if part)
+    return _PER_RECORD + sum(
+        -(-size // _PAGE) * _PAGE
+        if size > _PAGE // 2 - 64
+        else _PAGE // max((_PAGE - 16) // (size + 2), 1)
+        for size in sizes
+    )

@@ -1,0 +1,215 @@
+"""A sharded dataset while it is written. Until its manifest is published, the folder's earlier
+dataset stays whole, since new shards have new names.
+"""
+
+import json
+import re
+import shutil
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+from loguru import logger
+
+from captiondb.errors import CaptionDBError
+from captiondb.fs.locks import lock_folder, unlock
+from captiondb.fs.path import SUFFIX, Local, Location, remove_all
+from captiondb.fs.remote import Remote
+from captiondb.store.ids import IdSet
+from captiondb.store.manifest import MANIFEST, SHARD_NAME, Manifest, is_manifest, read_manifest
+from captiondb.store.write.cutting import Plan, Written
+from captiondb.store.write.editor import check_id_type
+from captiondb.store.write.entry import to_json
+from captiondb.store.write.staging import already_exists, writing
+
+_NOTE_NAME = re.compile(r"(\d+)\.json")
+_BEGUN = "begun"  # shows that shards without a manifest are a stopped pack's
+_HARMLESS = re.compile(r"\..*|lost\+found|(skipped|unlisted)\.jsonl|.*\.captiondb-partial")
+
+
+class Part(NamedTuple):
+    """Some finished shards, and whatever their writer wants to be told when it goes on."""
+
+    written: list[Written]
+    note: Any
+
+
+class Draft:
+    """Shards are `add`ed in order, and then it is published. Always `close` it.
+
+    It recalls only the parts that the same kind of `writer` kept.
+    """
+
+    def __init__(self, plan: Plan, *, replace: bool, writer: str = "local") -> None:
+        self._kind = [writer, plan.shard_size]
+        self.plan, self.name, self._replace = plan, str(plan.folder), replace
+        self._metadata = json.loads(to_json("metadata", plan.metadata))
+        self._work, self._descriptor = plan.folder / SUFFIX, -1
+        self._notes: set[int] = set()
+        self._offered = self._published = self._closed = False
+        self._present: dict[str, int | None] = {}
+        self._start()
+        with writing(self.name):
+            self._before = set(self._check_target())
+            self._made_folder = isinstance(plan.folder, Local) and not plan.folder.path.exists()
+            self._lock()
+            try:
+                self._take_over()
+            except BaseException:
+                self._unlock()
+                raise
+
+    def _take_over(self) -> None:
+        left = self._work.listing()
+        for name, size in left.items():
+            if note := _NOTE_NAME.fullmatch(name):
+                self._notes.add(int(note[1]))
+            elif size is None and isinstance(self._work, Local):  # a killed writer's scratch
+                shutil.rmtree(self._work.path / name, ignore_errors=True)
+        self._was_begun = _BEGUN in left
+        # They may be all that is left of a dataset, which `merge` can put together again.
+        self._spares_strays = not (self._replace or self._was_begun) and any(
+            map(SHARD_NAME.fullmatch, self._before)
+        )
+        if self._spares_strays:
+            logger.warning("{} holds shards that no manifest lists. They stay.", self.name)
+        elif not self._was_begun:
+            (self._work / _BEGUN).write(b"")
+
+    def _start(self) -> None:
+        self._ids = IdSet()
+        self.manifest = Manifest(
+            shard_size=self.plan.shard_size, settings=self.plan.settings, metadata=self._metadata
+        )
+
+    def _check_target(self) -> dict[str, int | None]:
+        """The folder's listing, if it may be written to."""
+        folder = self.plan.folder
+        if isinstance(folder, Remote):
+            folder.check_writable()
+        if folder.shows_as_file() if isinstance(folder, Remote) else folder.path.is_file():
+            raise CaptionDBError(
+                f"{self.name} is a file, and shards need a folder. Choose another name, or "
+                "remove it yourself."
+            )
+        found = folder.listing()
+        if MANIFEST in found and is_manifest((folder / MANIFEST).read()):
+            if not self._replace:
+                raise already_exists(self.name)
+        elif other := [n for n in found if not (SHARD_NAME.fullmatch(n) or _HARMLESS.fullmatch(n))]:
+            raise CaptionDBError(
+                f"{self.name} holds other files, such as {min(other)}, and no sharded dataset. "
+                "Give a new or empty folder."
+            )
+        return found
+
+    def _lock(self) -> None:
+        """Object stores have no locks. There, `publish` notices if another pack interfered."""
+        if isinstance(self.plan.folder, Local):
+            self._descriptor = lock_folder(self.plan.folder.path, self.name, "pack")
+
+    @property
+    def has_notes(self) -> bool:
+        """Of work that is not published."""
+        return bool(self._notes) and not self._published
+
+    def _note(self, number: int) -> Location:
+        return self._work / f"{number:06d}.json"
+
+    def keep(self, number: int, part: Part) -> None:
+        """Note that part `number` is finished, for a later run. Any thread may call it."""
+        fields = [self._kind, msgspec.to_builtins(part.written), part.note]
+        with writing(self.name):
+            self._note(number).write(json.dumps(fields).encode())
+        self._notes.add(number)
+
+    def finished(self) -> list[int]:
+        """The numbers of the parts that a stopped run noted."""
+        self._present = self.plan.folder.listing() if self._notes else {}
+        return sorted(self._notes)
+
+    def recall(self, number: int) -> Part | None:
+        """One of the `finished` parts. None if it is of another shard size, or no longer whole."""
+        with suppress(OSError, ValueError, TypeError, msgspec.MsgspecError):
+            kind, fields, note = json.loads(self._note(number).read())
+            written = msgspec.convert(fields, list[Written])
+            if kind == self._kind and all(
+                self._present.get(one.shard.name) == one.shard.size for one in written
+            ):
+                return Part(written, note)
+        return None
+
+    def forget_from(self, first: int) -> None:
+        """Drop the notes of this part and the later ones."""
+        stale = {number for number in self._notes if number >= first}
+        self._remove([self._note(number) for number in stale])
+        self._notes -= stale
+
+    def restart(self) -> None:
+        """Drop the notes, and all that was added."""
+        self.forget_from(0)
+        self._start()
+
+    def add(self, written: Written) -> None:
+        manifest, first = self.manifest, written.ids[0]
+        check_id_type(self.name, first, manifest.id_type)
+        if repeated := self._ids.add(written.ids):
+            raise CaptionDBError(
+                f"{self.name}: duplicate image_id {written.ids[repeated[0]]!r}, in record "
+                f"{manifest.count + repeated[0]} and an earlier one. Give each image an id of its "
+                "own."
+            )
+        manifest.id_type = type(first).__name__
+        manifest.add(written.shard, written.extra_fields)
+
+    def publish(self) -> None:
+        with writing(self.name):
+            found = self._check_target()  # Something may have appeared there in the hours since.
+            for shard in self.manifest.shards:
+                if found.get(shard.name) != shard.size:
+                    raise CaptionDBError(
+                        f"{self.plan.folder / shard.name} was written and is not there. See that "
+                        "nothing else writes to the folder, and that every worker shares it; then "
+                        "run it again."
+                    )
+            self._offered = True  # A write that fails may have happened all the same.
+            (self.plan.folder / MANIFEST).write(self.manifest.to_json())
+        self._published = True
+
+    def close(self, *, keep: bool) -> None:
+        """Remove the shards that the manifest does not list, unless work is left to `keep`."""
+        closed, self._closed = self._closed, True
+        try:
+            if not closed and (self._published or not (keep and self._notes)):
+                with suppress(OSError, CaptionDBError):  # The next pack removes what is left.
+                    self._tidy()
+        finally:
+            self._unlock()
+
+    def _unlock(self) -> None:
+        if self._descriptor >= 0:
+            descriptor, self._descriptor = self._descriptor, -1
+            unlock(descriptor)
+
+    def _tidy(self) -> None:
+        folder, current = self.plan.folder, []
+        with suppress(FileNotFoundError):
+            current = read_manifest(folder).shards
+        if self._offered and current != self.manifest.shards:
+            return  # What the folder holds is in doubt, or its storage is slow to show it.
+        needed = {shard.name for shard in current}
+        if self._spares_strays or not self._published:
+            needed |= self._before
+        self.forget_from(0)
+        shards = filter(SHARD_NAME.fullmatch, folder.listing())
+        self._remove([folder / name for name in shards if name not in needed])
+        if self._published or not self._was_begun:
+            (self._work / _BEGUN).remove()
+            if isinstance(folder, Local):
+                shutil.rmtree(folder.path / SUFFIX, ignore_errors=True)
+                if self._made_folder and not needed:
+                    folder.path.rmdir()
+
+    def _remove(self, files: list[Location]) -> None:
+        with writing(self.name):
+            remove_all(files)

@@ -1,0 +1,280 @@
+"""Adding, changing and removing records, with the header, the index and the ids kept in step."""
+
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, NamedTuple
+
+import lmdb
+from xxhash import xxh3_64_intdigest
+
+from captiondb.errors import CaptionDBError
+from captiondb.images.encoded import Bytes, Encoded, Form
+from captiondb.store import format as fmt
+from captiondb.store import pickles
+from captiondb.store.base import ImageId, UnknownId
+from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS
+from captiondb.store.write.entry import Entry, types_of
+from captiondb.store.write.index import DamagedIndex, Index
+from captiondb.store.write.staging import write_failure
+from captiondb.store.write.tables import Tables
+
+
+class Found(NamedTuple):
+    """A record as it stands, without its image."""
+
+    position: int
+    image_id: ImageId
+    captions: list[str]
+    form: Form
+    image_digest: int
+    extra: dict[str, Any]
+    extra_digest: int
+    digest: int
+
+
+class Refused(CaptionDBError):
+    """A change that was turned down before it touched anything."""
+
+
+def check_id_type(name: str, image_id: ImageId, earlier: str | None) -> None:
+    if earlier not in (None, id_type := type(image_id).__name__):
+        raise Refused(
+            f"{name}: image_id {image_id!r} is of type {id_type}, and the ids before it of type "
+            f"{earlier}. Use one type throughout."
+        )
+
+
+class Editor(ABC):
+    """Changes take effect together, at `commit`. A failed write drops them and ends the editor."""
+
+    name: str
+    header: fmt.Header
+    closed = True
+    first_position = 0  # in its dataset, for a shard's messages
+    _trusts_ids = True  # as it wrote them itself
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """A forked child has a copy of this object, and shares its file and lock."""
+        return os.getpid() != self._owner
+
+    def _start(self, tables: Tables, header: fmt.Header) -> None:
+        self._tables, self._index, self.header, self.closed = tables, Index(tables), header, False
+        self._digest_changes: dict[int, int] = defaultdict(int)
+        self._field_changes: Counter[tuple[str, str]] = Counter()
+        self._guard = _Guard(self)
+
+    def _close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._tables.close()
+
+    @abstractmethod
+    def _make_room(self, size: int) -> None:
+        """See that a transaction is open, and can take this many more bytes."""
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None:
+        """End without committing. After `finish`, it does nothing."""
+
+    def __len__(self) -> int:
+        return self.header.count
+
+    def __iter__(self) -> Iterator[Found]:
+        for position in range(len(self)):
+            with self._guard:
+                self._make_room(0)
+                found = self._at(position)
+            yield found
+
+    def _position_of(self, image_id: ImageId) -> int | None:
+        if type(image_id).__name__ != self.header.id_type:
+            return None
+        key = fmt.id_key(image_id)
+        value = self._tables.stored(IDS, key)
+        if value is None and (self._trusts_ids or self._tables.lacks_id(key)):
+            return None
+        if (payload := fmt.checked_payload(IDS, key, value)) is None:
+            raise self._damaged(f"the index entry of image_id {image_id!r}")
+        return int.from_bytes(payload, "big")
+
+    def find(self, image_id: ImageId) -> Found:
+        with self._guard:
+            self._make_room(0)
+            position = self._position_of(image_id)
+            found = None if position is None else self._at(position)
+        if found is None or found.image_id != image_id:
+            raise UnknownId(self.name, image_id)
+        return found
+
+    def _at(self, position: int) -> Found:
+        key = fmt.position_key(position)
+        record = self._tables.get(RECORDS, key)
+        try:
+            image_id, captions, form, image_digest, extra_digest = pickles.load(record or b"")
+        except ValueError:
+            raise self._damaged(f"record {position}") from None
+        extra = fmt.load_extra(self._sound(EXTRAS, position, extra_digest)) if extra_digest else {}
+        digest = fmt.record_digest(record or b"")
+        return Found(position, image_id, captions, form, image_digest, extra, extra_digest, digest)
+
+    def _sound(self, table: bytes, position: int, digest: int | None = None) -> Bytes:
+        payload = self._tables.get(table, fmt.position_key(position), digest)
+        if payload is None:
+            raise self._damaged(f"record {position}")
+        return payload
+
+    def _damaged(self, part: str) -> CaptionDBError:
+        return CaptionDBError(
+            f"{self.name} cannot be edited: {part} is damaged. `captiondb verify --salvage OUT` "
+            "makes a sound file."
+        )
+
+    def append(self, entry: Entry) -> None:
+        with self._guard:
+            self._make_room(len(entry.image.data) + len(entry.record) + len(entry.extra))
+            self._check_new(entry.image_id)
+            position, put = len(self), self._tables.put
+            key, (form, data) = fmt.position_key(position), entry.image
+            put(IDS, fmt.id_key(entry.image_id), key)
+            record = put(RECORDS, key, entry.record, last=True)
+            image = put(IMAGES, key, data, entry.image_digest, last=True)
+            extra = put(EXTRAS, key, entry.extra, last=True) if entry.extra else 0
+            self._index.set(position, (form.height, form.width, 0, record, 0, image, 0, extra))
+            self._digest_changes[position] += fmt.record_digest(entry.record)
+            self._field_changes.update(entry.extra_types)
+            self.header.count += 1
+            self.header.id_type = type(entry.image_id).__name__
+
+    def _check_new(self, image_id: ImageId) -> None:
+        check_id_type(self.name, image_id, self.header.id_type)
+        if (earlier := self._position_of(image_id)) is not None:
+            raise Refused(
+                f"{self.name}: duplicate image_id {image_id!r}, in records "
+                f"{self.first_position + earlier} and {self.first_position + len(self)}. Give "
+                "each image an id of its own."
+            )
+
+    def update(
+        self,
+        old: Found,
+        captions: list[str],
+        extra: dict[str, Any] | None = None,
+        image: Encoded | None = None,
+    ) -> None:
+        """Change what `find` just gave. What is None stays. `extra` holds JSON's types only."""
+        with self._guard:
+            self._make_room(len(image.data) if image else 0)
+            self.header.edited = True
+            key, put = fmt.position_key(old.position), self._tables.put
+            row = self._index.row(old.position)
+            form, image_digest, extra_digest = old.form, old.image_digest, old.extra_digest
+            if image is not None:
+                form, image_digest = image.form, xxh3_64_intdigest(image.data)
+                row[0:2], row[4:6] = form[1:3], (0, put(IMAGES, key, image.data, image_digest))
+            if extra is not None:
+                text = fmt.dump_extra(extra)
+                extra_digest = fmt.extra_digest(text)
+                row[6:8] = 0, put(EXTRAS, key, text, extra_digest) if text else 0
+                if not text:
+                    self._tables.delete(EXTRAS, key)
+                for field in types_of(old.extra):
+                    self._field_changes[field] -= 1
+                for field in types_of(extra):
+                    self._field_changes[field] += 1
+            record = pickles.dump(old.image_id, captions, form, image_digest, extra_digest)
+            row[2:4] = 0, put(RECORDS, key, record)
+            self._index.set(old.position, row)
+            self._digest_changes[old.position] += fmt.record_digest(record) - old.digest
+
+    def remove(self, old: Found) -> None:
+        """The last record moves into the gap."""
+        with self._guard:
+            self.header.edited = True
+            last = self._at(len(self) - 1)
+            row = fmt.Row(*self._index.row(last.position))
+            self._make_room(row.image_length)
+            if last.position != old.position:
+                self._move(last, old.position)
+                self._index.set(
+                    old.position, row._replace(record_offset=0, image_offset=0, extra_offset=0)
+                )
+                self._digest_changes[old.position] += last.digest - old.digest
+            for table in (RECORDS, IMAGES, EXTRAS):
+                self._tables.delete(table, fmt.position_key(last.position))
+            self._tables.delete(IDS, fmt.id_key(old.image_id))
+            self._index.set(last.position, None)
+            self._digest_changes[last.position] -= last.digest
+            self._field_changes.subtract(types_of(old.extra))
+            self.header.count -= 1
+            self.header.id_type = self.header.id_type if len(self) else None
+
+    def _move(self, record: Found, position: int) -> None:
+        key = fmt.position_key(position)
+        self._tables.put(IDS, fmt.id_key(record.image_id), key)
+        self._tables.put(RECORDS, key, self._sound(RECORDS, record.position))
+        self._tables.put(IMAGES, key, self._sound(IMAGES, record.position, record.image_digest))
+        if record.extra_digest:
+            self._tables.put(EXTRAS, key, self._sound(EXTRAS, record.position))
+        else:
+            self._tables.delete(EXTRAS, key)
+
+    def commit(self) -> None:
+        with self._guard:
+            if not self._tables.in_transaction:
+                return
+            self.header.fingerprint = fmt.changed(self.header.fingerprint, self._digest_changes)
+            self.header.count_fields(self._field_changes)
+            self._digest_changes.clear()
+            self._field_changes.clear()
+            self._index.save()
+            self._tables.put(META, fmt.HEADER_KEY, self.header.to_json())
+            self._tables.commit()
+            self._note_offsets()
+
+    def _note_offsets(self) -> None:
+        self._index.note_offsets()
+
+
+class _Guard:
+    """Ends an editor whose change stopped half-way, and explains a failed write."""
+
+    def __init__(self, editor: Editor) -> None:
+        self._editor = weakref.proxy(editor)
+
+    def __enter__(self) -> None:
+        if self._editor.is_inherited:
+            raise CaptionDBError(
+                f"{self._editor.name}: a writer works only in the process that made it. Send the "
+                "records there, or write a file in each process and merge them."
+            )
+        if self._editor.closed:
+            raise CaptionDBError(
+                f"{self._editor.name}: the writer is closed, or a write failed. Make a new one."
+            )
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if error is None or isinstance(error, Refused):
+            return
+        try:
+            if isinstance(error, DamagedIndex | lmdb.CorruptedError | lmdb.PageNotFoundError):
+                raise self._editor._damaged("its index") from None
+            if isinstance(error, OSError | lmdb.Error):
+                raise write_failure(self._editor.name, error) from None
+        finally:  # afterwards, while a full disk is still seen to be full
+            self._editor.discard()

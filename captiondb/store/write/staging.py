@@ -1,0 +1,127 @@
+"""A new file is built beside its final name, and takes that name only when it is whole."""
+
+import os
+import resource
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import lmdb
+
+from captiondb.errors import CaptionDBError
+from captiondb.fs.locks import is_at, lock_for_writing, unlock
+from captiondb.fs.path import SUFFIX, Local, Location, PathLike
+from captiondb.runtime.text import size_text
+from captiondb.store.manifest import is_shard
+from captiondb.store.read.opening import is_dataset
+
+
+class Staging:
+    """The locked file at `partial`, which may hold what a stopped writer left."""
+
+    def __init__(self, output: PathLike, *, replace: bool) -> None:
+        self.name, self._replace = os.fsdecode(output), replace
+        if not self.name or self.name.endswith(os.sep):
+            raise CaptionDBError(f"'{self.name}' is no file's name. Give one, such as train.lmdb.")
+        # A link to a bigger disk stays a link.
+        self._target = Path(os.path.realpath(self.name))
+        self.check_target()
+        self.partial = self._target.with_name(self._target.name + SUFFIX)
+        try:
+            self._target.parent.mkdir(parents=True, exist_ok=True)
+            self.descriptor = self._lock()
+        except OSError as error:
+            raise write_failure(self.name, error) from None
+
+    def check_target(self) -> None:
+        if not os.path.lexists(self._target):
+            return
+        if self._target.is_dir() or not is_dataset(self._target):
+            raise not_a_dataset(self.name, is_folder=self._target.is_dir())
+        check_may_replace(Local(self._target), self.name, self._replace)
+
+    def _lock(self) -> int:
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        return lock_for_writing(
+            lambda: os.open(self.partial, flags, 0o666), self.partial, self.name, "pack"
+        )
+
+    def is_empty(self) -> bool:
+        return os.fstat(self.descriptor).st_size == 0
+
+    def empty(self) -> None:
+        os.ftruncate(self.descriptor, 0)
+
+    def publish(self) -> None:
+        os.fsync(self.descriptor)
+        self.check_target()  # Something may have appeared there in the hours since.
+        Local(self._target).take(self.partial)
+        self._unlock()
+
+    def discard(self, *, keep: bool) -> None:
+        if self.descriptor >= 0:
+            if not keep and is_at(self.descriptor, self.partial):
+                self.partial.unlink()
+            self._unlock()
+
+    def _unlock(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        unlock(descriptor)
+
+
+def check_may_replace(file: Location, name: str, replace: bool) -> None:
+    """`file` is a dataset."""
+    if is_shard(file):
+        raise CaptionDBError(
+            f"{name} is part of a sharded dataset, so it is never overwritten. Choose another "
+            "name, or replace the whole folder with --shard-size."
+        )
+    if not replace:
+        raise already_exists(name)
+
+
+def already_exists(name: str) -> CaptionDBError:
+    return CaptionDBError(
+        f"{name} already exists. Choose another name, or replace it with --overwrite (for "
+        "LmdbWriter, mode='w')."
+    )
+
+
+def not_a_dataset(name: str, *, is_folder: bool) -> CaptionDBError:
+    if is_folder:
+        return CaptionDBError(
+            f"{name} already exists and is a folder, which a file never replaces. Choose another "
+            "name, or write shards there with --shard-size."
+        )
+    return CaptionDBError(
+        f"{name} already exists and is not a readable dataset, so it is never overwritten. Choose "
+        "another name, or remove it yourself."
+    )
+
+
+@contextmanager
+def writing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise write_failure(name, error) from None
+
+
+def write_failure(name: str, error: Exception) -> CaptionDBError:
+    """LMDB reports a short write as an input/output error, whatever cut it short."""
+    cause = f"{getattr(error, 'strerror', None) or error}. Check its folder and permissions"
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if isinstance(error, lmdb.MemoryError):
+        cause = "memory ran out. Free some, or raise `ulimit -v`"
+    elif isinstance(error, lmdb.MapFullError | lmdb.DiskError) or _is_disk_full(name):
+        cause = "the disk is full, or the change too large. Make room"
+    elif limit != resource.RLIM_INFINITY and not isinstance(error, PermissionError):
+        cause = f"files are limited to {size_text(limit)}. Raise `ulimit -f`"
+    return CaptionDBError(f"{name} could not be written: {cause}, and run it again.")
+
+
+def _is_disk_full(name: str) -> bool:
+    with suppress(OSError):
+        return shutil.disk_usage(Path(name).resolve().parent).free < 1 << 20
+    return False

@@ -1,0 +1,42 @@
+"""A single file for a URL: built on a local disk, and then uploaded."""
+
+import os
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from captiondb.errors import CaptionDBError
+from captiondb.fs.remote import Remote
+from captiondb.store.read.opening import is_dataset
+from captiondb.store.write.builder import Builder
+from captiondb.store.write.scratch import workplace
+from captiondb.store.write.staging import check_may_replace, not_a_dataset
+
+
+class Uploader(Builder):
+    def __init__(self, target: Remote, *, replace: bool, **details: Any) -> None:
+        self._target, self._replace = target, replace
+        target.check_file_name("train.lmdb")
+        self._check_target()
+        # The same URL has the same place, where the same command finds the work so far.
+        self._built = workplace() / f"{xxh3_64_hexdigest(os.fsencode(str(target)))}.lmdb"
+        super().__init__(self._built, replace=True, **details)
+        self.name = str(target)
+
+    def _check_target(self) -> None:
+        target = self._target
+        if target.status() is None:
+            if target.listing():
+                raise not_a_dataset(str(target), is_folder=True)
+        elif not is_dataset(target.url, target.options):
+            raise not_a_dataset(str(target), is_folder=False)
+        else:
+            check_may_replace(target, str(target), self._replace)
+
+    def finish(self) -> None:
+        super().finish()
+        try:
+            self._check_target()
+            self._target.take(self._built)
+        except CaptionDBError as error:
+            raise CaptionDBError(f"{error} The finished file is {self._built}.") from None

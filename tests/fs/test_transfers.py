@@ -1,0 +1,75 @@
+"""What goes wrong between a server and here is never taken for a fault of the data."""
+
+import gzip
+import pickle
+
+import pytest
+
+from captiondb import CaptionDBError, LmdbReader, pack, verify
+from captiondb.fs.listed import RemotePlace
+from captiondb.fs.places import entered, place_of
+from captiondb.sources.base import SourceOptions
+from captiondb.sources.limits import read_place
+from tests import websites
+from tests.sources.support import A, Read, tar_bytes, write, zip_bytes
+from tests.support import image_bytes, picture
+from tests.websites import site  # noqa: F401
+
+# ruff: noqa: F811
+
+LARGE = image_bytes(picture(400, 400), "PNG")  # The middle of whatever holds it lies within it.
+
+
+def garble_next(place, suffix, after=0):
+    """Returns a list that is empty once it has happened."""
+    faults = ["garbled", *[None] * after]
+    place.meter.fault = lambda method, path, _: (
+        faults.pop() if faults and method == "GET" and path.endswith(suffix) else None
+    )
+    return faults
+
+
+def test_a_garbled_member_of_a_zip_is_fetched_again(s3):
+    write(s3.folder, {"a.zip": zip_bytes({"a.png": LARGE})})
+    member = entered(place_of(f"{s3.url}/a.zip", None)) / "a.png"
+    faults = garble_next(s3, ".zip")
+    assert read_place(member, SourceOptions()) == LARGE and not faults
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])
+def test_a_garbled_archive_is_downloaded_again(site, name):
+    files = {"a.png": LARGE}
+    write(site.folder, {"a.zip": zip_bytes(files), "a.tar.gz": tar_bytes(files, "w:gz")})
+    faults = garble_next(site, name, after=1)  # The first request asks for its size.
+    found = Read(f"{site.url}/{name}")
+    assert [item.image for item in found.items] == [LARGE] and not (found.skips or faults)
+
+
+def test_a_garbled_download_of_a_single_file_is_neither_called_damage_nor_salvaged(s3, tmp_path):
+    report = pack([(1, LARGE, "a")], s3.folder / "a.lmdb")
+    faults = garble_next(s3, "a.lmdb")
+    found = verify(f"{s3.url}/a.lmdb", salvage=tmp_path / "b.lmdb")
+    assert found.ok and not faults
+    assert LmdbReader(tmp_path / "b.lmdb").info["fingerprint"] == report.fingerprint
+
+
+def test_a_listed_image_that_goes_away_is_an_error_on_another_machine_too(site):
+    write(site.folder, {"a.jpg": A})
+    folder = RemotePlace.at(site.url, None)
+    assert list(folder.entries()) == ["a.jpg"]
+    sent = pickle.loads(pickle.dumps(folder / "a.jpg"))
+    (site.folder / "a.jpg").unlink()
+    with pytest.raises(CaptionDBError, match="went away"):
+        read_place(sent, SourceOptions())
+
+
+def test_a_compressed_answer_is_refused_unless_it_is_the_file_itself(site, monkeypatch):
+    def end_headers(handler, end=websites._Files.end_headers):
+        handler.send_header("Content-Encoding", "gzip")
+        end(handler)
+
+    monkeypatch.setattr(websites._Files, "end_headers", end_headers)
+    write(site.folder, {"a.jpg": gzip.compress(A), "a.tgz": tar_bytes({"a.jpg": A}, "w:gz")})
+    assert Read(f"{site.url}/a.tgz").records == {"a": (A, [])}
+    with pytest.raises(CaptionDBError, match=r"a\.jpg comes with Content-Encoding: gzip"):
+        read_place(place_of(f"{site.url}/a.jpg", None), SourceOptions())

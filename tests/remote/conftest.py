@@ -1,1 +1,0 @@
-from tests.remote.datasets import packed, photos, url  # noqa: F401
