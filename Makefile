@@ -1,17 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The kernels are compiled once, and not in each of pytest's workers.
+COMPILE := $(BIN)/python -c "from captiondb import Loader, pack"
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test lint wheel bench
+.PHONY: demo test test-integration lint wheel bench
 
 demo: $(VENV)/.core
 	$(BIN)/captiondb demo demo/coco
 	$(BIN)/captiondb pack demo/coco --split train -o demo/train.lmdb --overwrite
 	$(BIN)/python examples/demo.py demo/train.lmdb demo/batch.png
 
-test: $(VENV)/.dev
-	$(BIN)/python -c "from captiondb import Loader, pack"  # Compile once, not in every worker.
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+test: $(VENV)/.test
+	$(COMPILE)
+	$(PYTEST) -m "not integration"
+
+test-integration: $(VENV)/.dev
+	$(COMPILE)
+	$(PYTEST) -m integration
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -32,7 +39,11 @@ $(VENV)/.core: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.core
+$(VENV)/.test: $(VENV)/.core
+	$(BIN)/python -m pip install --quiet --editable ".[test]"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.test
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from loguru import logger
 
 import captiondb
+from tests import tiers
 from tests.remote_datasets import packed, photos, url  # noqa: F401
 from tests.services import Meter, S3Server, aws_environment
 from tests.shard_datasets import records, sharded, single  # noqa: F401
@@ -21,6 +22,20 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+NO_GPU = "PyTorch finds no GPU"
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.option.markexpr == tiers.CORE and tiers.is_integration_path(
+        collection_path.resolve()
+    ):
+        return True
+    return None  # False would overrule pytest's own reasons to ignore it.
+
+
+def pytest_itemcollected(item):
+    if tiers.is_integration(item):
+        item.add_marker("integration")
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -29,7 +44,7 @@ def pytest_make_parametrize_id(val, argname):
 
 
 def _fail_a_skip_in_ci(report):
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and NO_GPU not in str(report.longrepr):
         report.outcome = "failed"
         report.longrepr = f"A skip fails in CI: {report.longrepr}"
     return report
@@ -43,6 +58,16 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_a_skip_in_ci((yield))
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """A CUDA device. Its absence is the one reason for a skip that CI accepts."""
+    import torch
+
+    if not torch.cuda.device_count():  # `is_available` would spoil a later fork.
+        pytest.skip(NO_GPU)
+    return torch.device("cuda", 0)
 
 
 @pytest.fixture(scope="session")

@@ -39,6 +39,7 @@ def salvaged_ids(path):
     return [record.image_id for record in reader.records()]
 
 
+@pytest.mark.integration
 def test_changed_bytes_anywhere_give_the_right_record_or_an_error(tmp_path):
     result = run_python("-m", "tests.audit.damage", tmp_path, 150, cwd=ROOT)
     outcomes = json.loads(result.stdout)

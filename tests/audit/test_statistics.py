@@ -130,6 +130,7 @@ def cats(tmp_path_factory):
     return open_store(path)
 
 
+@pytest.mark.integration
 def test_special_tokens_count_towards_the_cut(cats, tmp_path):
     name = "google-bert/bert-base-uncased"
     hugging_face(name).save_pretrained(tmp_path)
@@ -140,6 +141,7 @@ def test_special_tokens_count_towards_the_cut(cats, tmp_path):
     assert (tokens["max_length"], tokens["cut"]) == (512, 1)
 
 
+@pytest.mark.integration
 def test_a_tokenizer_with_no_length_asks_for_one(cats, tmp_path):
     hugging_face("google-bert/bert-base-uncased", model_max_length=10**30).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="Give --max-length"):
@@ -150,6 +152,7 @@ def test_a_tokenizer_with_no_length_asks_for_one(cats, tmp_path):
     ("config", "cause"),
     [(None, "is not a folder"), ("{", "cannot be loaded"), ('{"model_type": "bert"}', "")],
 )
+@pytest.mark.integration
 def test_a_folder_with_no_tokenizer_is_a_one_line_error(cats, tmp_path, config, cause):
     pytest.importorskip("transformers")
     folder = tmp_path / "model"

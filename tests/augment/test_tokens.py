@@ -38,6 +38,7 @@ def batch_of(reader, **options):
 @pytest.mark.parametrize(
     "name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "google-t5/t5-small"]
 )
+@pytest.mark.integration
 def test_hugging_face_tokenizers_give_what_they_give_alone(reader, name):
     tokenizer = hugging_face(name)
     batch = batch_of(reader, tokenizer=tokenizer, max_length=16)
@@ -47,6 +48,7 @@ def test_hugging_face_tokenizers_give_what_they_give_alone(reader, name):
     assert batch["input_ids"][3, -1] in (tokenizer.sep_token_id, tokenizer.eos_token_id)
 
 
+@pytest.mark.integration
 def test_gpt2_pads_with_its_end_token_on_its_own_side(reader):
     tokenizer = hugging_face("openai-community/gpt2", padding_side="left")
     batch = batch_of(reader, tokenizer=tokenizer, max_length=12)
@@ -57,6 +59,7 @@ def test_gpt2_pads_with_its_end_token_on_its_own_side(reader):
 
 
 @pytest.mark.parametrize("length", [None, 10, 100])
+@pytest.mark.integration
 def test_openclips_tokenizer_is_masked_up_to_its_end_token(reader, length):
     tokenizer = pytest.importorskip("open_clip").get_tokenizer("ViT-B-32")
     batch = batch_of(reader, tokenizer=tokenizer, max_length=length)

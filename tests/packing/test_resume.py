@@ -92,6 +92,7 @@ def test_a_stopped_pack_leaves_the_old_file_and_goes_on_from_its_last_commit(
     assert verify(output).ok
 
 
+@pytest.mark.integration
 def test_kills_at_many_points_never_leave_a_wrong_file(source, tmp_path):
     output = tmp_path / "a.lmdb"
     for delay in range(30):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import captiondb
 from captiondb import CaptionDBError, LmdbWriter
@@ -50,6 +51,7 @@ def zero_each_page(path):
     print("done")
 
 
+@pytest.mark.integration
 def test_scans_look_ups_and_edits_give_the_right_value_or_an_error(tmp_path):
     result = run_python("-m", "tests.store.read.test_lost_pages", tmp_path / "a.lmdb", cwd=ROOT)
     assert result.stdout == "done\n", result.stderr

@@ -213,6 +213,7 @@ def assert_one_round(path):
         assert len(reader) == 40 and len({item[2][0] for item in reader}) == 1
 
 
+@pytest.mark.integration
 def test_a_kill_at_any_point_of_an_edit_leaves_the_last_flush(path):
     context = multiprocessing.get_context("fork")
     for delay in range(25):
