@@ -11,13 +11,13 @@ from benchmarks import workloads
 from benchmarks.contenders import ours
 from benchmarks.workloads import SIZE, WORKLOADS
 from captiondb.images.resize import HIGH, LOW, Window
-from captiondb.sampling.order import Indices, Keys
+from captiondb.sampling.order import Indices, RandomKeys
 
 _CROPS = 200
 
 
 class _Noting(captiondb.RandomResizedCrop):
-    def windows(self, sizes: Indices, keys: Keys) -> Window:
+    def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         windows = super().windows(sizes, keys)
         (top, bottom), (left, right) = windows[0, :, LOW : HIGH + 1].astype(int).tolist()
         self.box = left, top, right, bottom

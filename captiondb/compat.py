@@ -1,10 +1,11 @@
 """Pickles made by earlier releases name modules that have since moved. These names still import.
 
 Only unpickling uses them. Whoever moves or renames a class that a reader, dataset or loader holds
-adds it here; tests/formats has a released pickle of each.
+adds it here, and uses `renaming` for an attribute. tests/formats has a released pickle of each.
 """
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -18,6 +19,8 @@ _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "store.opening": ("store.read.opening", {"_reopen": "store.base._reopen"}),
     "store.remote": ("store.read", {}),
     "store.remote.room": ("store.read.cache_quota", {}),
+    "training.layout": ("training.batching", {}),
+    "training.place": ("training.schedule", {"Place": "training.schedule.Progress"}),
 }
 
 
@@ -40,3 +43,12 @@ class _FormerModules(MetaPathFinder, Loader):
 
 def install() -> None:
     sys.meta_path.append(_FormerModules())
+
+
+def renaming(**renamed: str) -> Callable[[Any, dict[str, Any]], None]:
+    """A `__setstate__` for a class whose attributes were renamed, given as `former="present"`."""
+
+    def restore(self: Any, state: dict[str, Any]) -> None:
+        vars(self).update({renamed.get(name, name): value for name, value in state.items()})
+
+    return restore

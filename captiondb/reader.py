@@ -1,4 +1,8 @@
-"""The readers: thin adapters from stores and sources to PyTorch's `Dataset`."""
+"""The readers: thin adapters from stores and sources to PyTorch's `Dataset`.
+
+A view is a copy of a reader with another `Selection`, so a new kind of view is a class in
+`sampling` and a method here. The layers below know readers only by `sampling.protocols`.
+"""
 
 import copy
 import os
@@ -27,13 +31,13 @@ from captiondb.store.read.cache_quota import CacheSettings
 from captiondb.store.read.opening import open_store
 from captiondb.store.write.entry import plain_id
 
-Item = tuple[ImageId, Pixels, list[str]]
+ReaderItem = tuple[ImageId, Pixels, list[str]]
 
-_MOST_AHEAD = 64  # items that a loop over a remote reader fetches at once
+_MOST_PREFETCHED = 64  # items that a loop over a remote reader fetches at once
 _MOSTLY = 0.75  # of a dataset's records, from which a reader is taken to read it whole
 
 
-class LmdbReader(HasEpoch, Dataset[Item]):
+class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     """Records of a packed file or folder of shards, as `(image_id, RGB array, captions)`.
 
     `percentage` keeps a random subset that depends on `subset_seed` alone: it is the same on every
@@ -44,6 +48,8 @@ class LmdbReader(HasEpoch, Dataset[Item]):
     they are needed, and kept in `cache_dir` up to `cache_limit`. `shuffle_block` shuffles runs of
     that many neighbours, which takes fewer requests. No order depends on where the dataset is.
     """
+
+    _prefetched: range | frozenset[int] = frozenset()  # the indices of the latest prefetch
 
     def __init__(
         self,
@@ -70,7 +76,6 @@ class LmdbReader(HasEpoch, Dataset[Item]):
             percentage,
             subset_seed,
         )
-        self._ahead: range | set[int] = set()  # indices that are prefetched
         self._shared = SharedEpoch()
         self._generation = 0
         self._settled: int | None = None
@@ -79,22 +84,23 @@ class LmdbReader(HasEpoch, Dataset[Item]):
         return self._selection.count
 
     @overload
-    def __getitem__(self, index: int) -> Item: ...
+    def __getitem__(self, index: int) -> ReaderItem: ...
     @overload
     def __getitem__(self, index: slice) -> "LmdbReader": ...
-    def __getitem__(self, index: int | slice) -> "Item | LmdbReader":
+    def __getitem__(self, index: int | slice) -> "ReaderItem | LmdbReader":
         """An item, or a view of the records that a slice names at this moment."""
         if isinstance(index, slice):
             return self._view(Sliced(self._in_order(), index), self.shuffle_seed)
         if self._selection.store.is_remote and not isinstance(index, Slot):
-            self._read_ahead(check_index(index, self._selection.count))
+            self._prefetch_from(check_index(index, self._selection.count))
         return read_item(self._selection.store, self._position(index))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """A DataLoader's batch, which from a URL is fetched at once."""
         if self._selection.store.is_remote:
             with suppress(IndexError, TypeError):  # A subclass may take indices of its own.
-                self._prefetch({check_index(index, self._selection.count) for index in indices})
+                count = self._selection.count
+                self._prefetch(frozenset(check_index(index, count) for index in indices))
         return [self[index] for index in indices]
 
     def record(self, index: int) -> Record:
@@ -108,8 +114,8 @@ class LmdbReader(HasEpoch, Dataset[Item]):
     @overload
     def by_id(self, image_id: ImageId, *, image: Literal[False] = False) -> Record: ...
     @overload
-    def by_id(self, image_id: ImageId, *, image: Literal[True]) -> Item: ...
-    def by_id(self, image_id: ImageId, *, image: bool = False) -> Record | Item:
+    def by_id(self, image_id: ImageId, *, image: Literal[True]) -> ReaderItem: ...
+    def by_id(self, image_id: ImageId, *, image: bool = False) -> Record | ReaderItem:
         """The record of this id, or with `image` its item. Raises `KeyError` if there is none."""
         position = None
         with suppress(ValueError):  # No file holds an id of over 64 bits.
@@ -230,39 +236,40 @@ class LmdbReader(HasEpoch, Dataset[Item]):
         selection = self._selection if isinstance(index, Slot) else self._in_order()
         return int(selection.pick(np.array([check_index(index, selection.count)])).positions[0])
 
-    def _read_ahead(self, index: int) -> None:
+    def _prefetch_from(self, index: int) -> None:
         """Twice as many each time, for as long as the indices follow one another."""
-        if index not in (last := self._ahead):
+        if index not in (last := self._prefetched):
             follows = isinstance(last, range) and index == last.stop
-            count = min(2 * len(last), _MOST_AHEAD) if follows else 1
+            count = min(2 * len(last), _MOST_PREFETCHED) if follows else 1
             self._prefetch(range(index, min(index + count, self._selection.count)))
 
-    def _prefetch(self, indices: range | set[int]) -> None:
-        self._announce()
+    def _prefetch(self, indices: range | frozenset[int]) -> None:
+        self._hint_whole_read()
         positions = self._in_order().pick(np.array(list(indices), np.int64)).positions
         self._selection.store.prefetch(positions.tolist())
-        self._ahead = indices
+        self._prefetched = indices
 
-    def _announce(self) -> None:
+    def _hint_whole_read(self) -> None:
         selection = self._selection
         if selection.count >= _MOSTLY * selection.store.count and not selection.may_repeat:
             selection.store.read_whole = True
 
     @property
-    def _runs_user_code(self) -> bool:
+    def _is_overridden(self) -> bool:
         return type(self).__getitem__ is not LmdbReader.__getitem__
 
-    def _population(self) -> Ordered:
-        self._announce()
+    def __captiondb_population__(self) -> Ordered:
+        """For training: the selection, with its order in every epoch."""
+        self._hint_whole_read()
         return self._ordered(self.__captiondb_selection__())
 
     def __captiondb_selection__(self) -> Selection:
         """The selection, as `__getitem__` shows it."""
         selection = self._selection
-        return Overridden(selection, self.__getitem__) if self._runs_user_code else selection
+        return Overridden(selection, self.__getitem__) if self._is_overridden else selection
 
 
-def read_item(store: Store, position: int) -> Item:
+def read_item(store: Store, position: int) -> ReaderItem:
     head = store.head(position)
     with store.decoding(head):
         return head.image_id, decode(store.image(head)), head.captions

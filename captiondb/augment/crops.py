@@ -1,5 +1,10 @@
-"""Crops choose a window from an image's size, before anything is decoded."""
+"""Crops choose a window from an image's size, before anything is decoded.
 
+To add one, subclass `FixedSizeCrop` (or `Crop`) here, and name it in `captiondb/__init__.pyi` and
+docs/api.md. Datasets, loaders, checkpoints and the viewer need nothing more.
+"""
+
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,18 +18,23 @@ from captiondb.images.resize import HIGH, LOW, START, STEP, Window
 from captiondb.runtime.arguments import check_choice, check_int, check_number
 from captiondb.runtime.native import array, kernel, leaf
 from captiondb.sampling import order
-from captiondb.sampling.order import Indices, Keys
+from captiondb.sampling.order import Indices, RandomKeys
 
-Size = int | Sequence[int]
+CropSize = int | Sequence[int]
 
 _ATTEMPTS = 10
 _WIDEST_BUCKET = 4  # times its other side
 
 
 class Crop(ABC):
-    """Works on many images at once. Sizes are rows of `(height, width)`."""
+    """Works on many images at once. Sizes are rows of `(height, width)`.
+
+    A window depends only on the image's size and its key: take random numbers from `order.uniform`.
+    The `repr` shows the public attributes, and a checkpoint resumes only if that is unchanged.
+    """
 
     exact = False  # Evaluation crops never let the decoder shrink the image.
+    one_size = True  # Every result has the same height and width.
 
     def __init__(self, interpolation: str) -> None:
         interpolation = getattr(interpolation, "value", interpolation)  # torchvision's enum
@@ -36,7 +46,7 @@ class Crop(ABC):
         """The size of each result."""
 
     @abstractmethod
-    def windows(self, sizes: Indices, keys: Keys) -> Window:
+    def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         """The part of each image to show, as `images.resize` takes it."""
 
     def __repr__(self) -> str:
@@ -58,6 +68,7 @@ class Whole(Crop):
     """The image as it is, which `crop=None` stands for."""
 
     exact = True
+    one_size = False
 
     def __init__(self) -> None:
         super().__init__("bilinear")
@@ -65,12 +76,14 @@ class Whole(Crop):
     def targets(self, sizes: Indices) -> Indices:
         return sizes
 
-    def windows(self, sizes: Indices, keys: Keys) -> Window:
+    def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         return _whole(sizes, self.targets(sizes))
 
 
-class _Sized(Crop):
-    def __init__(self, size: Size, interpolation: str) -> None:
+class FixedSizeCrop(Crop):
+    """A crop whose results all have `size`: a number for a square, or `(height, width)`."""
+
+    def __init__(self, size: CropSize, *, interpolation: str = "bilinear") -> None:
         super().__init__(interpolation)
         sides = np.ravel(size).tolist()
         if len(sides) not in (1, 2):
@@ -81,19 +94,16 @@ class _Sized(Crop):
         return np.array([self.size]).repeat(len(sizes), axis=0)
 
 
-class Resize(_Sized):
+class Resize(FixedSizeCrop):
     """The whole image, squashed to `size`. A number means a square."""
 
     exact = True
 
-    def __init__(self, size: Size, *, interpolation: str = "bilinear") -> None:
-        super().__init__(size, interpolation)
-
-    def windows(self, sizes: Indices, keys: Keys) -> Window:
+    def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         return _whole(sizes, self.targets(sizes))
 
 
-class RandomResizedCrop(_Sized):
+class RandomResizedCrop(FixedSizeCrop):
     """A box of random area (`scale`, of the image's) and shape (`ratio`, width to height).
 
     The boxes have the distribution of torchvision's class of this name.
@@ -101,18 +111,18 @@ class RandomResizedCrop(_Sized):
 
     def __init__(
         self,
-        size: Size,
+        size: CropSize,
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
         *,
         interpolation: str = "bilinear",
     ) -> None:
-        super().__init__(size, interpolation)
+        super().__init__(size, interpolation=interpolation)
         self.scale, self.ratio = _interval("scale", scale), _interval("ratio", ratio)
         if self.ratio[0] == 0:
             raise UsageError(f"ratio must be above 0, not {ratio!r}")
 
-    def windows(self, sizes: Indices, keys: Keys) -> Window:
+    def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         numbers = order.uniform(keys, "crop", 2 + 2 * _ATTEMPTS)
         return _random_boxes(sizes, numbers, np.array([self.scale, self.ratio, self.size], float))
 
@@ -142,9 +152,9 @@ def _random_boxes(sizes: Indices, numbers: Window, limits: Window) -> Window:
             rows, columns = round(width / limits[1, 0]), round(height * limits[1, 1])
             extents = max(min(rows, height), 1), max(min(columns, width), 1)
         for axis in range(2):
-            room, window = sizes[i, axis] - extents[axis], windows[i, axis]
+            slack, window = sizes[i, axis] - extents[axis], windows[i, axis]
             window[LOW] = window[START] = (
-                room // 2 if centred else int((room + 1) * numbers[i, axis])
+                slack // 2 if centred else int((slack + 1) * numbers[i, axis])
             )
             window[HIGH], window[STEP] = (
                 window[LOW] + extents[axis],
@@ -153,11 +163,13 @@ def _random_boxes(sizes: Indices, numbers: Window, limits: Window) -> Window:
     return windows
 
 
-class _ResizeThenCrop(_Sized):
+class _ResizeThenCrop(FixedSizeCrop):
+    """Scales the whole image, as torchvision's `Resize` does, before a box of `size` is taken."""
+
     def __init__(
-        self, size: Size, resize: int | None = None, *, interpolation: str = "bilinear"
+        self, size: CropSize, resize: int | None = None, *, interpolation: str = "bilinear"
     ) -> None:
-        super().__init__(size, interpolation)
+        super().__init__(size, interpolation=interpolation)
         self.resize = None if resize is None else check_int("resize", resize, min(self.size))
 
     def _scaled_sizes(self, sizes: Indices) -> Indices:
@@ -171,9 +183,9 @@ class _ResizeThenCrop(_Sized):
 class RandomCrop(_ResizeThenCrop):
     """Scale the short edge to `resize` (default: just enough to cover `size`); crop anywhere."""
 
-    def windows(self, sizes: Indices, keys: Keys) -> Window:
+    def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         scaled, targets = self._scaled_sizes(sizes), self.targets(sizes)
-        corners = _placed(scaled - targets, order.uniform(keys, "crop", 2))
+        corners = _random_corners(scaled - targets, order.uniform(keys, "crop", 2))
         return self._scaled(sizes, scaled, corners, targets)
 
 
@@ -182,7 +194,7 @@ class CenterCrop(_ResizeThenCrop):
 
     exact = True
 
-    def windows(self, sizes: Indices, keys: Keys) -> Window:
+    def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         scaled, targets = self._scaled_sizes(sizes), self.targets(sizes)
         corners = np.rint((scaled - targets) / 2).astype(np.int64)
         return self._scaled(sizes, scaled, corners, targets)
@@ -194,6 +206,8 @@ class AspectBuckets(Crop):
     The shapes have sides that are multiples of `step`, about `resolution` squared pixels and never
     more, and proportions up to 4:1. An image is scaled to cover its shape, and cropped at random.
     """
+
+    one_size = False
 
     def __init__(self, resolution: int, step: int = 64, *, interpolation: str = "bilinear") -> None:
         super().__init__(interpolation)
@@ -221,11 +235,21 @@ class AspectBuckets(Crop):
     def targets(self, sizes: Indices) -> Indices:
         return self._shapes[self.buckets(sizes)]
 
-    def windows(self, sizes: Indices, keys: Keys) -> Window:
+    def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         targets = self.targets(sizes)
         scaled = _covering(sizes, targets)
-        corners = _placed(scaled - targets, order.uniform(keys, "crop", 2))
+        corners = _random_corners(scaled - targets, order.uniform(keys, "crop", 2))
         return self._scaled(sizes, scaled, corners, targets)
+
+
+def public_crops() -> dict[str, type[Crop]]:
+    """The crops that users can make, by name, in the order of this file."""
+    return {
+        name: kind
+        for name, kind in globals().items()
+        if isinstance(kind, type) and issubclass(kind, Crop)
+        if not (inspect.isabstract(kind) or kind is Whole)
+    }
 
 
 def _interval(name: str, pair: Sequence[float]) -> tuple[float, float]:
@@ -241,9 +265,9 @@ def _whole(sizes: Indices, targets: Indices) -> Window:
     return np.stack([0 * sizes, sizes, 0 * sizes, sizes / targets], axis=-1)
 
 
-def _placed(room: Indices, numbers: Window) -> Indices:
-    """Whole numbers from 0 to `room`, both included."""
-    return ((room + 1) * numbers).astype(np.int64)
+def _random_corners(slack: Indices, numbers: Window) -> Indices:
+    """Whole numbers from 0 to `slack`, both included."""
+    return ((slack + 1) * numbers).astype(np.int64)
 
 
 def _covering(sizes: Indices, targets: Indices) -> Indices:

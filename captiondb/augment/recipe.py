@@ -14,6 +14,12 @@ _RESERVED = ("image_id", "caption", "source", "valid", "input_ids", "attention_m
 
 @dataclass(frozen=True)
 class Recipe:
+    """Checked settings, which with a record and its random key decide a sample.
+
+    A new field needs a default, for released pickles, and stays out of `describe` while it has that
+    value, for released checkpoints.
+    """
+
     views: dict[str, Crop]  # The first is the one that the caption and `include` describe.
     flip: float
     caption: str

@@ -16,7 +16,7 @@ from captiondb.images.encoded import Blobs, Pixels
 from captiondb.images.region import Facts, Regions
 from captiondb.images.resize import START, STEP
 from captiondb.sampling import order
-from captiondb.sampling.order import Indices, Keys
+from captiondb.sampling.order import Indices, RandomKeys
 from captiondb.sampling.population import Draws, Population
 from captiondb.store.base import Head, Store
 
@@ -31,12 +31,14 @@ def allocate(size: int) -> Pixels:
 
 
 class _View:
+    """One crop of a batch: its windows and flips, and the buffer that its pixels go to."""
+
     def __init__(
         self,
         crop: Crop,
         flip: float,
         facts: Facts,
-        keys: Keys,
+        keys: RandomKeys,
         allocator: Allocator,
     ) -> None:
         sizes = facts.sizes
@@ -70,8 +72,9 @@ class _View:
 
 
 class Samples:
-    """`fields` holds a column for everything but the pixels, which `render` puts in `images`.
+    """A batch being made. Each sample depends on its record and its key, not on its neighbours.
 
+    `fields` holds a column for everything but the pixels, which `render` puts in `images`.
     `randomness` is the epoch, or else a random key for each sample.
     """
 
@@ -80,7 +83,7 @@ class Samples:
         recipe: Recipe,
         population: Population,
         draws: Draws,
-        randomness: int | Keys,
+        randomness: int | RandomKeys,
         allocator: Allocator = allocate,
     ) -> None:
         self._stores, self._sources = population.stores, draws.sources.tolist()

@@ -17,6 +17,8 @@ _lock = threading.Lock()
 
 
 class Tokenizer:
+    """Wraps a user's tokenizer for any thread. Rows have one length, and keep their end token."""
+
     def __init__(self, tokenizer: Any, max_length: int | None, pad_id: int | None) -> None:
         self._tokenizer = tokenizer
         self._hugging_face = hasattr(tokenizer, "model_max_length")

@@ -14,7 +14,7 @@ _FIELDS = 4
 _SLOTS_PER_PAGE = 1024
 
 
-class _Slots:
+class _SlotAllocator:
     """Hands out slots of a few shared pages, since each mapping costs a file descriptor.
 
     None is ever taken back: a worker may outlive the reader that its slot was made for.
@@ -116,6 +116,10 @@ class HasEpoch:
         """Set the shuffle seed, and key augmentation by it. Running DataLoader workers see it."""
         self._shared.set_epoch(check_seed("epoch", epoch))
 
+    def __captiondb_epoch__(self) -> SharedEpoch:
+        """For training. A dunder, as it is no part of a reader's public interface."""
+        return self._shared
+
     def __copy__(self) -> Any:
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, _shared=self._shared.copy())
@@ -140,7 +144,7 @@ class Once:
         return Once, (None if get_spawning_popen() is None else self._slot,)
 
 
-_slots = _Slots()
+_slots = _SlotAllocator()
 _living: "weakref.WeakSet[SharedEpoch]" = weakref.WeakSet()
 
 

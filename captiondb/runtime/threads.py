@@ -27,6 +27,8 @@ class Stopped(BaseException):
 
 
 class Threads(ThreadPoolExecutor):
+    """A pool whose `stop` also wakes the tasks that wait in `pause`, so that it ends promptly."""
+
     def __init__(self, count: int) -> None:
         self.stopping = threading.Event()
         super().__init__(count, _NAME, setattr, (_own, "stopping", self.stopping))

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 from captiondb.runtime.native import INT, WORD, array, kernel, leaf
 
 Indices = NDArray[np.int64]
-Keys = NDArray[np.uint64]
+RandomKeys = NDArray[np.uint64]  # Each seeds random numbers of its own.
 
 _ROUNDS = 8
 # A Feistel network mixes tiny domains poorly. Up to this size, sorting by hash is exact and cheap.
@@ -32,7 +32,7 @@ def _fold(state: Any, word: Any) -> Any:
     return x ^ x >> np.uint64(31)
 
 
-def words(parts: Sequence[int | str]) -> Keys:
+def words(parts: Sequence[int | str]) -> RandomKeys:
     """Image ids, or the parts of a key, as 64-bit words."""
     return np.array(
         [
@@ -46,7 +46,7 @@ def words(parts: Sequence[int | str]) -> Keys:
 
 
 @kernel(array("uint64"))
-def _fold_all(parts: Keys) -> Any:
+def _fold_all(parts: RandomKeys) -> Any:
     state = np.uint64(0)
     for part in parts:
         state = _fold(state, part)
@@ -60,7 +60,7 @@ def key(*parts: int | str) -> int:
 
 
 @kernel(array("uint64"), array("uint64"))
-def _fold_rows(states: Keys, column: Keys) -> Keys:
+def _fold_rows(states: RandomKeys, column: RandomKeys) -> RandomKeys:
     result = np.empty(
         max(len(states), len(column)) if len(states) and len(column) else 0, np.uint64
     )
@@ -69,7 +69,7 @@ def _fold_rows(states: Keys, column: Keys) -> Keys:
     return result
 
 
-def keys(start: int | Keys, *columns: int | Keys | Indices) -> Keys:
+def keys(start: int | RandomKeys, *columns: int | RandomKeys | Indices) -> RandomKeys:
     """One key per row: `start` hashed together with that row of each column."""
     state = _column(start)
     for column in columns:
@@ -77,19 +77,19 @@ def keys(start: int | Keys, *columns: int | Keys | Indices) -> Keys:
     return state
 
 
-def _column(values: int | Keys | Indices) -> Keys:
+def _column(values: int | RandomKeys | Indices) -> RandomKeys:
     if isinstance(values, int):
         return np.array([values], np.uint64)
     return values.astype(np.uint64, copy=False)
 
 
-def uniform(sample_keys: Keys, purpose: str, count: int) -> NDArray[np.float64]:
+def uniform(sample_keys: RandomKeys, purpose: str, count: int) -> NDArray[np.float64]:
     """`count` numbers in [0, 1) for each key. Purposes are independent of one another."""
     return _uniform(sample_keys, np.uint64(key(purpose)), count)
 
 
 @kernel(array("uint64"), WORD, INT)
-def _uniform(sample_keys: Keys, purpose: np.uint64, count: int) -> NDArray[np.float64]:
+def _uniform(sample_keys: RandomKeys, purpose: np.uint64, count: int) -> NDArray[np.float64]:
     numbers = np.empty((len(sample_keys), count))
     for row in range(len(sample_keys)):
         for i in range(count):

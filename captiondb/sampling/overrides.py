@@ -13,12 +13,14 @@ from captiondb.store.base import Head, Store
 
 
 class Slot(int):
-    """An index that is shuffled already."""
+    """An index into a reader's selection, which the reader must not shuffle again."""
 
 
 class Overridden(Selection):
+    """The slots of `base`, with the ids, pixels and captions that `get_item` gives for them."""
+
     def __init__(self, base: Selection, get_item: Callable[[int], Any]) -> None:
-        self.store, self._base = _Items(base, get_item), base
+        self.store, self._base = _OverriddenStore(base, get_item), base
         self.count, self.description = base.count, base.description
 
     def pick(self, slots: Indices) -> Picks:
@@ -28,8 +30,8 @@ class Overridden(Selection):
         return self._base.stored_order(slots)
 
 
-class _Items(Store):
-    """Its positions are the slots of `base`."""
+class _OverriddenStore(Store):
+    """A store whose records come from `get_item`. Its positions are the slots of `base`."""
 
     def __init__(self, base: Selection, get_item: Callable[[int], Any]) -> None:
         self._base, self._get_item = base, get_item

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from captiondb.sampling.order import Indices
+from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.selection import Blocked, Permuted, Selection
 from captiondb.store.base import Store
 
@@ -25,6 +26,7 @@ class Population(ABC):
     count: int
     seed: int
     shuffled: bool
+    runs_user_code: bool  # Records come from a reader's overridden `__getitem__`.
     is_mix = False
     mixed_id_types = False  # Then samples give every id as a string, so that they collate.
 
@@ -49,6 +51,7 @@ class Ordered(Population):
         self.selection, self.shuffled, self.seed, self._settled = selection, shuffled, seed, settled
         self.stores, self.count = [selection.store], selection.count
         self._block = block if shuffled else 1
+        self.runs_user_code = isinstance(selection, Overridden)
 
     def at(self, shuffle_seed: int) -> Selection:
         if not self.shuffled or shuffle_seed == self._settled:

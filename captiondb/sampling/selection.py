@@ -1,6 +1,6 @@
 """Some of a store's records, in an order: what readers are made of.
 
-A selection never changes. Its places are called slots, to tell them from the store's positions and
+A selection never changes. Its indices are called slots, to tell them from the store's positions and
 from a reader's shuffled indices.
 """
 
@@ -32,6 +32,11 @@ class Picks(NamedTuple):
 
 
 class Selection(ABC):
+    """Maps slots 0 to `count` to a store's records, the same in every process.
+
+    Checkpoints hold `description`, and pickled readers the attributes, so neither may change.
+    """
+
     store: Store
     count: int
     may_repeat = False
@@ -61,7 +66,7 @@ class Selection(ABC):
         return np.unique(self.positions())
 
     def stored_order(self, slots: Indices) -> Indices:
-        """The slots that stand at these places if it is sorted by repeat and then position."""
+        """The slots that stand at these ones if it is sorted by repeat and then position."""
         return self._by_position[slots]
 
     @cached_property
@@ -70,6 +75,8 @@ class Selection(ABC):
 
 
 class Everything(Selection):
+    """All the records, in the stored order."""
+
     def __init__(self, store: Store) -> None:
         self.store, self.count, self.description = store, store.count, "all"
 
@@ -84,6 +91,8 @@ class Everything(Selection):
 
 
 class Listed(Selection):
+    """The records at these positions, in this order. A position may repeat."""
+
     def __init__(self, store: Store, positions: Indices) -> None:
         self.store, self.count = store, len(positions)
         self.description = (
@@ -97,6 +106,8 @@ class Listed(Selection):
 
 
 class Permuted(Selection):
+    """`base` in a random order that depends on `key` alone, and takes no memory."""
+
     def __init__(self, base: Selection, *key: int | str) -> None:
         self.store, self.count, self._base, self._key = (
             base.store,
@@ -124,14 +135,16 @@ class Blocked(Selection):
         self.may_repeat = base.may_repeat
 
     def pick(self, slots: Indices) -> Picks:
-        runs, places = np.divmod(slots, self._block)
+        runs, offsets = np.divmod(slots, self._block)
         whole = runs < self.count // self._block  # What is left over comes last.
         runs[whole] = order.permute(runs[whole], self.count // self._block, self._key)
-        slots = (self._start + runs * self._block + places) % max(self.count, 1)
+        slots = (self._start + runs * self._block + offsets) % max(self.count, 1)
         return self._base.pick(self._base.stored_order(slots))
 
 
 class Sliced(Selection):
+    """A slice of the slots of `base`, by Python's rules."""
+
     def __init__(self, base: Selection, part: slice) -> None:
         self._base, self._slots = base, range(base.count)[part]
         self.store, self.count = base.store, len(self._slots)
@@ -143,6 +156,8 @@ class Sliced(Selection):
 
 
 class Repeated(Selection):
+    """`base` several times over. Each round has other `repeats`, and so other crops."""
+
     def __init__(self, base: Selection, times: int) -> None:
         self.store, self.count, self._base = base.store, base.count * times, base
         self.description = f"{base.description}, {times} times"

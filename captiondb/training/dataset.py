@@ -1,7 +1,8 @@
-"""`CaptionDataset`: training samples from a reader."""
+"""`CaptionDataset`: training samples from a reader, with users' own code run reproducibly."""
 
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from contextlib import nullcontext
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,14 +21,13 @@ from captiondb.runtime.arguments import check_index
 from captiondb.runtime.shared_memory import Once
 from captiondb.sampling import order
 from captiondb.sampling.population import Population
-from captiondb.training import hooks
+from captiondb.training.batching import SampleIndex, Step
 from captiondb.training.collate import TOKEN_FIELDS, collate, rows
 from captiondb.training.mix import Mix
 from captiondb.training.sampler import BatchSampler
 from captiondb.training.schedule import Schedule
-from captiondb.training.steps import Step, Ticket
 
-# The ticket that a subclass's `__getitem__` is serving, in case it passes on another index.
+# The index that a subclass's `__getitem__` is serving, in case it passes on another.
 _serving: ContextVar[Any] = ContextVar("serving", default=None)
 
 
@@ -113,8 +113,11 @@ class CaptionDataset(Dataset[Any]):
             or self._process is not None
             or type(self).__getitem__ is not CaptionDataset.__getitem__
             or type(self).__getitems__ is not CaptionDataset.__getitems__
-            or self.reader._runs_user_code
+            or self._population().runs_user_code
         )
+
+    def _population(self) -> Population:
+        return self.reader.__captiondb_population__()
 
     def _through_override(self, index: int) -> Any:
         token = _serving.set(index)
@@ -124,12 +127,12 @@ class CaptionDataset(Dataset[Any]):
             _serving.reset(token)
 
     def _fetch(self, indices: Sequence[int]) -> list[Any]:
-        population, shared = self.reader._population(), self.reader._shared
+        population, shared = self._population(), self.reader.__captiondb_epoch__()
         numbers = np.array([check_index(index, population.count) for index in indices])
-        if isinstance(indices[0], Ticket):
+        if isinstance(indices[0], SampleIndex):
             step = Step.of(numbers, indices)
-        elif isinstance(ticket := _serving.get(), Ticket):
-            step = Step.of(numbers, [ticket] * len(numbers))
+        elif isinstance(served := _serving.get(), SampleIndex):
+            step = Step.of(numbers, [served] * len(numbers))
         else:
             step = Step(numbers, shared.shuffle_seed, shared.epoch)
         samples = self._plan(population, step)
@@ -137,7 +140,7 @@ class CaptionDataset(Dataset[Any]):
         made = rows(samples)
         if self._transform is None and self._process is None:
             return made
-        with nullcontext() if step.epoch is None else hooks.globals_restored():
+        with nullcontext() if step.epoch is None else globals_restored():
             return self._hooked(made, samples, seeded=step.epoch is not None)
 
     def _plan(self, population: Population, step: Step, allocator: Allocator = allocate) -> Samples:
@@ -177,7 +180,7 @@ class CaptionDataset(Dataset[Any]):
         return dict(zip(TOKEN_FIELDS, map(list, zip(*each, strict=True)), strict=True))
 
     def _hooked(self, made: list[dict[str, Any]], samples: Samples, seeded: bool) -> list[Any]:
-        seed = hooks.seed_globals if seeded else lambda key: None
+        seed = seed_globals if seeded else lambda key: None
         results = []
         for sample, head, key in zip(made, samples.heads, samples.keys.tolist(), strict=True):
             try:
@@ -215,6 +218,26 @@ class CaptionDataset(Dataset[Any]):
         return result
 
 
-def _fresh_keys(count: int) -> order.Keys:
+def _fresh_keys(count: int) -> order.RandomKeys:
     """From the generator itself: `torch.initial_seed()` never changes in a persistent worker."""
     return torch.randint(2**63 - 1, (count,), device="cpu").numpy().astype(np.uint64)
+
+
+def seed_globals(key: int) -> None:
+    random.seed(key)
+    np.random.seed(key % 2**32)
+    torch.default_generator.manual_seed(key)  # `torch.manual_seed` would reseed every GPU too.
+
+
+@contextmanager
+def globals_restored(key: int | None = None) -> Iterator[None]:
+    """Leave the generators of Python, NumPy and torch as they were. `key` seeds them first."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        if key is not None:
+            seed_globals(key)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)

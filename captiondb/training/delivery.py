@@ -1,6 +1,8 @@
-"""Moving batches to a device, and normalising their images there."""
+"""The memory that batches are written to, their way to a device, and their normalisation there."""
 
 import copy
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
@@ -12,13 +14,16 @@ from captiondb.augment.samples import Allocator
 from captiondb.errors import UsageError
 from captiondb.images.encoded import Pixels
 from captiondb.runtime.arguments import check_choice
-from captiondb.training.memory import Recycler
 
 Label = TypeVar("Label")
 Channels = float | Sequence[float]
 
+_SPARE_BLOCKS = 4
+
 
 class Delivery:
+    """Gives finished batches in their order, on `device`, normalised and in the type asked for."""
+
     def __init__(
         self,
         views: Iterable[str],
@@ -51,7 +56,7 @@ class Delivery:
     def allocator(self) -> Allocator:
         """Where threads are to write a batch: for a GPU, in pinned memory."""
         if (device := self.pinned_for()) is None:
-            return Recycler()
+            return BufferPool()
 
         def pinned(size: int) -> Pixels:
             with torch.cuda.device(device):  # A new thread would start a context on GPU 0.
@@ -77,18 +82,18 @@ class Delivery:
         """Copy each batch on a stream of its own while the model works on the one before."""
         stream = _copy_stream(device)
 
-        def on_its_way(tensor: torch.Tensor) -> torch.Tensor:
+        def pinned(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cuda:  # A user's function may still be making it.
                 stream.wait_stream(torch.cuda.current_stream(tensor.device))
             return tensor if tensor.is_cuda or tensor.is_pinned() else tensor.pin_memory()
 
         def send(label: Label, batch: Any) -> tuple[Label, Any, Any, Any]:
             with torch.cuda.device(device):
-                batch = map_tensors(batch, on_its_way)
+                batch = map_tensors(batch, pinned)
             with torch.cuda.stream(stream):
                 return label, self._finished(batch), stream.record_event(), batch
 
-        for label, batch, copied, _on_host in one_ahead(send(*item) for item in batches):
+        for label, batch, copied, _on_host in prefetch_one(send(*item) for item in batches):
             # Torch cannot tell that memory seen through NumPy is still being read, so it is held
             # until the copy is over. That was started a whole step ago.
             copied.synchronize()
@@ -141,7 +146,7 @@ def _used_by(tensor: torch.Tensor, stream: Any) -> torch.Tensor:
     return tensor
 
 
-def one_ahead(items: Iterator[Label]) -> Iterator[Label]:
+def prefetch_one(items: Iterator[Label]) -> Iterator[Label]:
     """Make each item before the one before it is given. An error still comes in its turn."""
     held: list[Label] = []
     try:
@@ -166,3 +171,34 @@ def map_tensors(value: Any, function: Callable[..., Any]) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map_tensors(item, function) for item in value)
     return value
+
+
+class BufferPool:
+    """Reuses batches' memory: the kernel zeroes each fresh block, and freeing holds the GIL.
+
+    A block returns only when the last array or tensor that views it is gone, so a batch that the
+    user keeps never changes.
+    """
+
+    def __init__(self) -> None:
+        self._lent: dict[int, tuple[weakref.ref[Pixels], Pixels]] = {}  # by the reference's id
+        self._returned: deque[weakref.ref[Pixels]] = deque()
+
+    def __call__(self, size: int) -> Pixels:
+        block = self._spare(size)
+        # Through a memoryview, so that views of `lent` refer to it and not straight to `block`.
+        lent = np.frombuffer(block.data, np.uint8, size)
+        # The callback must not be Python code: a Ctrl-C that landed in it would be swallowed.
+        reference = weakref.ref(lent, self._returned.append)
+        self._lent[id(reference)] = reference, block
+        return lent
+
+    def _spare(self, size: int) -> Pixels:
+        while True:
+            try:
+                reference = self._returned.popleft()
+            except IndexError:
+                return np.empty(size, np.uint8)
+            block = self._lent.pop(id(reference))[1]
+            if size <= len(block) <= 2 * size and len(self._returned) < _SPARE_BLOCKS:
+                return block

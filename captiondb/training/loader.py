@@ -1,6 +1,5 @@
 """`Loader`: the same batches as a DataLoader, faster, resumable and split across ranks."""
 
-import os
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -8,14 +7,11 @@ from typing import Any
 import torch
 
 from captiondb.runtime.arguments import check_int
-from captiondb.runtime.threads import usable_cores
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.delivery import Channels, Delivery
 from captiondb.training.sampler import Scheduled
 from captiondb.training.schedule import Pass, Schedule
-from captiondb.training.workers import Batches, Collate, in_processes, on_threads
-
-_MOST_DEFAULT_WORKERS = 16
+from captiondb.training.workers import Batches, Collate, default_workers, in_processes, on_threads
 
 
 class Loader(Scheduled):
@@ -59,15 +55,15 @@ class Loader(Scheduled):
         self._delivery = Delivery(dataset._recipe.views, device, mean, std, dtype, output)
 
     def __iter__(self) -> Iterator[Any]:
-        current = self._schedule.begin(skip_spent_epoch=True)
+        current = self._schedule.begin(skip_finished_epoch=True)
         with closing(self._batches(current)) as batches:
             for step, batch in self._delivery.deliver(batches):
-                self._schedule.place.handed_out(current.era, step)
+                self._schedule.progress.handed_out(current.generation, step)
                 yield batch
-        self._schedule.place.ended(current.era, current.epoch)
+        self._schedule.progress.ended(current.generation, current.epoch)
 
     def _batches(self, current: Pass) -> Batches:
-        workers = _default_workers() if self._workers is None else self._workers
+        workers = default_workers() if self._workers is None else self._workers
         if self.dataset._runs_user_code:
             return in_processes(
                 self.dataset, current, self._collate_fn, workers, self._delivery.pinned_for()
@@ -76,18 +72,3 @@ class Loader(Scheduled):
         return on_threads(
             self.dataset, current, self._collate_fn, workers, self.batch_size, allocator
         )
-
-
-def _default_workers() -> int:
-    """This rank's share of the cores."""
-    return max(1, min(usable_cores() // _ranks_here(), _MOST_DEFAULT_WORKERS))
-
-
-def _ranks_here() -> int:
-    """torchrun says how many ranks share this machine. Lightning's own launcher does not."""
-    if "LOCAL_WORLD_SIZE" in os.environ:
-        return int(os.environ["LOCAL_WORLD_SIZE"])
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        world_size = torch.distributed.get_world_size()
-        return min(world_size, torch.cuda.device_count() or world_size)
-    return 1

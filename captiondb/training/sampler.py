@@ -10,7 +10,7 @@ from captiondb.training.schedule import Schedule
 
 
 class Scheduled:
-    """The methods that a loader and a batch sampler share."""
+    """The methods that a loader and a batch sampler share: length, epoch and checkpoints."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
@@ -29,42 +29,47 @@ class Scheduled:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. The epoch of a state just loaded keeps its place."""
-        self._schedule.place.set_epoch(check_seed("epoch", epoch))
+        """Choose the next pass's epoch. The epoch of a state just loaded keeps its progress."""
+        self._schedule.progress.set_epoch(check_seed("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out, as small JSON, the same on all ranks."""
+        """The progress after the last batch handed out, as small JSON, the same on all ranks."""
         return self._schedule.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from that place, with any number of ranks and workers."""
+        """Make the next pass go on from that state, with any number of ranks and workers."""
         self._schedule.load_state_dict(state)
 
 
 class BatchSampler(Scheduled):
-    """A DataLoader's workers take batches ahead of training, and this one's state counts those.
+    """`Loader`'s schedule as lists of indices, for a DataLoader's `batch_sampler`.
 
-    To resume, save the state of a `StatefulDataLoader` around it, or use a `Loader`.
+    A DataLoader's workers take batches ahead of training, and this one's state counts those. To
+    resume, save the state of a `StatefulDataLoader` around it, or use a `Loader`.
     """
 
     def __iter__(self) -> Iterator[list[int]]:
-        if not self._schedule.can_be_dealt_out() and _accelerate_deals_out():
+        if not self._schedule.can_be_sharded() and _sharded_by_accelerate():
             raise UsageError(
                 "accelerator.prepare splits this batch_sampler's batches across ranks again, which "
                 "loses records. Leave the DataLoader out of prepare, or use a Loader."
             )
-        # StatefulDataLoader starts a pass of its own after a spent one, so that must stay empty.
-        current = self._schedule.begin(skip_spent_epoch=False)
+        # StatefulDataLoader starts a pass of its own after a finished one, so that must stay empty.
+        current = self._schedule.begin(skip_finished_epoch=False)
         for step in current.steps:
-            self._schedule.place.handed_out(current.era, step)
-            yield step.tickets()
-        self._schedule.place.ended(current.era, current.epoch)
+            self._schedule.progress.handed_out(current.generation, step)
+            yield step.sample_indices()
+        self._schedule.progress.ended(current.generation, current.epoch)
 
 
-def _accelerate_deals_out() -> bool:
+def _sharded_by_accelerate() -> bool:
     """Whether a caller is one of Accelerate's wrappers that share batches among processes.
 
-    They tell a sampler nothing and cannot be turned off, so the stack is the only evidence.
+    The stack is the only evidence. `prepare` wraps the batch sampler of every DataLoader, whatever
+    its type, and has no switch for one that is split already. The wrapper reads only what Lightning
+    reads too (`batch_size`, `drop_last`, `sampler`), and then iterates. Nor does Accelerate's
+    global state tell: it is the same when the DataLoader is rightly left out of `prepare`. Without
+    this check, each of two ranks would drop half of its records in silence.
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:

@@ -1,37 +1,109 @@
-"""Which records form each batch, and the state that resumes it. Both loaders run this."""
+"""Which records form each batch, and the checkpoint that resumes it. Both loaders run this."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch.distributed
 from loguru import logger
 
+from captiondb import compat
 from captiondb.augment.crops import AspectBuckets
+from captiondb.augment.recipe import Recipe
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.runtime.arguments import check_int, check_seed
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices
 from captiondb.sampling.population import Population
-from captiondb.training.layout import Bucketed, Consecutive, Layout, rank_share
-from captiondb.training.place import Place
-from captiondb.training.steps import Step
-
-if TYPE_CHECKING:
-    from captiondb.training.dataset import CaptionDataset
+from captiondb.training.batching import Batching, Bucketed, Consecutive, Step, rank_steps
 
 _STATE_VERSION = 1
 
 
+class Progress:
+    """How far training has come: an epoch, and the samples of it that all ranks have consumed.
+
+    Every pass is a whole new epoch, unless a checkpoint was loaded just before it. The pass that
+    handed out the latest batch sets the progress, so a look at another pass from inside the
+    training loop does not move it. Passes from before a `move_to` no longer do.
+    """
+
+    __setstate__ = compat.renaming(_era="_generation")
+
+    def __init__(self) -> None:
+        self.epoch = self.consumed = 0
+        self.begun = False  # A pass has taken this epoch, so the next one takes another.
+        self._held = False  # `set_epoch` has asked for this very epoch.
+        self._generation = 0  # counts the calls of `move_to`
+        self._reported = -1  # the last generation whose pass went on in spite of `set_epoch`
+
+    def move_to(self, epoch: int, consumed: int) -> None:
+        self._start(epoch, consumed)
+        self._generation += 1
+
+    def _start(self, epoch: int, consumed: int = 0) -> None:
+        self.epoch, self.consumed, self.begun, self._held = epoch, consumed, False, False
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.move_to(epoch, 0)
+        elif self.begun:
+            # The next pass starts this epoch again. The generation stays, as the pass under way
+            # may be the one meant: Lightning starts a DataLoader's workers, then sets the epoch.
+            self._start(epoch)
+        self._held = True
+
+    def begin(self, skip: bool) -> int:
+        """Start a pass, and return its generation. `skip` passes over an epoch not asked for."""
+        if self.begun or (skip and not self._held):
+            self._start(self.epoch + 1)
+        self.begun = True
+        return self._generation
+
+    def handed_out(self, generation: int, step: Step) -> None:
+        if generation == self._generation:
+            self.epoch, self.consumed, self.begun = step.shuffle_seed, step.consumed, True
+        elif self._held and not self.begun and self._reported != generation:
+            self._reported = generation
+            logger.warning(
+                "set_epoch({}) came after a pass had begun, which keeps epoch {}'s order and "
+                "crops. Lightning does this when it resumes a DataLoader that has workers: give "
+                "it a Loader instead.",
+                *(self.epoch, step.epoch),
+            )
+
+    def ended(self, generation: int, epoch: int) -> None:
+        if generation == self._generation:
+            self._start(epoch + 1)
+
+
 class StateMismatch(CaptionDBError, ValueError):
-    """Both a fault of the data and a wrong argument."""
+    """A checkpoint that does not fit: both a fault of the data and a wrong argument."""
+
+
+class Schedulable(Protocol):
+    """What a schedule needs of a dataset."""
+
+    _recipe: Recipe
+
+    def __len__(self) -> int: ...
+
+    def _population(self) -> Population: ...
 
 
 class Schedule:
+    """One rank's steps, epoch after epoch, and how far they have come.
+
+    All ranks take as many steps, of equal size. A checkpoint goes on exactly with any number of
+    ranks (with buckets, of the same global batch size), and is refused for other data or settings.
+    """
+
+    __setstate__ = compat.renaming(place="progress")
+
     def __init__(
         self,
-        dataset: "CaptionDataset",
+        dataset: Schedulable,
         batch_size: int,
         rank: int | None,
         world_size: int | None,
@@ -47,10 +119,10 @@ class Schedule:
         self._world_size = None if world_size is None else check_int("world_size", world_size, 1)
         if rank is not None and world_size is not None:
             self.ranks()
-        self.place = Place()
+        self.progress = Progress()
         self._warned = False
         self._logged: tuple[int, int] | None = None
-        self._bucketed: tuple[Any, Layout] | None = None
+        self._bucketed: tuple[Any, Batching] | None = None
         self._buckets: dict[str, Indices] = {}
 
     def ranks(self) -> tuple[int, int]:
@@ -66,41 +138,41 @@ class Schedule:
             raise UsageError(f"rank must be below world_size ({world_size}), not {rank}")
         return rank, world_size
 
-    def can_be_dealt_out(self) -> bool:
+    def can_be_sharded(self) -> bool:
         """Whether these are all the batches, with none short but the last, as Accelerate needs."""
         return self.ranks()[1] == 1 and self._recipe.buckets is None
 
     def __len__(self) -> int:
-        return len(self._layout(self._dataset.reader._population(), self.place.epoch))
+        return len(self._batching(self._dataset._population(), self.progress.epoch))
 
-    def begin(self, *, skip_spent_epoch: bool) -> "Pass":
-        """`skip_spent_epoch` goes on to the next epoch after a state saved at the last batch."""
-        place, population = self.place, self._dataset.reader._population()
+    def begin(self, *, skip_finished_epoch: bool) -> "Pass":
+        """`skip_finished_epoch` goes on to the next epoch after a state saved at the last batch."""
+        progress, population = self.progress, self._dataset._population()
         rank, world_size = self.ranks()
-        left = not place.consumed or any(
-            self._layout(population, place.epoch).batches(place.consumed)
+        left = not progress.consumed or any(
+            self._batching(population, progress.epoch).batches(progress.consumed)
         )
-        if world_size > 1 and place.begun and left and not self._warned:
+        if world_size > 1 and progress.begun and left and not self._warned:
             self._warned = True
             logger.warning(
                 "Rank {} left epoch {} unfinished and goes on to the next. Unless every rank does, "
                 "they repeat and lose records: call set_epoch before each pass.",
-                *(rank, place.epoch),
+                *(rank, progress.epoch),
             )
-        era = place.begin(skip=skip_spent_epoch and not left)
-        layout = self._layout(population, place.epoch)
+        generation = progress.begin(skip=skip_finished_epoch and not left)
+        batching = self._batching(population, progress.epoch)
         if world_size > 1 and self._logged != (rank, world_size):
             self._logged = rank, world_size
             logger.info(
                 "Rank {} of {} takes {} of every {} records: {:,} steps for {:,} records.",
                 *(rank, world_size, self.batch_size, self.batch_size * world_size),
-                *(len(layout), len(self._dataset)),
+                *(len(batching), len(self._dataset)),
             )
         size = self.batch_size if self._pad else None
-        steps = _steps(layout, place.epoch, place.consumed, rank, world_size, size)
-        return Pass(population, steps, place.epoch, era)
+        steps = rank_steps(batching, progress.epoch, progress.consumed, rank, world_size, size)
+        return Pass(population, steps, progress.epoch, generation)
 
-    def _layout(self, population: Population, epoch: int) -> Layout:
+    def _batching(self, population: Population, epoch: int) -> Batching:
         size, buckets = self.batch_size * self.ranks()[1], self._recipe.buckets
         if buckets is None:
             return Consecutive(len(self._dataset), size, self._drop_last)
@@ -128,15 +200,15 @@ class Schedule:
         return members
 
     def _settings(self) -> dict[str, Any]:
-        settings = self._dataset.reader._population().describe() | self._recipe.describe()
+        settings = self._dataset._population().describe() | self._recipe.describe()
         settings["drop_last"] = self._drop_last
         if self._recipe.buckets:
             settings["batch_size * world_size"] = self.batch_size * self.ranks()[1]
         return settings
 
     def state_dict(self) -> dict[str, Any]:
-        place = {"epoch": self.place.epoch, "consumed": self.place.consumed}
-        return {"version": _STATE_VERSION, **place, "settings": self._settings()}
+        progress = {"epoch": self.progress.epoch, "consumed": self.progress.consumed}
+        return {"version": _STATE_VERSION, **progress, "settings": self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
@@ -156,22 +228,15 @@ class Schedule:
                 f"This state is of other data or settings: {'; '.join(differences)}. Put those "
                 "back, or start an epoch afresh with set_epoch."
             )
-        self.place.move_to(
+        self.progress.move_to(
             check_seed("epoch", epoch), check_int("consumed", consumed, 0, len(self._dataset))
         )
 
 
 class Pass(NamedTuple):
+    """One loop over a loader. Its population is fixed as it begins."""
+
     population: Population
     steps: Iterator[Step]
     epoch: int
-    era: int  # see `Place`
-
-
-def _steps(
-    layout: Layout, epoch: int, consumed: int, rank: int, world_size: int, size: int | None
-) -> Iterator[Step]:
-    for batch in layout.batches(consumed):
-        consumed += len(batch.indices)
-        indices, valid = rank_share(batch, rank, world_size, size)
-        yield Step(indices, epoch, epoch, valid if world_size > 1 or size else None, consumed)
+    generation: int  # see `Progress`

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from loguru import logger
 
-from captiondb.augment.crops import AspectBuckets, Whole
 from captiondb.errors import UsageError
 from captiondb.reader import LmdbReader
 from captiondb.runtime.arguments import check_int
@@ -44,7 +43,7 @@ def to_tensorflow(
 
     global_size = batch_size * loader._schedule.ranks()[1]
     full = drop_last or (recipe.buckets is None and len(dataset) % global_size == 0)
-    one_size = not any(isinstance(crop, AspectBuckets | Whole) for crop in recipe.views.values())
+    one_size = all(crop.one_size for crop in recipe.views.values())
     example = _for_tensorflow(tf, next(iter(Loader(dataset, 1, num_workers=0, output="numpy"))))
     signature = tf.nest.map_structure(
         lambda value: _spec(tf, value, batch_size if full else None, one_size), example
@@ -76,7 +75,7 @@ class _Passes:
         self, dataset: CaptionDataset, batch_size: int, epochs: int | None, **options: Any
     ) -> None:
         self.loader = partial(Loader, dataset, batch_size, output="numpy", **options)
-        self._epochs, self._first = epochs, dataset.reader._shared.epoch or 0
+        self._epochs, self._first = epochs, dataset.reader.__captiondb_epoch__().epoch or 0
         self._next, self._running = count(self._first), 0
 
     def batches(self) -> Iterator[Any]:

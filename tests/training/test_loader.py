@@ -19,7 +19,7 @@ from captiondb import Loader
 from captiondb.augment import samples as planning
 from captiondb.runtime.threads import Threads
 from captiondb.store.read.file import FileStore
-from captiondb.training.delivery import one_ahead
+from captiondb.training.delivery import prefetch_one
 from tests.support import image_bytes, make_records, picture
 from tests.training.support import dataset_of, plain, samples
 
@@ -214,7 +214,7 @@ def test_looking_one_ahead_keeps_an_error_in_its_turn():
         raise KeyError
 
     with pytest.raises(KeyError):
-        for item in one_ahead(items()):
+        for item in prefetch_one(items()):
             seen.append((item, len(made)))
     assert seen == [(0, 2), (1, 3), (2, 3)]
 
