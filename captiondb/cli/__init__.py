@@ -1,10 +1,14 @@
-"""The command line: arguments and printing only. Commands import their work when they run."""
+"""The command line: arguments and printing only. Commands import their work when they run.
+
+A fault of the data exits with 1 and a wrong argument with 2, each with one line. Only a bug prints
+a traceback.
+"""
 
 import sys
 
 import typer
 
-from captiondb.cli import audit, delete, demo, derive, export, inspect, pack, view
+from captiondb.cli import audit, edit, inspect, pack
 from captiondb.cli.output import exit_on_failure
 
 app = typer.Typer(
@@ -18,15 +22,15 @@ for command in (
     pack.pack,
     inspect.info,
     inspect.verify,
-    export.export,
-    derive.subset,
-    derive.merge,
-    derive.edit,
-    delete.delete,
+    pack.export,
+    edit.subset,
+    edit.merge,
+    edit.edit,
+    edit.delete,
     audit.stats,
     audit.duplicates,
-    view.view,
-    demo.demo,
+    inspect.view,
+    pack.demo,
 ):
     app.command()(command)
 

@@ -1,12 +1,12 @@
-"""`captiondb stats` and `captiondb duplicates`."""
+"""The commands that measure a dataset: `stats` and `duplicates`."""
 
 from typing import Annotated, Any
 
 from loguru import logger
 from typer import Argument, Option
 
-from captiondb.cli.flags import File
-from captiondb.cli.output import AsJson, show
+from captiondb.cli import flags
+from captiondb.cli.output import show
 from captiondb.errors import CaptionDBError
 from captiondb.fs.urls import shown
 from captiondb.runtime.text import count_text, progress_bar
@@ -24,7 +24,7 @@ _TITLES = {
 
 
 def stats(
-    file: File,
+    file: flags.DatasetArgument,
     pixels: Annotated[
         bool, Option("--pixels", help="Decode every image, for each channel's mean and deviation.")
     ] = False,
@@ -34,7 +34,7 @@ def stats(
     max_length: Annotated[
         int | None, Option(min=1, help="In tokens, with special ones. Default: the tokenizer's.")
     ] = None,
-    as_json: AsJson = False,
+    as_json: flags.JsonOption = False,
 ) -> None:
     """Describe a dataset's captions and images."""
     from captiondb.audit.statistics import statistics
@@ -103,7 +103,7 @@ def _number(value: float) -> str:
 
 
 def duplicates(
-    file: File,
+    file: flags.DatasetArgument,
     other: Annotated[
         str | None, Argument(help="A second dataset: report only the pictures that both have.")
     ] = None,
@@ -114,7 +114,7 @@ def duplicates(
     check: Annotated[
         bool, Option("--check", help="Fail if there are any, or a record cannot be read.")
     ] = False,
-    as_json: AsJson = False,
+    as_json: flags.JsonOption = False,
 ) -> None:
     """Find identical and near-identical pictures, in a dataset or between two."""
     from captiondb.audit.droplist import check_replaceable, write_list

@@ -1,18 +1,25 @@
-"""`captiondb info` and `captiondb verify`."""
+"""The commands that look at a dataset: `info`, `verify` and `view`."""
 
+import gc
+import os
+import signal
+import threading
 from typing import Annotated, Any
 
 from typer import Option
 
 import captiondb
-from captiondb.cli.flags import File
-from captiondb.cli.output import AsJson, show
+from captiondb.cli import flags
+from captiondb.cli.output import show
 from captiondb.errors import CaptionDBError
 from captiondb.fs.urls import shown
+from captiondb.runtime.extras import require
 from captiondb.runtime.text import count_text, size_text
 
+_GRACE = 1.0  # seconds
 
-def info(file: File, as_json: AsJson = False) -> None:
+
+def info(file: flags.DatasetArgument, as_json: flags.JsonOption = False) -> None:
     """Print a dataset's count, size, settings, extra fields and fingerprint."""
     from captiondb.store.read.opening import open_store
 
@@ -31,11 +38,11 @@ def _listed(values: dict[str, Any], pattern: str) -> str:
 
 
 def verify(
-    file: File,
+    file: flags.DatasetArgument,
     salvage: Annotated[
-        str | None, Option(help="Copy every sound record into this new dataset.")
+        str | None, Option(help="Copy every valid record into this new dataset.")
     ] = None,
-    as_json: AsJson = False,
+    as_json: flags.JsonOption = False,
 ) -> None:
     """Read every record, and name those that are damaged."""
     found = captiondb.verify(file, salvage=salvage)
@@ -60,3 +67,32 @@ def verify(
         )
         cure = f"Use {salvage}" if salvage else "Copy or pack it again, or see --salvage"
         raise CaptionDBError(f"{file} is damaged: {cause}. {cure}.")
+
+
+def view(
+    file: flags.DatasetArgument,
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8765,
+    host: Annotated[
+        str, Option(help="The address to listen on. The viewer has no password.")
+    ] = "127.0.0.1",
+    as_json: flags.JsonOption = False,
+) -> None:
+    """Browse a dataset on a local page, until Ctrl-C."""
+    for module in ("starlette", "uvicorn"):
+        require(module, "view")
+    from captiondb.store.read.cache_quota import CacheSettings
+    from captiondb.store.read.opening import open_store
+
+    store = open_store(file, cache=CacheSettings())
+    from captiondb.viewer.server import Viewer  # It may compile, so a bad file is told first.
+
+    viewer = Viewer(store, host, port)
+    gc.freeze()  # Or a search's many small lists have every loaded module walked again.
+    for number in (signal.SIGINT, signal.SIGTERM):  # A server's ordinary end, and no failure.
+        signal.signal(number, viewer.handle_exit)
+    show(as_json, {"url": viewer.url}, f"{store.name} is at {viewer.url} (Ctrl-C to stop)")
+    viewer.run()
+    # Python's exit waits for threads, and one may be stuck on a slow disk or server.
+    watchdog = threading.Timer(_GRACE, os._exit, [0])
+    watchdog.daemon = True
+    watchdog.start()

@@ -6,14 +6,12 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
 import typer
 from loguru import logger
 
 from captiondb.errors import CaptionDBError, UsageError
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def show(as_json: bool, result: dict[str, Any], text: str) -> None:

@@ -1,4 +1,4 @@
-"""`captiondb pack`."""
+"""The commands that bring data in and take it out: `pack`, `export` and `demo`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -8,8 +8,10 @@ from typer import Argument, Context, Option
 
 import captiondb
 from captiondb.cli import flags
-from captiondb.cli.output import AsJson, show
+from captiondb.cli.output import show
+from captiondb.exports import FORMATS
 from captiondb.images.settings import CODECS, ImageSettings
+from captiondb.runtime.arguments import check_bytes
 from captiondb.sources.base import SourceOptions
 
 _LIMITS = SourceOptions()
@@ -21,15 +23,15 @@ def pack(
         str,
         Argument(help="A dataset's folder, annotation file, zip, tars or Parquet: a path or URL."),
     ],
-    output: flags.Output,
-    shard_size: flags.ShardSize = None,
-    format: flags.Format = None,
-    split: flags.Split = None,
+    output: flags.OutputOption,
+    shard_size: flags.ShardSizeOption = None,
+    format: flags.FormatOption = None,
+    split: flags.SplitOption = None,
     images: Annotated[str | None, Option(help="The folder or zip of the images.")] = None,
-    image_column: flags.ImageColumn = None,
-    caption_column: flags.CaptionColumn = None,
-    id_column: flags.IdColumn = None,
-    encoding: flags.Encoding = None,
+    image_column: flags.ImageColumnOption = None,
+    caption_column: flags.CaptionColumnOption = None,
+    id_column: flags.IdColumnOption = None,
+    encoding: flags.EncodingOption = None,
     short_edge_size: Annotated[
         int | None, Option(help="Shrink images to this short edge. Never enlarges.")
     ] = None,
@@ -67,12 +69,51 @@ def pack(
     strict: Annotated[
         bool | None, Option("--strict", help="Stop at a bad image instead of skipping it.")
     ] = None,
-    overwrite: flags.Overwrite = None,
+    overwrite: flags.OverwriteOption = None,
     config: Annotated[Path | None, Option(help="A TOML file of these flags. Flags win.")] = None,
-    as_json: AsJson = False,
+    as_json: flags.JsonOption = False,
 ) -> None:
     """Pack a dataset into one file, or a folder of shards."""
     settings = dict(context.params)
     del settings["as_json"]
     report = captiondb.pack(**settings)
     show(as_json, asdict(report), str(report))
+
+
+def export(
+    file: flags.DatasetArgument,
+    format: Annotated[str, Option(help=f"One of {', '.join(FORMATS)}.")],
+    output: Annotated[
+        str,
+        Option("--output", "-o", help="A new file, folder or URL, or shards as in name-%06d.tar."),
+    ],
+    max_count: Annotated[int | None, Option(min=1, help="Records per WebDataset shard.")] = None,
+    max_size: Annotated[
+        str | None, Option(metavar="SIZE", help="Bytes per WebDataset shard, such as 500MB.")
+    ] = None,
+    as_json: flags.JsonOption = False,
+) -> None:
+    """Write a dataset in another format. Nothing is ever overwritten."""
+    from captiondb.exports import run
+
+    size = None if max_size is None else check_bytes("--max-size", max_size, 1)
+    result = run.export(file, output, format=format, max_count=max_count, max_size=size)
+    show(as_json, asdict(result), str(result))
+
+
+def demo(
+    folder: Annotated[Path, Argument(help="Where to put it.")] = Path("demo/coco"),
+    count: Annotated[int, Option(min=1, help="Training images. Validation gets a fifth.")] = 500,
+    as_json: flags.JsonOption = False,
+) -> None:
+    """Draw a small captioned dataset in COCO's layout, to try things on."""
+    from captiondb.sources.demo import draw_dataset
+
+    counts = {"train": count, "val": max(1, count // 5)}
+    draw_dataset(folder, counts)
+    show(
+        as_json,
+        {"folder": str(folder), **counts},
+        f"Drew {counts['train']} training and {counts['val']} validation images in {folder}.\n"
+        f"Next: captiondb pack {folder} --split train -o train.lmdb",
+    )

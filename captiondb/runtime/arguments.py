@@ -83,3 +83,19 @@ def check_indices(values: Any, count: int) -> Any:
     for extreme in (values.min(), values.max()) if len(values) else ():
         check_index(extreme, count)
     return values.astype("int64") % max(count, 1)
+
+
+def parse_int(name: str, text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise UsageError(f"{name} must be a whole number, not {text!r}") from None
+
+
+def parse_number(name: str, text: str) -> float:
+    """An `int` where it can be, so that it prints as it was typed."""
+    try:
+        value = float(text)
+    except ValueError:
+        raise UsageError(f"{name} must be a number, not {text!r}") from None
+    return int(value) if value.is_integer() else value

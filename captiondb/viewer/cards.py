@@ -9,9 +9,8 @@ from typing import Any
 
 from captiondb.runtime.text import size_text
 from captiondb.store.base import DamagedRecord, Head, LostShard, Record, Store
-from captiondb.viewer.pictures import previews
-from captiondb.viewer.query import Query, fold_all
-from captiondb.viewer.reading import without_images
+from captiondb.viewer.records import previews, without_images
+from captiondb.viewer.search import Query, fold_all
 
 Json = dict[str, Any]
 

@@ -1,7 +1,8 @@
 """Samples as a model sees them, made by the code that makes `CaptionDataset`'s."""
 
+import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,28 +11,27 @@ from captiondb.augment import crops
 from captiondb.augment.recipe import Recipe, as_views
 from captiondb.augment.samples import Samples
 from captiondb.errors import UsageError
-from captiondb.runtime.arguments import check_choice, check_int, check_seed
+from captiondb.runtime.arguments import check_choice, check_int, check_seed, parse_int, parse_number
 from captiondb.sampling.population import Ordered
 from captiondb.sampling.selection import percentage_of
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.viewer.cards import Json
-from captiondb.viewer.parameters import number, whole_number
-from captiondb.viewer.pictures import data_url, png
-from captiondb.viewer.reading import read_each
+from captiondb.viewer.records import data_url, png, read_each
 
-_CROPS = ("RandomResizedCrop", "RandomCrop", "CenterCrop", "Resize", "AspectBuckets")
 _LARGEST_SIDE = 2048
 
 
-class Epoch:
+class EpochPreview:
     """One epoch of a reader and a dataset. `settings` holds their arguments, as text."""
 
     def __init__(self, store: Store, settings: Mapping[str, str]) -> None:
         seed, subset_seed, self._epoch = (
-            check_seed(name, whole_number(name, settings.get(name, "")))
+            check_seed(name, parse_int(name, settings.get(name, "")))
             for name in ("seed", "subset_seed", "epoch")
         )
-        percentage, flip = (number(name, settings.get(name, "")) for name in ("percentage", "flip"))
+        percentage, flip = (
+            parse_number(name, settings.get(name, "")) for name in ("percentage", "flip")
+        )
         check_choice("shuffle", settings.get("shuffle"), ("true", "false"))
         shuffle = settings["shuffle"] == "true"
         crop, crop_code = _crop(settings)
@@ -80,24 +80,32 @@ class Epoch:
         ]
 
 
+def crop_options() -> dict[str, list[str]]:
+    """The names of each crop's arguments, by which the page shows the fields that apply."""
+    kinds = crops.public_crops()
+    return {name: list(inspect.signature(kind).parameters) for name, kind in kinds.items()}
+
+
 def _crop(settings: Mapping[str, str]) -> tuple[crops.Crop, str]:
     """The crop, and the Python that makes it."""
     name = settings.get("crop", "")
-    check_choice("crop", name, _CROPS)
+    check_choice("crop", name, kinds := crops.public_crops())
+    takes = crop_options()[name]
     sides = [_side("size", side) for side in re.split("[x,]", settings.get("size", ""))]
     size = sides[0] if len(sides) == 1 else tuple(sides)
-    if name == "AspectBuckets" and len(sides) > 1:
-        raise UsageError(f"size must be one number for AspectBuckets, not {size}")
+    if "size" not in takes and len(sides) > 1:
+        raise UsageError(f"size must be one number for {name}, not {size}")
     options: dict[str, Any] = {}
-    if name == "RandomResizedCrop" and (scale := settings.get("scale")):
-        options["scale"] = tuple(number("scale", part) for part in scale.split(","))
+    if "scale" in takes and (scale := settings.get("scale")):
+        options["scale"] = tuple(parse_number("scale", part) for part in scale.split(","))
         if len(options["scale"]) != 2:
             raise UsageError(f"scale must be two numbers, such as 0.2,1, not {scale!r}")
-    if name in ("RandomCrop", "CenterCrop") and (resize := settings.get("resize")):
+    if "resize" in takes and (resize := settings.get("resize")):
         options["resize"] = _side("resize", resize)
     keywords = "".join(f", {keyword}={value}" for keyword, value in options.items())
-    return getattr(crops, name)(size, **options), f"{name}({size}{keywords})"
+    make: Callable[..., crops.Crop] = kinds[name]
+    return make(size, **options), f"{name}({size}{keywords})"
 
 
 def _side(name: str, text: str) -> int:
-    return check_int(name, whole_number(name, text), 1, _LARGEST_SIDE)
+    return check_int(name, parse_int(name, text), 1, _LARGEST_SIDE)

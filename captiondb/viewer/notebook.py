@@ -6,8 +6,7 @@ from functools import partial
 
 from captiondb.sampling.selection import Selection
 from captiondb.store.base import DamagedRecord, Head
-from captiondb.viewer.pictures import previews
-from captiondb.viewer.reading import read_each
+from captiondb.viewer.records import previews, read_each
 
 _SHOWN, _SIDE, _LONGEST_TEXT = 8, 256, 200
 _SURROGATES = re.compile("[\ud800-\udfff]")  # A notebook is saved as UTF-8, which has none.

@@ -1,21 +1,38 @@
-"""Listening, and stopping."""
+"""Listening and stopping, who may ask, and what a browser may do with the answer."""
 
 import errno
 import ipaddress
+import re
+import secrets
 import socket
 import threading
 from contextlib import suppress
 
 import uvicorn
 from loguru import logger
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from captiondb.errors import CaptionDBError
 from captiondb.store.base import Store
-from captiondb.viewer.guard import Guard
 from captiondb.viewer.routes import Routes
 
 _PORT_ERRORS = {errno.EADDRINUSE: "taken", errno.EACCES: "reserved"}
-_LULL = 0.2  # seconds
+_IDLE = 0.2  # seconds
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^\[\]:]+))(?::[0-9]*)?")
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "Cache-Control": "no-cache",  # The next viewer on this port may show another file.
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
 
 
 class Viewer(uvicorn.Server):
@@ -44,7 +61,7 @@ class Viewer(uvicorn.Server):
         self._stopped = threading.Event()
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
-        threading.Thread(target=self._read_ahead).start()
+        threading.Thread(target=self._prefetch).start()
         try:
             super().run([self._listener])
         finally:
@@ -52,14 +69,14 @@ class Viewer(uvicorn.Server):
             self._routes.stop()
             self._listener.close()
 
-    def _read_ahead(self) -> None:
-        """Only in lulls between requests, so that no page waits for it."""
+    def _prefetch(self) -> None:
+        """Only while no request has come for a moment, so that no page waits for it."""
         state, answered = self.server_state, 0
         with suppress(CaptionDBError, OSError):  # A search will meet it again, and report it.
-            for _ in self._routes.searches.read_ahead():
+            for _ in self._routes.searches.prefetch():
                 while state.tasks or state.total_requests > answered:
                     answered = state.total_requests
-                    if self._stopped.wait(_LULL):
+                    if self._stopped.wait(_IDLE):
                         return
                 if self._stopped.is_set():
                     return
@@ -78,3 +95,51 @@ def _listen(name: str, host: str, port: int) -> socket.socket:
     # Connections inherit it. Without it, a small answer waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+class Guard:
+    """Refuses a Host that is not this machine, which is how DNS rebinding would reach the data.
+
+    Any port passes, since a tunnel's may differ from the server's.
+    """
+
+    def __init__(self, app: ASGIApp, host: str, loopback: bool) -> None:
+        self._app, self._loopback = app, loopback
+        self._names = {"localhost", host.lower()}
+        if not loopback:
+            own = socket.gethostname().lower()
+            self._names |= {own, own.partition(".")[0]}
+        # By this, a page that is left open sees that the server is now another.
+        self._headers = _HEADERS | {"Viewer-Run": secrets.token_hex(8)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(self._headers)
+            await send(message)
+
+        await (self._refusal(scope) or self._app)(scope, receive, send_with_headers)
+
+    def _refusal(self, scope: Scope) -> ASGIApp | None:
+        headers = Headers(scope=scope)
+        if not self._is_own(headers.get("host", "")):
+            return PlainTextResponse(
+                "The viewer does not answer to this host name. Open the address that it printed, "
+                "or start it with --host and this name.",
+                403,
+            )
+        if scope["method"] not in ("GET", "HEAD"):
+            return PlainTextResponse("The viewer only reads.", 405, {"Allow": "GET, HEAD"})
+        foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if foreign and scope["path"].startswith("/api/"):
+            return PlainTextResponse("Only the viewer's own page may ask for this.", 403)
+        return None
+
+    def _is_own(self, header: str) -> bool:
+        if not (match := _HOST.fullmatch(header.lower())):
+            return False
+        name = match[1] or match[2]
+        try:
+            return ipaddress.ip_address(name).is_loopback or not self._loopback
+        except ValueError:
+            return name in self._names

@@ -34,25 +34,35 @@ def test_commands_do_not_import_torch(small_file, tmp_path, command):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "named"),
+    ("arguments", "named", "status"),
     [
-        (["info", "absent.lmdb"], "absent.lmdb"),
-        (["verify", "notes.txt"], "notes.txt"),
-        (["pack", "coco", "-o", "notes.txt", "--overwrite"], "notes.txt"),
-        (["pack", "coco", "-o", "notes.txt/a.lmdb"], "notes.txt"),
-        (["pack", "coco", "-o", "a.lmdb", "--codec", "gif"], "gif"),
-        (["pack", "coco"], "--output"),
-        (["demo", "coco"], "not empty"),
+        (["info", "absent.lmdb"], "absent.lmdb", 1),
+        (["verify", "notes.txt"], "notes.txt", 1),
+        (["pack", "coco", "-o", "notes.txt", "--overwrite"], "notes.txt", 1),
+        (["pack", "coco", "-o", "notes.txt/a.lmdb"], "notes.txt", 1),
+        (["pack", "coco", "-o", "a.lmdb", "--codec", "gif"], "gif", 2),
+        (["pack", "coco"], "--output", 2),
+        (["demo", "coco"], "not empty", 1),
     ],
 )
-def test_a_failure_is_one_line_and_a_status(tmp_path, arguments, named):
+def test_a_failure_is_one_line_and_a_status(tmp_path, arguments, named, status):
     write_coco(tmp_path / "coco", make_records(1))
     (tmp_path / "notes.txt").write_text("precious")
     result = run_cli(*arguments, cwd=tmp_path)
     (line,) = (line for line in result.stderr.splitlines() if not line.startswith("Detected"))
-    assert result.returncode != 0 and not result.stdout
+    assert result.returncode == status and not result.stdout
     assert line.startswith("error: ") and named in line
     assert (tmp_path / "notes.txt").read_text() == "precious"
+
+
+def test_a_bug_is_not_shown_as_a_usage_error():
+    program = (
+        "import captiondb, captiondb.cli; captiondb.verify = lambda *_, **__: int('a bug'); "
+        "captiondb.cli.main()"
+    )
+    result = run_python("-c", program, "verify", "any.lmdb")
+    assert result.returncode == 1
+    assert result.stderr.startswith("Traceback") and "ValueError" in result.stderr
 
 
 def test_the_script_takes_virtexs_flags(tmp_path):

@@ -31,7 +31,7 @@ def test_it_serves_on_loopback_changes_nothing_and_ends_quietly_on_ctrl_c(demo_f
 _STUCK = """
 import sys, threading
 from captiondb.cli import main
-from captiondb.store.file import FileStore
+from captiondb.store.read.file import FileStore
 
 FileStore.heads = lambda *arguments, **options: threading.Event().wait()
 sys.modules["torch"] = None  # so that importing it fails

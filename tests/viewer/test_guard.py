@@ -35,7 +35,7 @@ def test_any_other_host_header_is_refused(demo, host):
 def test_off_loopback_it_answers_to_addresses_and_its_own_names_only(view_extra):
     from starlette.responses import Response
 
-    from captiondb.viewer.guard import Guard
+    from captiondb.viewer.server import Guard
 
     def status(host):
         sent = []

@@ -5,6 +5,8 @@ import pytest
 
 import captiondb
 from captiondb import CaptionDataset, LmdbReader, RandomResizedCrop
+from captiondb.augment import crops
+from captiondb.viewer.model import EpochPreview
 from tests.viewer.support import ask, fetch, pixels_of
 
 SETTINGS = {
@@ -64,3 +66,22 @@ def test_a_bad_setting_is_named(demo, query, message):
     usual = "&".join(f"{name}={value}" for name, value in SETTINGS.items())
     status, _, body = fetch(f"{demo}api/epoch?{usual}&{query}")
     assert status == 400 and message in body.decode()
+
+
+def test_a_bug_is_not_shown_as_a_bad_setting(demo, monkeypatch, logs):
+    monkeypatch.setattr(EpochPreview, "__init__", lambda *arguments: int("a bug"))
+    status, _, body = fetch(f"{demo}api/epoch")
+    assert status == 500 and body.decode().startswith("The viewer failed: ValueError")
+    assert any("a bug" in message for message in logs)
+
+
+def test_a_new_crop_is_offered_and_shown(demo, monkeypatch):
+    class Squash(crops.Resize):
+        pass
+
+    public = {name for name in captiondb.__all__ if hasattr(crops, name)}
+    assert ask(demo, "dataset")["crops"].keys() == public
+    monkeypatch.setattr(crops, "Squash", Squash, raising=False)
+    assert "Squash" in ask(demo, "dataset")["crops"]
+    [sample] = ask(demo, "samples", start=0, stop=1, **SETTINGS | {"crop": "Squash"})
+    assert pixels_of(sample["picture"]).shape == (32, 32, 3)

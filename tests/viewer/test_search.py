@@ -5,7 +5,7 @@ import pytest
 import captiondb
 from captiondb.store.read.opening import open_store
 from captiondb.viewer import search
-from captiondb.viewer.query import Query
+from captiondb.viewer.search import Query
 from tests.support import image_bytes, picture
 from tests.viewer.datasets import Endless, virtex_file
 
@@ -122,11 +122,11 @@ def test_memory_is_bounded_and_the_count_is_still_right(monkeypatch):
 
 def test_reading_ahead_leaves_a_search_nothing_to_read(demo_file, monkeypatch):
     searches = search.Searches(open_store(demo_file))
-    list(searches.read_ahead())
+    list(searches.prefetch())
     monkeypatch.delattr(search, "ids_and_captions")
     assert run(searches, "background").matches == 130
 
 
 def test_a_remote_dataset_is_not_read_ahead():
     store = Endless()
-    assert list(search.Searches(store).read_ahead()) == [] and store.calls == 0
+    assert list(search.Searches(store).prefetch()) == [] and store.calls == 0

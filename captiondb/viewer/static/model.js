@@ -9,15 +9,14 @@ import { countText, numberText } from "./text.js";
 
 const PAGE = 24;
 const BATCH = 6;
-const CROPS = ["RandomResizedCrop", "RandomCrop", "CenterCrop", "Resize", "AspectBuckets"];
 const SEED = { inputmode: "numeric" }; // A field for numbers would round one of 64 bits.
 
-// Named as in Python. `crops` lists those to which a setting applies, if not all.
+// Named as in Python. An `optional` one shows only for a crop that has such an argument.
 const SETTINGS = {
-  crop: { initial: CROPS[0], choices: CROPS },
+  crop: { initial: "RandomResizedCrop" },
   size: { initial: "224", field: { title: "A number, or height x width, such as 224x320" } },
-  scale: { initial: "0.08,1", crops: [CROPS[0]], field: { title: "The least and most area" } },
-  resize: { initial: "", crops: CROPS.slice(1, 3), field: { ...SEED, placeholder: "to cover" } },
+  scale: { initial: "0.08,1", optional: true, field: { title: "The least and most area" } },
+  resize: { initial: "", optional: true, field: { ...SEED, placeholder: "to cover" } },
   flip: { initial: "0.5", field: { type: "number", min: 0, max: 1, step: "any" } },
   seed: { initial: "0", field: SEED },
   epoch: { initial: "0", field: { type: "number" } },
@@ -27,7 +26,8 @@ const SETTINGS = {
 };
 
 export function create(dataset) {
-  const form = settingsForm();
+  const crops = new Map(Object.entries(dataset.crops));
+  const form = settingsForm(crops);
   const status = element("p.status", { role: "status" });
   const paging = element("div.paging");
   const code = element("code");
@@ -36,9 +36,9 @@ export function create(dataset) {
     const settings = readSettings();
     // Pressing it leaves a field, whose change comes here before the click.
     const kept = paging.firstChild?.number === pageNumber() && paging.firstChild.update();
-    for (const [name, { crops }] of Object.entries(SETTINGS)) {
+    for (const name of Object.keys(SETTINGS)) {
       form.elements[name].value = settings[name];
-      form.elements[name].parentNode.hidden = crops?.includes(settings.crop) === false;
+      form.elements[name].parentNode.hidden = !applies(name, crops.get(settings.crop));
     }
     const epoch = await ask("epoch", settings, signal).catch((error) => {
       if (!signal.aborted) for (const node of [status, paging, code]) fill(node);
@@ -78,8 +78,13 @@ function readSettings() {
   return Object.fromEntries(entries.map(([name, { initial }]) => [name, given[name] || initial]));
 }
 
-function settingsForm() {
-  const labels = Object.entries(SETTINGS).map(([name, { choices, field }]) => {
+function applies(name, cropArguments = []) {
+  return !SETTINGS[name].optional || cropArguments.includes(name);
+}
+
+function settingsForm(crops) {
+  const labels = Object.entries(SETTINGS).map(([name, setting]) => {
+    const { choices, field } = name === "crop" ? { choices: [...crops.keys()] } : setting;
     const control = choices
       ? element("select", { name }, choices.map((choice) => element("option", {}, choice)))
       : element("input", { name, autocomplete: "off", ...field });
@@ -89,8 +94,7 @@ function settingsForm() {
   form.addEventListener("change", () => {
     const values = Object.fromEntries(new FormData(form));
     const changed = Object.entries(values).filter(([name, value]) => {
-      const { initial, crops = CROPS } = SETTINGS[name];
-      return value !== initial && crops.includes(values.crop);
+      return value !== SETTINGS[name].initial && applies(name, crops.get(values.crop));
     });
     // Only another percentage changes the number of pages.
     const page = values.percentage === readSettings().percentage ? (parameters().page ?? "") : "";

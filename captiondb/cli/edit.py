@@ -1,13 +1,14 @@
-"""`captiondb subset`, `merge` and `edit`."""
+"""The commands that derive or change a dataset: `subset`, `merge`, `edit` and `delete`."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 from loguru import logger
 from typer import Argument, Option
 
 from captiondb.cli import flags
-from captiondb.cli.output import AsJson, show
-from captiondb.errors import UsageError
+from captiondb.cli.output import show
+from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_bytes
 from captiondb.runtime.text import count_text, size_text
@@ -32,8 +33,8 @@ def _written(result: dict[str, Any]) -> str:
 
 
 def subset(
-    file: flags.File,
-    output: flags.Output,
+    file: flags.DatasetArgument,
+    output: flags.OutputOption,
     percentage: Annotated[
         float | None, Option(help="The subset that a reader takes with it.")
     ] = None,
@@ -41,9 +42,9 @@ def subset(
     ids: Annotated[str | None, Option(help="A file of ids: one a line, or a JSON list.")] = None,
     exclude: Annotated[str | None, Option(help="Such a file, of the ids to leave out.")] = None,
     subset_seed: Annotated[int, Option("--subset-seed", "--seed", help="As a reader's.")] = 0,
-    shard_size: flags.ShardSize = None,
-    overwrite: flags.Overwrite = None,
-    as_json: AsJson = False,
+    shard_size: flags.ShardSizeOption = None,
+    overwrite: flags.OverwriteOption = None,
+    as_json: flags.JsonOption = False,
 ) -> None:
     """Copy some of a dataset's records into a new one."""
     from captiondb.editing.subset import subset as run
@@ -62,13 +63,13 @@ def subset(
 
 def merge(
     files: Annotated[list[str], Argument(help="Packed datasets.")],
-    output: flags.Output,
+    output: flags.OutputOption,
     on_clash: Annotated[
         str, Option(help="For an id that repeats: error, keep the first or last, or renumber all.")
     ] = "error",
-    shard_size: flags.ShardSize = None,
-    overwrite: flags.Overwrite = None,
-    as_json: AsJson = False,
+    shard_size: flags.ShardSizeOption = None,
+    overwrite: flags.OverwriteOption = None,
+    as_json: flags.JsonOption = False,
 ) -> None:
     """Join datasets into a new one."""
     from captiondb.editing.merge import merge as run
@@ -79,21 +80,21 @@ def merge(
 
 
 def edit(
-    file: flags.File,
+    file: flags.DatasetArgument,
     captions: Annotated[str, Option(help="New captions, in any annotation format.")],
     append: Annotated[bool, Option("--append", help="Keep the old captions too.")] = False,
     output: Annotated[
         str | None, Option("--output", "-o", help="Write a new dataset, and leave FILE as it is.")
     ] = None,
-    format: flags.Format = None,
-    split: flags.Split = None,
-    image_column: flags.ImageColumn = None,
-    caption_column: flags.CaptionColumn = None,
-    id_column: flags.IdColumn = None,
-    encoding: flags.Encoding = None,
-    shard_size: flags.ShardSize = None,
-    overwrite: flags.Overwrite = None,
-    as_json: AsJson = False,
+    format: flags.FormatOption = None,
+    split: flags.SplitOption = None,
+    image_column: flags.ImageColumnOption = None,
+    caption_column: flags.CaptionColumnOption = None,
+    id_column: flags.IdColumnOption = None,
+    encoding: flags.EncodingOption = None,
+    shard_size: flags.ShardSizeOption = None,
+    overwrite: flags.OverwriteOption = None,
+    as_json: flags.JsonOption = False,
 ) -> None:
     """Replace a dataset's captions, or add to them, without rewriting its images."""
     from captiondb.editing.captions import recaption
@@ -120,3 +121,27 @@ def edit(
         f"Changed the captions of {count_text(result['updated'], 'record')} in {result['output']}, "
         f"and left {result['unchanged']:,}. Unknown ids: {len(unknown):,}.",
     )
+
+
+def delete(
+    folder: Annotated[str, Argument(help="A sharded dataset: a path or URL.")],
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: flags.JsonOption = False,
+) -> None:
+    """Delete a sharded dataset's manifest and the shards that it lists. Other files stay."""
+    from captiondb.fs.path import locate
+    from captiondb.store.write import deletion
+
+    path = locate(folder)
+    manifest = deletion.to_delete(path)
+    counts = (
+        f"{count_text(manifest.count, 'record')} in {count_text(len(manifest.shards), 'shard')}"
+    )
+    what = f"{path} ({counts}, {size_text(manifest.size)})"
+    if not yes:
+        print(f"Delete {what}? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise CaptionDBError(f"{path} is left as it was. Answer y, or give --yes.")
+    deletion.delete(path, manifest)
+    result = {"deleted": str(path), "shards": len(manifest.shards), "size": manifest.size}
+    show(as_json, result | {"count": manifest.count}, f"Deleted {what}.")

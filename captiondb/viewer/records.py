@@ -1,0 +1,105 @@
+"""Records and their pictures, read so that a damaged one takes its own place and spoils no other.
+
+Each image is decoded here, never by the browser, so that it shows what a reader gives whatever its
+codec, colours or orientation.
+"""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from PIL import Image
+
+from captiondb.images.decode import decode_stored
+from captiondb.images.encoded import Encoded, Pixels, upright
+from captiondb.store.base import (
+    DamagedRecord,
+    Head,
+    ImageId,
+    LostShard,
+    Record,
+    Store,
+    Value,
+    each_or_damage,
+)
+
+_LEAST_SIDE = 64  # Below it, the decoder's scale cannot be asked for by size.
+
+
+def read_each(
+    store: Store,
+    read: Callable[[Any], Sequence[Value]],
+    keys: Sequence[int],
+    positions: Sequence[int] | None = None,
+) -> list[Value | DamagedRecord]:
+    """A lost shard's records count as damaged too. `positions` are the keys', if those differ."""
+    try:
+        return each_or_damage(read, keys)
+    except LostShard as error:
+        lost, reason = error.positions, error.reason
+        positions = keys if positions is None else positions
+        rest = [(key, at) for key, at in zip(keys, positions, strict=True) if at not in lost]
+        if len(rest) == len(keys):
+            raise
+    others = iter(read_each(store, read, [key for key, _ in rest], [at for _, at in rest]))
+    return [store.damaged(at, reason) if at in lost else next(others) for at in positions]
+
+
+def without_images(store: Store, positions: Sequence[int]) -> list[Record | Head | DamagedRecord]:
+    """A head stands for a record whose extra fields alone are damaged."""
+    records = read_each(store, store.records, positions)
+    failed = [positions[i] for i, one in enumerate(records) if isinstance(one, DamagedRecord)]
+    heads = iter(read_each(store, partial(store.heads, images=False), failed))
+    return [next(heads) if isinstance(one, DamagedRecord) else one for one in records]
+
+
+def ids_and_captions(store: Store, positions: range) -> list[tuple[ImageId | None, list[str]]]:
+    """None and no captions for a record that cannot be read."""
+    found = read_each(store, store.captions, positions)
+    return [(None, []) if isinstance(one, DamagedRecord) else one for one in found]
+
+
+def previews(store: Store, positions: Sequence[int], side: int) -> list[str | DamagedRecord]:
+    """JPEGs that fit a square of `side` pixels, as `data:` URLs."""
+    return [
+        stored if isinstance(stored, DamagedRecord) else _preview(store, *stored, side)
+        for stored in read_each(store, store.with_images, positions)
+    ]
+
+
+def whole_png(store: Store, position: int) -> bytes:
+    """Exactly the pixels that a reader gives."""
+    [(head, image)] = store.with_images([position])
+    return png(_decoded(store, head, image, 1))
+
+
+def png(pixels: Pixels) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def data_url(format: str, content: bytes) -> str:
+    return f"data:image/{format};base64,{base64.b64encode(content).decode()}"
+
+
+def _preview(store: Store, head: Head, image: Encoded, side: int) -> str | DamagedRecord:
+    short, long = sorted((head.form.height, head.form.width))
+    shrink = 8 if head.form.codec == "jpeg" else 1
+    while shrink > 1 and (long < side * shrink or short < _LEAST_SIDE):
+        shrink //= 2
+    try:
+        picture = Image.fromarray(_decoded(store, head, image, shrink))
+    except DamagedRecord as error:
+        return error
+    picture.thumbnail((side, side), Image.Resampling.BILINEAR)
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=88, subsampling="4:4:4")
+    return data_url("jpeg", file.getvalue())
+
+
+def _decoded(store: Store, head: Head, image: Encoded, shrink: int) -> Pixels:
+    with store.decoding(head):
+        return upright(decode_stored(image, shrink), head.form.orientation)
