@@ -117,9 +117,12 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     def by_id(self, image_id: ImageId, *, image: Literal[True]) -> ReaderItem: ...
     def by_id(self, image_id: ImageId, *, image: bool = False) -> Record | ReaderItem:
         """The record of this id, or with `image` its item. Raises `KeyError` if there is none."""
-        position = None
-        with suppress(ValueError):  # No file holds an id of over 64 bits.
-            position = self._selection.store.position_of(plain_id(image_id))
+        try:
+            wanted = plain_id(image_id)
+        except ValueError:  # No file holds an id of over 64 bits.
+            position = None
+        else:
+            position = self._selection.store.position_of(wanted)
         if position is None or not self._selection.holds(position):
             raise UnknownId(f"This reader of {self._name}", image_id)
         store = self._selection.store  # Only now: a traceback would keep the file open.

@@ -47,7 +47,7 @@ class Viewer(uvicorn.Server):
         name = socket.gethostname() if address.is_unspecified else host
         self.url = f"http://[{name}]:{port}/" if ":" in name else f"http://{name}:{port}/"
         config = uvicorn.Config(
-            Guard(self._routes.app(), host, address.is_loopback),
+            RequestGuard(self._routes.app(), host, address.is_loopback),
             lifespan="off",
             ws="none",
             proxy_headers=False,
@@ -97,7 +97,7 @@ def _listen(name: str, host: str, port: int) -> socket.socket:
     return listener
 
 
-class Guard:
+class RequestGuard:
     """Refuses a Host that is not this machine, which is how DNS rebinding would reach the data.
 
     Any port passes, since a tunnel's may differ from the server's.

@@ -35,7 +35,7 @@ def test_any_other_host_header_is_refused(demo, host):
 def test_off_loopback_it_answers_to_addresses_and_its_own_names_only(view_extra):
     from starlette.responses import Response
 
-    from captiondb.viewer.server import Guard
+    from captiondb.viewer.server import RequestGuard
 
     def status(host):
         sent = []
@@ -49,7 +49,7 @@ def test_off_loopback_it_answers_to_addresses_and_its_own_names_only(view_extra)
             "path": "/",
             "headers": [(b"host", host.encode())],
         }
-        asyncio.run(Guard(Response(), "Given.example", loopback=False)(scope, None, send))
+        asyncio.run(RequestGuard(Response(), "Given.example", loopback=False)(scope, None, send))
         return sent[0]["status"]
 
     hosts = ["192.0.2.1:80", "given.example:80", socket.gethostname(), "other.example"]
