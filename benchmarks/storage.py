@@ -20,7 +20,7 @@ from benchmarks import workloads
 from benchmarks.contenders.ours import packed
 from benchmarks.measuring import seconds
 from benchmarks.workloads import BATCH, SIZE, WORKERS, WORKLOADS
-from captiondb.fs.path import Local
+from captiondb.fs.local import LocalPath
 from captiondb.store.manifest import MANIFEST, Manifest, Shard
 from tests.services import Meter, S3Server, aws_environment
 
@@ -135,7 +135,7 @@ def billion(folder: Path) -> None:
         manifest.add(
             Shard(name, real.count, real.size, real.fingerprint, real.page_size, real.roots), {}
         )
-    Local(folder / MANIFEST).write(manifest.to_json())
+    LocalPath(folder / MANIFEST).write_bytes(manifest.to_json())
     state = loader_of(folder, 256).state_dict() | {"epoch": 3, "consumed": 777_777_777}
 
     def resume() -> None:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from captiondb.fs.path import Local, Location
-from captiondb.fs.remote import Remote
+from captiondb.fs.path import AnyPath
 from captiondb.fs.retries import Denied, Unreachable
 from captiondb.fs.transfers import known_to_exist
 from captiondb.fs.urls import is_web
@@ -16,39 +15,39 @@ from captiondb.store.write.cutting import digest_of
 _DOWNLOADS = 3
 
 
-def manifest_at(location: Location) -> Manifest | None:
+def manifest_at(location: AnyPath) -> Manifest | None:
     """None for a single file, and where there is nothing."""
-    if isinstance(location, Remote) and not is_web(location.url) and location.shows_as_file():
+    if location.is_remote and not is_web(location.full_name) and location.is_visible_file():
         return None
     with suppress(FileNotFoundError, NotADirectoryError, Denied):
         return read_manifest(location)
     return None
 
 
-def shards_in(folder: Location) -> list[str]:
+def shards_in(folder: AnyPath) -> list[str]:
     """By their names alone, which sort as their records do."""
-    return sorted(filter(SHARD_NAME.fullmatch, folder.listing()))
+    return sorted(filter(SHARD_NAME.fullmatch, folder.file_sizes()))
 
 
 @contextmanager
-def on_disk(file: Location) -> Iterator[Path | None]:
+def on_disk(file: AnyPath) -> Iterator[Path | None]:
     """None if it is missing. A file at a URL is downloaded afresh, and removed afterwards."""
-    if isinstance(file, Local):
-        yield file.path if file.path.exists() else None
+    if local := file.local:
+        yield local if local.exists() else None
         return
     with tempfile.TemporaryDirectory(prefix="captiondb-") as folder:
         copy = Path(folder, "dataset")
         yield copy if _download(file, copy) else None
 
 
-def _download(file: Remote, copy: Path) -> bool:
+def _download(file: AnyPath, copy: Path) -> bool:
     """A shard's name tells damage on the way, which another download does not repeat."""
     seen = {file.name.removesuffix(".lmdb").rpartition("-")[2]}
     for _ in range(_DOWNLOADS):
         try:
-            if file.status() is None:
+            if not file.is_file():
                 return False
-            file.download(copy)
+            file.copy_to(copy)
         except FileNotFoundError:
             return False
         if not SHARD_NAME.fullmatch(file.name) or (digest := digest_of(copy)) in seen:
@@ -57,20 +56,20 @@ def _download(file: Remote, copy: Path) -> bool:
     raise _unsteady(file)
 
 
-def copies(file: Location, copy: Path) -> Iterator[Path]:
+def copies(file: AnyPath, copy: Path) -> Iterator[Path]:
     """`copy`, and for whoever finds fault with it, new downloads until two agree.
 
     Only the last one that was given is left on disk.
     """
     yield copy
-    if isinstance(file, Local):
+    if file.local:
         return
     seen = [digest_of(copy)]
     while len(seen) < _DOWNLOADS:
         copy.unlink()
         fresh = copy.with_name(f"download-{len(seen)}")  # A checker knows a file by its name.
         with known_to_exist(file):
-            file.download(fresh)
+            file.copy_to(fresh)
         if (digest := digest_of(fresh)) == seen[-1]:
             fresh.rename(copy)
             return
@@ -81,7 +80,7 @@ def copies(file: Location, copy: Path) -> Iterator[Path]:
     raise _unsteady(file)
 
 
-def _unsteady(file: Remote) -> Unreachable:
+def _unsteady(file: AnyPath) -> Unreachable:
     return Unreachable(
         f"{file} differed in each of {_DOWNLOADS} downloads. Check the server and the network, and "
         "run it again."

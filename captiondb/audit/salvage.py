@@ -14,8 +14,8 @@ from xxhash import xxh3_64_intdigest
 
 from captiondb.audit.parts import on_disk
 from captiondb.errors import CaptionDBError
-from captiondb.fs.path import Location, PathLike, locate
-from captiondb.fs.remote import Options
+from captiondb.fs.path import AnyPath, PathLike, StorageOptions
+from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.images.encoded import Encoded
 from captiondb.packing.settings import USUAL_SHARD_SIZE
@@ -36,19 +36,19 @@ from captiondb.store.write.outputs import open_output
 class Part:
     """A file, and what checking it showed."""
 
-    file: Location
+    file: AnyPath
     fingerprint: str | None = None  # that it should have
     opens: bool = False
     crashing: set[int] = field(default_factory=set)  # positions in it
 
 
 class Salvage:
-    def __init__(self, name: str, output: PathLike, storage_options: Options) -> None:
-        place = locate(output, storage_options)
-        if place.exists():
+    def __init__(self, name: str, output: PathLike, storage_options: StorageOptions) -> None:
+        path = as_path(output, storage_options)
+        if path.exists():
             raise CaptionDBError(f"{shown(output)} already exists. Salvage into a new dataset.")
         self._name, self._unsure = name, 0
-        self._into_file = place.name.endswith(".lmdb")
+        self._into_file = path.name.endswith(".lmdb")
         self._open = partial(open_output, output, replace=False, storage_options=storage_options)
 
     def from_file(self, part: Part) -> tuple[int, int]:

@@ -13,9 +13,10 @@ from captiondb.audit.isolation import CRASH, Checker, Unopened
 from captiondb.audit.parts import copies, manifest_at, on_disk, shards_in
 from captiondb.audit.salvage import Part, Salvage
 from captiondb.errors import CaptionDBError
+from captiondb.fs.local import LocalPath
 from captiondb.fs.locks import is_being_written
-from captiondb.fs.path import Local, Location, PathLike, locate
-from captiondb.fs.remote import Options
+from captiondb.fs.path import AnyPath, PathLike, StorageOptions
+from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.text import progress_bar
 from captiondb.store.base import ImageId, UnreadableDataset
@@ -51,14 +52,14 @@ class Verification:
 
 
 def verify(
-    path: PathLike, *, salvage: PathLike | None = None, storage_options: Options = None
+    path: PathLike, *, salvage: PathLike | None = None, storage_options: StorageOptions = None
 ) -> Verification:
     """Read everything in a file or in shards, on disk or at a URL.
 
     A dataset that does not even open raises `CaptionDBError`. With `salvage`, every sound record is
     copied into that new dataset, even from one that does not open.
     """
-    location, result = locate(path, storage_options), Verification(shown(path))
+    location, result = as_path(path, storage_options), Verification(shown(path))
     rescue = None if salvage is None else Salvage(result.path, salvage, storage_options)
     with closing(Checker(result.path)) as checker, progress_bar("Verifying") as progress:
         check = _Check(result, checker, progress, (path, storage_options))
@@ -83,12 +84,16 @@ def _cause(error: CaptionDBError, name: str) -> str:
 
 class _Check:
     def __init__(
-        self, result: Verification, checker: Checker, progress: Any, given: tuple[PathLike, Options]
+        self,
+        result: Verification,
+        checker: Checker,
+        progress: Any,
+        given: tuple[PathLike, StorageOptions],
     ) -> None:
         self._given = given
         self._result, self._checker, self._progress = result, checker, progress
 
-    def single(self, file: Location, rescue: Salvage | None) -> None:
+    def single(self, file: AnyPath, rescue: Salvage | None) -> None:
         result = self._result
         with on_disk(file) as copy:
             if copy is None or copy.is_dir():
@@ -98,7 +103,7 @@ class _Check:
                 open_store(*self._given)
                 raise does_not_exist(result.path)
             for latest in copies(file, copy):
-                part = Part(Local(latest))
+                part = Part(LocalPath(latest))
                 if (error := self._file(latest, part)) is None and result.ok:
                     break
             if error and (rescue is None or not latest.is_file() or is_being_written(latest)):
@@ -121,7 +126,7 @@ class _Check:
             return error
         return None
 
-    def shards(self, folder: Location, manifest: Manifest) -> list[Part]:
+    def shards(self, folder: AnyPath, manifest: Manifest) -> list[Part]:
         """Returns the file that holds each shard, of those that remain, in order."""
         self._progress.total = self._result.count = manifest.count
         shards = _Shards(folder, manifest)
@@ -157,7 +162,7 @@ class _Check:
             shards.parts.setdefault(number, part)
         return problems
 
-    def unlisted(self, folder: Location, names: list[str], problem: str, rescue: Salvage) -> None:
+    def unlisted(self, folder: AnyPath, names: list[str], problem: str, rescue: Salvage) -> None:
         """Shards whose manifest is lost."""
         result, parts = self._result, []
         result.problems.append(problem)
@@ -198,7 +203,7 @@ class _Check:
 class _Shards:
     """What a manifest lists, and the files that have been found to hold it."""
 
-    def __init__(self, folder: Location, manifest: Manifest) -> None:
+    def __init__(self, folder: AnyPath, manifest: Manifest) -> None:
         self.folder, self.listed = folder, manifest.shards
         self.starts = [0, *accumulate(shard.count for shard in self.listed)]
         self.parts: dict[int, Part] = {}

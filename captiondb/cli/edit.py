@@ -129,10 +129,10 @@ def delete(
     as_json: flags.JsonOption = False,
 ) -> None:
     """Delete a sharded dataset's manifest and the shards that it lists. Other files stay."""
-    from captiondb.fs.path import locate
+    from captiondb.fs.resolve import as_path
     from captiondb.store.write import deletion
 
-    path = locate(folder)
+    path = as_path(folder)
     manifest = deletion.to_delete(path)
     counts = (
         f"{count_text(manifest.count, 'record')} in {count_text(len(manifest.shards), 'shard')}"

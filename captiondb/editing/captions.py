@@ -10,7 +10,7 @@ from loguru import logger
 
 from captiondb.editing.copying import Target, building, entry_of, stored
 from captiondb.errors import CaptionDBError
-from captiondb.fs.places import split_name
+from captiondb.fs.path import split_name
 from captiondb.runtime.text import progress_bar
 from captiondb.sampling.selection import Everything
 from captiondb.sources.base import Item, Skip, Source, SourceOptions

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from captiondb.fs.path import locate
+from captiondb.fs.resolve import as_path
 from captiondb.images.encoded import Encoded
 from captiondb.packing.report import SkipList
 from captiondb.runtime.text import progress_bar
@@ -44,7 +44,7 @@ def building(target: Target, stores: list[Store]) -> Iterator[Output]:
         yield builder
         builder.finish()
         for kind in ("skipped", "unlisted"):  # These were of the dataset that it replaced.
-            with closing(SkipList(locate(target.output), kind)) as empty:
+            with closing(SkipList(as_path(target.output), kind)) as empty:
                 empty.publish()
     finally:
         builder.discard()

@@ -9,7 +9,8 @@ import numpy as np
 
 from captiondb.editing.copying import Target, building, copy_into, summary
 from captiondb.errors import CaptionDBError, UsageError
-from captiondb.fs.places import Place, place_of
+from captiondb.fs.path import AnyPath
+from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_int, check_seed
 from captiondb.sampling.order import Indices
@@ -55,7 +56,7 @@ def subset(
 
 
 def _named(store: Store, file: str, flag: str) -> Indices:
-    path = place_of(file, None)
+    path = as_path(file).cached()
     if not path.is_file():
         raise CaptionDBError(f"{path} is not a file. Check {flag}.")
     names = _read_ids(path)
@@ -81,7 +82,7 @@ def _position(find: Callable[[ImageId], int | None], name: str, numeric: bool) -
     return None
 
 
-def _read_ids(path: Place) -> list[str]:
+def _read_ids(path: AnyPath) -> list[str]:
     lines = [line.rstrip("\r\n") for line in TextFile(path, SourceOptions()).lines()]
     with suppress(ValueError, RecursionError):
         if isinstance(listed := json.loads("\n".join(lines)), list):

@@ -1,19 +1,16 @@
 """An export is built in a hidden folder beside its place, and moved there only when it is whole."""
 
-import errno
 import os
 import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from xxhash import xxh3_64_hexdigest
-
 from captiondb.errors import CaptionDBError
+from captiondb.fs.atomic import partial_name, publish_new
 from captiondb.fs.locks import lock_folder
-from captiondb.fs.path import SUFFIX
 
 
 class Destination(ABC):
@@ -87,7 +84,7 @@ class OnDisk(Destination):
             yield workshop
 
     def _workshop_in(self, folder: Path) -> Path:
-        return folder / f".{xxh3_64_hexdigest(os.fsencode(self._path.name))}{SUFFIX}"
+        return folder / partial_name(self._path.name)
 
     @contextmanager
     def _workshop(self, folder: Path) -> Iterator[Path]:
@@ -106,21 +103,10 @@ class OnDisk(Destination):
     def _publish(self, workshop: Path, folder: Path) -> None:
         # What a reader opens first comes last: the annotations, the metadata, the first shard.
         parts = sorted(workshop.iterdir(), key=lambda path: (path.is_dir(), path), reverse=True)
-        for part in filter(Path.is_file, parts):
-            with part.open("rb") as file:
-                os.fsync(file.fileno())
-        moved = []
         try:
-            for part in parts:
-                _move(part, folder / part.name)
-                moved.append(part)
-        except BaseException as error:
-            for part in moved:
-                with suppress(OSError):
-                    (folder / part.name).rename(part)
-            if isinstance(error, OSError) and error.errno in (errno.EEXIST, errno.ENOTEMPTY):
-                raise self._taken(folder / parts[len(moved)].name) from None
-            raise
+            publish_new(parts, folder)
+        except FileExistsError as error:
+            raise self._taken(error.filename) from None
 
 
 def files_in(folder: Path) -> Iterator[Path]:
@@ -134,15 +120,3 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink()
-
-
-def _move(source: Path, target: Path) -> None:
-    """Renaming would replace a file that has appeared since the start; linking refuses to."""
-    try:
-        os.link(source, target)
-    except OSError:  # It is taken, it is a folder, or the file system has no links.
-        if os.path.lexists(target):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
-        source.rename(target)
-    else:
-        source.unlink()

@@ -15,8 +15,8 @@ from captiondb.exports import FORMATS
 from captiondb.exports.destination import OnDisk
 from captiondb.exports.records import Records
 from captiondb.exports.uploading import AtUrl
-from captiondb.fs.path import PathLike, locate
-from captiondb.fs.remote import Options, Remote
+from captiondb.fs.path import PathLike, StorageOptions
+from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import local_path, shown
 from captiondb.runtime.arguments import check_choice, check_int
 from captiondb.runtime.text import count_text, size_text
@@ -51,7 +51,7 @@ def export(
     format: str,
     max_count: int | None = None,
     max_size: int | None = None,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
 ) -> Exported:
     """Write a dataset as `coco`, `folder`, `webdataset`, `parquet` or `virtex`.
 
@@ -69,17 +69,17 @@ def export(
     name = os.fsdecode(output)
     if not name:
         raise UsageError("output must name a file or a folder, not ''")
-    place = locate(name, storage_options)
+    path = as_path(name, storage_options)
     write = import_module(f"captiondb.exports.{format}").write
 
     with closing(_records(source, storage_options)) as records:
         if not len(records):
             raise CaptionDBError(f"{records.store.name} has no records to export. Check the file.")
         try:
-            destination = AtUrl(place) if isinstance(place, Remote) else OnDisk(local_path(name))
+            destination = AtUrl(path) if path.is_remote else OnDisk(local_path(name))
             written = write(records, destination, **limits)
         except (OSError, lmdb.Error) as error:
-            folder = "TMPDIR" if isinstance(place, Remote) else "the folder"
+            folder = "TMPDIR" if path.is_remote else "the folder"
             raise CaptionDBError(
                 f"{shown(name)} could not be written: {getattr(error, 'strerror', None) or error}. "
                 f"Check the path, and {folder}'s free space and permissions."
@@ -96,7 +96,7 @@ def export(
     )
 
 
-def _records(source: PathLike | HasSelection, storage_options: Options) -> Records:
+def _records(source: PathLike | HasSelection, storage_options: StorageOptions) -> Records:
     if isinstance(source, str | os.PathLike):
         store = open_store(source, storage_options)
         return Records(store, range(store.count))

@@ -12,24 +12,22 @@ from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.exports.destination import Destination, files_in
-from captiondb.fs.listed import IN_FLIGHT
-from captiondb.fs.path import remove_all
-from captiondb.fs.places import UNFINISHED
-from captiondb.fs.remote import Remote
+from captiondb.fs.path import UNFINISHED, AnyPath
+from captiondb.fs.transfers import IN_FLIGHT, unlink_all
 from captiondb.runtime.threads import Threads
 
 _WAITING_BYTES = 256 << 20  # of files that are finished and not yet uploaded, beyond the newest
 
 
 class AtUrl(Destination):
-    def __init__(self, target: Remote) -> None:
+    def __init__(self, target: AnyPath) -> None:
         target.check_writable()
         self._target = self._folder = target
         self.name, self.leaf = str(target), target.name
         self._workshop = Path()
         self._pool = Threads(IN_FLIGHT)
         self._waiting: deque[tuple[Future[None], int]] = deque()
-        self._sent: list[Remote] = []
+        self._sent: list[AnyPath] = []
 
     def name_of(self, leaf: str, *, beside: bool) -> str:
         return str((self._target.parent if beside else self._target) / leaf)
@@ -50,7 +48,7 @@ class AtUrl(Destination):
     @contextmanager
     def series(self, names: re.Pattern[str]) -> Iterator[Path]:
         folder = self._target.parent
-        for name in folder.listing():
+        for name in folder.file_sizes():
             if names.fullmatch(name) or name == self._mark:
                 raise self._taken(folder / name)
         with self._uploading(folder, marked=True) as workshop:
@@ -78,19 +76,19 @@ class AtUrl(Destination):
 
     def _send(self, path: Path, look_first: bool) -> None:
         target = self._folder / path.relative_to(self._workshop).as_posix()
-        if look_first and target.status():
+        if look_first and target.is_file():
             raise self._taken(target)
         self._sent.append(target)  # An upload that fails may still have arrived.
-        target.take(path)
+        target.publish(path)
 
     @contextmanager
-    def _uploading(self, folder: Remote, *, marked: bool) -> Iterator[Path]:
+    def _uploading(self, folder: AnyPath, *, marked: bool) -> Iterator[Path]:
         """The mark stays if an export is killed, or cannot clear up."""
         mark = folder / self._mark
         with tempfile.TemporaryDirectory(prefix="captiondb-") as scratch:
             self._folder, self._workshop = folder, Path(scratch)
             if marked:
-                mark.write(b"An export to this folder has not finished.\n")
+                mark.write_bytes(b"An export to this folder has not finished.\n")
             try:
                 yield self._workshop
                 while self._waiting:
@@ -101,10 +99,10 @@ class AtUrl(Destination):
             except BaseException:
                 self._pool.stop()
                 with suppress(CaptionDBError):
-                    remove_all(reversed(self._sent))
+                    unlink_all(reversed(self._sent))
                     if marked:
-                        mark.remove()
+                        mark.unlink()
                 raise
             self._pool.stop()
             if marked:
-                mark.remove()
+                mark.unlink()

@@ -1,20 +1,116 @@
-"""fsspec's file systems: one for each place, set of options and process."""
+"""Requests through fsspec, with one file system for each server, set of options and process."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 from urllib.request import getproxies
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs import urls
-from captiondb.fs.retries import TIMEOUT
+from captiondb.fs.retries import TIMEOUT, Attempts
 from captiondb.runtime.extras import require
 
+Result = TypeVar("Result")
+
 S3 = ("s3", "s3a")
+_TAGS = ("ETag", "Etag", "etag", "generation")
+_TIMES = ("Last-Modified", "LastModified", "mtime", "last_modified", "updated", "created")
 _LONGEST_REQUEST = 300  # seconds, where a client can limit only the whole
 
 # A forked child keeps its parent's too: closing them would close the parent's connections.
 _systems: dict[tuple[Any, ...], Any] = {}
+
+
+class Status(NamedTuple):
+    """What a server says of a file. Its `repr` is hashed into a stopped pack's progress."""
+
+    size: int | None  # None if the server does not say
+    version: str  # changes when the file does, as far as the server shows it
+
+
+def status_of(size: int | None, facts: Mapping[str, Any]) -> Status:
+    """From fsspec's `info` or from a response's headers, which then agree."""
+    for name in _TAGS:
+        if tag := str(facts.get(name) or "").removeprefix("W/").strip('"'):
+            return Status(size, tag)
+    when = next((facts[name] for name in _TIMES if facts.get(name)), "")
+    with suppress(ValueError):
+        when = parsedate_to_datetime(when) if isinstance(when, str) else when
+    return Status(size, str(when.timestamp() if isinstance(when, datetime) else when))
+
+
+@dataclass(frozen=True, repr=False)
+class Address:
+    """A URL with its storage options: what a request is made to. `str` and `repr` show no secret.
+
+    Each request is retried. It raises `FileNotFoundError`, or for other failures `Unreachable`.
+    """
+
+    url: str
+    options: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+    def __repr__(self) -> str:
+        return urls.shown(self.url)
+
+    def __truediv__(self, name: str) -> "Address":
+        return Address(urls.joined(self.url, name), self.options)
+
+    @property
+    def name(self) -> str:
+        name = urls.split(self.url)[0].rstrip("/").rpartition("/")[2]
+        return unquote(name) if urls.is_web(self.url) else name
+
+    @property
+    def parent(self) -> "Address":
+        """A bucket or host is its own parent."""
+        base, rest = urls.split(self.url)
+        folder = base.rstrip("/").rpartition("/")[0]
+        return Address(folder + rest, self.options) if "://" in folder else self
+
+    def call(
+        self, action: Callable[[Any, str], Result], verb: str = "read", *, in_parts: bool = False
+    ) -> Result:
+        """`action(file system, path)`, which must be safe to repeat. See `connect`."""
+        attempts = Attempts(self.url, verb, self.options)
+        while True:
+            try:
+                return action(*connect(self.url, self.options, in_parts=in_parts))
+            except FileNotFoundError as error:
+                # fsspec's HTTP client gives this for every failure.
+                cause = error.__cause__ if urls.is_web(self.url) else None
+                missing = not isinstance(cause, Exception) or getattr(cause, "status", 0) == 404
+                failure = error if missing or not isinstance(cause, Exception) else cause
+            except Exception as error:
+                failure = error
+            attempts.failed(failure)
+
+    def status(self) -> Status | None:
+        """None unless it is a file."""
+        with suppress(FileNotFoundError):
+            facts = self.call(lambda system, path: system.info(path))
+            return status_of(facts["size"], facts) if facts["type"] != "directory" else None
+        return None
+
+    def entries(self) -> dict[str, Status | None]:
+        """The status of each file in this folder, and None for each folder. Empty if it is none."""
+
+        def ask(system: Any, path: str) -> dict[str, Status | None]:
+            return {
+                name.rpartition("/")[2]: (
+                    None if one["type"] == "directory" else status_of(one["size"], one)
+                )
+                for one in system.ls(path, detail=True)
+                if (name := one["name"].rstrip("/")) != path.rstrip("/")
+            }
+
+        with suppress(FileNotFoundError):
+            return self.call(ask, "listed")
+        return {}
 
 
 def options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:

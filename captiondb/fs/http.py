@@ -7,8 +7,8 @@ from html import unescape
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
+from captiondb.fs.clients import Address, Status, status_of
 from captiondb.fs.ranges import content_range
-from captiondb.fs.remote import Remote, Status, status_of
 from captiondb.fs.retries import Refused
 from captiondb.fs.urls import shown, split
 from captiondb.runtime.extras import require
@@ -22,35 +22,37 @@ _INDEX = re.compile(rb"<title>\s*(index of|directory listing (for|of)) ", re.IGN
 _LINK = re.compile(r"""<a\s[^>]*?href=(?:"([^"]*)"|'([^']*)')""", re.IGNORECASE)
 
 
-class Answer(NamedTuple):
+class WebResponse(NamedTuple):
+    """What one GET showed of a file, apart from its bytes."""
+
     status: Status
-    ranged: bool  # whether the server gave the range that was asked for
+    serves_ranges: bool  # whether the server gave the range that was asked for
     path: str  # after any redirection
 
 
-def get(remote: Remote, sink: Sink, most: int, start: int | None = None) -> Answer:
+def get(address: Address, sink: Sink, most: int, start: int | None = None) -> WebResponse:
     """A range of `most` bytes, or without `start` the whole file, unless it is known to be longer.
 
     A server without ranges can only start at 0.
     """
     sync = require("fsspec.asyn", "remote").sync
-    answer: Answer = remote.call(
+    result: WebResponse = address.call(
         lambda system, url: sync(system.loop, _get, system, url, sink, most, start)
     )
-    return answer
+    return result
 
 
-def read(remote: Remote, most: int, start: int | None = None) -> tuple[bytes, Answer]:
+def read(address: Address, most: int, start: int | None = None) -> tuple[bytes, WebResponse]:
     data = bytearray()
 
     def keep(offset: int, chunk: bytes) -> None:
         data[offset:] = chunk
 
-    answer = get(remote, keep, most, start)
-    return bytes(data), answer
+    result = get(address, keep, most, start)
+    return bytes(data), result
 
 
-async def _get(system: Any, url: str, sink: Sink, most: int, start: int | None) -> Answer:
+async def _get(system: Any, url: str, sink: Sink, most: int, start: int | None) -> WebResponse:
     headers = dict(system.kwargs.get("headers") or {}) | {"Accept-Encoding": "identity"}
     if start is not None:
         headers["Range"] = f"bytes={start}-{start + most - 1}"
@@ -61,7 +63,7 @@ async def _get(system: Any, url: str, sink: Sink, most: int, start: int | None) 
             raise FileNotFoundError(url)
         sink(0, b"")
         if response.status == 416 and start == 0:  # An empty file has no first byte.
-            return Answer(Status(0, ""), True, response.url.raw_path)
+            return WebResponse(Status(0, ""), True, response.url.raw_path)
         response.raise_for_status()
         _check_encoding(url, response.headers.get("Content-Encoding", ""))
         size = due = response.content_length
@@ -82,7 +84,7 @@ async def _get(system: Any, url: str, sink: Sink, most: int, start: int | None) 
         if due is not None and count < min(due, most):
             raise OSError(f"it ended after {count:,} of {min(due, most):,} bytes")
         status = Status(0, "") if size == 0 else status_of(size, response.headers)
-        return Answer(status, None not in (first, whole), response.url.raw_path)
+        return WebResponse(status, None not in (first, whole), response.url.raw_path)
 
 
 def _check_encoding(url: str, encoding: str) -> None:
@@ -95,12 +97,12 @@ def _check_encoding(url: str, encoding: str) -> None:
         )
 
 
-def index(folder: Remote) -> dict[str, bool] | None:
+def index(folder: Address) -> dict[str, bool] | None:
     """Whether each entry is a folder, by name, if the server makes an index of its folders."""
     with suppress(FileNotFoundError):
-        page, answer = read(folder / "", _LONGEST_INDEX)
+        page, result = read(folder / "", _LONGEST_INDEX)
         if _INDEX.search(page[:4096]) and len(page) < _LONGEST_INDEX:
-            return _entries(page.decode(errors="replace"), answer.path.rstrip("/") + "/")
+            return _entries(page.decode(errors="replace"), result.path.rstrip("/") + "/")
     return None
 
 

@@ -1,172 +1,167 @@
-"""A file or folder at a URL."""
+"""A file or folder at a URL: as the server has it now, or as it was when first asked for."""
 
 import os
+import tempfile
+import threading
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import datetime
-from email.utils import parsedate_to_datetime
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import IO, Any, Literal
 from urllib.parse import unquote
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs import urls
-from captiondb.fs.clients import S3, connect
-from captiondb.fs.retries import Attempts, Denied
-
-Result = TypeVar("Result")
-Options = Mapping[str, Any] | None
+from captiondb.fs import http, urls
+from captiondb.fs.atomic import PARTIAL
+from captiondb.fs.clients import S3, Address, Status
+from captiondb.fs.path import AnyPath, check_limit, is_remote_path
+from captiondb.fs.ranges import open_ranges
+from captiondb.fs.retries import CannotList, Denied
+from captiondb.fs.transfers import (
+    Download,
+    PinnedFile,
+    changed,
+    known_to_exist,
+    prefetch,
+    read_whole,
+)
 
 # Where an upload appears whole or not at all. Elsewhere it goes under another name first.
 _ATOMIC = (*S3, "gs", "gcs", "az", "abfs", "abfss", "hf", "oss", "memory")
 _ONE_REQUEST = 50 << 20  # Larger uploads go in parts.
-_TAGS = ("ETag", "Etag", "etag", "generation")
-_TIMES = ("Last-Modified", "LastModified", "mtime", "last_modified", "updated", "created")
+_UNSIZED = Status(None, "")  # of a file that a web server's index names
 
 
-class Status(NamedTuple):
-    size: int | None  # None if the server does not say
-    version: str  # changes when the file does, as far as the server shows it
+class RemotePath(AnyPath):
+    """Each question is a request, so it sees what has been written since it was made."""
 
+    def __init__(self, address: Address) -> None:
+        self.address = address
 
-def status_of(size: int | None, facts: Mapping[str, Any]) -> Status:
-    """From fsspec's `info` or from a response's headers, which then agree."""
-    for name in _TAGS:
-        if tag := str(facts.get(name) or "").removeprefix("W/").strip('"'):
-            return Status(size, tag)
-    when = next((facts[name] for name in _TIMES if facts.get(name)), "")
-    with suppress(ValueError):
-        when = parsedate_to_datetime(when) if isinstance(when, str) else when
-    return Status(size, str(when.timestamp() if isinstance(when, datetime) else when))
+    def __str__(self) -> str:
+        return str(self.address)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RemotePath) and self._key == other._key
 
-@dataclass(frozen=True, repr=False)
-class Remote:
-    """It pickles, and works from any thread and after a fork. `str` and `repr` show no secret.
+    def __hash__(self) -> int:
+        return hash(self._key)
 
-    Each operation is retried. It raises `FileNotFoundError`, or for other failures `Unreachable`.
-    """
+    @property
+    def _key(self) -> str:
+        return self.address.url
 
-    url: str
-    options: Mapping[str, Any] = field(default_factory=dict, compare=False)
-
-    def __repr__(self) -> str:
-        return urls.shown(self.url)
-
-    def __truediv__(self, name: str) -> "Remote":
-        return Remote(urls.joined(self.url, name), self.options)
+    def __truediv__(self, relative: str) -> "RemotePath":
+        return RemotePath(self.address / relative)
 
     @property
     def name(self) -> str:
-        name = urls.split(self.url)[0].rstrip("/").rpartition("/")[2]
-        return unquote(name) if urls.is_web(self.url) else name
+        return self.address.name
 
     @property
-    def parent(self) -> "Remote":
-        """A bucket or host is its own parent."""
-        base, rest = urls.split(self.url)
-        folder = base.rstrip("/").rpartition("/")[0]
-        return Remote(folder + rest, self.options) if "://" in folder else self
+    def parent(self) -> "RemotePath":
+        return RemotePath(self.address.parent)
 
-    def call(
-        self, action: Callable[[Any, str], Result], verb: str = "read", *, in_parts: bool = False
-    ) -> Result:
-        """`action(file system, path)`, which must be safe to repeat. See `connect`."""
-        attempts = Attempts(self.url, verb, self.options)
-        while True:
-            try:
-                return action(*connect(self.url, self.options, in_parts=in_parts))
-            except FileNotFoundError as error:
-                # fsspec's HTTP client gives this for every failure.
-                cause = error.__cause__ if urls.is_web(self.url) else None
-                missing = not isinstance(cause, Exception) or getattr(cause, "status", 0) == 404
-                failure = error if missing or not isinstance(cause, Exception) else cause
-            except Exception as error:
-                failure = error
-            attempts.failed(failure)
+    @property
+    def full_name(self) -> str:
+        return self.address.url
+
+    @property
+    def is_remote(self) -> bool:
+        return True
+
+    @property
+    def is_web(self) -> bool:
+        return urls.is_web(self.address.url)
+
+    def cached(self) -> "CachedRemotePath":
+        base, rest = urls.split(self.address.url)
+        start, mark, path = base.partition("://")
+        url = start + mark + path.rstrip("/") + rest
+        return CachedRemotePath(Address(url, self.address.options))
 
     def status(self) -> Status | None:
         """None unless it is a file."""
-        with suppress(FileNotFoundError):
-            facts = self.call(lambda system, path: system.info(path))
-            return status_of(facts["size"], facts) if facts["type"] != "directory" else None
-        return None
+        return self.address.status()
 
-    def shows_as_file(self) -> bool:
-        """For a name beside a folder, which credentials for that folder may not ask about."""
-        with suppress(Denied):
-            return self.status() is not None
-        return False
+    def is_file(self) -> bool:
+        return self.status() is not None
+
+    def is_dir(self) -> bool:
+        """An object store has no empty folders."""
+        return bool(self.address.entries())
+
+    def size(self) -> int:
+        return self.cached().size()
+
+    def stated_size(self) -> int | None:
+        return status.size if (status := self.status()) else None
+
+    def stamp(self) -> Status | None:
+        return self.status()
 
     def entries(self) -> dict[str, Status | None]:
-        """The status of each file in this folder, and None for each folder. Empty if it is none."""
+        """The status of each file in this folder, and None for each folder."""
+        return self.address.entries()
 
-        def ask(system: Any, path: str) -> dict[str, Status | None]:
-            return {
-                name.rpartition("/")[2]: (
-                    None if one["type"] == "directory" else status_of(one["size"], one)
-                )
-                for one in system.ls(path, detail=True)
-                if (name := one["name"].rstrip("/")) != path.rstrip("/")
-            }
+    def listdir(self) -> dict[str, bool]:
+        return {name: status is None for name, status in self.entries().items()}
 
-        with suppress(FileNotFoundError):
-            return self.call(ask, "listed")
-        return {}
-
-    def listing(self) -> dict[str, int | None]:
-        """As `entries`, with sizes alone."""
+    def file_sizes(self) -> dict[str, int | None]:
         return {name: one and (one.size or 0) for name, one in self.entries().items()}
 
-    def exists(self) -> bool:
-        """As a file, or as a folder with something in it."""
-        return bool(self.status() or self.listing())
+    def open(self, mode: Literal["rb"]) -> IO[bytes]:
+        return self.cached().open(mode)
 
-    def read(self) -> bytes:
-        return bytes(self.call(lambda system, path: system.cat_file(path)))
+    def read_bytes(self) -> bytes:
+        return bytes(self.address.call(lambda system, path: system.cat_file(path)))
 
-    def download(self, target: Path) -> None:
+    def copy_to(self, target: Path) -> None:
         def whole(system: Any, path: str) -> None:
             size = system.size(path)
             system.get_file(path, os.fspath(target))
             if size not in (None, target.stat().st_size):
                 raise OSError(f"it ended after {target.stat().st_size:,} of {size:,} bytes")
 
-        self.call(whole)
-
-    def write(self, data: bytes) -> None:
-        """The file appears whole, or stays as it was."""
-        self._put(lambda system, path: system.pipe_file(path, data), len(data))
-
-    def take(self, source: Path) -> None:
-        """Move a local file here, as `write` does."""
-        size = source.stat().st_size
-        self._put(lambda system, path: system.put_file(os.fspath(source), path), size)
-        source.unlink()
+        self.address.call(whole)
 
     def check_writable(self) -> None:
-        if urls.is_web(self.url):
+        if self.is_web:
             raise CaptionDBError(
                 f"{self} cannot be written: a web server only serves files. Write to a folder or "
                 "to an object store, such as s3://."
             )
 
     def check_file_name(self, example: str) -> None:
-        """Whether a file could be written here."""
         self.check_writable()
         if not self.name or self.parent == self or str(self).endswith("/"):
             raise CaptionDBError(
                 f"{self} is no file's name. Give one in a bucket or folder, such as {example}."
             )
 
+    def publish(self, source: Path) -> None:
+        size = source.stat().st_size
+        self._put(lambda system, path: system.put_file(os.fspath(source), path), size)
+        source.unlink()
+
+    @contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        with tempfile.TemporaryDirectory(prefix="captiondb-") as folder:
+            with (staged := Path(folder, "upload")).open("xb") as file:
+                yield file
+            self.publish(staged)
+
+    def write_bytes(self, data: bytes) -> None:
+        self._put(lambda system, path: system.pipe_file(path, data), len(data))
+
     def _put(self, send: Callable[[Any, str], Any], size: int) -> None:
         def whole(system: Any, path: str) -> None:
-            atomic = urls.protocol_of(self.url) in _ATOMIC
+            atomic = urls.protocol_of(self.address.url) in _ATOMIC
             if not atomic:
                 system.makedirs(system._parent(path), exist_ok=True)
-            first = path if atomic else f"{path}.{uuid.uuid4().hex}.captiondb-partial"
+            first = path if atomic else f"{path}.{uuid.uuid4().hex}{PARTIAL}"
             send(system, first)
             if (arrived := system.size(first)) != size:
                 raise OSError(f"{arrived:,} of {size:,} bytes arrived")
@@ -175,14 +170,219 @@ class Remote:
 
         self.check_writable()
         try:
-            self.call(whole, "written", in_parts=size > _ONE_REQUEST)
+            self.address.call(whole, "written", in_parts=size > _ONE_REQUEST)
         except FileNotFoundError:
             raise CaptionDBError(
                 f"{self} cannot be written: its bucket or folder does not exist. Make that first."
             ) from None
 
-    def remove(self) -> None:
-        """One file, if it is there."""
+    def unlink(self) -> None:
         self.check_writable()
         with suppress(FileNotFoundError):
-            self.call(lambda system, path: system.rm_file(path), "removed")
+            self.address.call(lambda system, path: system.rm_file(path), "removed")
+
+
+@dataclass
+class _SharedCache:
+    """What the paths that were made from one `CachedRemotePath` have learnt."""
+
+    listings: dict[str, dict[str, Status | None] | str] = field(default_factory=dict)
+    # The last download from a server without ranges: an annotation file is pinned several times.
+    copy: tuple[str, Download] | None = None
+
+
+class CachedRemotePath(RemotePath):
+    """A folder is listed once, a web server's too, and a file is read as it was first seen.
+
+    One that changes or goes away raises `Unreachable`. A file pickles as its URL and status,
+    without its neighbours.
+    """
+
+    def __init__(self, address: Address, cache: _SharedCache | None = None) -> None:
+        super().__init__(address)
+        self._cache = cache or _SharedCache()
+        # Not `cached_property`: before Python 3.12, all threads would wait for each request.
+        self._pinned: PinnedFile | None = None
+        self._status: Status | Literal[False] | None = False
+        self._was_listed = False  # before it was pickled
+
+    def __str__(self) -> str:
+        return self._shown
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        status = self._status if self._in_listing() in (False, _UNSIZED) else self.status()
+        state = {"_status": status, "_pinned": self._pinned, "_was_listed": self._is_listed()}
+        return CachedRemotePath, (self.address,), state
+
+    def __truediv__(self, relative: str) -> "CachedRemotePath":
+        return CachedRemotePath(self.address / relative, self._cache)
+
+    def with_spellings(self, spellings: Callable[[str], list[str]]) -> list["CachedRemotePath"]:
+        """With each spelling of its path, which is neither its login nor its query."""
+        base, rest = urls.split(self.address.url)
+        path = urls.shown(base).partition("://")[2]
+        path = path if base.endswith(path) else ""
+        start, options = base.removesuffix(path), self.address.options
+        return [
+            CachedRemotePath(Address(start + s + rest, options), self._cache)
+            for s in spellings(path)
+        ]
+
+    @cached_property
+    def _shown(self) -> str:
+        return unquote(str(self.address)) if self.is_web else str(self.address)
+
+    @property
+    def _key(self) -> str:
+        return self._shown if self.is_web else self.address.url
+
+    @property
+    def parent(self) -> "CachedRemotePath":
+        above, (base, rest) = self.address.parent, urls.split(self.address.url)
+        protocol = base.partition("://")[0]
+        if above == self.address and (protocol == "memory" or rest.startswith("::")):  # no bucket
+            above = Address(f"{protocol}://{rest}", above.options)
+        return CachedRemotePath(above, self._cache)
+
+    def cached(self) -> "CachedRemotePath":
+        return self
+
+    def prefetch_listings(self, folders: list[AnyPath]) -> None:
+        list(prefetch(lambda folder: folder.can_list(), folders, is_remote_path))
+
+    def entries(self) -> dict[str, Status | None]:
+        """None stands for a folder. Raises `CannotList`."""
+        if self._key not in self._cache.listings:
+            self._cache.listings[self._key] = self._list()
+        if isinstance(found := self._cache.listings[self._key], str):
+            raise CannotList(found)
+        return found
+
+    def _list(self) -> dict[str, Status | None] | str:
+        if self._in_listing() is None and not self._has_entry():
+            return {}
+        if not self.is_web:
+            try:
+                return self.address.entries()
+            except Denied as error:
+                return str(error)
+        others = "that of an annotation file or a pattern such as 'shard-{000..012}.tar'"
+        try:
+            index = http.index(self.address)
+        except Denied as error:  # Servers answer so for a folder that they do not list, too.
+            refusal = str(error).replace(str(self.address / ""), str(self), 1)
+            return f"{refusal} If the URL is a folder's, give {others}."
+        if index is not None:
+            return {name: None if is_folder else _UNSIZED for name, is_folder in index.items()}
+        problem = f"{self} is no file, nor a folder that its server lists"
+        return f"{problem}. Check the URL, or give {others}."
+
+    def can_list(self) -> bool:
+        with suppress(CannotList):
+            self.entries()
+            return True
+        return False
+
+    def _siblings(self) -> dict[str, Status | None] | None:
+        found = self._cache.listings.get(self.parent._key)
+        return found if isinstance(found, dict) and self.parent != self else None
+
+    def _has_entry(self) -> bool:
+        return self.name in (self._siblings() or ())
+
+    def _in_listing(self) -> Status | Literal[False] | None:
+        """As its folder's listing has it: None if it is no file, and False if none is at hand."""
+        siblings = self._siblings()
+        return False if siblings is None else siblings.get(self.name)
+
+    def _is_listed(self) -> bool:
+        return self._was_listed or bool(self._in_listing())
+
+    def status(self) -> Status | None:
+        """None unless it is a file. Where a listing tells, it costs no request."""
+        if self._status is False:
+            listed = self._in_listing()
+            if listed is False or (listed and listed.size is None):
+                try:
+                    self._pinned = self._pinned or PinnedFile(self.address)
+                    listed = self._pinned.status
+                except FileNotFoundError:
+                    self._went_away()
+                    listed = None
+            self._status = listed
+        return self._status
+
+    def _went_away(self) -> None:
+        if self._is_listed() or self._status:
+            raise changed(self.address) from None
+        self._status = None
+
+    def is_file(self) -> bool:
+        return bool(self._in_listing() or self.status())
+
+    def is_dir(self) -> bool:
+        """What cannot be listed may be a folder, if it is no file."""
+        if self._siblings() is not None:
+            return self._has_entry() and not self._in_listing()
+        with suppress(Denied):
+            if self.is_file():
+                return False
+        return not self.can_list() or bool(self.entries())
+
+    def read_limited(self, limit: int) -> bytes:
+        """It takes one request."""
+        data, status = self._read(limit), self.status()
+        check_limit(max(len(data), (status and status.size) or 0), limit)
+        return data
+
+    def _read(self, most: int) -> bytes:
+        if self.is_web and self._in_listing() is not None:
+            try:
+                data, response = http.read(self.address, most + 1)
+            except FileNotFoundError:
+                self._went_away()
+                raise
+            self._status = response.status
+            return data
+        if (status := self.status()) is None:
+            raise FileNotFoundError(2, "missing file")
+        if status.size is None:
+            with known_to_exist(self.address):
+                return self.read_bytes()
+        return read_whole(self.address, status.size) if status.size <= most else b""
+
+    def download(self) -> Download:
+        """A local copy, which is kept until the next file is downloaded."""
+        last = self._cache.copy
+        if last is None or last[0] != self._key:
+            last = self._cache.copy = None  # Its room is needed.
+            last = self._cache.copy = self._key, self.pinned().download()
+        return last[1]
+
+    def pinned(self) -> PinnedFile:
+        """The one version of the file that this path reads."""
+        if not self.is_file():
+            raise FileNotFoundError(2, "missing file")
+        with known_to_exist(self.address):
+            self._pinned = self._pinned or PinnedFile(self.address)
+        return self._pinned
+
+    def size(self) -> int:
+        size = (self.status() or Status(0, "")).size
+        return self.download().size if size is None else size
+
+    def open(self, mode: Literal["rb"]) -> IO[bytes]:
+        file = self.pinned()
+
+        def fetch(start: int, end: int) -> bytes:
+            return (file if file.serves(start, end) else self.download()).read(start, end)
+
+        size = file.status.size
+        return open_ranges(fetch, self.download().size if size is None else size)
+
+    def opener(self, largest: int, stop: threading.Event) -> Callable[[], IO[bytes]]:
+        file = self.pinned()
+        if file.serves_ranges and self.size() > largest:
+            return super().opener(largest, stop)
+        copy = file.download(stop)
+        return partial(open_ranges, copy.read, copy.size)

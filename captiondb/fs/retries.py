@@ -1,6 +1,7 @@
 """Which failures are worth another try, how long to go on trying, and what to say at the end."""
 
 import errno
+import math
 import os
 import random
 import ssl
@@ -11,7 +12,7 @@ from typing import Any
 from loguru import logger
 
 from captiondb.errors import CaptionDBError, UsageError
-from captiondb.fs.urls import redacted, shown
+from captiondb.fs.urls import is_web, origin, redacted, shown
 from captiondb.runtime.threads import pause
 
 TIMEOUT = 15  # seconds of silence from a server, after which a request has failed
@@ -25,6 +26,9 @@ _LASTING = (
 _LASTING_CODES = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _jitter = random.SystemRandom()  # The global generator is the user's.
 
+# When each host was last given up. Work that was queued for it would otherwise wait as long again.
+_gave_up: dict[tuple[str | None, ...], float] = {}
+
 
 class Unreachable(CaptionDBError):
     """Storage failed. That says nothing of the data, so nothing may be skipped for it."""
@@ -36,6 +40,10 @@ class Refused(Unreachable):
 
 class Denied(Refused):
     """The server refused. S3 answers so for a missing file too, to those who may not list."""
+
+
+class CannotList(Unreachable):
+    """A folder's files may still be read, by whoever knows their names."""
 
 
 def patience() -> float:
@@ -71,11 +79,15 @@ def _is_lasting(error: BaseException) -> bool:
     )
 
 
-class Attempts:
-    """One operation's failures."""
+def _host_of(url: str, options: Mapping[str, Any]) -> tuple[str | None, ...]:
+    """An object store's URL names only a bucket. Its options or the environment name the host."""
+    if is_web(start := origin(url)):
+        return (start,)
+    return start, repr(options), *map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"))
 
-    # Work that was queued behind a lasting failure would otherwise wait as long again.
-    _gave_up = float("-inf")
+
+class Attempts:
+    """One operation's failures. It is given up early only if its own host has just been."""
 
     def __init__(self, url: str, verb: str, options: Mapping[str, Any]) -> None:
         self._url, self._name, self._verb, self._options = url, shown(url), verb, options
@@ -97,9 +109,10 @@ class Attempts:
             raise Refused(f"{message} Check the URL and storage_options.") from None
         now, self._count = time.monotonic(), self._count + 1
         self._since += max(now - self._tried - TIMEOUT, 0)  # A long transfer is no waiting.
-        hopeless = self._count > 1 and 0 <= self._since - Attempts._gave_up < 1
+        host = _host_of(self._url, self._options)
+        hopeless = self._count > 1 and 0 <= self._since - _gave_up.get(host, -math.inf) < 1
         if now - self._since >= patience() or hopeless:
-            Attempts._gave_up = now
+            _gave_up[host] = now
             raise Unreachable(
                 f"{message} It was tried {self._count} times in {now - self._since:.0f} s. Check "
                 "the server and the network, and run it again."

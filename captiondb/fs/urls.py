@@ -59,11 +59,19 @@ def shown(name: "str | os.PathLike[str]") -> str:
     return "::".join(link.public for link in _links(text)) if protocol_of(text) else text
 
 
+def origin(url: str) -> str:
+    """The protocol and the host or bucket that a request goes to, without a login."""
+    *_, last = _links(url)
+    return "/".join(last.public.split("/")[:3])
+
+
 def login_of(url: str) -> str:
     return next((link.login for link in _links(url) if link.login), "")
 
 
 class _Link(NamedTuple):
+    """One URL of a chain, with its secrets apart."""
+
     public: str
     login: str
     query: str

@@ -10,7 +10,8 @@ from typing import Any
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.path import Location, PathLike, locate
+from captiondb.fs.path import AnyPath, PathLike
+from captiondb.fs.resolve import as_path
 from captiondb.fs.retries import Unreachable
 from captiondb.packing.prepare import Prepared, prepare_all
 from captiondb.packing.progress import Progress
@@ -50,8 +51,8 @@ def pack(source: Any, output: PathLike, **settings: Any) -> Report:
     """
     started = time.perf_counter()
     chosen = make_settings(**settings)
-    place = locate(output, chosen.source.storage_options)
-    with closing(SkipList(place)) as skips:
+    path = as_path(output, chosen.source.storage_options)
+    with closing(SkipList(path)) as skips:
         if chosen.ray is None:
             opened = open_source(source, chosen.source)
             packed = _pack_here(source, opened, output, chosen, skips)
@@ -59,7 +60,7 @@ def pack(source: Any, output: PathLike, **settings: Any) -> Report:
             opened, packed = _pack_on_ray(source, output, chosen, skips)
         try:
             skips.publish()
-            _list_unlisted(place, opened)
+            _list_unlisted(path, opened)
         except OSError as error:
             raise CaptionDBError(
                 f"{packed.output} is packed, but {error.filename or skips.path} could not be "
@@ -85,7 +86,7 @@ def pack(source: Any, output: PathLike, **settings: Any) -> Report:
         fingerprint=packed.fingerprint,
         seconds=round(time.perf_counter() - started, 3),
     )
-    _warn(report, opened, place)
+    _warn(report, opened, path)
     return report
 
 
@@ -102,17 +103,15 @@ def _pack_on_ray(
 ) -> tuple[Source, Packed]:
     shard_size = settings.shard_size or USUAL_SHARD_SIZE
     settings = replace(settings, shard_size=shard_size)
-    place = locate(output, settings.source.storage_options)
+    path = as_path(output, settings.source.storage_options)
     assert settings.ray is not None
     with connected(settings.ray) as ray:
         reserve = not blocks.is_dataset(source)
-        with closing(
-            RayWorkers(ray, str(place), settings.workers or 1, reserve=reserve)
-        ) as workers:
+        with closing(RayWorkers(ray, str(path), settings.workers or 1, reserve=reserve)) as workers:
             division = divide(source, settings.source, workers, shard_size)
             if not isinstance(division, Source):
                 opened = division.source
-                plan = Plan(place, shard_size, asdict(settings.image), opened.metadata)
+                plan = Plan(path, shard_size, asdict(settings.image), opened.metadata)
                 resumable = _is_resumable(source, settings)
                 job = Job(opened.name, replace(settings, workers=workers.cores), plan, resumable)
                 return opened, spread(division, job, workers, skips)
@@ -184,14 +183,14 @@ def _fill(
     check_not_empty(source.name, len(builder), progress.tally.dropped, progress.skips)
 
 
-def _list_unlisted(output: Location, source: Source) -> None:
+def _list_unlisted(output: AnyPath, source: Source) -> None:
     with closing(SkipList(output, "unlisted")) as unlisted:
         for path in source.unlisted:
             unlisted.add(Skip(None, path, "the annotations do not name it"))
         unlisted.publish()
 
 
-def _warn(report: Report, source: Source, output: Location) -> None:
+def _warn(report: Report, source: Source, output: AnyPath) -> None:
     if report.skipped:
         logger.warning("Skipped {:,}: {} gives the reasons.", report.skipped, report.skipped_list)
     if report.uncaptioned:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from captiondb.errors import BadImage, CaptionDBError, naming
-from captiondb.fs.ahead import map_ahead
+from captiondb.fs.transfers import prefetch
 from captiondb.images.decode import decode
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
@@ -46,7 +46,7 @@ def prepare_all(
         return _prepared(source, settings, stamp, item)
 
     threads = settings.threads
-    with closing(map_ahead(fetch, items, has_remote_image)) as fetched:
+    with closing(prefetch(fetch, items, has_remote_image)) as fetched:
         yield from map_in_order(finish, fetched, threads, threads * _AHEAD_PER_THREAD)
 
 

@@ -1,7 +1,6 @@
 """What a pack has done so far, kept with each commit so that the same command can go on from it."""
 
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -11,9 +10,9 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from captiondb.fs.ahead import map_ahead
-from captiondb.fs.listed import RemotePlace
-from captiondb.fs.places import Member, is_remote
+from captiondb.fs.local import file_stamp
+from captiondb.fs.path import AnyPath, is_remote_path
+from captiondb.fs.transfers import prefetch
 from captiondb.images.encoded import Encoded
 from captiondb.packing.report import SkipList
 from captiondb.packing.settings import Settings
@@ -47,7 +46,7 @@ class Progress:
         self._new_skips: list[Skip] = []
         self._job = {
             "settings": _hash(asdict(settings.image), settings.source.identity),
-            "source": _hash(source.format, source.count, source.metadata, _status(source.name)),
+            "source": _hash(source.format, source.count, source.metadata, file_stamp(source.name)),
         }
 
     def count(self, stamp: str, result: Entry | Skip | None) -> None:
@@ -71,7 +70,7 @@ class Progress:
         if self._strict and any(note["skips"] for note in notes):
             return "settings"
         tally, chain = Tally(**notes[-1]["tally"]), ""
-        for stamp in map_ahead(stamp_of, islice(items, tally.consumed), has_remote_image):
+        for stamp in prefetch(stamp_of, islice(items, tally.consumed), has_remote_image):
             chain = _hash(chain, stamp)
         if chain != tally.chain:
             return "source"
@@ -83,7 +82,7 @@ class Progress:
 
 
 def has_remote_image(item: Item | Skip) -> bool:
-    return isinstance(item, Item) and is_remote(item.image)
+    return isinstance(item, Item) and is_remote_path(item.image)
 
 
 def stamp_of(item: Item | Skip) -> str:
@@ -91,12 +90,10 @@ def stamp_of(item: Item | Skip) -> str:
     if isinstance(item, Skip):
         return _hash(item.image_id, item.reason)
     image = item.image
-    if isinstance(image, str | os.PathLike):
-        image = _status(image)
-    elif isinstance(image, RemotePlace):
-        image = image.status()
-    elif isinstance(image, Member):
-        image = image.stored and (image.stored.info.file_size, image.stored.info.CRC)
+    if isinstance(image, AnyPath):
+        image = image.stamp()
+    elif isinstance(image, str | os.PathLike):
+        image = file_stamp(image)
     elif isinstance(image, Encoded):
         image = image.form, xxh3_128_hexdigest(image.data)
     elif isinstance(image, bytes):
@@ -114,14 +111,6 @@ def _pixels(image: Any) -> Any:
             palette = image.getpalette() if hasattr(image, "getpalette") else None
             return pixels.shape, xxh3_128_hexdigest(pixels.tobytes()), palette
     return type(image).__name__
-
-
-def _status(path: str | os.PathLike[str]) -> tuple[int, int] | None:
-    with suppress(OSError, ValueError):
-        status = os.stat(path)  # noqa: PTH116
-        if stat.S_ISREG(status.st_mode):
-            return status.st_size, status.st_mtime_ns
-    return None
 
 
 def _hash(*values: Any) -> str:

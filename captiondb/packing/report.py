@@ -4,14 +4,12 @@ import json
 import shutil
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.path import Local, Location, beside
-from captiondb.fs.remote import Remote
+from captiondb.fs.path import AnyPath
 from captiondb.runtime.text import count_text, size_text
 from captiondb.sources.base import Skip
 
@@ -59,14 +57,14 @@ class Packed(NamedTuple):
     dropped: int
 
 
-def list_beside(output: Location, kind: str) -> Location:
-    return beside(output, f".{kind}.jsonl")
+def list_beside(output: AnyPath, kind: str) -> AnyPath:
+    return output.with_ending(f".{kind}.jsonl")
 
 
 class SkipList:
     """Holds its lines aside until the pack succeeds, so that an earlier pack keeps its list."""
 
-    def __init__(self, output: Location, kind: str = "skipped") -> None:
+    def __init__(self, output: AnyPath, kind: str = "skipped") -> None:
         self.path = list_beside(output, kind)
         self.count = 0
         self.first: Skip | None = None
@@ -79,16 +77,12 @@ class SkipList:
 
     def publish(self) -> None:
         # A writer may lack leave to remove.
-        if isinstance(self.path, Local) or self.path.shows_as_file():
-            self.path.remove()
+        if self.path.local or self.path.is_visible_file():
+            self.path.unlink()
         if self.count:
-            with tempfile.TemporaryDirectory() as scratch:
-                local = self.path.path if isinstance(self.path, Local) else Path(scratch, "list")
-                with local.open("xb") as file:
-                    self._lines.seek(0)
-                    shutil.copyfileobj(self._lines, file)
-                if isinstance(self.path, Remote):
-                    self.path.take(local)
+            with self.path.writing() as file:
+                self._lines.seek(0)
+                shutil.copyfileobj(self._lines, file)
 
     def close(self) -> None:
         self._lines.close()
@@ -117,5 +111,5 @@ def _described(skip: Skip) -> str:
     return f"{skip.where}{which}: {skip.reason}"
 
 
-def note_kept(place: object) -> None:
-    logger.info("The work so far is in {}. The same command goes on from it.", place)
+def note_kept(path: object) -> None:
+    logger.info("The work so far is in {}. The same command goes on from it.", path)

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs import places
-from captiondb.fs.listed import RemotePlace
-from captiondb.fs.places import Place
+from captiondb.fs.local import LocalPath
+from captiondb.fs.path import AnyPath
+from captiondb.fs.zips import is_zip, unzipped
 from captiondb.sources import fields, splits
 from captiondb.sources.annotations import Annotations, as_array
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
@@ -42,27 +42,27 @@ class _Image(msgspec.Struct, gc=False):
     file_name: str
 
 
-def split_files(root: Place) -> dict[str, Place]:
+def split_files(root: AnyPath) -> dict[str, AnyPath]:
     """The captions files of a COCO root, by split, from its folder or else from COCO's zips."""
-    if isinstance(root, RemotePlace) and not root.can_list():
+    if not root.can_list():
         usual = (f"{split}{year}" for split in ("train", "val") for year in _YEARS[1:])
         asked = {name: root / f"annotations/captions_{name}.json" for name in usual}
         return {name: file for name, file in asked.items() if is_there(file) is True}
     tops = [root] + [
-        places.entered(root / name)
-        for name in sorted(places.listing(root))
-        if places.is_zip(name) and name.startswith(("annotations_", "captions_"))
+        unzipped(root / name)
+        for name in sorted(root.listdir())
+        if is_zip(name) and name.startswith(("annotations_", "captions_"))
         if not (root / "annotations").is_dir()
     ]
-    found: dict[str, Place] = {}
+    found: dict[str, AnyPath] = {}
     for top in tops:
-        for name in sorted(places.listing(top / "annotations")):
+        for name in sorted((top / "annotations").listdir()):
             if match := _CAPTIONS_FILE.fullmatch(name):
                 found.setdefault(match[1], top / "annotations" / name)
     return found
 
 
-def split_file(root: Place, found: dict[str, Place], split: str | None) -> Place:
+def split_file(root: AnyPath, found: dict[str, AnyPath], split: str | None) -> AnyPath:
     """`split` is `train` or `val`, or has its year too, as `train2014`."""
     if split is None and len(found) == 1:
         return next(iter(found.values()))
@@ -74,22 +74,22 @@ def split_file(root: Place, found: dict[str, Place], split: str | None) -> Place
 
 
 def read_split(root: Path, split: str | None, images: Path | None = None) -> Source:
-    """A root whose images are files on disk: every item's image is a `Path`."""
-    if not (found := split_files(root)):
+    """A root whose images are files on disk: every item's image is a `LocalPath`."""
+    if not (found := split_files(folder := LocalPath(root))):
         raise CaptionDBError(
             f"{root} has no annotations/captions_*.json. Give the folder into which COCO's "
             "annotations and images were unzipped."
         )
-    file = split_file(root, found, split)
+    file = split_file(folder, found, split)
     source = _read(Given(str(file), [file], SourceOptions(images=images)))
     source.items = map(_on_disk, source.items)
     return source
 
 
 def _on_disk(item: Item | Skip) -> Item | Skip:
-    if isinstance(item, Item) and isinstance(item.image, places.Member):
+    if isinstance(item, Item) and isinstance(item.image, AnyPath) and item.image.archive:
         raise CaptionDBError(
-            f"{item.image.archive.path} is a zip. Unzip it, or pack it with `captiondb pack`."
+            f"{item.image.archive} is a zip. Unzip it, or pack it with `captiondb pack`."
         )
     return item
 

@@ -8,9 +8,9 @@ from itertools import chain
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.places import PICTURES
 from captiondb.sources.base import POSITION, SourceOptions
 from captiondb.sources.fields import BadRow, Picture, is_absent, is_url, picture_of
+from captiondb.sources.names import PICTURES
 
 # Names without case, spaces or punctuation. Earlier groups win; two of one group are ambiguous.
 _IMAGES = (

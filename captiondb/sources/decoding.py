@@ -12,7 +12,7 @@ from typing import IO, Any
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.places import Place, reading, size_of
+from captiondb.fs.path import AnyPath, reading
 from captiondb.runtime.text import size_text
 from captiondb.sources.base import SourceOptions
 
@@ -76,16 +76,16 @@ class Decoder:
 class TextFile:
     """An annotation file. Every way to read it keeps to the limits."""
 
-    def __init__(self, place: Place, options: SourceOptions) -> None:
-        self.place, self._options = place, options
+    def __init__(self, path: AnyPath, options: SourceOptions) -> None:
+        self.path, self._options = path, options
         self._decoder, self._gzipped = Decoder(options.encoding), False
 
     def __str__(self) -> str:
-        return str(self.place)
+        return str(self.path)
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
-        with reading(self.place), self.place.open("rb") as file:
+        with reading(self.path), self.path.open("rb") as file:
             self._gzipped = file.read(2) == _GZIP
             file.seek(0)
             unpacked: Any = gzip.GzipFile(fileobj=file) if self._gzipped else file
@@ -114,7 +114,7 @@ class TextFile:
         """At least the unpacked size, and within the limit. Finding it keeps nothing in memory."""
         limit = self._options.max_annotation_size
         with self._opened() as file:
-            size = size_of(self.place) * (_MOST_GZIP_EXPANDS if self._gzipped else 1)
+            size = self.path.size() * (_MOST_GZIP_EXPANDS if self._gzipped else 1)
             if self._gzipped and size > limit:
                 size = 0
                 while size <= limit and (chunk := file.read(_CHUNK)):

@@ -2,14 +2,15 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs import patterns, places
+from captiondb.fs.path import reading
+from captiondb.fs.resolve import as_path, expand
 from captiondb.fs.urls import shown
+from captiondb.fs.zips import unzipped
 from captiondb.runtime.arguments import check_choice
 from captiondb.sources import (
     coco,
@@ -95,20 +96,20 @@ def announce(source: Source, options: SourceOptions) -> None:
 
 
 def _given(name: str, options: SourceOptions, with_images: bool) -> Given:
-    whole = places.place_of(name, options.storage_options)
-    with places.reading(whole):
-        if files := patterns.expanded(name, whole):
+    whole = as_path(name, options.storage_options).cached()
+    with reading(whole):
+        if files := expand(name, whole):
             names = splits.choose_files(shown(name), list(map(str, files)), options.split)
             if options.split and splits.names_split(names[0], options.split):
                 options = replace(options, split=None)
             chosen = set(names)  # Files whose names are cut at a query may share one.
             return Given(shown(name), [f for f in files if str(f) in chosen], options, with_images)
-        if isinstance(whole, Path) and not (whole.is_dir() or whole.is_file()):
+        if whole.local and not (whole.is_dir() or whole.is_file()):
             raise CaptionDBError(f"{whole} is a pipe or a device. Save it to a file first.")
-    place = places.entered(whole)
-    if place.is_dir():
-        return survey(place, options, with_images)
-    return Given(str(whole), [place], options, with_images)
+    path = unzipped(whole)
+    if path.is_dir():
+        return survey(path, options, with_images)
+    return Given(str(whole), [path], options, with_images)
 
 
 def _format(given: Given) -> Format:

@@ -15,9 +15,10 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs import places
-from captiondb.fs.listed import RemotePlace
-from captiondb.fs.places import Member, Place, composed, is_litter, split_name
+from captiondb.fs.local import LocalPath
+from captiondb.fs.path import AnyPath, composed, is_junk, split_name
+from captiondb.fs.resolve import as_path
+from captiondb.fs.zips import is_zip, unzipped
 from captiondb.sources import probing
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.folders import Folder, Folders, Found, folded
@@ -44,22 +45,22 @@ class _Rule(NamedTuple):
 
 class Finder:
     def __init__(
-        self, annotation: Place | None, options: SourceOptions, names: Collection[str]
+        self, annotation: AnyPath | None, options: SourceOptions, names: Collection[str]
     ) -> None:
         """`annotation` is the file that gives the names, or None if Python objects do."""
-        images = options.images and places.place_of(options.images, options.storage_options)
+        images = options.images and as_path(options.images, options.storage_options).cached()
         self._annotation, self._names, self._told = annotation, names, images is not None
-        self._base = annotation.parent if annotation else Path()
-        if annotation and isinstance(self._base, Path) and self._base.name in ("", ".."):
+        self._base = annotation.parent if annotation else LocalPath()
+        if annotation and self._base.name in ("", ".."):
             self._base = self._base.resolve()  # to have a name and a parent
-        self._home = places.entered(images) if images else self._base
+        self._home = unzipped(images) if images else self._base
         if images and not self._home.is_dir():
             raise CaptionDBError(f"There is no image folder {images}. Check --images.")
         self._folders = Folders()
         self._rules: dict[str, _Rule] = {}
         self._tiers: list[list[Folder]] = []
         self._more_tiers = self._search()
-        self._blind = isinstance(self._home, RemotePlace) and not self._home.can_list()
+        self._blind = not self._home.can_list()
 
     def find(self, name: str) -> Found:
         """An image that is not there still gets a path, which then reads as a missing file."""
@@ -100,7 +101,6 @@ class Finder:
 
     def _probe(self, start: str) -> _Rule:
         home, own = self._home, self._annotation.name if self._annotation else ""
-        assert isinstance(home, RemotePlace)
         beside = start == ".." or _ANNOTATION_FOLDER.search(home.name.lower())
         tops = [home, home.parent] if beside and not self._told else [home]
         folders = [folder for top in tops for folder in probing.likely_folders(top, own)]
@@ -117,7 +117,7 @@ class Finder:
 
     def require_folder(self) -> None:
         """Refuses a source for whose images not even a likely folder was found."""
-        roots = [root.place for rule in self._rules.values() for root in rule.roots]
+        roots = [root.path for rule in self._rules.values() for root in rule.roots]
         if not (self._folders.are_used or self._told or self._blind) and roots == [self._home]:
             raise CaptionDBError(
                 f"{self._annotation}: there is no image folder near it that holds "
@@ -140,19 +140,19 @@ class Finder:
 
     def _as_written(self, name: str) -> Found | None:
         """A path that leads out of the annotation's folder, and that exists."""
-        if isinstance(self._base, RemotePlace) and start_of(name) == "..":
-            return self._above(self._base, split_name(os.path.normpath(name.replace("\\", "/"))))
-        if not isinstance(self._base, Path):
+        if self._base.archive or (self._base.is_remote and start_of(name) != ".."):
             return None
+        if (base := self._base.local) is None:
+            return self._above(self._base, split_name(os.path.normpath(name.replace("\\", "/"))))
         name = unquote(name[len("file://") :]) if name.startswith("file://") else name
-        path = Path(os.path.normpath(self._base.absolute() / name.replace("\\", "/")))
-        folder = self._folders.at(path.parent)
+        path = Path(os.path.normpath(base.absolute() / name.replace("\\", "/")))
+        folder = self._folders.at(LocalPath(path.parent))
         if (file := folder.spelling(path.name, folder=False)) is None:
             return None
         shared = os.path.commonpath([path.parent, self._top])
         return Found(composed(os.path.relpath(path, shared)), folder, file)
 
-    def _above(self, top: RemotePlace, steps: tuple[str, ...]) -> Found | None:
+    def _above(self, top: AnyPath, steps: tuple[str, ...]) -> Found | None:
         """As on disk, the id starts where the path leaves the annotation's folder."""
         *inner, name = steps or ("",)
         passed: list[str] = []
@@ -182,7 +182,7 @@ class Finder:
             rule = self._best(some, names)
         home = self._folders.at(self._home)
         named = [
-            folder for tier in self._tiers[1:] for folder in tier if self._is_named(folder.place)
+            folder for tier in self._tiers[1:] for folder in tier if self._is_named(folder.path)
         ]
         return rule or _Rule(named[:1] or [home], 0)
 
@@ -204,7 +204,7 @@ class Finder:
                     root: sum(bool(self._folders.find(root, s)) for s in shortened) for root in tier
                 }
                 roots = [root for root in tier if hits[root]]
-                roots = [root for root in roots if self._is_named(root.place)] or roots
+                roots = [root for root in roots if self._is_named(root.path)] or roots
                 count = sum(hits[root] for root in roots)
                 rule = _Rule(roots, dropped)
                 if count > most and not _confuses(rule, names):
@@ -215,7 +215,7 @@ class Finder:
                         return best
         return best
 
-    def _is_named(self, folder: Place) -> bool:
+    def _is_named(self, folder: AnyPath) -> bool:
         """As `captions_train2017.json` names `train2017`."""
         name = folder.name.lower().removesuffix(".zip")
         own = self._annotation.name.lower() if self._annotation else ""
@@ -235,34 +235,34 @@ class Finder:
         base = self._base
         if _ANNOTATION_FOLDER.search(base.name.lower()):
             yield from self._downwards(base.parent)
-        if isinstance(base, Member):
-            yield from self._downwards(base.archive.path.parent)
+        if base.archive:
+            yield from self._downwards(base.archive.parent)
 
     def _outside(self) -> list[list[Folder]]:
         """Training scripts take paths from where they are run, which may be above the file."""
         if self._told or self._annotation is None:
             return []
-        here = [] if places.is_remote(self._base) else [Path()]
-        return [[self._folders.at(place)] for place in (self._base.parent, *here)]
+        here = [] if self._base.is_remote else [LocalPath()]
+        return [[self._folders.at(path)] for path in (self._base.parent, *here)]
 
-    def _downwards(self, top: Place) -> Iterator[list[Folder]]:
+    def _downwards(self, top: AnyPath) -> Iterator[list[Folder]]:
         tier = [self._folders.at(top)]
         yield tier
         own = split_in(self._annotation.name) if self._annotation and not self._told else None
         for _ in range(3):
             entries = [
-                (folder.place / name, is_folder)
+                (folder.path / name, is_folder)
                 for folder in tier
                 for name, is_folder in sorted(folder.entries.items())
-                if (is_folder or places.is_zip(name)) and not is_litter(name)
+                if (is_folder or is_zip(name)) and not is_junk(name)
                 if own is None or split_in(name) in (None, own)
             ][:_MOST_FOLDERS]
-            tier = [self._folders.at(place) for place, is_folder in entries if is_folder]
+            tier = [self._folders.at(path) for path, is_folder in entries if is_folder]
             yield list(tier)
             # A zip that has been unpacked beside itself is not a second set of images.
-            unpacked = {str(folder.place) for folder in tier}
+            unpacked = {str(folder.path) for folder in tier}
             zips = [p for p, is_folder in entries if not is_folder and str(p)[:-4] not in unpacked]
-            opened = [folder for place in zips if (folder := self._folders.unzipped(place))]
+            opened = [folder for path in zips if (folder := self._folders.unzipped(path))]
             yield opened
             tier += opened
 

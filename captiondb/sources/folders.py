@@ -1,17 +1,15 @@
 """Folders of images, each listed once, in which a name is found however it is spelled."""
 
-import os
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs import places
-from captiondb.fs.listed import Unlistable
-from captiondb.fs.places import Place, composed, is_litter, is_picture
-from captiondb.fs.retries import Unreachable
+from captiondb.fs.path import AnyPath, composed, is_junk
+from captiondb.fs.retries import CannotList, Unreachable
+from captiondb.fs.zips import unzipped
+from captiondb.sources.names import is_picture
 
 
 class Found(NamedTuple):
@@ -19,8 +17,8 @@ class Found(NamedTuple):
     folder: "Folder | None"
     file: str  # the name in that folder, or as written if there is no such file
 
-    def image(self) -> Place | str:
-        return self.file if self.folder is None else self.folder.place / self.file
+    def image(self) -> AnyPath | str:
+        return self.file if self.folder is None else self.folder.path / self.file
 
 
 def folded(name: str) -> str:
@@ -30,16 +28,16 @@ def folded(name: str) -> str:
 class Folder:
     """It forgives case, accents and a missing suffix."""
 
-    def __init__(self, place: Place, refusals: list[Place]) -> None:
-        self.place, self._refusals = place, refusals
+    def __init__(self, path: AnyPath, refusals: list[AnyPath]) -> None:
+        self.path, self._refusals = path, refusals
         self.used: set[str] = set()
 
     @cached_property
     def entries(self) -> dict[str, bool]:
         try:
-            return places.listing(self.place)
-        except Unlistable:  # It matters only if an image is not found elsewhere.
-            self._refusals.append(self.place)
+            return self.path.listdir()
+        except CannotList:  # It matters only if an image is not found elsewhere.
+            self._refusals.append(self.path)
             return {}
 
     @cached_property
@@ -67,9 +65,9 @@ class Folders:
     """A zip stands for the folder that it holds."""
 
     def __init__(self) -> None:
-        self._known: dict[Place, Folder] = {}
+        self._known: dict[AnyPath, Folder] = {}
         self._children: dict[tuple[Folder, str], Folder | None] = {}
-        self.refusals: list[Place] = []  # folders that cannot be listed
+        self.refusals: list[AnyPath] = []  # folders that cannot be listed
 
     @property
     def are_used(self) -> bool:
@@ -78,40 +76,40 @@ class Folders:
     def unlisted(self) -> list[str]:
         """The other pictures in the folders where some were found."""
         return sorted(
-            f"{folder.place}/{name}"
+            f"{folder.path}/{name}"
             for folder in self._known.values()
             if folder.used
             for name in folder.entries.keys() - folder.used
-            if is_picture(name) and not is_litter(name) and not folder.entries[name]
+            if is_picture(name) and not is_junk(name) and not folder.entries[name]
         )
 
-    def at(self, place: Place) -> Folder:
-        key = Path(os.path.abspath(place)) if isinstance(place, Path) else place  # noqa: PTH100
+    def at(self, path: AnyPath) -> Folder:
+        key = path.absolute()
         if key not in self._known:
-            self._known[key] = Folder(place, self.refusals)
+            self._known[key] = Folder(path, self.refusals)
         return self._known[key]
 
     def _child(self, folder: Folder, step: str) -> Folder | None:
         if (folder, step) not in self._children:
             child = None
             if name := folder.spelling(step, folder=True):
-                child = self.at(folder.place / name)
+                child = self.at(folder.path / name)
             elif name := folder.spelling(f"{step}.zip", folder=False):
-                child = self.unzipped(folder.place / name)
+                child = self.unzipped(folder.path / name)
                 child = child and (self._child(child, step) or child)
             self._children[folder, step] = child
         return self._children[folder, step]
 
-    def unzipped(self, place: Place) -> Folder | None:
+    def unzipped(self, path: AnyPath) -> Folder | None:
         try:
-            if place not in self._known:
-                self._known[place] = Folder(places.entered(place), self.refusals)
+            if path not in self._known:
+                self._known[path] = Folder(unzipped(path), self.refusals)
         except Unreachable:
             raise
         except CaptionDBError as error:
             logger.warning("{}", error)
-            self._known[place] = Folder(place, self.refusals)
-        return self._known[place]
+            self._known[path] = Folder(path, self.refusals)
+        return self._known[path]
 
     def find(self, root: Folder, steps: tuple[str, ...]) -> Found | None:
         folder = root

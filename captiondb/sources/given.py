@@ -1,4 +1,4 @@
-"""A source on disk, as detection and the formats see it."""
+"""A source of files, as detection and the formats see it."""
 
 import re
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from captiondb.fs.places import Place
+from captiondb.fs.path import AnyPath
 from captiondb.sources.base import Source, SourceOptions
 from captiondb.sources.decoding import TextFile
 from captiondb.sources.documents import read_document
@@ -20,10 +20,10 @@ class Given:
     """One file, the shards of one dataset, or a folder. What is read to detect it is kept."""
 
     name: str
-    files: list[Place]
+    files: list[AnyPath]
     options: SourceOptions
     with_images: bool = True
-    folder: Place | None = None  # where the files were found, if the user named a folder
+    folder: AnyPath | None = None  # where the files were found, if the user named a folder
     contents: list[str] = field(default_factory=list)  # every file below `folder`
 
     @cached_property

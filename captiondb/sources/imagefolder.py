@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.places import Place
+from captiondb.fs.path import AnyPath
 from captiondb.sources import jsonl, parquet
 from captiondb.sources.base import Skip, Source
 from captiondb.sources.columns import plain
@@ -37,7 +37,7 @@ def _rows(given: Given) -> Iterator[Row | Skip]:
             yield row[0], {**row[1], **names}
 
 
-def _path_of(folder: Place, top: Place | None) -> str:
+def _path_of(folder: AnyPath, top: AnyPath | None) -> str:
     if folder in (top, folder.parent):
         return ""
     return f"{_path_of(folder.parent, top)}/{folder.name}".lstrip("/")

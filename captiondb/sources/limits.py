@@ -8,70 +8,63 @@ import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import IO, Any
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.listed import RemotePlace
-from captiondb.fs.places import READ_ERRORS, Member, Place, cause_of, is_remote, size_of
+from captiondb.fs.path import (
+    READ_ERRORS,
+    AnyPath,
+    FileTooLarge,
+    NotRegularFile,
+    cause_of,
+    read_limited,
+)
 from captiondb.runtime.text import size_text
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.fields import BadRow
 
-_CHUNK = 1 << 22
+_NOT_REGULAR = "unreadable file: it is not a regular file"
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
 def check_size(size: int, options: SourceOptions) -> None:
     if size > options.max_file_size:
-        raise BadRow(
-            f"too large: a file of {size_text(size)} is over {size_text(options.max_file_size)}; "
-            "raise --max-file-size"
-        )
+        raise _too_large(size, options)
+
+
+def _too_large(size: int, options: SourceOptions) -> BadRow:
+    return BadRow(
+        f"too large: a file of {size_text(size)} is over {size_text(options.max_file_size)}; "
+        "raise --max-file-size"
+    )
 
 
 def read_within(file: IO[bytes], options: SourceOptions) -> bytes:
-    """An archive's header may understate a size."""
-    chunks, size = [], 0
-    while chunk := file.read(_CHUNK):
-        chunks.append(chunk)
-        check_size(size := size + len(chunk), options)
-    return b"".join(chunks)
-
-
-def read_place(place: Place, options: SourceOptions) -> bytes:
     try:
-        if isinstance(place, RemotePlace):
-            data, status = place.read(options.max_file_size), place.status()
-            check_size(max(len(data), (status and status.size) or 0), options)
-            return data
-        if isinstance(place, Path):
-            _check_file(place, options)
-        check_size(size_of(place), options)
-        return _read_file(place, options)
+        return read_limited(file, options.max_file_size)
+    except FileTooLarge as error:
+        raise _too_large(error.size, options) from None
+
+
+def read_path(path: AnyPath, options: SourceOptions) -> bytes:
+    try:
+        return path.read_limited(options.max_file_size)
+    except FileTooLarge as error:
+        raise _too_large(error.size, options) from None
+    except NotRegularFile:
+        raise BadRow(_NOT_REGULAR) from None
     except FileNotFoundError:
         raise BadRow("missing file") from None
     except READ_ERRORS as error:
-        raise BadRow(f"unreadable file {place.name}: {cause_of(error)}") from None
-
-
-def _read_file(place: Path | Member, options: SourceOptions) -> bytes:
-    try:
-        with place.open("rb") as file:
-            return read_within(file, options)
-    except READ_ERRORS:
-        if not (isinstance(place, Member) and place.stored and is_remote(place)):
-            raise
-        with place.archive.zip.again().open(place.stored) as file:  # It may be spoiled on its way.
-            return read_within(file, options)
+        raise BadRow(f"unreadable file {path.name}: {cause_of(error)}") from None
 
 
 def with_image_read(item: Item | Skip, options: SourceOptions) -> Item | Skip:
     """Sources leave a zip's member and a file at a URL unread, for the workers to read."""
-    if isinstance(item, Skip) or not isinstance(item.image, Member | RemotePlace):
+    if isinstance(item, Skip) or not isinstance(item.image, AnyPath) or item.image.local:
         return item
     try:
-        return item._replace(image=read_place(item.image, options))
+        return item._replace(image=read_path(item.image, options))
     except BadRow as error:
         return Skip(_listable(item.image_id), item.where, str(error))
 
@@ -82,7 +75,7 @@ def _check_file(path: "str | os.PathLike[str]", options: SourceOptions) -> None:
     except (OSError, ValueError):
         return  # Reading it will say why.
     if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
-        raise BadRow("unreadable file: it is not a regular file")
+        raise BadRow(_NOT_REGULAR)
     check_size(status.st_size, options)
 
 

@@ -3,8 +3,12 @@
 import re
 from urllib.parse import unquote
 
-from captiondb.fs.places import split_name
+from captiondb.fs.path import split_name
 
+PICTURES = tuple(
+    f".{suffix}"
+    for suffix in "jpg jpeg jpe jfif png webp tif tiff bmp gif avif heic heif jp2 ppm pgm".split()  # noqa: SIM905
+)
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]|file://")
 
 
@@ -28,3 +32,7 @@ def parsed(name: str) -> tuple[str, tuple[str, ...]]:
         elif steps:
             steps.pop()
     return start, tuple(steps)
+
+
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(PICTURES)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.listed import RemotePlace
-from captiondb.fs.places import place_of
+from captiondb.fs.path import AnyPath
+from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import protocol_of
 from captiondb.sampling.protocols import HasFiles, HasSelection
 from captiondb.sources import blocks, frames, huggingface, packed, tfdata
@@ -62,16 +62,16 @@ def items_of(
         return
     if options.split:
         refuse(name, options.split, ())
-    folder = place_of(options.images or "", options.storage_options)
+    folder = as_path(options.images or "", options.storage_options).cached()
     for number, value in numbered:
         image_id, image, captions, extra = _fields(name, number, value)
         if isinstance(image, str) and protocol_of(image):
-            image = place_of(image, options.storage_options)
+            image = as_path(image, options.storage_options).cached()
         elif options.images and isinstance(image, str | os.PathLike):
             image = Path(image) if Path(image).is_absolute() else folder / Path(image).as_posix()
         where = f"item {number}"
-        if isinstance(image, str | os.PathLike | RemotePlace):
-            where = str(image) if isinstance(image, RemotePlace) else os.fsdecode(image)
+        if isinstance(image, str | os.PathLike | AnyPath):
+            where = str(image) if isinstance(image, AnyPath) else os.fsdecode(image)
         yield Item(image_id, _snapshot(image), _snapshot(captions), extra, where)
 
 

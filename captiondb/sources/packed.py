@@ -3,8 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 
-from captiondb.fs.listed import RemotePlace
-from captiondb.fs.places import Place, listing
+from captiondb.fs.path import AnyPath
 from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.protocols import HasSelection
@@ -102,11 +101,11 @@ def _captions(
     ]
 
 
-def holds_shards(folder: Place, options: SourceOptions) -> bool:
-    if isinstance(folder, RemotePlace) and not folder.can_list():
+def holds_shards(folder: AnyPath, options: SourceOptions) -> bool:
+    if not folder.can_list():
         entries = {MANIFEST: False} if is_there(folder / MANIFEST) is True else {}
     else:
-        entries = listing(folder)
+        entries = folder.listdir()
     manifest = TextFile(folder / MANIFEST, options)
     if entries.get(MANIFEST) is False and is_manifest(manifest.first_bytes):
         return True
@@ -115,9 +114,8 @@ def holds_shards(folder: Place, options: SourceOptions) -> bool:
     return False
 
 
-def _open(place: Place, options: SourceOptions) -> Store:
-    name = place.remote.url if isinstance(place, RemotePlace) else str(place)
-    return open_store(name, options.storage_options)
+def _open(path: AnyPath, options: SourceOptions) -> Store:
+    return open_store(path.full_name, options.storage_options)
 
 
 def _claims(given: Given) -> bool:
@@ -128,8 +126,8 @@ def _claims(given: Given) -> bool:
 
 
 def everything(given: Given) -> Selection:
-    place = given.files[0]
-    return Everything(_open(place.parent if place.name == MANIFEST else place, given.options))
+    path = given.files[0]
+    return Everything(_open(path.parent if path.name == MANIFEST else path, given.options))
 
 
 def _read(given: Given) -> Source:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.places import READ_ERRORS, Place, cause_of, is_remote
+from captiondb.fs.path import READ_ERRORS, AnyPath, cause_of
 from captiondb.runtime.extras import require
 from captiondb.sources.base import Source
 from captiondb.sources.given import Format, Given
@@ -16,21 +16,21 @@ _MOST_ROWS = 1024
 
 
 @contextmanager
-def opened(place: Place) -> Iterator[Any]:
+def opened(path: AnyPath) -> Iterator[Any]:
     pyarrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
     try:
-        with place.open("rb") as file:
+        with path.open("rb") as file:
             # Without a buffer size, a whole row group is read at once.
             yield parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     except (*READ_ERRORS, pyarrow.ArrowException) as error:
         raise CaptionDBError(
-            f"{place} cannot be read as Parquet: {cause_of(error)}. Copy or download it again."
+            f"{path} cannot be read as Parquet: {cause_of(error)}. Copy or download it again."
         ) from None
 
 
-def rows_of(place: Place, groups: range | None = None, number: int = 0) -> Iterator[Row]:
+def rows_of(path: AnyPath, groups: range | None = None, number: int = 0) -> Iterator[Row]:
     """Of all its row groups, or of some that have `number` rows before them."""
-    with opened(place) as file:
+    with opened(path) as file:
         for index in groups or range(file.num_row_groups):
             group = file.metadata.row_group(index)
             size = group.num_rows * _BATCH_BYTES // max(group.total_byte_size, 1)
@@ -38,15 +38,15 @@ def rows_of(place: Place, groups: range | None = None, number: int = 0) -> Itera
             for batch in file.iter_batches(size, [index], use_threads=False):
                 for cells in batch.to_pylist():
                     number += 1
-                    yield f"{place}, row {number}", cells
+                    yield f"{path}, row {number}", cells
 
 
 def table(given: Given) -> Table:
     count = 0
-    for place in () if is_remote(given.files[0]) else given.files:  # It would cost requests.
-        with opened(place) as file:
+    for path in () if given.files[0].is_remote else given.files:  # It would cost requests.
+        with opened(path) as file:
             count += file.metadata.num_rows
-    rows = (row for place in given.files for row in rows_of(place))
+    rows = (row for path in given.files for row in rows_of(path))
     return Table.of(given, "parquet", rows, count=count or None)
 
 

@@ -6,14 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, TypeVar
 
 from loguru import logger
 
-from captiondb.fs import places
-from captiondb.fs.listed import RemotePlace
-from captiondb.fs.places import Place
+from captiondb.fs.local import LocalPath, is_readable
+from captiondb.fs.path import AnyPath, reading
 from captiondb.fs.urls import is_remote, protocol_of
 from captiondb.sampling.protocols import HasSelection
 from captiondb.sampling.selection import Sliced
@@ -67,7 +65,7 @@ def divide(
         return _blocks(source, options, workers)
     if isinstance(source, HasSelection):
         path = source.__captiondb_selection__().store.path
-        file = None if is_remote(path) else Path(path)
+        file = None if is_remote(path) else LocalPath(path)
         return _packed(packed.to_send(source), file, options, workers, size)
     return _names(detect.open_source(source, options))
 
@@ -79,7 +77,7 @@ def _names(source: Source) -> Division | Source:
         if isinstance(item, Item) and (image := item.image) is not None:
             break
     source.items = chain(first, items)
-    if isinstance(image, str | os.PathLike | Place | None):
+    if isinstance(image, str | os.PathLike | AnyPath | None):
         return Division(replace(source, items=[]), map(Named, source.items))
     logger.info("The images of {} are in this process, so they are packed here.", source.name)
     return source
@@ -94,9 +92,9 @@ class _Tar(Piece):
     first: int = 0
 
     def read(self, found: Counter[str]) -> Iterator[Item | Skip]:
-        place = self.given.files[0]
-        if self.is_readable and not places.is_readable(place):  # It would pass for a damaged one.
-            raise not_shared(place)
+        path = self.given.files[0]
+        if self.is_readable and not is_readable(path):  # It would pass for a damaged one.
+            raise not_shared(path)
         return webdataset.Shards(self.given, found, self.id_type).read()
 
     def items(self, found: Counter[str]) -> Iterator[Item | Skip]:
@@ -109,28 +107,21 @@ class _Tar(Piece):
 def _tars(given: Given, workers: Workers) -> Division:
     source = replace(webdataset.FORMAT.read(given), items=[])
 
-    def tar(place: Place, id_type: type | None) -> _Tar:
-        with places.reading(place):
-            size = _stated_size(place) if (is_readable := places.is_readable(place)) else 0
-        return _Tar(Given(given.name, [place], given.options), id_type, is_readable, size or _TAR)
+    def tar(path: AnyPath, id_type: type | None) -> _Tar:
+        with reading(path):
+            size = path.stated_size() if (readable := is_readable(path)) else 0
+        return _Tar(Given(given.name, [path], given.options), id_type, readable, size or _TAR)
 
     def tars() -> Iterator[_Tar]:
         id_type = None
-        for place in given.files:
-            yield (piece := tar(place, id_type))
+        for path in given.files:
+            yield (piece := tar(path, id_type))
             id_type = id_type or workers.call(_first_id_type, piece)
 
     def finish(found: Counter[str]) -> None:
         webdataset.Shards(given, found).finish()
 
     return Division(source, _numbered(tars(), given.options, workers), finish)
-
-
-def _stated_size(place: Place) -> int | None:
-    """`size_of` would download a file whose server gives no length."""
-    if isinstance(place, RemotePlace):
-        return status.size if (status := place.status()) else None
-    return places.size_of(place)
 
 
 def _first_id_type(tar: _Tar) -> type | None:
@@ -144,7 +135,7 @@ class _Slots(Piece):
     shared: Shared
     name: str
     description: str
-    file: Place | None
+    file: AnyPath | None
     options: SourceOptions
     by_split: bool
     start: int
@@ -166,7 +157,7 @@ class _Slots(Piece):
 
 
 def _packed(
-    sent: Any, file: Place | None, options: SourceOptions, workers: Workers, size: int
+    sent: Any, file: AnyPath | None, options: SourceOptions, workers: Workers, size: int
 ) -> Division:
     """`sent` is as from `packed.to_send`. `file` holds the dataset, if it is known."""
     selection = packed.received(sent)
@@ -208,15 +199,15 @@ def _count(piece: Piece) -> int:
 
 @dataclass(frozen=True)
 class _RowGroups(Span):
-    place: Place
+    path: AnyPath
     groups: range
     first: int
 
     def rows(self) -> Iterator[Row]:
-        return parquet.rows_of(self.place, self.groups, self.first)
+        return parquet.rows_of(self.path, self.groups, self.first)
 
     def marks(self) -> Iterable[Item]:
-        return [mark(self.place, self.groups)]
+        return [mark(self.path, self.groups)]
 
 
 def _parquet(given: Given, workers: Workers, size: int) -> Division | None:
@@ -229,19 +220,19 @@ def _parquet(given: Given, workers: Workers, size: int) -> Division | None:
     return divide_table(table, (span for _, spans in files for span in spans), workers)
 
 
-def _parquet_roles(table: Table, files: list[Place]) -> Roles | None:
-    return sampled(table, (row for place in files for row in parquet.rows_of(place)))[1]
+def _parquet_roles(table: Table, files: list[AnyPath]) -> Roles | None:
+    return sampled(table, (row for path in files for row in parquet.rows_of(path)))[1]
 
 
-def _row_groups(size: int, place: Place) -> list[_RowGroups]:
+def _row_groups(size: int, path: AnyPath) -> list[_RowGroups]:
     """Small row groups go together."""
-    with parquet.opened(place) as file:
+    with parquet.opened(path) as file:
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
     spans, start, first, rows, filled = [], 0, 0, 0, 0
     for end, group in enumerate(groups, 1):
         rows, filled = rows + group.num_rows, filled + group.total_byte_size
         if filled >= size or end == len(groups):
-            spans.append(_RowGroups(place, range(start, end), first))
+            spans.append(_RowGroups(path, range(start, end), first))
             start, first, filled = end, rows, 0
     return spans
 

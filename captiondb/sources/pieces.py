@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.places import Place
+from captiondb.fs.path import AnyPath
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.limits import limited
 from captiondb.sources.splits import SplitFilter
@@ -78,8 +78,8 @@ class Named(Piece):
         return [self._item]
 
 
-def mark(place: Place | None, *facts: Any) -> Item:
-    return Item(0, place, [str(place), *map(ascii, facts)])
+def mark(path: AnyPath | None, *facts: Any) -> Item:
+    return Item(0, path, [str(path), *map(ascii, facts)])
 
 
 def limited_from(

@@ -1,17 +1,17 @@
-"""Finding images where no folder can be listed: a few are asked for in each likely place."""
+"""Finding images where no folder can be listed: a few are asked for in each likely folder."""
 
 import re
 from collections.abc import Iterator
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.listed import RemotePlace
+from captiondb.fs.path import AnyPath
 from captiondb.fs.retries import Denied
 from captiondb.runtime.threads import map_in_order
 
 _SAMPLE = 8
 
 
-def likely_folders(top: RemotePlace, annotation: str) -> Iterator[RemotePlace]:
+def likely_folders(top: AnyPath, annotation: str) -> Iterator[AnyPath]:
     """As `captions_train2017.json` names `train2017`."""
     named = re.findall(r"(?:train|val|test)[a-z]*\d*", annotation)[-1:]
     yield top
@@ -19,7 +19,7 @@ def likely_folders(top: RemotePlace, annotation: str) -> Iterator[RemotePlace]:
         yield top / name
 
 
-def best_folder(folders: list[RemotePlace], paths: list[str]) -> RemotePlace | None:
+def best_folder(folders: list[AnyPath], paths: list[str]) -> AnyPath | None:
     """The first that holds half of a sample, or else the one that holds most."""
     sample = paths[:: len(paths) // _SAMPLE + 1]
     best, most, refusal = None, 0, None
@@ -35,8 +35,8 @@ def best_folder(folders: list[RemotePlace], paths: list[str]) -> RemotePlace | N
     return best
 
 
-def is_there(place: RemotePlace) -> bool | Denied:
+def is_there(path: AnyPath) -> bool | Denied:
     try:
-        return place.is_file()
+        return path.is_file()
     except Denied as error:  # S3's answer for a missing file, to those who may not list
         return error

@@ -7,14 +7,14 @@ from contextlib import closing
 from functools import partial
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs import places
-from captiondb.fs.ahead import map_ahead
-from captiondb.fs.places import composed, is_picture
+from captiondb.fs.path import AnyPath, composed
+from captiondb.fs.transfers import prefetch
 from captiondb.sources import limits, splits
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.companions import CAPTION_SUFFIXES, Companions
 from captiondb.sources.fields import BadRow
 from captiondb.sources.given import Format, Given
+from captiondb.sources.names import is_picture
 
 _ABOUT_THE_DATASET = re.compile(
     r"(readme|licen[sc]e|copying|credits|notice|citation|requirements)([-_. ].*)?", re.IGNORECASE
@@ -74,12 +74,12 @@ def _read(given: Given) -> Source:
 
     def texts_of(name: str) -> dict[str, bytes | BadRow]:
         files = (item for item in pictures[name].items() if companions.is_text(item[0]))
-        return {suffix: _attempt(places.below(folder, file), options) for suffix, file in files}
+        return {suffix: _attempt(folder / file, options) for suffix, file in files}
 
     def items() -> Iterator[Item | Skip]:
-        with closing(map_ahead(texts_of, pictures, lambda _: places.is_remote(folder))) as ahead:
-            for name, texts in zip(pictures, ahead, strict=True):
-                image = places.below(folder, name)
+        with closing(prefetch(texts_of, pictures, lambda _: folder.is_remote)) as fetched:
+            for name, texts in zip(pictures, fetched, strict=True):
+                image = folder / name
                 readers = {suffix: partial(_outcome, text) for suffix, text in texts.items()}
                 try:
                     yield companions.item(str(image), composed(name), image, readers)
@@ -92,9 +92,9 @@ def _read(given: Given) -> Source:
     return Source(given.name, "sidecars", items(), len(pictures) + len(strays))
 
 
-def _attempt(place: places.Place, options: SourceOptions) -> bytes | BadRow:
+def _attempt(path: AnyPath, options: SourceOptions) -> bytes | BadRow:
     try:
-        return limits.read_place(place, options)
+        return limits.read_path(path, options)
     except BadRow as error:
         return error
 

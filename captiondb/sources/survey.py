@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs import places
-from captiondb.fs.places import Place, below
+from captiondb.fs.path import AnyPath
 from captiondb.fs.retries import Unreachable
+from captiondb.fs.zips import unzipped
 from captiondb.sources import coco, imagefolder, packed, sidecars, splits, webdataset
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.companions import CAPTION_SUFFIXES
 from captiondb.sources.decoding import TextFile
 from captiondb.sources.delimited import Delimited
 from captiondb.sources.given import Given
+from captiondb.sources.names import PICTURES
 from captiondb.store.manifest import MANIFEST
 
 _TABLES = (".csv", ".tsv", ".txt", ".token", ".tab", ".psv")
@@ -32,23 +33,23 @@ _NOT_CAPTIONS = re.compile(
     r"_stats\.json)|(dataset_infos?|state|package)\.json"
 )
 _AROUND_NAMES = re.compile(r'["/\\,;|#\t\r\n]')
-_PICTURE_IN_TEXT = re.compile("|".join(map(re.escape, places.PICTURES)), re.IGNORECASE)
+_PICTURE_IN_TEXT = re.compile("|".join(map(re.escape, PICTURES)), re.IGNORECASE)
 
 
-def survey(folder: Place, options: SourceOptions, with_images: bool) -> Given:
+def survey(folder: AnyPath, options: SourceOptions, with_images: bool) -> Given:
     """`files` is then the annotation file or the shards, or for sidecars the folder itself."""
-    places.refuse_unfinished(folder)
+    folder.check_finished()
     if options.format in (None, "captiondb") and packed.holds_shards(folder, options):
         return Given(str(folder), [folder / MANIFEST], options, with_images)
     if options.format in (None, "coco") and (found := coco.split_files(folder)):
         file = coco.split_file(folder, found, options.split)
         return Given(str(file), [file], replace(options, split=None), with_images, folder)
-    whole = Given(str(folder), [folder], options, with_images, folder, list(places.walk(folder)))
+    whole = Given(str(folder), [folder], options, with_images, folder, list(folder.walk()))
     return _Survey(whole, folder).choose()
 
 
 class _Survey:
-    def __init__(self, whole: Given, folder: Place) -> None:
+    def __init__(self, whole: Given, folder: AnyPath) -> None:
         self._whole, self._folder, self._options = whole, folder, whole.options
         self._pictures, self._loose = sidecars.pair(whole.contents)
         self._refusal: CaptionDBError | None = None  # of a file that may be meant as annotations
@@ -74,8 +75,8 @@ class _Survey:
             return self._whole
         if format in (None, "captiondb", "virtex") and (names := self._ending(".mdb", ".lmdb")):
             return self._one(self._shards(names))
-        if len(zips := self._ending(".zip")) == 1 and not isinstance(self._folder, places.Member):
-            archive = places.entered(below(self._folder, zips[0]))
+        if len(zips := self._ending(".zip")) == 1 and not self._folder.archive:
+            archive = unzipped(self._folder / zips[0])
             return survey(archive, self._options, self._whole.with_images)
         wanted = f"no {format} dataset" if format else "no pictures, annotations, tars or Parquet"
         raise CaptionDBError(
@@ -99,7 +100,7 @@ class _Survey:
             return False
         pictures = {name.rpartition("/")[2] for name in self._pictures}
         for name in annotations:
-            head = TextFile(below(self._folder, name), self._options).head
+            head = TextFile(self._folder / name, self._options).head
             if not pictures.isdisjoint(map(str.strip, _AROUND_NAMES.split(head))):
                 raise CaptionDBError(
                     f"{self._folder} has captions both in {name} and beside its pictures. Give "
@@ -120,8 +121,8 @@ class _Survey:
             and not sidecars.is_about_the_dataset(name)
         ]
         for name in sorted(names, key=lambda n: (n.count("/"), n.endswith(".txt")))[:_MOST_TRIED]:
-            place = below(self._folder, name)
-            given = replace(self._whole, name=str(place), files=[place])
+            path = self._folder / name
+            given = replace(self._whole, name=str(path), files=[path])
             try:
                 if _holds_captions(given):
                     yield name
@@ -141,7 +142,7 @@ class _Survey:
         """The files of the wanted split."""
         split = self._options.split
         chosen = splits.choose_files(str(self._folder), names, split)
-        files = [below(self._folder, name) for name in chosen]
+        files = [self._folder / name for name in chosen]
         settled = split is not None and splits.names_split(chosen[0], split)
         options = replace(self._options, split=None) if settled else self._options
         name = str(files[0] if len(files) == 1 else self._folder)

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.places import Place
+from captiondb.fs.path import AnyPath
 from captiondb.sources import fields
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.columns import Roles, choose_roles
@@ -41,7 +41,7 @@ class Table:
     rows: Iterable[Row | Skip]
     options: SourceOptions
     with_images: bool = True
-    file: Place | None = None  # that image names are relative to
+    file: AnyPath | None = None  # that image names are relative to
     count: int | None = None  # of rows
     roles: Roles | None = None  # if the format has worked them out
     lazy: bool = False  # whether rows must not be read ahead of their turn

@@ -4,24 +4,14 @@ import tarfile
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from typing import IO, Any
 
-from captiondb.fs.listed import RemotePlace
-from captiondb.fs.places import (
-    READ_ERRORS,
-    Place,
-    cause_of,
-    is_litter,
-    is_picture,
-    is_remote,
-    split_name,
-)
-from captiondb.fs.ranged import open_ranged
+from captiondb.fs.path import READ_ERRORS, AnyPath, cause_of, is_junk, split_name
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources import limits
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.fields import BadRow
+from captiondb.sources.names import is_picture
 
 _SMALL = 1 << 16
 _MOST_KEPT = 1 << 28
@@ -55,7 +45,7 @@ class Tar:
             if archive.offset <= member.offset or member.size < 0:
                 raise tarfile.ReadError("a header has an impossible size")
             steps = split_name(member.name)
-            if member.isdir() or not steps or any(is_litter(s) and s != ".." for s in steps):
+            if member.isdir() or not steps or any(is_junk(s) and s != ".." for s in steps):
                 continue
             name = "/".join(steps)
             if name in self.members:
@@ -91,33 +81,28 @@ class Tar:
 
 
 def each_tar(
-    files: list[Place], options: SourceOptions
-) -> Generator[tuple[Place, Tar], None, None]:
+    files: list[AnyPath], options: SourceOptions
+) -> Generator[tuple[AnyPath, Tar], None, None]:
     """A tar at a URL is downloaded while the one before it is read."""
     stop = threading.Event()
-    threads = int(isinstance(files[0], RemotePlace))
-    with closing(map_in_order(partial(_opener, stop), files, threads, threads)) as openers:
+
+    def opener(path: AnyPath) -> Callable[[], IO[bytes]]:
+        """A tar is passed over twice, so ranges are only for one too large to keep."""
+        return path.opener(_LARGEST_DOWNLOAD, stop)
+
+    threads = int(files[0].is_remote)
+    with closing(map_in_order(opener, files, threads, threads)) as openers:
         try:
-            for place in files:
+            for path in files:
                 with _opened(next(openers), options) as tar:
-                    if not (tar.damage and is_remote(place)):
-                        yield place, tar
+                    if not (tar.damage and path.is_remote):
+                        yield path, tar
                         continue
                 # It may have been spoiled on its way.
-                with _opened(_opener(stop, place), options) as tar:
-                    yield place, tar
+                with _opened(opener(path), options) as tar:
+                    yield path, tar
         finally:
             stop.set()
-
-
-def _opener(stop: threading.Event, place: Place) -> Callable[[], IO[bytes]]:
-    """A tar is passed over twice, so ranges are only for one too large to keep."""
-    if isinstance(place, RemotePlace):
-        version = place.opened()
-        if not version.ranged or place.size() <= _LARGEST_DOWNLOAD:
-            copy = version.download(stop)
-            return partial(open_ranged, copy.read, copy.size)
-    return lambda: place.open("rb")
 
 
 @contextmanager

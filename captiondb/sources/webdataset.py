@@ -8,11 +8,12 @@ from functools import partial
 
 from loguru import logger
 
-from captiondb.fs.places import Place, composed, is_picture
+from captiondb.fs.path import AnyPath, composed
 from captiondb.sources.base import Item, Skip, Source
 from captiondb.sources.companions import CAPTION_SUFFIXES, Companions
 from captiondb.sources.fields import BadRow
 from captiondb.sources.given import Format, Given
+from captiondb.sources.names import is_picture
 from captiondb.sources.sidecars import is_about_the_dataset
 from captiondb.sources.splits import names_split, refuse
 from captiondb.sources.tars import Tar, each_tar
@@ -80,8 +81,8 @@ class Shards:
 
     def read(self) -> Iterator[Item | Skip]:
         with closing(each_tar(self._given.files, self._given.options)) as tars:
-            for place, tar in tars:
-                yield from self._shard(place, tar)
+            for path, tar in tars:
+                yield from self._shard(path, tar)
 
     def finish(self) -> None:
         self._companions.finish()
@@ -89,23 +90,23 @@ class Shards:
             kinds = ", ".join(f"{n:,} {suffix}" for suffix, n in left_out[:10])
             logger.warning("Left out members that are neither pictures nor text: {}.", kinds)
 
-    def _shard(self, place: Place, tar: Tar) -> Iterator[Item | Skip]:
+    def _shard(self, path: AnyPath, tar: Tar) -> Iterator[Item | Skip]:
         last = next(reversed(tar.members), None)
         for key, sample in _samples(list(tar.members), self._image_suffix).items():
             names = [*sample.pictures.values(), *sample.others.values()]
             try:
                 if tar.damage and last in names:
                     raise BadRow("the tar is damaged here, so this sample may not be whole")
-                yield from self._sample(place, tar, key, sample)
+                yield from self._sample(path, tar, key, sample)
             except BadRow as error:
-                yield Skip(key, f"{place}/{names[0]}", str(error))
+                yield Skip(key, f"{path}/{names[0]}", str(error))
         for name in tar.repeated:
-            yield Skip(None, f"{place}/{name}", "a later member of the tar has the same name")
+            yield Skip(None, f"{path}/{name}", "a later member of the tar has the same name")
         if tar.damage:
             after = f" after {last}" if last else ""
-            yield Skip(None, str(place), f"nothing{after} can be read: {tar.damage}")
+            yield Skip(None, str(path), f"nothing{after} can be read: {tar.damage}")
 
-    def _sample(self, place: Place, tar: Tar, key: str, sample: _Sample) -> Iterator[Item | Skip]:
+    def _sample(self, path: AnyPath, tar: Tar, key: str, sample: _Sample) -> Iterator[Item | Skip]:
         wanted = [s for s in sample.pictures if f".{s}".endswith(self._image_suffix or "")]
         # Beside a JPEG, a PNG is more likely its mask.
         wanted.sort(key=lambda suffix: (suffix.count("."), not suffix.lower().startswith("jp")))
@@ -119,11 +120,11 @@ class Shards:
             return
         readers = {suffix: partial(tar.read, member) for suffix, member in texts.items()}
         image = tar.read(name) if name and self._given.with_images else name
-        yield self._companions.item(f"{place}/{name or key}", composed(key), image, readers)
+        yield self._companions.item(f"{path}/{name or key}", composed(key), image, readers)
         for other in sample.pictures.values() if not self._image_suffix else ():
             if other != name:
                 reason = "its sample has another picture; choose one with --image-column"
-                yield Skip(None, f"{place}/{other}", reason)
+                yield Skip(None, f"{path}/{other}", reason)
 
 
 def _claims(given: Given) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.path import Local, Location
+from captiondb.fs.path import AnyPath
 from captiondb.store.base import ImageId, NotADataset, UnreadableDataset
 from captiondb.store.format import VERSION, Header, changed
 
@@ -76,7 +76,7 @@ class Manifest(msgspec.Struct, kw_only=True):
         return text + _CHECKSUM + xxh3_128_hexdigest(text).encode() + b'"}\n'
 
 
-def is_shard(file: Location) -> bool:
+def is_shard(file: AnyPath) -> bool:
     return bool(SHARD_NAME.fullmatch(file.name)) and (file.parent / MANIFEST).exists()
 
 
@@ -84,18 +84,18 @@ def is_manifest(first_bytes: bytes) -> bool:
     return _START.match(first_bytes) is not None
 
 
-def read_manifest(folder: Location) -> Manifest:
+def read_manifest(folder: AnyPath) -> Manifest:
     """Raises `FileNotFoundError` or `NotADirectoryError` if there is none."""
-    if not isinstance(folder, Local):
+    if folder.is_remote:
         with suppress(UnreadableDataset):  # It may have been spoiled on its way.
             return _read(folder)
     return _read(folder)
 
 
-def _read(folder: Location) -> Manifest:
+def _read(folder: AnyPath) -> Manifest:
     file = folder / MANIFEST
     try:
-        data = file.read()
+        data = file.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         raise
     except OSError as error:

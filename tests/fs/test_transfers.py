@@ -6,10 +6,10 @@ import pickle
 import pytest
 
 from captiondb import CaptionDBError, LmdbReader, pack, verify
-from captiondb.fs.listed import RemotePlace
-from captiondb.fs.places import entered, place_of
+from captiondb.fs.resolve import as_path
+from captiondb.fs.zips import unzipped
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.limits import read_place
+from captiondb.sources.limits import read_path
 from tests import websites
 from tests.sources.support import A, Read, tar_bytes, write, zip_bytes
 from tests.support import image_bytes, picture
@@ -31,9 +31,9 @@ def garble_next(place, suffix, after=0):
 
 def test_a_garbled_member_of_a_zip_is_fetched_again(s3):
     write(s3.folder, {"a.zip": zip_bytes({"a.png": LARGE})})
-    member = entered(place_of(f"{s3.url}/a.zip", None)) / "a.png"
+    member = unzipped(as_path(f"{s3.url}/a.zip").cached()) / "a.png"
     faults = garble_next(s3, ".zip")
-    assert read_place(member, SourceOptions()) == LARGE and not faults
+    assert read_path(member, SourceOptions()) == LARGE and not faults
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])
@@ -55,12 +55,12 @@ def test_a_garbled_download_of_a_single_file_is_neither_called_damage_nor_salvag
 
 def test_a_listed_image_that_goes_away_is_an_error_on_another_machine_too(site):
     write(site.folder, {"a.jpg": A})
-    folder = RemotePlace.at(site.url, None)
-    assert list(folder.entries()) == ["a.jpg"]
+    folder = as_path(site.url).cached()
+    assert list(folder.listdir()) == ["a.jpg"]
     sent = pickle.loads(pickle.dumps(folder / "a.jpg"))
     (site.folder / "a.jpg").unlink()
     with pytest.raises(CaptionDBError, match="went away"):
-        read_place(sent, SourceOptions())
+        read_path(sent, SourceOptions())
 
 
 def test_a_compressed_answer_is_refused_unless_it_is_the_file_itself(site, monkeypatch):
@@ -72,4 +72,4 @@ def test_a_compressed_answer_is_refused_unless_it_is_the_file_itself(site, monke
     write(site.folder, {"a.jpg": gzip.compress(A), "a.tgz": tar_bytes({"a.jpg": A}, "w:gz")})
     assert Read(f"{site.url}/a.tgz").records == {"a": (A, [])}
     with pytest.raises(CaptionDBError, match=r"a\.jpg comes with Content-Encoding: gzip"):
-        read_place(place_of(f"{site.url}/a.jpg", None), SourceOptions())
+        read_path(as_path(f"{site.url}/a.jpg").cached(), SourceOptions())

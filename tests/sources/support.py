@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import tarfile
 import zipfile
 from functools import cache
@@ -78,8 +79,8 @@ class Read:
 
 
 def _bytes(image):
-    if isinstance(image, Path):
-        return image.read_bytes() if image.exists() else None
+    if isinstance(image, os.PathLike):
+        return Path(image).read_bytes() if Path(image).exists() else None
     return image
 
 

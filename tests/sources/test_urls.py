@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from captiondb import CaptionDBError, LmdbReader, pack
-from captiondb.fs.retries import Attempts, Unreachable
+from captiondb.fs.retries import Unreachable
 from captiondb.packing.prepare import prepare_all
 from captiondb.packing.settings import make_settings
 from captiondb.sources import tars
@@ -107,9 +107,7 @@ def gets(meter, suffix):
 @pytest.fixture
 def impatient(monkeypatch, s3):
     monkeypatch.setenv("CAPTIONDB_RETRY_SECONDS", "0.05")
-    monkeypatch.setattr(Attempts, "_gave_up", float("-inf"))
-    yield
-    Attempts._gave_up = float("-inf")
+    monkeypatch.setattr("captiondb.fs.retries._gave_up", {})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

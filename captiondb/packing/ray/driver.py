@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from loguru import logger
 from xxhash import xxh3_128_hexdigest
 
-from captiondb.fs.places import is_readable
+from captiondb.fs.local import is_readable
 from captiondb.packing.progress import Counts
 from captiondb.packing.ray import task
 from captiondb.packing.ray.task import Account, Done, Job

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
-from captiondb.fs.ahead import map_ahead
-from captiondb.fs.path import Local
-from captiondb.fs.places import is_readable
+from captiondb.fs.local import is_readable
+from captiondb.fs.transfers import prefetch
 from captiondb.packing.prepare import prepare_all
 from captiondb.packing.progress import Counts, has_remote_image, stamp_of
 from captiondb.packing.settings import Settings
@@ -71,7 +70,7 @@ def stamp_of_all(pieces: list[Piece]) -> str | None:
     if not all(piece.resumable for piece in pieces):
         return None
     digest = xxh3_128()
-    for stamp in map_ahead(stamp_of, (m for p in pieces for m in p.marks()), has_remote_image):
+    for stamp in prefetch(stamp_of, (m for p in pieces for m in p.marks()), has_remote_image):
         digest.update(stamp.encode())
     return digest.hexdigest()
 
@@ -89,7 +88,7 @@ def gauge(shared: Shared, pieces: list[Piece]) -> float:
 def write(shared: Shared, number: int, pieces: list[Piece]) -> Done:
     """`number` is that of the first piece. Running it twice gives the same shards."""
     job: Job = shared.value
-    if isinstance(folder := job.plan.folder, Local) and not folder.path.is_dir():
+    if (folder := job.plan.folder).local and not folder.is_dir():
         raise not_shared(folder)
     stamp = stamp_of_all(pieces) if job.resumable else None
     done = Done([], Account(len(pieces), sum(piece.weight for piece in pieces), stamp), [])

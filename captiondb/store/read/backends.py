@@ -11,9 +11,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.path import Local
-from captiondb.fs.ranges import Range, fetch
-from captiondb.fs.remote import Remote, Status
+from captiondb.fs.clients import Status
+from captiondb.fs.local import LocalPath
+from captiondb.fs.ranges import ByteRange, fetch
+from captiondb.fs.remote import RemotePath
 from captiondb.images.encoded import Bytes
 from captiondb.store.base import LostShard
 from captiondb.store.manifest import Manifest
@@ -138,11 +139,11 @@ class ShardBackend(ABC):
 class LocalBackend(ShardBackend):
     """The first shards to be read stay open. The others are open only while they are read."""
 
-    def __init__(self, manifest: Manifest, folder: Local) -> None:
+    def __init__(self, manifest: Manifest, folder: LocalPath) -> None:
         super().__init__(manifest, Cache(None, manifest))
         self._folder = folder
         try:
-            self.descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY)
+            self.descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise CaptionDBError(
                 f"{folder} cannot be opened: {error.strerror}. Check its permissions."
@@ -181,7 +182,7 @@ class LocalBackend(ShardBackend):
 
 
 class RemoteBackend(ShardBackend):
-    """`place` is the shards' folder, or with `check` a single file.
+    """`path` is the shards' folder, or with `check` a single file.
 
     A single file keeps its name when it is replaced, so `check` sees the status of each read.
     """
@@ -190,18 +191,18 @@ class RemoteBackend(ShardBackend):
         self,
         manifest: Manifest,
         cache: Cache,
-        place: Remote,
+        path: RemotePath,
         check: Callable[[Status | None], None] | None = None,
     ) -> None:
         super().__init__(manifest, cache)
-        self._place, self._check, self.descriptor = place, check, cache.descriptor
+        self._path, self._check, self.descriptor = path, check, cache.descriptor
         self._holder = Holder(cache.descriptor)
 
     def held(self, shard: int) -> int:
         return self._holder.descriptor(str(shard))
 
-    def _file(self, shard: int) -> Remote:
-        return self._place if self._check else self._place / self.shards[shard].name
+    def _file(self, shard: int) -> RemotePath:
+        return self._path if self._check else self._path / self.shards[shard].name
 
     def name_of(self, shard: int) -> str:
         return str(self._file(shard))
@@ -217,7 +218,7 @@ class RemoteBackend(ShardBackend):
         ]
         files = {shard: self._file(shard) for shard in by_shard}
         try:
-            ranges = [Range(files[shard], start, stop) for shard, start, stop in runs]
+            ranges = [ByteRange(files[shard].address, start, stop) for shard, start, stop in runs]
             pieces = fetch(ranges, with_status=self._check is not None)
         except FileNotFoundError as error:
             shard = next(shard for shard, file in files.items() if str(file) == error.filename)

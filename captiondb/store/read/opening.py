@@ -10,9 +10,11 @@ import lmdb
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.path import Local, Location, PathLike, locate
+from captiondb.fs.local import LocalPath
+from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.ranges import NoRanges
-from captiondb.fs.remote import Options, Remote
+from captiondb.fs.remote import RemotePath
+from captiondb.fs.resolve import as_path
 from captiondb.fs.retries import Refused, Unreachable
 from captiondb.fs.urls import local_path
 from captiondb.runtime.text import count_text
@@ -30,13 +32,13 @@ from captiondb.store.read.virtex import VirtexStore
 
 
 def open_store(
-    path: PathLike, storage_options: Options = None, cache: CacheSettings | None = None
+    path: PathLike, storage_options: StorageOptions = None, cache: CacheSettings | None = None
 ) -> Store:
     """Without `cache`, as suits a single pass, nothing from a URL is kept."""
-    location = locate(path, storage_options)
-    if isinstance(location, Remote):
+    location = as_path(path, storage_options)
+    if isinstance(location, RemotePath):
         store = _open_remote(location, cache)
-        store.reopen = partial(open_store, location.url, location.options, cache)
+        store.reopen = partial(open_store, location.full_name, location.address.options, cache)
     else:
         store = _open_local(local_path(path))
         store.reopen = partial(open_store, store.path)
@@ -44,19 +46,19 @@ def open_store(
 
 
 def _open_local(name: str) -> Store:
-    folder = Local(Path(name))
-    if name and folder.path.is_dir():
+    folder = LocalPath(name)
+    if name and folder.is_dir():
         with suppress(FileNotFoundError):
             manifest = read_manifest(folder)
             return ShardedStore(
-                name, str(folder.path.resolve()), manifest, LocalBackend(manifest, folder)
+                name, str(folder.resolve()), manifest, LocalBackend(manifest, folder)
             )
         _check_unfinished(folder)
     return _open_file(name)
 
 
-def _check_unfinished(folder: Location) -> None:
-    names = folder.listing()
+def _check_unfinished(folder: AnyPath) -> None:
+    names = folder.file_sizes()
     if MANIFEST not in names and any(map(SHARD_NAME.fullmatch, names)):
         raise CaptionDBError(
             f"{folder} is unfinished: it has shards and no {MANIFEST}. Run its pack again, or "
@@ -64,28 +66,28 @@ def _check_unfinished(folder: Location) -> None:
         )
 
 
-def _open_remote(place: Remote, cache: CacheSettings | None) -> Store:
+def _open_remote(path: RemotePath, cache: CacheSettings | None) -> Store:
     """Its name says which to try first, a file or a folder."""
     ways, refusals = [_open_remote_shards, _open_remote_file], []
-    for way in reversed(ways) if place.name.endswith((".lmdb", ".mdb")) else ways:
+    for way in reversed(ways) if path.name.endswith((".lmdb", ".mdb")) else ways:
         try:
-            return way(place, cache)
+            return way(path, cache)
         except (FileNotFoundError, IsADirectoryError):
             pass
         except (Refused, NotADataset) as error:
             refusals.append(error)
     with suppress(Unreachable):
-        _check_unfinished(place)
-    raise refusals[0] if refusals else does_not_exist(str(place))
+        _check_unfinished(path)
+    raise refusals[0] if refusals else does_not_exist(str(path))
 
 
-def _open_remote_shards(folder: Remote, cache: CacheSettings | None) -> Store:
+def _open_remote_shards(folder: RemotePath, cache: CacheSettings | None) -> Store:
     manifest = read_manifest(folder)
     shelf = RemoteBackend(manifest, Cache(cache, manifest), folder)
     return ShardedStore(str(folder), str(folder), manifest, shelf)
 
 
-def _open_remote_file(file: Remote, cache: CacheSettings | None) -> Store:
+def _open_remote_file(file: RemotePath, cache: CacheSettings | None) -> Store:
     if file.parent == file or str(file).endswith("/"):
         raise FileNotFoundError
     try:
@@ -98,7 +100,7 @@ def _open_remote_file(file: Remote, cache: CacheSettings | None) -> Store:
         reason = "its server does not serve byte ranges"
     logger.warning("Downloading all of {}, since {}.", file, reason)
     with tempfile.TemporaryDirectory(prefix="captiondb-") as folder:  # An open file outlives it.
-        file.download(copy := Path(folder, "dataset"))
+        file.copy_to(copy := Path(folder, "dataset"))
         try:
             store = _open_file(str(copy))
         except CaptionDBError as error:
@@ -132,7 +134,7 @@ def _open_file(name: str) -> Store:
     )
 
 
-def is_dataset(path: PathLike, storage_options: Options = None) -> bool:
+def is_dataset(path: PathLike, storage_options: StorageOptions = None) -> bool:
     """Whether the file is known to be captiondb's or VirTex's, usable or not."""
     try:
         open_store(path, storage_options)

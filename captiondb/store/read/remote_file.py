@@ -5,8 +5,9 @@ from contextlib import suppress
 
 from xxhash import xxh3_128
 
-from captiondb.fs.ranges import Range, fetch
-from captiondb.fs.remote import Remote, Status
+from captiondb.fs.clients import Status
+from captiondb.fs.ranges import ByteRange, fetch
+from captiondb.fs.remote import RemotePath
 from captiondb.store import format as fmt
 from captiondb.store import tree
 from captiondb.store.base import UnreadableDataset, changed_since
@@ -19,7 +20,7 @@ _BLOCK = 8192
 class SingleFile:
     """`manifest` is None for an LMDB file that is not captiondb's."""
 
-    def __init__(self, file: Remote) -> None:
+    def __init__(self, file: RemotePath) -> None:
         self._file, self._name = file, str(file)
         self._blocks: list[tuple[int, bytes]] = []
         self._statuses: set[Status | None] = set()
@@ -27,7 +28,7 @@ class SingleFile:
         self.manifest = self._describe()
 
     @staticmethod
-    def describe(file: Remote) -> "SingleFile":
+    def describe(file: RemotePath) -> "SingleFile":
         with suppress(UnreadableDataset):  # It may have been spoiled on its way.
             return SingleFile(file)
         return SingleFile(file)
@@ -36,7 +37,7 @@ class SingleFile:
         for start, data in self._blocks:
             if start <= offset and offset + length <= start + len(data):
                 return data[offset - start : offset - start + length]
-        (piece,) = fetch([Range(self._file, offset, offset + length)], with_status=True)
+        (piece,) = fetch([ByteRange(self._file.address, offset, offset + length)], with_status=True)
         self._blocks.append((offset, piece.data))
         if not self._statuses:  # If it changes while it is described, the first read will tell.
             self._statuses.add(piece.status)

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_128
 
-from captiondb.fs.path import SUFFIX, Local, Location
+from captiondb.fs.atomic import PARTIAL
+from captiondb.fs.path import AnyPath
 from captiondb.store import tree
 from captiondb.store.base import ImageId
 from captiondb.store.format import Header
@@ -28,7 +29,7 @@ _PER_FILE = 24 * _PAGE  # of roots, and pages that commits free
 class Plan:
     """What all the shards of a dataset share. It pickles."""
 
-    folder: Location
+    folder: AnyPath
     shard_size: int
     settings: dict[str, Any]
     metadata: Any
@@ -56,7 +57,7 @@ class Cutter:
         self._ids: list[ImageId] = []
         self._size, self._position = 0, first_position
         # A shard for a local folder is built on that disk, so that it need only be renamed.
-        parent = plan.folder.path / SUFFIX if isinstance(plan.folder, Local) else workplace()
+        parent = plan.folder.local / PARTIAL if plan.folder.local else workplace()
         with writing(self._name):
             self._scratch = Scratch(parent)
 
@@ -101,7 +102,7 @@ class Cutter:
             name, bounds = f"shard-{label}-{digest_of(file)}.lmdb", (min(ids), max(ids))
             facts = (header.count, file.stat().st_size, header.fingerprint, found[0])
             shard = Shard(name, *facts, tuple(found[1]), tuple(map(id_bound, bounds)))  # type: ignore[arg-type]
-            (self._plan.folder / name).take(file)
+            (self._plan.folder / name).publish(file)
         return Written(shard, header.extra_fields, ids)
 
     def close(self) -> None:

@@ -3,11 +3,12 @@
 from contextlib import suppress
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.path import Local, Location, remove_all
+from captiondb.fs.path import AnyPath
+from captiondb.fs.transfers import unlink_all
 from captiondb.store.manifest import MANIFEST, Manifest, read_manifest
 
 
-def to_delete(folder: Location) -> Manifest:
+def to_delete(folder: AnyPath) -> Manifest:
     try:
         return read_manifest(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -17,12 +18,12 @@ def to_delete(folder: Location) -> Manifest:
         ) from None
 
 
-def delete(folder: Location, confirmed: Manifest) -> None:
+def delete(folder: AnyPath, confirmed: Manifest) -> None:
     """The manifest goes last, so that a deletion that stops can be run again."""
     if to_delete(folder).checksum != confirmed.checksum:
         raise CaptionDBError(f"{folder} was replaced just now, and is left alone. Run it again.")
-    remove_all([folder / shard.name for shard in confirmed.shards])
-    (folder / MANIFEST).remove()
-    if isinstance(folder, Local):
+    unlink_all([folder / shard.name for shard in confirmed.shards])
+    (folder / MANIFEST).unlink()
+    if folder.local:
         with suppress(OSError):  # It holds other files.
-            folder.path.rmdir()
+            folder.local.rmdir()

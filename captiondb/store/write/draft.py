@@ -12,9 +12,10 @@ import msgspec
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.atomic import PARTIAL
 from captiondb.fs.locks import lock_folder, unlock
-from captiondb.fs.path import SUFFIX, Local, Location, remove_all
-from captiondb.fs.remote import Remote
+from captiondb.fs.path import AnyPath
+from captiondb.fs.transfers import unlink_all
 from captiondb.store.ids import IdSet
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, Manifest, is_manifest, read_manifest
 from captiondb.store.write.cutting import Plan, Written
@@ -44,14 +45,14 @@ class Draft:
         self._kind = [writer, plan.shard_size]
         self.plan, self.name, self._replace = plan, str(plan.folder), replace
         self._metadata = json.loads(to_json("metadata", plan.metadata))
-        self._work, self._descriptor = plan.folder / SUFFIX, -1
+        self._work, self._descriptor = plan.folder / PARTIAL, -1
         self._notes: set[int] = set()
         self._offered = self._published = self._closed = False
         self._present: dict[str, int | None] = {}
         self._start()
         with writing(self.name):
             self._before = set(self._check_target())
-            self._made_folder = isinstance(plan.folder, Local) and not plan.folder.path.exists()
+            self._made_folder = bool(plan.folder.local) and not plan.folder.exists()
             self._lock()
             try:
                 self._take_over()
@@ -60,12 +61,12 @@ class Draft:
                 raise
 
     def _take_over(self) -> None:
-        left = self._work.listing()
+        left = self._work.file_sizes()
         for name, size in left.items():
             if note := _NOTE_NAME.fullmatch(name):
                 self._notes.add(int(note[1]))
-            elif size is None and isinstance(self._work, Local):  # a killed writer's scratch
-                shutil.rmtree(self._work.path / name, ignore_errors=True)
+            elif size is None and self._work.local:  # a killed writer's scratch
+                shutil.rmtree(self._work.local / name, ignore_errors=True)
         self._was_begun = _BEGUN in left
         # They may be all that is left of a dataset, which `merge` can put together again.
         self._spares_strays = not (self._replace or self._was_begun) and any(
@@ -74,7 +75,7 @@ class Draft:
         if self._spares_strays:
             logger.warning("{} holds shards that no manifest lists. They stay.", self.name)
         elif not self._was_begun:
-            (self._work / _BEGUN).write(b"")
+            (self._work / _BEGUN).write_bytes(b"")
 
     def _start(self) -> None:
         self._ids = IdSet()
@@ -85,15 +86,14 @@ class Draft:
     def _check_target(self) -> dict[str, int | None]:
         """The folder's listing, if it may be written to."""
         folder = self.plan.folder
-        if isinstance(folder, Remote):
-            folder.check_writable()
-        if folder.shows_as_file() if isinstance(folder, Remote) else folder.path.is_file():
+        folder.check_writable()
+        if folder.is_visible_file():
             raise CaptionDBError(
                 f"{self.name} is a file, and shards need a folder. Choose another name, or "
                 "remove it yourself."
             )
-        found = folder.listing()
-        if MANIFEST in found and is_manifest((folder / MANIFEST).read()):
+        found = folder.file_sizes()
+        if MANIFEST in found and is_manifest((folder / MANIFEST).read_bytes()):
             if not self._replace:
                 raise already_exists(self.name)
         elif other := [n for n in found if not (SHARD_NAME.fullmatch(n) or _HARMLESS.fullmatch(n))]:
@@ -105,33 +105,33 @@ class Draft:
 
     def _lock(self) -> None:
         """Object stores have no locks. There, `publish` notices if another pack interfered."""
-        if isinstance(self.plan.folder, Local):
-            self._descriptor = lock_folder(self.plan.folder.path, self.name, "pack")
+        if self.plan.folder.local:
+            self._descriptor = lock_folder(self.plan.folder.local, self.name, "pack")
 
     @property
     def has_notes(self) -> bool:
         """Of work that is not published."""
         return bool(self._notes) and not self._published
 
-    def _note(self, number: int) -> Location:
+    def _note(self, number: int) -> AnyPath:
         return self._work / f"{number:06d}.json"
 
     def keep(self, number: int, part: Part) -> None:
         """Note that part `number` is finished, for a later run. Any thread may call it."""
         fields = [self._kind, msgspec.to_builtins(part.written), part.note]
         with writing(self.name):
-            self._note(number).write(json.dumps(fields).encode())
+            self._note(number).write_bytes(json.dumps(fields).encode())
         self._notes.add(number)
 
     def finished(self) -> list[int]:
         """The numbers of the parts that a stopped run noted."""
-        self._present = self.plan.folder.listing() if self._notes else {}
+        self._present = self.plan.folder.file_sizes() if self._notes else {}
         return sorted(self._notes)
 
     def recall(self, number: int) -> Part | None:
         """One of the `finished` parts. None if it is of another shard size, or no longer whole."""
         with suppress(OSError, ValueError, TypeError, msgspec.MsgspecError):
-            kind, fields, note = json.loads(self._note(number).read())
+            kind, fields, note = json.loads(self._note(number).read_bytes())
             written = msgspec.convert(fields, list[Written])
             if kind == self._kind and all(
                 self._present.get(one.shard.name) == one.shard.size for one in written
@@ -173,7 +173,7 @@ class Draft:
                         "run it again."
                     )
             self._offered = True  # A write that fails may have happened all the same.
-            (self.plan.folder / MANIFEST).write(self.manifest.to_json())
+            (self.plan.folder / MANIFEST).write_bytes(self.manifest.to_json())
         self._published = True
 
     def close(self, *, keep: bool) -> None:
@@ -201,15 +201,15 @@ class Draft:
         if self._spares_strays or not self._published:
             needed |= self._before
         self.forget_from(0)
-        shards = filter(SHARD_NAME.fullmatch, folder.listing())
+        shards = filter(SHARD_NAME.fullmatch, folder.file_sizes())
         self._remove([folder / name for name in shards if name not in needed])
         if self._published or not self._was_begun:
-            (self._work / _BEGUN).remove()
-            if isinstance(folder, Local):
-                shutil.rmtree(folder.path / SUFFIX, ignore_errors=True)
+            (self._work / _BEGUN).unlink()
+            if folder.local:
+                shutil.rmtree(folder.local / PARTIAL, ignore_errors=True)
                 if self._made_folder and not needed:
-                    folder.path.rmdir()
+                    folder.local.rmdir()
 
-    def _remove(self, files: list[Location]) -> None:
+    def _remove(self, files: list[AnyPath]) -> None:
         with writing(self.name):
-            remove_all(files)
+            unlink_all(files)

@@ -12,8 +12,9 @@ from typing import Any
 import lmdb
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.local import LocalPath
 from captiondb.fs.locks import is_at, try_lock, unlock
-from captiondb.fs.path import Local, PathLike
+from captiondb.fs.path import PathLike
 from captiondb.fs.urls import is_remote, local_path, shown
 from captiondb.store import format as fmt
 from captiondb.store.manifest import MANIFEST, is_shard
@@ -67,7 +68,7 @@ class InPlace(Editor):
             kind = "at a URL"
         elif (self._path / MANIFEST).exists():
             kind = "sharded"
-        elif is_shard(Local(self._path)):
+        elif is_shard(LocalPath(self._path)):
             kind = "part of a sharded dataset"
         if kind:
             raise CaptionDBError(

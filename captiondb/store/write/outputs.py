@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from captiondb.fs.path import PathLike, locate
-from captiondb.fs.remote import Options, Remote
+from captiondb.fs.path import PathLike, StorageOptions
+from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import local_path
 from captiondb.store.write.builder import Builder
 from captiondb.store.write.cutting import Plan
@@ -16,11 +16,11 @@ from captiondb.store.write.upload import Uploader
 Output = Builder | Sharder
 
 
-def open_file(output: PathLike, storage_options: Options = None, **details: Any) -> Builder:
+def open_file(output: PathLike, storage_options: StorageOptions = None, **details: Any) -> Builder:
     """`details` are those of `Builder`."""
-    location = locate(output, storage_options)
-    if isinstance(location, Remote):
-        return Uploader(location, **details)
+    location = as_path(output, storage_options)
+    if location.is_remote:
+        return Uploader(location, storage_options, **details)
     return Builder(local_path(output), **details)
 
 
@@ -32,11 +32,11 @@ def open_output(
     metadata: Any = None,
     progress: Callable[[], Any] | None = None,
     shard_size: int | None = None,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
 ) -> Output:
     """Nothing is at `output` until `finish`. Call `discard` in any case."""
     if shard_size is None:
         details = {"settings": settings, "metadata": metadata, "progress": progress}
         return open_file(output, storage_options, replace=replace, **details)
-    plan = Plan(locate(output, storage_options), shard_size, settings, metadata)
+    plan = Plan(as_path(output, storage_options), shard_size, settings, metadata)
     return Sharder(plan, replace=replace, progress=progress)

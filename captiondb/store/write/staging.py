@@ -10,8 +10,11 @@ from pathlib import Path
 import lmdb
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs import atomic
+from captiondb.fs.atomic import PARTIAL
+from captiondb.fs.local import LocalPath
 from captiondb.fs.locks import is_at, lock_for_writing, unlock
-from captiondb.fs.path import SUFFIX, Local, Location, PathLike
+from captiondb.fs.path import AnyPath, PathLike
 from captiondb.runtime.text import size_text
 from captiondb.store.manifest import is_shard
 from captiondb.store.read.opening import is_dataset
@@ -27,7 +30,7 @@ class Staging:
         # A link to a bigger disk stays a link.
         self._target = Path(os.path.realpath(self.name))
         self.check_target()
-        self.partial = self._target.with_name(self._target.name + SUFFIX)
+        self.partial = self._target.with_name(self._target.name + PARTIAL)
         try:
             self._target.parent.mkdir(parents=True, exist_ok=True)
             self.descriptor = self._lock()
@@ -39,7 +42,7 @@ class Staging:
             return
         if self._target.is_dir() or not is_dataset(self._target):
             raise not_a_dataset(self.name, is_folder=self._target.is_dir())
-        check_may_replace(Local(self._target), self.name, self._replace)
+        check_may_replace(LocalPath(self._target), self.name, self._replace)
 
     def _lock(self) -> int:
         flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
@@ -56,7 +59,7 @@ class Staging:
     def publish(self) -> None:
         os.fsync(self.descriptor)
         self.check_target()  # Something may have appeared there in the hours since.
-        Local(self._target).take(self.partial)
+        atomic.publish(self.partial, self._target)
         self._unlock()
 
     def discard(self, *, keep: bool) -> None:
@@ -70,7 +73,7 @@ class Staging:
         unlock(descriptor)
 
 
-def check_may_replace(file: Location, name: str, replace: bool) -> None:
+def check_may_replace(file: AnyPath, name: str, replace: bool) -> None:
     """`file` is a dataset."""
     if is_shard(file):
         raise CaptionDBError(

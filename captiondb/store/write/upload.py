@@ -6,7 +6,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.remote import Remote
+from captiondb.fs.path import AnyPath, StorageOptions
 from captiondb.store.read.opening import is_dataset
 from captiondb.store.write.builder import Builder
 from captiondb.store.write.scratch import workplace
@@ -14,8 +14,10 @@ from captiondb.store.write.staging import check_may_replace, not_a_dataset
 
 
 class Uploader(Builder):
-    def __init__(self, target: Remote, *, replace: bool, **details: Any) -> None:
-        self._target, self._replace = target, replace
+    def __init__(
+        self, target: AnyPath, storage_options: StorageOptions, *, replace: bool, **details: Any
+    ) -> None:
+        self._target, self._options, self._replace = target, storage_options, replace
         target.check_file_name("train.lmdb")
         self._check_target()
         # The same URL has the same place, where the same command finds the work so far.
@@ -25,10 +27,10 @@ class Uploader(Builder):
 
     def _check_target(self) -> None:
         target = self._target
-        if target.status() is None:
-            if target.listing():
+        if not target.is_file():
+            if target.is_dir():
                 raise not_a_dataset(str(target), is_folder=True)
-        elif not is_dataset(target.url, target.options):
+        elif not is_dataset(target.full_name, self._options):
             raise not_a_dataset(str(target), is_folder=False)
         else:
             check_may_replace(target, str(target), self._replace)
@@ -37,6 +39,6 @@ class Uploader(Builder):
         super().finish()
         try:
             self._check_target()
-            self._target.take(self._built)
+            self._target.publish(self._built)
         except CaptionDBError as error:
             raise CaptionDBError(f"{error} The finished file is {self._built}.") from None

@@ -6,7 +6,7 @@ import pytest
 import captiondb
 from captiondb import CaptionDBError, LmdbReader, LmdbWriter
 from captiondb.cli import app
-from captiondb.fs.remote import Remote
+from captiondb.fs.resolve import as_path
 from tests.services import KEY, SECRET
 from tests.support import ROOT, make_records, run_cli, run_python
 
@@ -120,7 +120,7 @@ def test_a_part_that_fails_does_not_restart_a_large_upload(s3, tmp_path):
     (tmp_path / "large").write_bytes(bytes(110 << 20))
     faults = iter([None, 503])
     s3.meter.fault = lambda method, path, number: next(faults, None) if method == "PUT" else None
-    Remote(f"{s3.url}/large").take(tmp_path / "large")
+    as_path(f"{s3.url}/large").publish(tmp_path / "large")
     assert (s3.folder / "large").stat().st_size == 110 << 20
     assert [method for method, _, _ in s3.meter.log].count("POST") == 2  # one start, one end
 
