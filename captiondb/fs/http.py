@@ -9,7 +9,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 from captiondb.fs.clients import Address, Status, status_of
 from captiondb.fs.ranges import content_range
-from captiondb.fs.retries import Refused
+from captiondb.fs.retries import RequestRefused
 from captiondb.fs.urls import shown, split
 from captiondb.runtime.extras import require
 
@@ -91,7 +91,7 @@ def _check_encoding(url: str, encoding: str) -> None:
     """Some servers say gzip of a `.gz` file, which they send as it is."""
     is_own = "gzip" in encoding.lower() and split(url)[0].lower().endswith((".gz", ".tgz"))
     if _COMPRESSED.search(encoding) and not is_own:
-        raise Refused(
+        raise RequestRefused(
             f"{shown(url)} comes with Content-Encoding: {encoding}, though it was asked for as it "
             "is. Download the files, or serve them without that."
         )

@@ -34,11 +34,11 @@ class Unreachable(CaptionDBError):
     """Storage failed. That says nothing of the data, so nothing may be skipped for it."""
 
 
-class Refused(Unreachable):
+class RequestRefused(Unreachable):
     """Asking again would not help."""
 
 
-class Denied(Refused):
+class Denied(RequestRefused):
     """The server refused. S3 answers so for a missing file too, to those who may not list."""
 
 
@@ -106,7 +106,7 @@ class Attempts:
         if _is_denial(error):
             raise Denied(f"{message} Check the credentials, and that they may do so.") from None
         if _is_lasting(error):
-            raise Refused(f"{message} Check the URL and storage_options.") from None
+            raise RequestRefused(f"{message} Check the URL and storage_options.") from None
         now, self._count = time.monotonic(), self._count + 1
         self._since += max(now - self._tried - TIMEOUT, 0)  # A long transfer is no waiting.
         host = _host_of(self._url, self._options)

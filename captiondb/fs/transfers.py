@@ -100,8 +100,8 @@ class Download:
             yield
         except OSError as error:
             raise Unreachable(
-                f"{self._address} cannot be kept in {tempfile.gettempdir()}: {error.strerror}. Make "
-                "room there, or set TMPDIR to another folder."
+                f"{self._address} cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder."
             ) from None
 
 

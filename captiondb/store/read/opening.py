@@ -15,7 +15,7 @@ from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.ranges import NoRanges
 from captiondb.fs.remote import RemotePath
 from captiondb.fs.resolve import as_path
-from captiondb.fs.retries import Refused, Unreachable
+from captiondb.fs.retries import RequestRefused, Unreachable
 from captiondb.fs.urls import local_path
 from captiondb.runtime.text import count_text
 from captiondb.store.base import NotADataset, Store, UnreadableDataset
@@ -74,7 +74,7 @@ def _open_remote(path: RemotePath, cache: CacheSettings | None) -> Store:
             return way(path, cache)
         except (FileNotFoundError, IsADirectoryError):
             pass
-        except (Refused, NotADataset) as error:
+        except (RequestRefused, NotADataset) as error:
             refusals.append(error)
     with suppress(Unreachable):
         _check_unfinished(path)
