@@ -154,7 +154,7 @@ def test_two_exports_do_not_share_an_output(small_file, tmp_path, monkeypatch):
 KILLED = """
 import os, sys
 from captiondb import export
-from captiondb.store.file import FileStore
+from captiondb.store.read.file import FileStore
 
 read = FileStore.image
 FileStore.image = lambda store, head: os._exit(9) if head.position == 30 else read(store, head)

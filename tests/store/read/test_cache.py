@@ -16,7 +16,7 @@ from tests.support import ROOT, make_records
 RANK = """
 import sys
 from captiondb import LmdbReader
-from tests.remote.datasets import loader_of
+from tests.remote_datasets import loader_of
 url, rank = sys.argv[1:]
 for batch in loader_of(LmdbReader(url), rank=int(rank), world_size=2):
     print(*batch["image_id"][batch["valid"]].tolist(), flush=True)
