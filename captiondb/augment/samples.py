@@ -75,7 +75,7 @@ class Samples:
     """A batch being made. Each sample depends on its record and its key, not on its neighbours.
 
     `fields` holds a column for everything but the pixels, which `render` puts in `images`.
-    `randomness` is the epoch, or else a random key for each sample.
+    `randomness` is the epoch, a list of each sample's epoch, or else a random key for each.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Samples:
         recipe: Recipe,
         population: Population,
         draws: Draws,
-        randomness: int | RandomKeys,
+        randomness: int | list[int] | RandomKeys,
         allocator: Allocator = allocate,
     ) -> None:
         self._stores, self._sources = population.stores, draws.sources.tolist()
@@ -94,8 +94,9 @@ class Samples:
             lambda store, own: store.heads(own),
         )
         ids, forms = [head.image_id for head in self.heads], [head.form for head in self.heads]
-        if isinstance(randomness, int):
-            start = order.key("sample", population.seed, randomness)
+        if isinstance(randomness, int | list):
+            epochs = order.words(randomness if isinstance(randomness, list) else [randomness])
+            start = order.keys(order.key("sample", population.seed), epochs)
             randomness = order.keys(start, order.words(ids), draws.repeats)
         self.keys = randomness
 

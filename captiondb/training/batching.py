@@ -5,6 +5,8 @@ All of it is a pure function of its arguments, so every rank works out the same 
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices
+from captiondb.sampling.population import Draws, Population
 
 
 class GlobalBatch(NamedTuple):
@@ -103,19 +106,31 @@ class Step(NamedTuple):
     shuffle_seed: int
     epoch: int | None  # None draws on torch's generator. In a schedule, it is the shuffle seed.
     valid: NDArray[np.bool_] | None = None
-    consumed: int = 0  # of the epoch's samples, by all ranks, after this step
+    # The progress after this step: the pass's number, and how much of it all ranks have consumed.
+    progress: tuple[int, int] = 0, 0
+    epochs: list[int] | None = None  # each sample's own, if the batch runs over an epoch's edge
 
     def sample_indices(self) -> list[int]:
         samples = [SampleIndex(index) for index in self.indices.tolist()]
         for row, index in enumerate(samples):
-            index.epoch = self.epoch
+            index.epoch = self.epoch if self.epochs is None else self.epochs[row]
             index.valid = None if self.valid is None else bool(self.valid[row])
         return list(samples)
 
     @staticmethod
     def of(indices: Indices, samples: Sequence[Any]) -> "Step":
         valid = None if samples[0].valid is None else np.array([one.valid for one in samples])
-        return Step(indices, samples[0].epoch, samples[0].epoch, valid)
+        epochs = [one.epoch for one in samples]
+        several = epochs if len(set(epochs)) > 1 else None
+        return Step(indices, epochs[0], epochs[0], valid, epochs=several)
+
+    def draws(self, population: Population) -> Draws:
+        """The records at the indices, each in its own epoch."""
+        if self.epochs is None:
+            return population.draw(self.indices, self.shuffle_seed)
+        runs = groupby(zip(self.epochs, self.indices, strict=True), itemgetter(0))
+        parts = [population.draw(np.array([row[1] for row in rows]), epoch) for epoch, rows in runs]
+        return Draws(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def rank_steps(
@@ -125,4 +140,6 @@ def rank_steps(
     for batch in batching.batches(consumed):
         consumed += len(batch.indices)
         indices, valid = rank_share(batch, rank, world_size, size)
-        yield Step(indices, epoch, epoch, valid if world_size > 1 or size else None, consumed)
+        yield Step(
+            indices, epoch, epoch, valid if world_size > 1 or size else None, (epoch, consumed)
+        )

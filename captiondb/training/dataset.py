@@ -145,8 +145,8 @@ class CaptionDataset(Dataset[Any]):
 
     def _plan(self, population: Population, step: Step, allocator: Allocator = allocate) -> Samples:
         """Everything but the pixels and the hooks. Any thread may call it."""
-        draws = population.draw(step.indices, step.shuffle_seed)
-        randomness = _fresh_keys(len(step.indices)) if step.epoch is None else step.epoch
+        draws, count = step.draws(population), len(step.indices)
+        randomness = _fresh_keys(count) if step.epoch is None else step.epochs or step.epoch
         samples = Samples(self._recipe, population, draws, randomness, allocator)
         if step.valid is not None:
             samples.fields["valid"] = step.valid

@@ -22,6 +22,8 @@ class Loader(Scheduled):
     several ranks `batch["valid"]` is false for padding. `mean`, `std` and `dtype` turn images into
     `(image / 255 - mean) / std` on `device`.
     `pad` fills a short batch too, and `output="numpy"` gives arrays in place of tensors.
+    With `steps`, a pass is that many full batches, which run on through the epochs' edges, and the
+    next pass goes on from there. `set_epoch` then chooses a pass.
     """
 
     batch_sampler = None  # Lightning reads it from any validation loader that has a `sampler`.
@@ -36,6 +38,7 @@ class Loader(Scheduled):
         world_size: int | None = None,
         drop_last: bool = False,
         pad: bool = False,
+        steps: int | None = None,
         collate_fn: Collate | None = None,
         device: torch.device | str | int | None = None,
         mean: Channels | None = None,
@@ -48,7 +51,7 @@ class Loader(Scheduled):
                 f"dataset must be a CaptionDataset, not a {type(dataset).__name__}. Wrap a reader "
                 "as CaptionDataset(reader, crop=...)."
             )
-        super().__init__(Schedule(dataset, batch_size, rank, world_size, drop_last, pad))
+        super().__init__(Schedule(dataset, batch_size, rank, world_size, drop_last, pad, steps))
         self.dataset = dataset
         self._workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
         self._collate_fn = collate_fn

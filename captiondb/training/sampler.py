@@ -16,7 +16,7 @@ class Scheduled:
         self._schedule = schedule
 
     def __len__(self) -> int:
-        """The steps in a whole epoch, on each rank."""
+        """The steps in a whole pass, on each rank."""
         return len(self._schedule)
 
     @property

@@ -1,6 +1,7 @@
 """Which records form each batch, and the checkpoint that resumes it. Both loaders run this."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,7 @@ from captiondb.runtime.arguments import check_int, check_seed
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices
 from captiondb.sampling.population import Population
+from captiondb.training import stream
 from captiondb.training.batching import Batching, Bucketed, Consecutive, Step, rank_steps
 
 _STATE_VERSION = 1
@@ -27,6 +29,8 @@ class Progress:
     Every pass is a whole new epoch, unless a checkpoint was loaded just before it. The pass that
     handed out the latest batch sets the progress, so a look at another pass from inside the
     training loop does not move it. Passes from before a `move_to` no longer do.
+
+    With `steps`, `epoch` counts passes and `consumed` their steps.
     """
 
     __setstate__ = compat.renaming(_era="_generation")
@@ -63,7 +67,7 @@ class Progress:
 
     def handed_out(self, generation: int, step: Step) -> None:
         if generation == self._generation:
-            self.epoch, self.consumed, self.begun = step.shuffle_seed, step.consumed, True
+            (self.epoch, self.consumed), self.begun = step.progress, True
         elif self._held and not self.begun and self._reported != generation:
             self._reported = generation
             logger.warning(
@@ -100,6 +104,13 @@ class Schedule:
     """
 
     __setstate__ = compat.renaming(place="progress")
+    _steps: int | None = None
+    _resumed_at = (
+        0,
+        0,
+    )  # With `steps`: a step's number over all passes, and its offset in the stream.
+    _bucket_stream: tuple[Any, stream.BucketStream] | None = None
+    _warned_of_no_batch = False
 
     def __init__(
         self,
@@ -109,9 +120,14 @@ class Schedule:
         world_size: int | None,
         drop_last: bool,
         pad: bool = False,
+        steps: int | None = None,
     ) -> None:
         if pad and drop_last:
             raise UsageError("pad fills the last batch and drop_last drops it: choose one")
+        if steps is not None:
+            self._steps = check_int("steps", steps, 1)
+            if not len(dataset):
+                raise UsageError(f"steps={steps} needs records to draw, and the dataset has none")
         self._pad = pad
         self._dataset, self._recipe, self._drop_last = dataset, dataset._recipe, bool(drop_last)
         self.batch_size = check_int("batch_size", batch_size, 1)
@@ -143,15 +159,13 @@ class Schedule:
         return self.ranks()[1] == 1 and self._recipe.buckets is None
 
     def __len__(self) -> int:
-        return len(self._batching(self._dataset._population(), self.progress.epoch))
+        return self._steps or len(self._batching(self._dataset._population(), self.progress.epoch))
 
     def begin(self, *, skip_finished_epoch: bool) -> "Pass":
         """`skip_finished_epoch` goes on to the next epoch after a state saved at the last batch."""
         progress, population = self.progress, self._dataset._population()
         rank, world_size = self.ranks()
-        left = not progress.consumed or any(
-            self._batching(population, progress.epoch).batches(progress.consumed)
-        )
+        left = not progress.consumed or self._has_steps_left(population)
         if world_size > 1 and progress.begun and left and not self._warned:
             self._warned = True
             logger.warning(
@@ -160,26 +174,67 @@ class Schedule:
                 *(rank, progress.epoch),
             )
         generation = progress.begin(skip=skip_finished_epoch and not left)
-        batching = self._batching(population, progress.epoch)
         if world_size > 1 and self._logged != (rank, world_size):
             self._logged = rank, world_size
             logger.info(
                 "Rank {} of {} takes {} of every {} records: {:,} steps for {:,} records.",
                 *(rank, world_size, self.batch_size, self.batch_size * world_size),
-                *(len(batching), len(self._dataset)),
+                *(len(self), len(self._dataset)),
             )
-        size = self.batch_size if self._pad else None
-        steps = rank_steps(batching, progress.epoch, progress.consumed, rank, world_size, size)
+        if self._steps is None:
+            batching = self._batching(population, progress.epoch)
+            size = self.batch_size if self._pad else None
+            steps = rank_steps(batching, progress.epoch, progress.consumed, rank, world_size, size)
+        else:
+            steps = self._streamed_steps(population, self._steps)
         return Pass(population, steps, progress.epoch, generation)
 
+    def _has_steps_left(self, population: Population) -> bool:
+        if self._steps is not None:
+            return self.progress.consumed < self._steps
+        return any(self._batching(population, self.progress.epoch).batches(self.progress.consumed))
+
+    def _streamed_steps(self, population: Population, steps: int) -> Iterator[Step]:
+        (rank, world_size), buckets = self.ranks(), self._recipe.buckets
+        number, done, count = self.progress.epoch, self.progress.consumed, len(self._dataset)
+        size = self.batch_size * world_size
+        if buckets is None:
+            batches = stream.consecutive(self._offset(steps), count, size)
+        else:
+            identity = population.describe(), size
+            if self._bucket_stream is None or self._bucket_stream[0] != identity:
+                self._bucket_stream = identity, stream.BucketStream(size)
+            buckets_in = partial(self._bucket_of_each, population, buckets=buckets)
+            batches = self._bucket_stream[1].batches(number * steps + done, buckets_in)
+        marked = world_size > 1 or self._pad
+        return (
+            stream.rank_step(batch, count, rank, world_size)._replace(
+                valid=np.ones(self.batch_size, bool) if marked else None, progress=(number, step)
+            )
+            for step, batch in zip(range(done + 1, steps + 1), batches, strict=False)
+        )
+
+    def _offset(self, steps: int) -> int:
+        """Where in the stream the next step starts. Before a resume, batches may have differed."""
+        step = self.progress.epoch * steps + self.progress.consumed
+        since, offset = self._resumed_at if step >= self._resumed_at[0] else (0, 0)
+        return offset + (step - since) * self.batch_size * self.ranks()[1]
+
     def _batching(self, population: Population, epoch: int) -> Batching:
+        batching = self._epoch_batching(population, epoch)
+        if self._drop_last and not len(batching) and not self._warned_of_no_batch:
+            self._warned_of_no_batch = True
+            logger.warning(
+                "{:,} records fill no batch of {:,}, so drop_last leaves nothing to train on. Use "
+                "Loader(..., steps=N), whose batches are full and run on through the epochs.",
+                *(len(self._dataset), self.batch_size * self.ranks()[1]),
+            )
+        return batching
+
+    def _epoch_batching(self, population: Population, epoch: int) -> Batching:
         size, buckets = self.batch_size * self.ranks()[1], self._recipe.buckets
         if buckets is None:
             return Consecutive(len(self._dataset), size, self._drop_last)
-        if len(self._dataset) != population.count:
-            raise UsageError(
-                "AspectBuckets cannot follow an overridden __len__: use a view instead"
-            )
         identity = (population.describe(), epoch, size)
         if self._bucketed is None or self._bucketed[0] != identity:
             key = order.key("buckets", population.seed, epoch) if population.shuffled else None
@@ -190,6 +245,10 @@ class Schedule:
     def _bucket_of_each(
         self, population: Population, epoch: int, buckets: AspectBuckets
     ) -> Indices:
+        if len(self._dataset) != population.count:
+            raise UsageError(
+                "AspectBuckets cannot follow an overridden __len__: use a view instead"
+            )
         draws = population.draw(np.arange(population.count), epoch)
         members = np.empty(population.count, np.int64)
         for source, store in enumerate(population.stores):
@@ -202,12 +261,16 @@ class Schedule:
     def _settings(self) -> dict[str, Any]:
         settings = self._dataset._population().describe() | self._recipe.describe()
         settings["drop_last"] = self._drop_last
+        if self._steps is not None:
+            settings["steps"] = self._steps
         if self._recipe.buckets:
             settings["batch_size * world_size"] = self.batch_size * self.ranks()[1]
         return settings
 
     def state_dict(self) -> dict[str, Any]:
         progress = {"epoch": self.progress.epoch, "consumed": self.progress.consumed}
+        if self._steps is not None:
+            progress["offset"] = self._offset(self._steps)
         return {"version": _STATE_VERSION, **progress, "settings": self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -228,9 +291,12 @@ class Schedule:
                 f"This state is of other data or settings: {'; '.join(differences)}. Put those "
                 "back, or start an epoch afresh with set_epoch."
             )
-        self.progress.move_to(
-            check_seed("epoch", epoch), check_int("consumed", consumed, 0, len(self._dataset))
-        )
+        epoch = check_seed("epoch", epoch)
+        consumed = check_int("consumed", consumed, 0, self._steps or len(self._dataset))
+        if self._steps is not None:
+            offset = check_int("offset", state.get("offset"), 0)
+            self._resumed_at = epoch * self._steps + consumed, offset
+        self.progress.move_to(epoch, consumed)
 
 
 class Pass(NamedTuple):
