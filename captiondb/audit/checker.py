@@ -1,11 +1,15 @@
-"""The process in which `verify` reads files. It answers in lines of JSON.
+"""The process in which `verify` reads files, and its parent's side. They talk in lines of JSON.
 
 LMDB trusts its own tree pages, so damage there could crash the caller.
 """
 
 import json
+import signal
+import subprocess
 import sys
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,8 +25,82 @@ from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, id_key, positio
 from captiondb.store.read.file import FileStore
 from captiondb.store.read.opening import open_store
 
+CRASH = "reading it crashes LMDB"
 
-class _Checker:
+# The child takes this process's import path, and not the current folder, before it imports a thing.
+_CHECKER = """
+import sys
+sys.path[:] = sys.argv[1:]
+from captiondb.audit.checker import main
+main()
+"""
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+
+
+class UnreadableFile(CaptionDBError):
+    """The file as a whole cannot be read."""
+
+
+class CheckerProcess:
+    """Close it. `name` is the dataset's."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._running = name, ExitStack()
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def close(self) -> None:
+        self._child = None
+        with suppress(BrokenPipeError):
+            self._running.close()
+
+    def describe(self, path: str) -> dict[str, Any]:
+        self._ask(path, None)
+        if isinstance(answer := self._answer(), str):
+            raise UnreadableFile(f"{path} is damaged: {answer}. Copy or pack it again.")
+        return answer
+
+    def records(self, path: str, count: int) -> Iterator[dict[str, Any]]:
+        """For each, its digest or else its id and what is wrong. Take them all."""
+        asked = False
+        for position in range(count):
+            if not asked:
+                self._ask(path, position)
+            answer = self._answer()
+            asked = not isinstance(answer, str)
+            yield {"image_id": None, "reason": answer} if isinstance(answer, str) else answer
+
+    def _ask(self, path: str, start: int | None) -> None:
+        if self._child is None:
+            self._errors = self._running.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            command, pipe = [sys.executable, "-c", _CHECKER, *sys.path], subprocess.PIPE
+            self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._errors)
+            self._running.enter_context(self._child)
+            self._running.callback(self._child.kill)
+        assert self._child.stdin
+        with suppress(BrokenPipeError):  # Its answer will say why.
+            self._child.stdin.write(json.dumps([path, start]).encode() + b"\n")
+            self._child.stdin.flush()
+
+    def _answer(self) -> dict[str, Any] | str:
+        """Text if it crashed."""
+        assert self._child and self._child.stdout
+        if (line := self._child.stdout.readline()).endswith(b"\n"):
+            message: dict[str, Any] = json.loads(line)
+            if "error" in message:
+                raise UnreadableFile(message["error"])
+            return message
+        if -(status := self._child.wait()) not in _FAULTS:
+            self._errors.seek(0)
+            cause = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise CaptionDBError(
+                f"{self._name} could not be checked: the checking process ended with status "
+                f"{status} ({cause}). Run it again."
+            )
+        self.close()
+        return f"{CRASH} (status {status})"
+
+
+class _FileChecker:
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -59,16 +137,16 @@ class _Checker:
         # Reads go by the index's hints. Edits, and copies with stale hints, go through the tree.
         key, (_, _, image_digest, extra_digest) = position_key(head.position), head.locator
         store.extra(head)
-        record, row = store.sealed(RECORDS, key), store.row(head.position)
+        record, row = store.find_payload(RECORDS, key), store.row(head.position)
         if (
             record is None
-            or store.sealed(IMAGES, key, image_digest) is None
-            or (extra_digest and store.sealed(EXTRAS, key, extra_digest) is None)
+            or store.find_payload(IMAGES, key, image_digest) is None
+            or (extra_digest and store.find_payload(EXTRAS, key, extra_digest) is None)
         ):
             raise store.damaged(head.position, "LMDB's tree does not lead to it")
         if row is None or (row.height, row.width) != (head.form.height, head.form.width):
             raise store.damaged(head.position, "its line in the index is damaged")
-        if store.sealed(IDS, id_key(head.image_id)) != key:
+        if store.find_payload(IDS, id_key(head.image_id)) != key:
             raise store.damaged(head.position, "its entry in the id index is damaged")
         return record_digest(record)
 
@@ -87,7 +165,7 @@ def _say(message: dict[str, Any]) -> None:
 def _answer(path: str, start: int | None) -> None:
     """On the file, or on each record from `start`."""
     store = open_store(path)
-    checker = _Checker(store)
+    checker = _FileChecker(store)
     if start is None:
         _say(checker.check_file())
         return

@@ -1,9 +1,15 @@
-"""`captiondb duplicates`: identical and near-identical pictures, in one dataset or across two."""
+"""`captiondb duplicates`: identical and near-identical pictures, in one dataset or across two.
 
+It also writes the list of ids to drop, which `subset --exclude` reads.
+"""
+
+import json
 import mmap
+import os
 import tempfile
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
@@ -11,15 +17,18 @@ import numpy as np
 from loguru import logger
 
 from captiondb.audit.neighbours import NONE, Looks, matches, originals
-from captiondb.audit.scanning import Progress, scan
+from captiondb.audit.scanning import OnProgress, scan
 from captiondb.audit.verify import Damage
 from captiondb.errors import CaptionDBError
+from captiondb.fs.path import AnyPath, PathLike, reading
+from captiondb.fs.resolve import as_path
 from captiondb.images.perceptual import SKETCH_BYTES, Look, look_of
 from captiondb.sampling.order import Indices
 from captiondb.store.base import Head, ImageId, Store
+from captiondb.store.write.staging import writing
 
 
-class Member(NamedTuple):
+class GroupMember(NamedTuple):
     store: int  # 0, or 1 for the other
     position: int
     image_id: ImageId
@@ -29,7 +38,7 @@ class Member(NamedTuple):
 class Duplicates:
     """Members are in order of store and position, and groups in order of their first members."""
 
-    groups: list[list[Member]]
+    groups: list[list[GroupMember]]
     damaged: list[list[Damage]]  # for each store, the records that could not be compared
 
     def ids_to_drop(self) -> list[ImageId]:
@@ -40,7 +49,7 @@ class Duplicates:
 
 
 def find_duplicates(
-    store: Store, other: Store | None = None, *, progress: Progress | None = None
+    store: Store, other: Store | None = None, *, progress: OnProgress | None = None
 ) -> Duplicates:
     """The groups within `store` or, given `other`, only those with members in both.
 
@@ -109,16 +118,54 @@ class _Collector:
         )
 
 
-def _members(stores: Sequence[Store], positions: Sequence[Indices]) -> list[Member]:
+def _members(stores: Sequence[Store], positions: Sequence[Indices]) -> list[GroupMember]:
     return [
-        Member(number, head.position, head.image_id)
+        GroupMember(number, head.position, head.image_id)
         for number, store in enumerate(stores)
         for head in store.many_heads(positions[number].tolist())
     ]
 
 
-def _grouped(members: list[Member], labels: Indices) -> list[list[Member]]:
-    groups: dict[int, list[Member]] = {}
+def _grouped(members: list[GroupMember], labels: Indices) -> list[list[GroupMember]]:
+    groups: dict[int, list[GroupMember]] = {}
     for member, label in zip(members, labels.tolist(), strict=True):
         groups.setdefault(label, []).append(member)
     return list(groups.values())
+
+
+def check_replaceable(name: PathLike) -> None:
+    """Only an earlier list is ever written over."""
+    target = as_path(name)
+    if path := target.resolve().local:
+        folder = next((parent for parent in path.parents if parent.exists()), path)
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise CaptionDBError(f"{target} cannot be written in {folder}. Choose another folder.")
+    else:
+        target.check_file_name("leaked.json")
+    if target.exists():
+        file = target.cached()
+        with reading(file):
+            if not (file.is_file() and _is_list(file)):
+                raise CaptionDBError(
+                    f"{target} already exists and is not a JSON list of ids, so it is never "
+                    "overwritten. Choose another name, or remove it yourself."
+                )
+
+
+def write_list(name: PathLike, image_ids: list[ImageId]) -> None:
+    """The list is whole or absent: a part of one would leave duplicates in."""
+    check_replaceable(name)
+    target = as_path(name)
+    with writing(str(target)):
+        # A link stays a link.
+        target.resolve().write_bytes(json.dumps(image_ids, indent=0).encode() + b"\n")
+
+
+def _is_list(path: AnyPath) -> bool:
+    with suppress(ValueError, RecursionError), path.open("rb") as file:
+        start = file.read(64)  # A dataset, or a file of annotations, is too large to read whole.
+        if not start:  # as `mktemp` leaves it
+            return True
+        if b"".join(start.split())[:2] not in (b"[{", b"[[") and start.lstrip().startswith(b"["):
+            return all(type(item) in (int, str) for item in json.loads(start + file.read()))
+    return False

@@ -12,14 +12,21 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from captiondb.audit.likeness import are_alike
-from captiondb.images.perceptual import FEATURELESS
+from captiondb.images.perceptual import (
+    BRIGHTNESS,
+    COLOUR,
+    DETAIL,
+    FEATURELESS,
+    NEGATIVE,
+    POSITIVE,
+    SIDE,
+)
 from captiondb.runtime.native import array, kernel, leaf
 from captiondb.sampling.order import Indices
 
 Words = NDArray[np.int64]
 Sketches = NDArray[np.uint8]
-Numbers = NDArray[np.uint32]
+UInt32s = NDArray[np.uint32]
 
 NONE = -1
 
@@ -28,6 +35,14 @@ _PROBES = _TABLES * (_KEY_BITS + 1)
 _RADIUS = 10  # Hashes further apart are not worth a look at their sketches.
 _BUCKET = 1024  # A bucket takes no more, or a crowd of look-alikes would make the work quadratic.
 _TOGETHER = 1 << 14  # Ctrl-C is heard between calls of a kernel.
+
+Sketch = NDArray[np.uint8]
+
+_LEAST_LEVELS, _MOST_LEVELS, _COLOUR_LEVELS = 6, 32, 12
+_COLOUR_BLUR = 1000  # levels, over the smaller picture's side
+_DETAIL_PER_LEVEL = 4
+_DETAIL_PER_PERCENT = 16
+_BITS = np.array([byte.bit_count() for byte in range(256)])
 
 
 class Looks(NamedTuple):
@@ -48,7 +63,7 @@ def originals(looks: Looks, pause: Callable[[], object]) -> Indices:
     """
     found = _first_identical(looks.digests)
     distinct = _hashed(looks, found)
-    _Index(looks, distinct).search(distinct, found, pause, add=True, look_up=True)
+    _HashIndex(looks, distinct).search(distinct, found, pause, add=True, look_up=True)
     return found[found]
 
 
@@ -57,7 +72,7 @@ def matches(looks: Looks, known: int, pause: Callable[[], object]) -> Indices:
     found = _first_identical(looks.digests)
     distinct = _hashed(looks, found)
     entries, queries = np.split(distinct, [np.searchsorted(distinct, known)])
-    index = _Index(looks, entries)
+    index = _HashIndex(looks, entries)
     index.search(entries, found, pause, add=True, look_up=False)
     index.search(queries, found, pause, add=False, look_up=True)
     found = found[found[known:]]
@@ -76,13 +91,13 @@ def _hashed(looks: Looks, first: Indices) -> Indices:
     return np.flatnonzero((first == np.arange(len(first))) & (looks.hashes != FEATURELESS))
 
 
-class _Index:
+class _HashIndex:
     def __init__(self, looks: Looks, entries: Indices) -> None:
-        """Empty, with room for the pictures `entries`."""
+        """Empty, with space for the pictures `entries`."""
         self._looks = looks
         self._buckets = np.zeros((_TABLES << _KEY_BITS, 2), np.uint32)  # each one's start and end
-        room = _lay_out(looks.hashes, entries, self._buckets)
-        self._hashes, self._numbers = np.empty(room, np.int64), np.empty(room, np.uint32)
+        space = _lay_out(looks.hashes, entries, self._buckets)
+        self._hashes, self._numbers = np.empty(space, np.int64), np.empty(space, np.uint32)
 
     def search(
         self,
@@ -103,6 +118,38 @@ class _Index:
 
 
 @leaf
+def are_alike(one: Sketch, other: Sketch) -> bool:
+    """Whether two pictures are the same, by their sketches.
+
+    The allowances grow with the pictures' detail. Resizing disturbs a busy photograph most, and it
+    is far from every other one. Drawings and pages of text are disturbed little, and differ little.
+    """
+    detail = int(min(one[DETAIL], other[DETAIL]))
+    levels = min(_LEAST_LEVELS + detail // _DETAIL_PER_LEVEL, _MOST_LEVELS)
+    if _differ(one, other, BRIGHTNESS, COLOUR, levels):
+        return False
+    # JPEG keeps colour in blocks of 16 pixels, which in a small picture span several cells.
+    levels = _COLOUR_BLUR // max(1, int(min(one[SIDE], other[SIDE])))
+    if _differ(one, other, COLOUR, POSITIVE, min(max(levels, _COLOUR_LEVELS), _MOST_LEVELS)):
+        return False
+    # The signs see what the cells average away, such as other words in the same layout.
+    same = opposed = 0
+    for up in range(POSITIVE, NEGATIVE):
+        down = up + NEGATIVE - POSITIVE
+        same += _BITS[one[up] & other[up] | one[down] & other[down]]
+        opposed += _BITS[one[up] & other[down] | one[down] & other[up]]
+    return 100 * _DETAIL_PER_PERCENT * opposed <= detail * (same + opposed)
+
+
+@leaf
+def _differ(one: Sketch, other: Sketch, start: int, end: int, levels: int) -> bool:
+    for cell in range(start, end):
+        if abs(np.int64(one[cell]) - np.int64(other[cell])) > levels:
+            return True
+    return False
+
+
+@leaf
 def _bucket(code: int, table: int) -> int:
     return table << _KEY_BITS | (code >> table * _KEY_BITS) & ((1 << _KEY_BITS) - 1)
 
@@ -115,15 +162,15 @@ def _is_near(difference: int) -> bool:
 
 
 @kernel(array("int64"), array("int64"), array("uint32", 2, writable=True))
-def _lay_out(hashes: Words, entries: Indices, buckets: Numbers) -> int:
+def _lay_out(hashes: Words, entries: Indices, buckets: UInt32s) -> int:
     for picture in entries:
         for table in range(_TABLES):
             buckets[_bucket(hashes[picture], table), 1] += 1
     end = 0
     for bucket in range(len(buckets)):
-        room = min(buckets[bucket, 1], _BUCKET)
+        space = min(buckets[bucket, 1], _BUCKET)
         buckets[bucket, 0] = buckets[bucket, 1] = end
-        end += room
+        end += space
     return end
 
 
@@ -142,9 +189,9 @@ def _search(
     hashes: Words,
     sketches: Sketches,
     pictures: Indices,
-    buckets: Numbers,
+    buckets: UInt32s,
     held_hashes: Words,
-    held_numbers: Numbers,
+    held_numbers: UInt32s,
     found: Indices,
     look_up: bool,
     add: bool,

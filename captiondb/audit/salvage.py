@@ -1,4 +1,4 @@
-"""Copying every sound record out of a damaged dataset."""
+"""Copying every valid record out of a damaged dataset."""
 
 import json
 from collections import defaultdict
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from loguru import logger
 from xxhash import xxh3_64_intdigest
 
-from captiondb.audit.parts import on_disk
+from captiondb.audit.local_copies import on_disk
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
@@ -27,13 +27,13 @@ from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, Header
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.file import FileStore
 from captiondb.store.read.opening import open_store
-from captiondb.store.read.pages import Value, live_records, sound_values
+from captiondb.store.read.pages import RecoveredValue, live_records, valid_values
 from captiondb.store.write.entry import Entry, plain_entry
 from captiondb.store.write.outputs import open_output
 
 
 @dataclass
-class Part:
+class CheckedFile:
     """A file, and what checking it showed."""
 
     file: AnyPath
@@ -51,7 +51,7 @@ class Salvage:
         self._into_file = path.name.endswith(".lmdb")
         self._open = partial(open_output, output, replace=False, storage_options=storage_options)
 
-    def from_file(self, part: Part) -> tuple[int, int]:
+    def from_file(self, part: CheckedFile) -> tuple[int, int]:
         """How many records were copied, and how many there were: 0 if the damage took that."""
         with _contents(part) as contents:
             assert contents
@@ -59,7 +59,7 @@ class Salvage:
             entries = self._entries(contents, set())
             return self._write(entries, settings=header.settings, metadata=metadata), header.count
 
-    def from_shards(self, parts: list[Part], manifest: Manifest | None) -> int:
+    def from_shards(self, parts: list[CheckedFile], manifest: Manifest | None) -> int:
         """Into shards again, unless it is named as a file. Returns how many records were copied."""
         if manifest is None:
             with _contents(max(parts, key=attrgetter("opens"))) as contents:
@@ -101,7 +101,7 @@ class Salvage:
                     output.append(entry)
             if not len(output):
                 raise CaptionDBError(
-                    f"{self._name} holds no sound record that can be found; VirTex's files cannot "
+                    f"{self._name} holds no valid record that can be found; VirTex's files cannot "
                     "be searched. Pack it again."
                 )
             output.finish()
@@ -114,14 +114,14 @@ class Salvage:
 
 
 class _Contents(NamedTuple):
-    part: Part
+    part: CheckedFile
     store: Store | None
-    pages: "_Pages"
+    pages: "_PageSearch"
     description: tuple[Header, Any]
 
 
 @contextmanager
-def _contents(part: Part) -> Iterator[_Contents | None]:
+def _contents(part: CheckedFile) -> Iterator[_Contents | None]:
     """None for a file that is gone, or that its pages show to be another dataset's."""
     with on_disk(part.file) as path:
         if path is None or not path.is_file():
@@ -134,7 +134,7 @@ def _contents(part: Part) -> Iterator[_Contents | None]:
                 f"{part.file} cannot be read: {error.strerror}. Check its permissions."
             ) from None
         with file:
-            store, pages = open_store(path) if part.opens else None, _Pages(file.fileno())
+            store, pages = open_store(path) if part.opens else None, _PageSearch(file.fileno())
             if store is None and part.fingerprint and pages.is_other_than(part.fingerprint):
                 yield None
             else:
@@ -156,17 +156,17 @@ def _read(store: Store, position: int) -> Entry | None:
     return None
 
 
-class _Pages:
+class _PageSearch:
     """What a search of the pages finds. It is made on first need."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
 
     @cached_property
-    def _values(self) -> dict[tuple[bytes, bytes], dict[int, Value]]:
+    def _values(self) -> dict[tuple[bytes, bytes], dict[int, RecoveredValue]]:
         """By table and key, and then by digest."""
-        values: dict[tuple[bytes, bytes], dict[int, Value]] = defaultdict(dict)
-        for value, payload in sound_values(self._descriptor):
+        values: dict[tuple[bytes, bytes], dict[int, RecoveredValue]] = defaultdict(dict)
+        for value, payload in valid_values(self._descriptor):
             versions, digest = values[value.table, value.key], xxh3_64_intdigest(payload)
             if digest not in versions or not self.is_live(versions[digest]):
                 versions[digest] = value
@@ -204,18 +204,18 @@ class _Pages:
     def _live(self) -> tuple[set[int], bool]:
         return live_records(self._descriptor)
 
-    def is_live(self, record: Value) -> bool:
+    def is_live(self, record: RecoveredValue) -> bool:
         return record.offset in self._live[0]
 
     def knows_every_live_record(self) -> bool:
         return self._live[1]
 
-    def record(self, position: int) -> Value | None:
+    def record(self, position: int) -> RecoveredValue | None:
         """The version in the last commit's tree, or else the last in the file."""
         versions = self._values.get((RECORDS, fmt.position_key(position)), {}).values()
         return max(versions, key=lambda value: (self.is_live(value), value.offset), default=None)
 
-    def entry(self, record: Value) -> Entry | None:
+    def entry(self, record: RecoveredValue) -> Entry | None:
         """None unless the record's own image and fields are found too."""
         with suppress(ValueError):
             image_id, captions, form, image_digest, extra_digest = pickles.load(

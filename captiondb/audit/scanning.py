@@ -12,7 +12,7 @@ from captiondb.runtime.threads import map_in_order, usable_cores
 from captiondb.sampling.selection import Everything
 from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
 
-Progress = Callable[[int], object]
+OnProgress = Callable[[int], object]
 
 _IMAGES_TOGETHER = 64
 _PIXELS_TOGETHER = 32_000_000  # Raw ones take three bytes each, in every thread.
@@ -23,9 +23,9 @@ def scan(
     store: Store,
     take: Callable[[list[tuple[Head, Any]]], None],
     measure: Callable[[Encoded], Any] | None,
-    progress: Progress | None,
+    progress: OnProgress | None,
 ) -> list[Damage]:
-    """Give `take` the sound records, in order and a few at a time, and return the others.
+    """Give `take` the valid records, in order and a few at a time, and return the others.
 
     Each is a head and what `measure` made of its image. With no `measure`, neither images nor
     extra fields are read.
@@ -34,19 +34,19 @@ def scan(
     runs = Everything(store).runs(_IMAGES_TOGETHER if measure else store.heads_at_once)
     damaged: list[Damage] = []
     with closing(map_in_order(partial(_read, store, measure), runs, threads, 2 * threads)) as done:
-        for sound, unread in done:
-            if sound:
-                take(sound)
+        for valid, unread in done:
+            if valid:
+                take(valid)
             damaged += unread
             if progress:
-                progress(len(sound) + len(unread))
+                progress(len(valid) + len(unread))
     return damaged
 
 
 def _read(
     store: Store, measure: Callable[[Encoded], Any] | None, positions: list[int]
 ) -> tuple[list[tuple[Head, Any]], list[Damage]]:
-    heads, sound, damaged = [], [], []
+    heads, valid, damaged = [], [], []
     read = each_or_damage(partial(store.heads, images=measure is not None), positions)
     for position, head in zip(positions, read, strict=True):
         if isinstance(head, DamagedRecord):
@@ -57,7 +57,7 @@ def _read(
         return [(head._replace(locator=None), None) for head in heads], damaged
     for part in _parts(heads):
         images = each_or_damage(lambda some: store.images(some).views(), part)
-        # Or a record that cannot be copied might be kept, and its sound duplicate dropped.
+        # Or a record that cannot be copied might be kept, and its valid duplicate dropped.
         extras = each_or_damage(store.extras, part)
         for head, image, extra in zip(part, images, extras, strict=True):
             data = extra if isinstance(extra, DamagedRecord) else image
@@ -65,10 +65,10 @@ def _read(
                 damaged.append(Damage(head.position, head.image_id, data.reason))
                 continue
             try:
-                sound.append((head._replace(locator=None), measure(Encoded(head.form, data))))
+                valid.append((head._replace(locator=None), measure(Encoded(head.form, data))))
             except BadImage as error:
                 damaged.append(Damage(head.position, head.image_id, str(error)))
-    return sound, sorted(damaged)
+    return valid, sorted(damaged)
 
 
 def _parts(heads: list[Head]) -> Iterator[list[Head]]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from loguru import logger
 
-from captiondb.audit.isolation import CRASH, Checker, Unopened
-from captiondb.audit.parts import copies, manifest_at, on_disk, shards_in
-from captiondb.audit.salvage import Part, Salvage
+from captiondb.audit.checker import CRASH, CheckerProcess, UnreadableFile
+from captiondb.audit.local_copies import copies, manifest_at, on_disk, shards_in
+from captiondb.audit.salvage import CheckedFile, Salvage
 from captiondb.errors import CaptionDBError
 from captiondb.fs.local import LocalPath
 from captiondb.fs.locks import is_being_written
@@ -34,7 +34,7 @@ class Damage(NamedTuple):
 
 @dataclass
 class Verification:
-    """What `verify` found. It is true if the dataset is sound."""
+    """What `verify` found. It is true if the dataset is valid."""
 
     path: str
     count: int = 0
@@ -56,13 +56,13 @@ def verify(
 ) -> Verification:
     """Read everything in a file or in shards, on disk or at a URL.
 
-    A dataset that does not even open raises `CaptionDBError`. With `salvage`, every sound record is
+    A dataset that does not even open raises `CaptionDBError`. With `salvage`, every valid record is
     copied into that new dataset, even from one that does not open.
     """
     location, result = as_path(path, storage_options), Verification(shown(path))
     rescue = None if salvage is None else Salvage(result.path, salvage, storage_options)
-    with closing(Checker(result.path)) as checker, progress_bar("Verifying") as progress:
-        check = _Check(result, checker, progress, (path, storage_options))
+    with closing(CheckerProcess(result.path)) as checker, progress_bar("Verifying") as progress:
+        check = _DatasetCheck(result, checker, progress, (path, storage_options))
         try:
             manifest = manifest_at(location)
         except UnreadableDataset as error:
@@ -82,11 +82,11 @@ def _cause(error: CaptionDBError, name: str) -> str:
     return str(error).removeprefix(name).strip().split(". ")[0]
 
 
-class _Check:
+class _DatasetCheck:
     def __init__(
         self,
         result: Verification,
-        checker: Checker,
+        checker: CheckerProcess,
         progress: Any,
         given: tuple[PathLike, StorageOptions],
     ) -> None:
@@ -103,7 +103,7 @@ class _Check:
                 open_store(*self._given)
                 raise does_not_exist(result.path)
             for latest in copies(file, copy):
-                part = Part(LocalPath(latest))
+                part = CheckedFile(LocalPath(latest))
                 if (error := self._file(latest, part)) is None and result.ok:
                     break
             if error and (rescue is None or not latest.is_file() or is_being_written(latest)):
@@ -112,7 +112,7 @@ class _Check:
                 result.salvaged, result.count = rescue.from_file(part)
         return None
 
-    def _file(self, copy: Path, part: Part) -> Unopened | None:
+    def _file(self, copy: Path, part: CheckedFile) -> UnreadableFile | None:
         """What it finds takes the place of what an earlier copy showed."""
         result = self._result
         result.damaged, self._progress.n = [], 0
@@ -121,15 +121,15 @@ class _Check:
             self._progress.total = result.count = facts["count"]
             result.checksums = facts["checksums"]
             result.problems = self._records(copy, facts, 0, part)
-        except Unopened as error:
+        except UnreadableFile as error:
             result.problems = [_cause(error, str(copy))]
             return error
         return None
 
-    def shards(self, folder: AnyPath, manifest: Manifest) -> list[Part]:
+    def shards(self, folder: AnyPath, manifest: Manifest) -> list[CheckedFile]:
         """Returns the file that holds each shard, of those that remain, in order."""
         self._progress.total = self._result.count = manifest.count
-        shards = _Shards(folder, manifest)
+        shards = _ListedShards(folder, manifest)
         for number, shard in enumerate(manifest.shards):
             with on_disk(folder / shard.name) as copy:
                 problems = ["is missing"] if copy is None else self._shard(shards, number, copy)
@@ -141,9 +141,9 @@ class _Check:
             self._result.problems.append("its shards do not add up to its fingerprint")
         return [part for _, part in sorted(shards.parts.items())]
 
-    def _shard(self, shards: "_Shards", number: int, copy: Path) -> list[str]:
+    def _shard(self, shards: "_ListedShards", number: int, copy: Path) -> list[str]:
         listed, size = shards.listed[number], copy.stat().st_size
-        part = Part(shards.folder / listed.name, listed.fingerprint)
+        part = CheckedFile(shards.folder / listed.name, listed.fingerprint)
         problems = [] if size == listed.size else [f"has {size:,} bytes, not {listed.size:,}"]
         try:
             facts = self._checker.describe(str(copy))
@@ -157,7 +157,7 @@ class _Check:
             if owner == number or not (owner in shards.parts and shards.parts[owner].opens):
                 problems += self._records(copy, facts, shards.starts[owner], part)
                 shards.parts[owner] = part
-        except Unopened as error:
+        except UnreadableFile as error:
             problems = [_cause(error, str(copy))]
             shards.parts.setdefault(number, part)
         return problems
@@ -168,7 +168,7 @@ class _Check:
         result.problems.append(problem)
         logger.warning("Salvaging every shard in {}, even any that an older pack left.", folder)
         for name in names:
-            parts.append(part := Part(folder / name))
+            parts.append(part := CheckedFile(folder / name))
             with on_disk(part.file) as copy:
                 if copy is None:
                     continue
@@ -176,37 +176,39 @@ class _Check:
                     facts = self._checker.describe(str(copy))
                     first, result.count = result.count, result.count + facts["count"]
                     problems = self._records(copy, facts, first, part)
-                except Unopened as error:
+                except UnreadableFile as error:
                     problems = [_cause(error, str(copy))]
             result.problems += [f"{name}: {one}" for one in problems]
         result.salvaged = rescue.from_shards(parts, None)
 
-    def _records(self, copy: Path, facts: dict[str, Any], first: int, part: Part) -> list[str]:
+    def _records(
+        self, copy: Path, facts: dict[str, Any], first: int, part: CheckedFile
+    ) -> list[str]:
         """Notes the damaged ones, from the dataset's position `first`. Returns other problems."""
-        found, sound = Header.fingerprint, True
+        found, valid = Header.fingerprint, True
         for position, answer in enumerate(self._checker.records(str(copy), facts["count"])):
             if "reason" in answer:
                 damage = Damage(first + position, answer["image_id"], answer["reason"])
                 self._result.damaged.append(damage)
-                sound = False
+                valid = False
                 if CRASH in damage.reason:
                     part.crashing.add(position)
             else:
                 found = changed(found, {position: answer["digest"]})
             self._progress.update()
         part.opens, problems = True, list(facts["problems"])
-        if sound and not problems and facts["checksums"] and found != facts["fingerprint"]:
+        if valid and not problems and facts["checksums"] and found != facts["fingerprint"]:
             problems.append("its records do not add up to its fingerprint")
         return problems
 
 
-class _Shards:
+class _ListedShards:
     """What a manifest lists, and the files that have been found to hold it."""
 
     def __init__(self, folder: AnyPath, manifest: Manifest) -> None:
         self.folder, self.listed = folder, manifest.shards
         self.starts = [0, *accumulate(shard.count for shard in self.listed)]
-        self.parts: dict[int, Part] = {}
+        self.parts: dict[int, CheckedFile] = {}
         self._by_content = {(one.fingerprint, one.count): n for n, one in enumerate(self.listed)}
 
     def owner(self, fingerprint: str, count: int) -> int | None:

@@ -117,8 +117,7 @@ def duplicates(
     as_json: flags.JsonOption = False,
 ) -> None:
     """Find identical and near-identical pictures, in a dataset or between two."""
-    from captiondb.audit.droplist import check_replaceable, write_list
-    from captiondb.audit.duplicates import find_duplicates
+    from captiondb.audit.duplicates import check_replaceable, find_duplicates, write_list
     from captiondb.store.read.opening import open_store
 
     stores = [open_store(name) for name in (file, other) if name is not None]

@@ -129,8 +129,8 @@ def delete(
     as_json: flags.JsonOption = False,
 ) -> None:
     """Delete a sharded dataset's manifest and the shards that it lists. Other files stay."""
+    from captiondb.editing import delete as deletion
     from captiondb.fs.resolve import as_path
-    from captiondb.store.write import deletion
 
     path = as_path(folder)
     manifest = deletion.to_delete(path)

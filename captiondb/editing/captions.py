@@ -18,26 +18,26 @@ from captiondb.sources.detect import open_captions
 from captiondb.sources.fields import respelled
 from captiondb.store.base import ImageId, Record, Store, UnknownId
 from captiondb.store.read.opening import open_store
-from captiondb.store.write.editor import Editor, Found
+from captiondb.store.write.editor import CurrentRecord, Editor
 from captiondb.store.write.entry import plain_captions, plain_extra, with_notes
 from captiondb.store.write.inplace import InPlace
 
 
-class Known(NamedTuple):
+class KnownId(NamedTuple):
     position: int
     image_id: ImageId
 
 
-class Immediate:
+class InPlaceEdits:
     def __init__(self, editor: Editor) -> None:
         self._editor, self.count = editor, len(editor)
 
-    def find(self, image_id: ImageId) -> Found | None:
+    def find(self, image_id: ImageId) -> CurrentRecord | None:
         with suppress(UnknownId):
             return self._editor.find(image_id)
         return None
 
-    def having(self, field: str) -> Iterable[Found]:
+    def having(self, field: str) -> Iterable[CurrentRecord]:
         """Every record, or none if none has this extra field."""
         return self._editor if field in self._editor.header.extra_fields else ()
 
@@ -45,17 +45,17 @@ class Immediate:
         self._editor.update(old, *_changed(old, item, append))
 
 
-class Postponed:
+class DeferredEdits:
     """The new captions wait in memory. About `lookups` ids will be looked for."""
 
     def __init__(self, store: Store, lookups: int) -> None:
         self._store, self.count, self._position_of = store, store.count, store.finder(lookups)
         self._waiting: dict[ImageId, list[tuple[Item, bool]]] = defaultdict(list)
 
-    def find(self, image_id: ImageId) -> Known | None:
+    def find(self, image_id: ImageId) -> KnownId | None:
         with suppress(OverflowError):  # No dataset holds an id of over 64 bits.
             if (position := self._position_of(image_id)) is not None:
-                return Known(position, image_id)
+                return KnownId(position, image_id)
         return None
 
     def having(self, field: str) -> Iterable[Record]:
@@ -76,7 +76,7 @@ class Postponed:
 
 
 def _changed(
-    old: Found | Record, item: Item, append: bool
+    old: CurrentRecord | Record, item: Item, append: bool
 ) -> tuple[list[str], dict[str, Any] | None]:
     """The new captions, and the extra fields if those change."""
     captions, notes = plain_captions(item.captions), _notes(item.extra or {}, len(item.captions))
@@ -103,7 +103,7 @@ def recaption(
             target = replace(target, shard_size=store.info().get("shard_size"))
         with building(target, [store]) as builder:
             source = open_captions(captions, options)
-            changes = Postponed(store, source.count or store.count)
+            changes = DeferredEdits(store, source.count or store.count)
             result = _apply(changes, source, append, store.name)
             for record, image in stored(Everything(store)):
                 builder.append(entry_of(changes.applied(record), image))
@@ -111,7 +111,7 @@ def recaption(
     source = open_captions(captions, options)
     editor = InPlace(file)
     try:
-        result = _apply(Immediate(editor), source, append, editor.name)
+        result = _apply(InPlaceEdits(editor), source, append, editor.name)
         editor.finish()
     finally:
         editor.discard()
@@ -119,9 +119,9 @@ def recaption(
 
 
 def _apply(
-    changes: Immediate | Postponed, source: Source, append: bool, name: str
+    changes: InPlaceEdits | DeferredEdits, source: Source, append: bool, name: str
 ) -> dict[str, Any]:
-    finder, done = _Finder(changes), set()
+    finder, done = _RecordFinder(changes), set()
     unknown: list[ImageId] = []
     skipped: list[Skip] = []
     named: dict[ImageId, list[Item]] = defaultdict(list)
@@ -161,17 +161,17 @@ def _apply(
     }
 
 
-class _Finder:
+class _RecordFinder:
     """By id, however it is spelled, or else by the image's name."""
 
-    def __init__(self, changes: Immediate | Postponed) -> None:
+    def __init__(self, changes: InPlaceEdits | DeferredEdits) -> None:
         self._changes = changes
         self._by_name: dict[str, ImageId | None] | None = None
 
-    def by_id(self, item: Item) -> Found | Known | None:
+    def by_id(self, item: Item) -> CurrentRecord | KnownId | None:
         return self._with_id(item.image_id) or self._with_id(respelled(item.image_id))
 
-    def by_name(self, item: Item) -> Found | Known | None:
+    def by_name(self, item: Item) -> CurrentRecord | KnownId | None:
         if item.image is None or not isinstance(item.image_id, str):
             return None
         # The pack may have been given a shorter path to the same picture.
@@ -181,7 +181,7 @@ class _Finder:
                 return found
         return None
 
-    def _with_id(self, image_id: ImageId | None) -> Found | Known | None:
+    def _with_id(self, image_id: ImageId | None) -> CurrentRecord | KnownId | None:
         return None if image_id is None else self._changes.find(image_id)
 
     def _names(self) -> dict[str, ImageId | None]:

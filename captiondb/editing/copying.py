@@ -14,7 +14,7 @@ from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.selection import Selection
 from captiondb.store.base import Record, Store, record_of
 from captiondb.store.write.entry import Entry, plain_entry
-from captiondb.store.write.outputs import Output, open_output
+from captiondb.store.write.outputs import AnyBuilder, open_output
 
 _RUN, _REMOTE_RUN = 32, 256  # records
 
@@ -29,7 +29,7 @@ class Target:
 
 
 @contextmanager
-def building(target: Target, stores: list[Store]) -> Iterator[Output]:
+def building(target: Target, stores: list[Store]) -> Iterator[AnyBuilder]:
     """A dataset with the stores' metadata and, if they agree, their settings."""
     infos = [store.info() for store in stores]
     settings, metadata = ([info[part] for info in infos] for part in ("settings", "metadata"))
@@ -72,12 +72,12 @@ def entry_of(record: Record, image: Encoded) -> Entry:
     return plain_entry(record.image_id, image, record.captions, record.extra)
 
 
-def copy_into(builder: Output, selection: Selection) -> None:
+def copy_into(builder: AnyBuilder, selection: Selection) -> None:
     for record, image in stored(selection):
         builder.append(entry_of(record, image))
 
 
-def summary(builder: Output) -> dict[str, Any]:
+def summary(builder: AnyBuilder) -> dict[str, Any]:
     """Of a finished dataset."""
     return {
         "output": builder.name,

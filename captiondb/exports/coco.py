@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from captiondb.exports.destination import Destination
-from captiondb.exports.fields import divided, json_text
-from captiondb.exports.pictures import Picture
-from captiondb.exports.records import Records, Row
+from captiondb.exports.records import ExportRow, ImageFile, Records, divided, json_text
 
 _SPLIT = "train2017"
 _IMAGE_FIELDS = ("id", "file_name", "height", "width", "captions", "extra")
@@ -75,7 +73,7 @@ class _AnnotationIds:
 
 
 def _entries(
-    row: Row[Picture], name: str, ids: _AnnotationIds
+    row: ExportRow[ImageFile], name: str, ids: _AnnotationIds
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The image's entry, and its annotations."""
     notes = _caption_fields(row.extra)

@@ -1,16 +1,26 @@
-"""An export is built in a hidden folder beside its place, and moved there only when it is whole."""
+"""Where an export goes: a disk or a URL. It appears whole, and never replaces anything."""
 
 import os
 import re
 import shutil
+import tempfile
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.atomic import partial_name, publish_new
 from captiondb.fs.locks import lock_folder
+from captiondb.fs.path import UNFINISHED, AnyPath
+from captiondb.fs.transfers import IN_FLIGHT, unlink_all
+from captiondb.runtime.threads import Threads
+
+_WAITING_BYTES = 256 << 20  # of files that are finished and not yet uploaded, beyond the newest
 
 
 class Destination(ABC):
@@ -58,8 +68,8 @@ class OnDisk(Destination):
     def file(self) -> Iterator[Path]:
         if os.path.lexists(self._path):
             raise self._taken(self.name)
-        with self._workshop(self._path.parent) as workshop:
-            yield workshop / self._path.name
+        with self._staging(self._path.parent) as staging:
+            yield staging / self._path.name
 
     @contextmanager
     def folder(self) -> Iterator[Path]:
@@ -69,10 +79,10 @@ class OnDisk(Destination):
                 yield path
             return
         # An empty folder is filled and not replaced: it may be a mount, or the current folder.
-        if any(path != self._workshop_in(self._path) for path in self._path.iterdir()):
+        if any(path != self._staging_in(self._path) for path in self._path.iterdir()):
             raise self._taken(self.name)
-        with self._workshop(self._path) as workshop:
-            yield workshop
+        with self._staging(self._path) as staging:
+            yield staging
 
     @contextmanager
     def series(self, names: re.Pattern[str]) -> Iterator[Path]:
@@ -80,29 +90,29 @@ class OnDisk(Destination):
         for path in folder.iterdir() if folder.is_dir() else ():
             if names.fullmatch(path.name):
                 raise self._taken(path)
-        with self._workshop(folder) as workshop:
-            yield workshop
+        with self._staging(folder) as staging:
+            yield staging
 
-    def _workshop_in(self, folder: Path) -> Path:
+    def _staging_in(self, folder: Path) -> Path:
         return folder / partial_name(self._path.name)
 
     @contextmanager
-    def _workshop(self, folder: Path) -> Iterator[Path]:
-        workshop = self._workshop_in(folder)
-        descriptor = lock_folder(workshop, self.name, "export", os.O_NOFOLLOW)
+    def _staging(self, folder: Path) -> Iterator[Path]:
+        staging = self._staging_in(folder)
+        descriptor = lock_folder(staging, self.name, "export", os.O_NOFOLLOW)
         try:
-            for leftover in list(workshop.iterdir()):  # of an export that was killed
+            for leftover in list(staging.iterdir()):  # of an export that was killed
                 _remove(leftover)
-            yield workshop
-            self.size = sum(path.stat().st_size for path in files_in(workshop))
-            self._publish(workshop, folder)
+            yield staging
+            self.size = sum(path.stat().st_size for path in files_in(staging))
+            self._publish(staging, folder)
         finally:
-            shutil.rmtree(workshop, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
             os.close(descriptor)
 
-    def _publish(self, workshop: Path, folder: Path) -> None:
+    def _publish(self, staging: Path, folder: Path) -> None:
         # What a reader opens first comes last: the annotations, the metadata, the first shard.
-        parts = sorted(workshop.iterdir(), key=lambda path: (path.is_dir(), path), reverse=True)
+        parts = sorted(staging.iterdir(), key=lambda path: (path.is_dir(), path), reverse=True)
         try:
             publish_new(parts, folder)
         except FileExistsError as error:
@@ -120,3 +130,92 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink()
+
+
+class AtUrl(Destination):
+    def __init__(self, target: AnyPath) -> None:
+        target.check_writable()
+        self._target = self._folder = target
+        self.name, self.leaf = str(target), target.name
+        self._staging = Path()
+        self._pool = Threads(IN_FLIGHT)
+        self._waiting: deque[tuple[Future[None], int]] = deque()
+        self._sent: list[AnyPath] = []
+
+    def name_of(self, leaf: str, *, beside: bool) -> str:
+        return str((self._target.parent if beside else self._target) / leaf)
+
+    @contextmanager
+    def file(self) -> Iterator[Path]:
+        self._target.check_file_name("train.parquet")
+        self._require_free()
+        with self._uploading(self._target.parent, marked=False) as staging:
+            yield staging / self.leaf
+
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        self._require_free()
+        with self._uploading(self._target, marked=True) as staging:
+            yield staging
+
+    @contextmanager
+    def series(self, names: re.Pattern[str]) -> Iterator[Path]:
+        folder = self._target.parent
+        for name in folder.file_sizes():
+            if names.fullmatch(name) or name == self._mark:
+                raise self._taken(folder / name)
+        with self._uploading(folder, marked=True) as staging:
+            yield staging
+
+    def done(self, path: Path) -> None:
+        size = path.stat().st_size
+        while self._waiting and (
+            len(self._waiting) >= 2 * IN_FLIGHT
+            or sum(waiting for _, waiting in self._waiting) > _WAITING_BYTES
+        ):
+            self._waiting.popleft()[0].result()
+        # Asking after every picture would double the requests, in a folder that was empty.
+        look_first = path.parent == self._staging
+        self._waiting.append((self._pool.submit(self._send, path, look_first), size))
+        self.size += size
+
+    @property
+    def _mark(self) -> str:
+        return f".{xxh3_64_hexdigest(self.leaf.encode(errors='replace'))}{UNFINISHED}"
+
+    def _require_free(self) -> None:
+        if self._target.exists():
+            raise self._taken(self.name)
+
+    def _send(self, path: Path, look_first: bool) -> None:
+        target = self._folder / path.relative_to(self._staging).as_posix()
+        if look_first and target.is_file():
+            raise self._taken(target)
+        self._sent.append(target)  # An upload that fails may still have arrived.
+        target.publish(path)
+
+    @contextmanager
+    def _uploading(self, folder: AnyPath, *, marked: bool) -> Iterator[Path]:
+        """The mark stays if an export is killed, or cannot clear up."""
+        mark = folder / self._mark
+        with tempfile.TemporaryDirectory(prefix="captiondb-") as scratch:
+            self._folder, self._staging = folder, Path(scratch)
+            if marked:
+                mark.write_bytes(b"An export to this folder has not finished.\n")
+            try:
+                yield self._staging
+                while self._waiting:
+                    self._waiting.popleft()[0].result()
+                for path in list(files_in(self._staging)):
+                    self.size += path.stat().st_size
+                    self._send(path, True)
+            except BaseException:
+                self._pool.stop()
+                with suppress(CaptionDBError):
+                    unlink_all(reversed(self._sent))
+                    if marked:
+                        mark.unlink()
+                raise
+            self._pool.stop()
+            if marked:
+                mark.unlink()

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from captiondb.exports.destination import Destination
-from captiondb.exports.fields import divided, is_reserved, json_text
-from captiondb.exports.records import Records
+from captiondb.exports.records import Records, divided, is_reserved, json_text
 
 _PER_FOLDER = 10_000  # The Hugging Face Hub takes no more.
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")

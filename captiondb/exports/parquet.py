@@ -5,8 +5,7 @@ from itertools import chain
 from typing import Any
 
 from captiondb.exports.destination import Destination
-from captiondb.exports.fields import json_text
-from captiondb.exports.records import Records
+from captiondb.exports.records import Records, json_text
 from captiondb.runtime.extras import require
 
 # A reader loads a whole row group to get at one row.

@@ -48,15 +48,15 @@ def to_ray(reader: HasSelection, *, stored: bool = False) -> Any:
     tasks = max(min(2 * cores, math.ceil(count / _BATCH)), math.ceil(count / _TASK), 1)
     slots = data.range(count, override_num_blocks=min(tasks, _MOST_TASKS))
     slots.context.execution_options.preserve_order = True
-    surroundings = WorkerEnvironment()
+    environment = WorkerEnvironment()
 
     # A closure, since Ray may log a step's arguments.
     def read_captiondb(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        with surroundings.entered():
+        with environment.entered():
             value = pickle.loads(origin)
         selection = received(value)
         for at in range(0, len(batch["id"]), _BATCH):
-            with surroundings.entered():
+            with environment.entered():
                 columns = _columns(selection, batch["id"][at : at + _BATCH], stored)
             yield columns
 

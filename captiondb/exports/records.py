@@ -1,25 +1,29 @@
-"""The records of an export, read ahead on threads and in bounded memory."""
+"""What every format is written from: records, their images as files, and their extra fields."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import PurePosixPath
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from captiondb.errors import CaptionDBError
-from captiondb.exports.pictures import Picture, picture_file
-from captiondb.images.decode import decode
+from captiondb.images.decode import decode, orientation_of
+from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded, Form, Pixels
+from captiondb.images.jpeg import markers
+from captiondb.images.pillow import open_image
+from captiondb.images.settings import ImageSettings
 from captiondb.runtime.text import progress_bar
 from captiondb.runtime.threads import map_in_order, usable_cores
 from captiondb.sampling.order import Indices
 from captiondb.sources.packed import RUN, prefetched
 from captiondb.store.base import ImageId, Store
 
-Image = TypeVar("Image")
+Converted = TypeVar("Converted")
 
 _MOST_THREADS = 8
 _LONGEST_HINT = 60
@@ -28,15 +32,35 @@ _SPLIT_WORD = re.compile(
     r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])", re.IGNORECASE
 )
 
+# By codec. No other text from the dataset file is let into a suffix.
+_SUFFIXES = {"jpeg": "jpg"} | {name: name for name in ("png", "webp", "tiff", "bmp", "gif", "avif")}
+
+# An orientation from 2 to 8 in big-endian EXIF, little-endian EXIF and XMP, and how each says 1.
+_TURNS = (
+    (re.compile(rb"(?<=\x01\x12\0\x03\0\0\0\x01\0)[\x02-\x08]"), b"\x01"),
+    (re.compile(rb"(?<=\x12\x01\x03\0\x01\0\0\0)[\x02-\x08]"), b"\x01"),
+    (re.compile(rb'(?<=tiff:Orientation=")[2-8]|(?<=tiff:Orientation>)[2-8]'), b"1"),
+)
+_PNG_TURN_MARKS = (b"eXIf", b"exif", b"tiff:Orientation", b"XML:com.adobe.xmp")
+
+# What readers take for the id, the image or the captions, without case or punctuation.
+_MEANINGFUL = re.compile(r"imageid|image|.*filenames?|filepath|captions|text|split|extra")
+
+
+class ImageFile(NamedTuple):
+    suffix: str
+    data: bytes
+    converted: bool = False  # to PNG
+
 
 @dataclass(frozen=True)
-class Row(Generic[Image]):
+class ExportRow(Generic[Converted]):
     number: int  # in the export, from 0
     image_id: ImageId
     captions: list[str]
     extra: dict[str, Any]
     form: Form
-    image: Image
+    image: Converted
 
     @property
     def stem(self) -> str:
@@ -68,29 +92,29 @@ class Records:
         records = chain.from_iterable(map(self.store.records, self._runs()))
         return (record.extra for record in self._shown(records, "Scanning"))
 
-    def files(self) -> Iterator[Row[Picture]]:
-        for row in self._rows(picture_file):
+    def files(self) -> Iterator[ExportRow[ImageFile]]:
+        for row in self._rows(image_file):
             self.converted += row.image.converted
             yield row
 
-    def arrays(self) -> Iterator[Row[Pixels]]:
+    def arrays(self) -> Iterator[ExportRow[Pixels]]:
         return self._rows(decode)
 
-    def require_unicode(self, row: Row[Picture]) -> None:
+    def require_unicode(self, row: ExportRow[ImageFile]) -> None:
         """Arrow refuses a whole table for half a surrogate pair, as a cut-off emoji leaves."""
         try:
             "".join([str(row.image_id), *row.captions]).encode()
         except UnicodeError:
             raise CaptionDBError(
                 f"{self.store.name}: image_id {row.image_id!r} has text that is not valid Unicode, "
-                "which this format's readers refuse. Mend it, or export as webdataset or coco."
+                "which this format's readers refuse. Fix it, or export as webdataset or coco."
             ) from None
 
     def _runs(self) -> Iterator[list[int]]:
         for start in range(0, len(self), RUN):
             yield list(map(int, self._positions[start : start + RUN]))
 
-    def _rows(self, convert: Callable[[Encoded], Image]) -> Iterator[Row[Image]]:
+    def _rows(self, convert: Callable[[Encoded], Converted]) -> Iterator[ExportRow[Converted]]:
         threads = min(usable_cores(), _MOST_THREADS)
         positions = self._running.enter_context(closing(prefetched(self.store, self._runs())))
         rows = map_in_order(partial(self._row, convert), enumerate(positions), threads, 2 * threads)
@@ -101,13 +125,15 @@ class Records:
             self.captions += len(row.captions)
             yield row
 
-    def _row(self, convert: Callable[[Encoded], Image], task: tuple[int, int]) -> Row[Image]:
+    def _row(
+        self, convert: Callable[[Encoded], Converted], task: tuple[int, int]
+    ) -> ExportRow[Converted]:
         number, position = task
         head = self.store.head(position)
         with self.store.decoding(head):
             image = convert(self.store.image(head))
         extra = self.store.extra(head)
-        return Row(number, head.image_id, head.captions, extra, head.form, image)
+        return ExportRow(number, head.image_id, head.captions, extra, head.form, image)
 
     def _check_id(self, image_id: ImageId, seen: set[ImageId]) -> None:
         """Nothing makes the ids of VirTex's files unique, or of one type."""
@@ -121,3 +147,58 @@ class Records:
     def _shown(self, values: Iterable[Any], label: str) -> Iterable[Any]:
         bar: Iterable[Any] = self._running.enter_context(progress_bar(label, len(self), values))
         return bar
+
+
+def image_file(image: Encoded) -> ImageFile:
+    """The stored file where it will do, and otherwise the same pixels as PNG.
+
+    A file packed with `exif=False` still has its orientation tag, which other programs would obey.
+    """
+    form = image.form
+    if form.codec in _SUFFIXES:
+        data = bytes(image.file)
+        if form.codec == "jpeg":
+            return ImageFile("jpg", _unturned_jpeg(data) if form.orientation == 1 else data)
+        if form.orientation != 1 or not _asks_for_a_turn(data, image):
+            return ImageFile(_SUFFIXES[form.codec], data)
+    settings = ImageSettings(codec="png", max_pixels=form.height * form.width)
+    return ImageFile("png", bytes(encode(decode(image), settings).file), converted=True)
+
+
+def _asks_for_a_turn(data: bytes, image: Encoded) -> bool:
+    if image.form.codec == "png" and not any(mark in data for mark in _PNG_TURN_MARKS):
+        return False  # Pillow would decode the whole picture to look for a tag after it.
+    return orientation_of(open_image(data, image.form.height * image.form.width)) != 1
+
+
+def _unturned_jpeg(data: bytes) -> bytes:
+    """The same picture data and metadata, with an orientation of 1."""
+    header = markers.read_header(data)
+    segments = []
+    for marker, body in header.segments:
+        if marker == markers.EXIF:  # XMP has the same marker.
+            for turn, upright in _TURNS:
+                body = turn.sub(upright, body)
+            if body.startswith(b"Exif\0") and orientation_of(body) != 1:
+                continue  # Its tag is spelled in some other way.
+        segments.append(markers.Segment(marker, body))
+    if segments == header.segments:
+        return data
+    return bytes(replace(header, segments=segments)) + data[header.scan_start :]
+
+
+def is_reserved(name: str) -> bool:
+    return bool(_MEANINGFUL.fullmatch(re.sub(r"[\W_]+", "", name.casefold())))
+
+
+def divided(
+    extra: dict[str, Any], stands_alone: Callable[[str], bool]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields that go under their own names, and those that go inside one named `extra`."""
+    outer = {name: value for name, value in extra.items() if stands_alone(name)}
+    return outer, {name: value for name, value in extra.items() if name not in outer}
+
+
+def json_text(value: Any) -> str:
+    """In ASCII, which reads the same under every locale."""
+    return json.dumps(value, separators=(",", ":"))

@@ -12,9 +12,8 @@ from loguru import logger
 
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.exports import FORMATS
-from captiondb.exports.destination import OnDisk
+from captiondb.exports.destination import AtUrl, OnDisk
 from captiondb.exports.records import Records
-from captiondb.exports.uploading import AtUrl
 from captiondb.fs.path import PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import local_path, shown

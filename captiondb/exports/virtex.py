@@ -7,7 +7,7 @@ import lmdb
 from loguru import logger
 
 from captiondb.exports.destination import Destination
-from captiondb.exports.records import Records, Row
+from captiondb.exports.records import ExportRow, Records
 from captiondb.images.encoded import Pixels
 
 _COMMIT_BYTES = 64 << 20
@@ -38,14 +38,14 @@ def _used(environment: lmdb.Environment) -> int:
 
 def _commit(environment: lmdb.Environment, batch: list[tuple[bytes, bytes]], size: int) -> None:
     # The map grows as needed: a huge one fails under ulimit.
-    room = size + (4 * len(batch) + 256) * environment.stat()["psize"]
-    environment.set_mapsize(_used(environment) + room)
+    space = size + (4 * len(batch) + 256) * environment.stat()["psize"]
+    environment.set_mapsize(_used(environment) + space)
     with environment.begin(write=True) as transaction:
         for key, value in batch:
             transaction.put(key, value)
 
 
-def _pickled(row: Row[Pixels]) -> bytes:
+def _pickled(row: ExportRow[Pixels]) -> bytes:
     """NumPy 2 names a module that VirTex's NumPy lacks. Every version reads the older name."""
     image_id, pixels, captions = (
         pickle.dumps(value, _PROTOCOL)[2:-1] for value in (row.image_id, row.image, row.captions)

@@ -10,9 +10,7 @@ from pathlib import Path
 
 from captiondb.errors import UsageError
 from captiondb.exports.destination import Destination
-from captiondb.exports.fields import divided, is_reserved, json_text
-from captiondb.exports.pictures import Picture
-from captiondb.exports.records import Records, Row
+from captiondb.exports.records import ExportRow, ImageFile, Records, divided, is_reserved, json_text
 
 _DEFAULT_LIMITS = 10_000, 1_000_000_000  # records and bytes
 _PATTERN = re.compile(r"([^%]*)%(0[1-9])?d([^%]*)")
@@ -51,11 +49,11 @@ def write(
         return destination.name
 
     last = 0
-    with place as workshop:
+    with place as staging:
         for last, shard in groupby(_with_shards(samples, *limits), itemgetter(0)):
-            _write_tar(workshop / (pattern % last), map(itemgetter(1), shard))
+            _write_tar(staging / (pattern % last), map(itemgetter(1), shard))
             if last:
-                destination.done(workshop / (pattern % last))
+                destination.done(staging / (pattern % last))
     numbers = re.sub(r"%\d*d", lambda d: f"{{{d[0] % 0}..{d[0] % last}}}", pattern)
     return destination.name_of(numbers if last else pattern % 0, beside=bool(match))
 
@@ -79,7 +77,7 @@ def _write_tar(path: Path, samples: Iterable[bytes]) -> None:
         file.write(_END)
 
 
-def _sample(row: Row[Picture]) -> bytes:
+def _sample(row: ExportRow[ImageFile]) -> bytes:
     outer, inner = divided(row.extra, lambda name: not is_reserved(name))
     fields = {"image_id": row.image_id, "captions": row.captions, **outer}
     files = {

@@ -34,9 +34,9 @@ from captiondb.sources import blocks
 from captiondb.sources.base import Item, Skip, Source
 from captiondb.sources.detect import open_source
 from captiondb.sources.partition import divide
-from captiondb.store.write.cutting import Plan
 from captiondb.store.write.entry import Entry
-from captiondb.store.write.outputs import Output, open_output
+from captiondb.store.write.outputs import AnyBuilder, open_output
+from captiondb.store.write.shard import ShardPlan
 
 
 def pack(source: Any, output: PathLike, **settings: Any) -> Report:
@@ -111,7 +111,7 @@ def _pack_on_ray(
             division = divide(source, settings.source, workers, shard_size)
             if not isinstance(division, Source):
                 opened = division.source
-                plan = Plan(path, shard_size, asdict(settings.image), opened.metadata)
+                plan = ShardPlan(path, shard_size, asdict(settings.image), opened.metadata)
                 resumable = _is_resumable(source, settings)
                 job = Job(opened.name, replace(settings, workers=workers.cores), plan, resumable)
                 return opened, spread(division, job, workers, skips)
@@ -148,7 +148,7 @@ def _pack_here(
 
 
 def _remaining(
-    builder: Output, progress: Progress, source: Source, reopen: Callable[[], Source]
+    builder: AnyBuilder, progress: Progress, source: Source, reopen: Callable[[], Source]
 ) -> Iterator[Item | Skip]:
     """The items that are still to be packed, after whatever a stopped run left."""
     items = iter(source.items)
@@ -169,7 +169,11 @@ def _remaining(
 
 
 def _fill(
-    builder: Output, progress: Progress, results: Iterator[Prepared], source: Source, strict: bool
+    builder: AnyBuilder,
+    progress: Progress,
+    results: Iterator[Prepared],
+    source: Source,
+    strict: bool,
 ) -> None:
     with progress_bar("Packing", source.count) as bar:
         bar.update(progress.tally.consumed)

@@ -56,7 +56,7 @@ def changed_since(name: str) -> CaptionDBError:
 
 
 class DamagedRecord(CaptionDBError):
-    """One record cannot be read. The others may be sound."""
+    """One record cannot be read. The others may be valid."""
 
     reason = ""
 

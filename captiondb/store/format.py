@@ -61,7 +61,7 @@ def failed_checksums(
     checksums: bytes,
     digests: list[int] | None = None,
 ) -> list[int]:
-    """`unseal` for many values of a table at once: the numbers of those that fail."""
+    """`checked_payload` for many values of a table at once: the numbers of those that fail."""
     found = list(map(xxh3_64_intdigest, payloads))
     keys = [table + position.to_bytes(8, "big") for position in positions]
     due = list(map(xxh3_64_digest, keys, found))
@@ -142,7 +142,7 @@ def progress_key(number: int) -> bytes:
 # The index
 
 
-class Row(NamedTuple):
+class IndexRow(NamedTuple):
     """A record's line in the index. Offsets are only hints, and 0 where there is none."""
 
     height: int
@@ -157,7 +157,7 @@ class Row(NamedTuple):
 
 ROW = struct.Struct("<IIQIQIQI")
 ROW_DTYPE = np.dtype(
-    [(name, "<" + code) for name, code in zip(Row._fields, ROW.format[1:], strict=True)]
+    [(name, "<" + code) for name, code in zip(IndexRow._fields, ROW.format[1:], strict=True)]
 )
 ROWS_PER_CHUNK = 64  # A chunk then fits one page.
 

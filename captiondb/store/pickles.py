@@ -24,7 +24,7 @@ _Form = tuple[str, _Side, _Side, tuple[_Side, _Side], _Orientation, _Length]
 Loaded = tuple[ImageId, tuple[_Form, int, int, Any], list[str]]
 
 
-class _Batch(msgspec.Struct, array_like=True):
+class _LoadedRecords(msgspec.Struct, array_like=True):
     """msgspec works out how to check a struct once, and any other type on every call."""
 
     records: list[Loaded]
@@ -74,7 +74,7 @@ def load_all(payloads: Bytes, count: int) -> list[Loaded]:
     file = io.BufferedReader(io.BytesIO(payloads), min(len(payloads) + 1, 1 << 16))
     load_next = _PlainUnpickler(file, buffers=repeat(b"")).load
     try:
-        return msgspec.convert([[load_next() for _ in range(count)]], _Batch).records
+        return msgspec.convert([[load_next() for _ in range(count)]], _LoadedRecords).records
     except Exception as error:  # A pickle can raise almost anything, MemoryError included.
         raise ValueError(f"it is not a valid record ({error or type(error).__name__})") from None
 

@@ -26,12 +26,12 @@ NO_ROOT = 0  # of an empty table
 _START = struct.Struct("<16x4s20xI")  # the magic number, the size of a page
 _DEEPEST = 16
 
-Read = Callable[[int, int], bytes]  # from an offset, for a length
-Span = tuple[int, int]  # offset, length
+ReadAt = Callable[[int, int], bytes]  # from an offset, for a length
+ValueRange = tuple[int, int]  # offset, length
 ABSENT, DAMAGED = (0, 0), (0, 1)
 
 
-class Search(NamedTuple):
+class KeySearch(NamedTuple):
     file: int
     page_size: int
     root: int
@@ -40,8 +40,8 @@ class Search(NamedTuple):
 
 
 def find(
-    searches: Sequence[Search], pages: Callable[[list[tuple[int, int]]], list[bytes]]
-) -> list[Span]:
+    searches: Sequence[KeySearch], pages: Callable[[list[tuple[int, int]]], list[bytes]]
+) -> list[ValueRange]:
     """Where each value lies, or `ABSENT`, or `DAMAGED`.
 
     `pages` is given `(file, page number)` pairs, once for each level of the trees.
@@ -63,7 +63,7 @@ def find(
     return found
 
 
-def _step(search: Search, page: bytes, number: int) -> int | Span:
+def _step(search: KeySearch, page: bytes, number: int) -> int | ValueRange:
     """The next page's number, or the end of the search."""
     own, flags, end = PAGE.unpack_from(page)
     if own != number or len(page) != search.page_size or flags not in (BRANCH, LEAF):
@@ -107,7 +107,7 @@ def value_of(page: bytes, node: int, page_size: int) -> tuple[int, int, bool]:
     return at, length, False
 
 
-def _last_commit(read: Read) -> tuple[int, int, int] | None:
+def _last_commit(read: ReadAt) -> tuple[int, int, int] | None:
     """The size of a page, the root of the table of tables, and the last page's number."""
     with suppress(struct.error):
         magic, size = _START.unpack_from(read(0, _START.size))
@@ -118,19 +118,19 @@ def _last_commit(read: Read) -> tuple[int, int, int] | None:
     return None
 
 
-def extent(read: Read) -> int:
+def extent(read: ReadAt) -> int:
     """How long the file must be. 0 if that cannot be told."""
     size, _, last_page = _last_commit(read) or (0, 0, 0)
     return (last_page + 1) * size
 
 
-def roots(read: Read) -> tuple[int, list[int]] | None:
+def roots(read: ReadAt) -> tuple[int, list[int]] | None:
     """The size of a page, and the root of each of captiondb's tables. None for any other file."""
     size, main, last_page = _last_commit(read) or (0, 1, 0)
     if main > last_page:
         return None
     page = read(main * size, size)
-    searches = [Search(0, size, main, b"", name) for name in fmt.TABLES]
+    searches = [KeySearch(0, size, main, b"", name) for name in fmt.TABLES]
     spans = find(searches, lambda wanted: [page] * len(wanted))
     if not all(offset // size == main and length > ROOT_AT for offset, length in spans):
         return None
@@ -157,7 +157,7 @@ class AbsentIds:
         if self._layout is None:  # another layout, in which LMDB's word must do
             return True
         size, tables = self._layout
-        search = Search(0, size, tables[fmt.TABLES.index(fmt.IDS)], fmt.IDS, key)
+        search = KeySearch(0, size, tables[fmt.TABLES.index(fmt.IDS)], fmt.IDS, key)
         return find([search], lambda pages: [self._read(pages[0][1] * size, size)]) == [ABSENT]
 
 

@@ -107,7 +107,7 @@ def test_salvage_overwrites_nothing_and_needs_something_to_copy(path, tmp_path):
     with pytest.raises(CaptionDBError, match="already exists"):
         verify(path, salvage=shutil.copy(path, tmp_path / "b.lmdb"))
     path.write_text("no dataset")
-    with pytest.raises(CaptionDBError, match="no sound record"):
+    with pytest.raises(CaptionDBError, match="no valid record"):
         verify(path, salvage=tmp_path / "c.lmdb")
 
 

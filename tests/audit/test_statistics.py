@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 import captiondb
 from captiondb import CaptionDBError
-from captiondb.audit.distribution import distribution
-from captiondb.audit.statistics import statistics
+from captiondb.audit.statistics import distribution, statistics
 from captiondb.store.read.opening import open_store
 from tests.audit.datasets import damaged, packed, virtex
 from tests.augment.test_tokens import hugging_face

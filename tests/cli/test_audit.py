@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from captiondb.audit.droplist import check_replaceable, write_list
+from captiondb.audit.duplicates import check_replaceable, write_list
 from captiondb.cli import app
 from captiondb.errors import CaptionDBError
 from captiondb.store.read.opening import open_store

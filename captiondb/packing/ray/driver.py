@@ -20,7 +20,7 @@ from captiondb.runtime.text import count_text, progress_bar
 from captiondb.runtime.threads import Threads
 from captiondb.sources.base import Skip
 from captiondb.sources.pieces import Division, Piece, not_shared
-from captiondb.store.write.draft import Draft, Part
+from captiondb.store.write.sharded import Draft, FinishedPart
 
 Value = TypeVar("Value")
 
@@ -107,7 +107,7 @@ class _Driver:
         self._draft, self._skips = draft, skips
         self._shared = workers.share(job)
         self._pieces = Queue(iter(division.pieces))
-        self._batcher = Batcher(job.plan.room)
+        self._batcher = Batcher(job.plan.capacity)
         self._tally, self._resumed = Counts(), 0
         self._found: Counter[str] = Counter()
         options = job.settings.source.identity
@@ -208,7 +208,7 @@ class _Driver:
             raise not_shared(seen)
         if done.is_worth_keeping:
             note = {"settings": self._settings, "account": vars(done.account)}
-            self._draft.keep(number, Part(done.written, note))
+            self._draft.keep(number, FinishedPart(done.written, note))
         return done
 
     def _join(self, done: Done) -> int:

@@ -19,8 +19,8 @@ from captiondb.sources.base import Item, Skip
 from captiondb.sources.packed import DAMAGED
 from captiondb.sources.pieces import Piece, Shared, not_shared
 from captiondb.store.base import ImageId
-from captiondb.store.write.cutting import Cutter, Plan, Written, footprint
 from captiondb.store.write.entry import Entry
+from captiondb.store.write.shard import ShardPlan, ShardWriter, WrittenShard, footprint
 
 SAMPLE = 256  # records
 _USUAL_SIZE = 100_000  # bytes of a record, if a sample holds none
@@ -29,7 +29,7 @@ _USUAL_SIZE = 100_000  # bytes of a record, if a sample holds none
 class Job(NamedTuple):
     source: str
     settings: Settings
-    plan: Plan
+    plan: ShardPlan
     resumable: bool
 
 
@@ -53,7 +53,7 @@ class Account(Counts):
 
 
 class Done(NamedTuple):
-    written: list[Written]
+    written: list[WrittenShard]
     account: Account
     unseen: list[str]  # image files that this worker could not read
     is_whole: bool = True  # If not, the account or the shards hold a fault for the driver to raise.
@@ -94,21 +94,23 @@ def write(shared: Shared, number: int, pieces: list[Piece]) -> Done:
     done = Done([], Account(len(pieces), sum(piece.weight for piece in pieces), stamp), [])
     items = _items(pieces, done)
     results = prepare_all(job.source, job.settings, items, stamped=False)
-    with closing(results), closing(Cutter(job.plan)) as cutter:
+    with closing(results), closing(ShardWriter(job.plan)) as shard_writer:
         ids: set[ImageId] = set()
 
         def cut() -> None:
-            if len(cutter):
-                done.written.append(cutter.cut(f"{number:010d}.{len(done.written):04d}")())
+            if len(shard_writer):
+                done.written.append(
+                    shard_writer.end_shard(f"{number:010d}.{len(done.written):04d}")()
+                )
 
         for _, result in results:
             done.account.count(result)
             if isinstance(result, Entry):
                 # Only the driver can say which records of the dataset these are.
                 repeated = result.image_id in ids
-                if repeated or not cutter.fits(result):
+                if repeated or not shard_writer.fits(result):
                     cut()
-                cutter.append(result)
+                shard_writer.append(result)
                 ids.add(result.image_id)
                 if repeated:
                     cut()

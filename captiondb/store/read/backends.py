@@ -25,7 +25,7 @@ _MOST = 640  # More would give other files descriptors above 1,023, which `selec
 _all_held: set[int] = set()
 
 
-class Holder:
+class OpenFiles:
     """The first files to be asked for stay open for as long as this lives."""
 
     def __init__(self, folder: int) -> None:
@@ -91,7 +91,7 @@ def merged(spans: Sequence[tuple[int, int]], page: int) -> list[tuple[int, int]]
 _CURE = "If the dataset was replaced, open it anew; or else copy it again."
 
 
-class Span(NamedTuple):
+class ShardRange(NamedTuple):
     shard: int
     offset: int
     length: int
@@ -107,7 +107,7 @@ class ShardBackend(ABC):
     def name_of(self, shard: int) -> str: ...
 
     @abstractmethod
-    def read(self, spans: Sequence[Span]) -> list[Bytes]:
+    def read(self, spans: Sequence[ShardRange]) -> list[Bytes]:
         """Each lies within its shard. Raises if a shard is missing, or not of its listed size."""
 
     @abstractmethod
@@ -149,15 +149,15 @@ class LocalBackend(ShardBackend):
                 f"{folder} cannot be opened: {error.strerror}. Check its permissions."
             ) from None
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._holder = Holder(self.descriptor)
+        self._open_files = OpenFiles(self.descriptor)
 
     def held(self, shard: int) -> int:
-        return self._holder.descriptor(self.shards[shard].name)
+        return self._open_files.descriptor(self.shards[shard].name)
 
     def name_of(self, shard: int) -> str:
         return str(self._folder / self.shards[shard].name)
 
-    def read(self, spans: Sequence[Span]) -> list[Bytes]:
+    def read(self, spans: Sequence[ShardRange]) -> list[Bytes]:
         return [self._read(*span) for span in spans]
 
     def _read(self, shard: int, offset: int, length: int) -> bytes:
@@ -196,10 +196,10 @@ class RemoteBackend(ShardBackend):
     ) -> None:
         super().__init__(manifest, cache)
         self._path, self._check, self.descriptor = path, check, cache.descriptor
-        self._holder = Holder(cache.descriptor)
+        self._open_files = OpenFiles(cache.descriptor)
 
     def held(self, shard: int) -> int:
-        return self._holder.descriptor(str(shard))
+        return self._open_files.descriptor(str(shard))
 
     def _file(self, shard: int) -> RemotePath:
         return self._path if self._check else self._path / self.shards[shard].name
@@ -207,7 +207,7 @@ class RemoteBackend(ShardBackend):
     def name_of(self, shard: int) -> str:
         return str(self._file(shard))
 
-    def read(self, spans: Sequence[Span]) -> list[Bytes]:
+    def read(self, spans: Sequence[ShardRange]) -> list[Bytes]:
         by_shard = defaultdict(set)
         for shard, offset, length in spans:
             by_shard[shard].add((offset, offset + length))

@@ -1,25 +1,48 @@
-"""Reading a batch of records by their byte ranges, with little Python for each.
+"""Reading a batch of records by their byte ranges, with little Python and without the GIL.
 
 Nothing read here is trusted until its checksum holds. Whatever fails is left to the store, which
 reads it again the slow way, and finds the value or names the damage.
+
+The kernels' `layout` has a column for each file: its first position, its first chunk's number among
+all, its size, and its descriptor. A file whose descriptor is -1 is opened for each read, by its
+name in an open folder. That costs a few microseconds, and lets there be any number.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numba import types
+from numpy.typing import NDArray
 
 from captiondb.images.encoded import Blobs, Bytes, Form
+from captiondb.runtime.native import INT, array, kernel, leaf
 from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import Head, Record
-from captiondb.store.format import EXTRAS, IMAGES, RECORDS, ROWS_PER_CHUNK
-from captiondb.store.read import ranges
+from captiondb.store.format import CHECKSUM, EXTRAS, IMAGES, RECORDS, ROW, ROWS_PER_CHUNK
 
 _RECORD, _IMAGE, _EXTRA = range(3)
 _COLUMNS = {RECORDS: _RECORD, IMAGES: _IMAGE, EXTRAS: _EXTRA}
 # A named tuple's own constructor is Python code.
 _new_head, _new_form = partial(tuple.__new__, Head), partial(tuple.__new__, Form)
+
+Int64s = NDArray[np.int64]
+
+_ROW = ROW.size
+_OFFSET_WORDS = 2, 5, 8  # where a row's three ranges start, in 32-bit words
+_LONGEST_VALUE = (
+    1 << 26
+)  # A damaged hint must not cost gigabytes. Longer values are read one by one.
+
+_pread = types.ExternalFunction("pread", INT(types.int32, types.intp, INT, INT))
+_openat = types.ExternalFunction("openat", types.int32(types.int32, types.intp, types.int32))
+_close = types.ExternalFunction("close", types.int32(types.int32))
+_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
+_FILES = INT, array("uint8", 2), array("int64", 2)
+_START, _FIRST_CHUNK, _SIZE, _DESCRIPTOR = range(4)
 
 
 class BatchReader:
@@ -33,7 +56,7 @@ class BatchReader:
         self,
         descriptor: int,
         names: list[str],
-        counts: Sequence[int] | ranges.Numbers,
+        counts: Sequence[int] | Int64s,
         sizes: Sequence[int],
         find_chunks: Callable[[Sequence[tuple[int, int]]], list[int]],
         held: Callable[[int], int] = lambda file: -1,
@@ -55,19 +78,19 @@ class BatchReader:
         spans = self._locate(positions, _IMAGE if images else _RECORD)
         values, failed = self._read(RECORDS, positions, spans[_RECORD])
         locators = spans[_IMAGE].tolist()
-        sound = positions
+        valid = positions
         if failed:
             numbers = sorted(set(range(len(positions))) - set(failed))
             values = Blobs.of([values[number] for number in numbers])
-            sound, locators = [positions[i] for i in numbers], [locators[i] for i in numbers]
+            valid, locators = [positions[i] for i in numbers], [locators[i] for i in numbers]
         try:
-            loaded = pickles.load_all(values.data.data, len(sound))
+            loaded = pickles.load_all(values.data.data, len(valid))
         except ValueError:
             return slowly(positions)
         heads: list[Head] = [
             _new_head((position, image_id, captions, _new_form(form), (at, length, image, extra)))
             for position, (image_id, (form, image, extra, _), captions), (at, length) in zip(
-                sound, loaded, locators, strict=True
+                valid, loaded, locators, strict=True
             )
         ]
         if failed:
@@ -76,7 +99,7 @@ class BatchReader:
         return heads
 
     def images(self, heads: Sequence[Head]) -> Blobs | None:
-        """None unless all are sound."""
+        """None unless all are valid."""
         positions, _, _, _, locators = zip(*heads, strict=True)
         offsets, lengths, digests, _ = zip(*locators, strict=True)
         spans = np.array((offsets, lengths), np.uint64).view(np.int64).T.copy()
@@ -84,7 +107,7 @@ class BatchReader:
         return None if failed else values
 
     def records(self, positions: Sequence[int]) -> list[Record] | None:
-        """None unless all are sound."""
+        """None unless all are valid."""
         spans = self._locate(positions, _EXTRA)
         values, failed = self._read(RECORDS, positions, spans[_RECORD])
         try:
@@ -107,7 +130,7 @@ class BatchReader:
     def payloads(
         self, positions: Sequence[int], tables: Sequence[bytes]
     ) -> list[dict[bytes, Bytes | None]]:
-        """Each record's, by table. None for one that is not sound, or not there."""
+        """Each record's, by table. None for one that is not valid, or not there."""
         spans = self._locate(positions, _RECORD)
         found: list[dict[bytes, Bytes | None]] = [{} for _ in positions]
         for table in tables:
@@ -118,28 +141,28 @@ class BatchReader:
                 found[number][table] = None
         return found
 
-    def _locate(self, positions: Sequence[int], wanted: int) -> ranges.Numbers:
-        array = np.array(positions, np.int64)
-        while not len(spans := ranges.locate(*self._files, array, self._chunk_offsets, wanted)):
-            self._note_chunks(array)
+    def _locate(self, positions: Sequence[int], wanted: int) -> Int64s:
+        numbers = np.array(positions, np.int64)
+        while not len(spans := locate(*self._files, numbers, self._chunk_offsets, wanted)):
+            self._note_chunks(numbers)
         return spans
 
     def _read(
         self,
         table: bytes,
         positions: Sequence[int],
-        spans: ranges.Numbers,
+        spans: Int64s,
         digests: list[int] | None = None,
     ) -> tuple[Blobs, list[int]]:
-        array = np.array(positions, np.int64)
-        data, bounds, checksums, keys = ranges.read_values(*self._files, array, spans)
+        numbers = np.array(positions, np.int64)
+        data, bounds, checksums, keys = read_values(*self._files, numbers, spans)
         values = Blobs(data, bounds)
         failed = fmt.failed_checksums(
             table, keys.tolist(), values.views(), checksums.tobytes(), digests
         )
         return values, failed
 
-    def _note_chunks(self, positions: ranges.Numbers) -> None:
+    def _note_chunks(self, positions: Int64s) -> None:
         """One that cannot be found is put at its file's end, where reading gives nothing."""
         if not 0 <= positions.min() <= positions.max() < self._count:
             raise IndexError(f"a position is out of range for {self._count} records")
@@ -154,3 +177,120 @@ class BatchReader:
             self._chunk_offsets[first_chunks[file] + number] = (
                 min(offset, sizes[file]) or sizes[file]
             )
+
+
+if hasattr(os, "posix_fadvise"):
+    _WILL_NEED = os.POSIX_FADV_WILLNEED
+    _advise = types.ExternalFunction(
+        "posix_fadvise", types.int32(types.int32, INT, INT, types.int32)
+    )
+else:
+    _WILL_NEED = 0
+
+    @leaf
+    def _advise(descriptor: int, offset: int, length: int, advice: int) -> int:
+        return 0
+
+
+@leaf
+def _is_inside(offset: int, length: int, size: int) -> bool:
+    return offset > 0 and 0 < length <= min(size - offset, _LONGEST_VALUE)
+
+
+@leaf
+def _file_of(layout: Int64s, position: int) -> int:
+    low, high = 0, layout.shape[1]
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if layout[_START, middle] <= position else (low, middle)
+    return low
+
+
+@leaf
+def _open(folder: int, names: Any, layout: Int64s, file: int) -> Any:
+    if layout[_DESCRIPTOR, file] >= 0:
+        return np.int32(layout[_DESCRIPTOR, file])
+    name = np.intp(names.ctypes.data) + file * names.shape[1]
+    return _openat(np.int32(folder), name, np.int32(_FLAGS))
+
+
+@leaf
+def _release(opened: Any, layout: Int64s, file: int) -> None:
+    if opened >= 0 and opened != layout[_DESCRIPTOR, file]:
+        _close(opened)
+
+
+@kernel(types.MemoryView(types.uint8, 1, "C", readonly=True))
+def address_of(view: Any) -> int:
+    """Several times quicker than asking NumPy."""
+    return int(np.intp(np.frombuffer(view, np.uint8).ctypes.data))
+
+
+@kernel(*_FILES, array("int64"), array("int64"), INT)
+def locate(
+    folder: int,
+    names: Any,
+    layout: Int64s,
+    positions: Int64s,
+    chunk_offsets: Int64s,
+    wanted: int,
+) -> Int64s:
+    """The `(offset, length)` of each record, of each image and of each one's extra fields.
+
+    The operating system is told that the records come next, and the values of the `wanted` number,
+    so that the disk can start. Nothing is returned if a chunk's offset is still 0.
+    """
+    files, rows = np.empty_like(positions), np.empty_like(positions)
+    for i in range(len(positions)):
+        files[i] = _file_of(layout, positions[i])
+        number, line = divmod(positions[i] - layout[_START, files[i]], ROWS_PER_CHUNK)
+        number += layout[_FIRST_CHUNK, files[i]]
+        if not 0 <= number < len(chunk_offsets) or chunk_offsets[number] == 0:
+            return np.zeros((0, 0, 0), np.int64)
+        rows[i] = chunk_offsets[number] + line * _ROW
+    ranges = np.zeros((3, len(positions), 2), np.int64)
+    words = np.zeros(_ROW // 4, np.uint32)
+    for i in range(len(positions)):
+        opened = _open(folder, names, layout, files[i])
+        if _pread(opened, np.intp(words.ctypes.data), _ROW, rows[i]) == _ROW:
+            for table, word in enumerate(_OFFSET_WORDS):
+                offset = ranges[table, i, 0] = words[word] | (words[word + 1] & 0x7FFFFFFF) << 32
+                length = ranges[table, i, 1] = words[word + 2]
+                if table in (0, wanted) and _is_inside(offset, length, layout[_SIZE, files[i]]):
+                    _advise(opened, offset, length, np.int32(_WILL_NEED))
+        _release(opened, layout, files[i])
+    return ranges
+
+
+@kernel(*_FILES, array("int64"), array("int64", 2))
+def read_values(
+    folder: int, names: Any, layout: Int64s, positions: Int64s, ranges: Int64s
+) -> tuple[Any, Any, Any, Any]:
+    """The values' payloads end to end, the bounds between those, their checksums and their keys.
+
+    A range that cannot be read gets a checksum of zeros, which fails like any other damage.
+    """
+    if len(positions) != len(ranges):
+        raise ValueError("each position needs a range")
+    files, keys = np.empty_like(positions), np.empty_like(positions)
+    bounds = np.zeros(len(ranges) + 1, np.int64)
+    for i in range(len(ranges)):
+        files[i] = _file_of(layout, positions[i])
+        keys[i] = positions[i] - layout[_START, files[i]]
+        usable = _is_inside(ranges[i, 0], ranges[i, 1], layout[_SIZE, files[i]])
+        bounds[i + 1] = bounds[i] + (max(ranges[i, 1] - CHECKSUM, 0) if usable else 0)
+    data = np.empty(bounds[-1] + CHECKSUM, np.uint8)
+    checksums = np.zeros(len(ranges) * CHECKSUM, np.uint8)
+    for i in range(len(ranges)):
+        # Each checksum lands where the next payload will.
+        length = bounds[i + 1] - bounds[i] + CHECKSUM
+        if length > CHECKSUM:
+            opened = _open(folder, names, layout, files[i])
+            if (
+                _pread(opened, np.intp(data.ctypes.data) + bounds[i], length, ranges[i, 0])
+                == length
+            ):
+                for j in range(CHECKSUM):
+                    checksums[i * CHECKSUM + j] = data[bounds[i + 1] + j]
+            _release(opened, layout, files[i])
+    return data[: bounds[-1]], bounds, checksums, keys

@@ -41,13 +41,13 @@ class Cache:
         self.holds_index = False
         if settings is None or not (limit := settings.bytes()):
             return
-        self._room = CacheQuota(settings.path(), limit)
+        self._quota = CacheQuota(settings.path(), limit)
         try:
-            self.descriptor = self._room.enter(manifest.checksum)
+            self.descriptor = self._quota.enter(manifest.checksum)
         except OSError as error:
             if settings.chosen_folder():
                 raise CaptionDBError(
-                    f"{self._room.folder} cannot hold a cache: {error.strerror}. Choose another "
+                    f"{self._quota.folder} cannot hold a cache: {error.strerror}. Choose another "
                     "cache_dir."
                 ) from None
             self._warn(error)
@@ -61,7 +61,7 @@ class Cache:
         if earlier is None:
             logger.warning(
                 "The cache in {} cannot be written: {}. Reading goes on without it.",
-                *(self._room.folder, error.strerror),
+                *(self._quota.folder, error.strerror),
             )
 
     @contextmanager
@@ -103,7 +103,7 @@ class Cache:
             with self._file(shard, os.O_RDWR | os.O_CREAT) as file:
                 values = [one for one in values if not _is_kept(file, *one)]
                 parts = [value for _, _, value in values]
-                at = self._room.grow(file, self._values_at(shard), sum(map(len, parts)))
+                at = self._quota.grow(file, self._values_at(shard), sum(map(len, parts)))
                 if at is None:
                     self.holds_all = False
                     return

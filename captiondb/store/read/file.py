@@ -28,14 +28,14 @@ from captiondb.store.base import (
     Store,
     UnreadableDataset,
 )
-from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, Row
+from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, IndexRow
 from captiondb.store.read.handle import Handle, offset_of
 from captiondb.store.tree import AbsentIds
 
 if TYPE_CHECKING:
     from captiondb.store.read.batches import BatchReader
 
-_NO_HINTS = Row(0, 0, 0, 0, 0, 0, 0, 0)
+_NO_HINTS = IndexRow(0, 0, 0, 0, 0, 0, 0, 0)
 
 
 class FileStore(Store):
@@ -50,7 +50,7 @@ class FileStore(Store):
         self.count, self.fingerprint = self.header.count, self.header.fingerprint
 
     def _json(self, key: bytes) -> Any:
-        payload = self.sealed(META, key)
+        payload = self.find_payload(META, key)
         if payload is None:
             raise self._broken(f"its {key.decode()} fails its checksum")
         return json.loads(bytes(payload))
@@ -66,7 +66,7 @@ class FileStore(Store):
             return b""  # which fails every checksum
         return value
 
-    def sealed(self, table: bytes, key: bytes, digest: int | None = None) -> Bytes | None:
+    def find_payload(self, table: bytes, key: bytes, digest: int | None = None) -> Bytes | None:
         """A payload as LMDB's tree finds it. None if it is absent or damaged."""
         return fmt.checked_payload(table, key, self._stored(table, key), digest)
 
@@ -82,15 +82,15 @@ class FileStore(Store):
                 raise self.damaged(position, f"the disk answered '{error.strerror}'") from None
             if (payload := fmt.checked_payload(table, key, value, digest)) is not None:
                 return payload
-        return self.sealed(table, key, digest)
+        return self.find_payload(table, key, digest)
 
-    def row(self, position: int) -> Row | None:
+    def row(self, position: int) -> IndexRow | None:
         """None if that part of the index is damaged."""
         number, line = divmod(position, ROWS_PER_CHUNK)
-        chunk = self.sealed(META, fmt.chunk_key(number))
+        chunk = self.find_payload(META, fmt.chunk_key(number))
         if chunk is None or len(chunk) < (line + 1) * ROW.size:
             return None
-        return Row._make(ROW.unpack_from(chunk, line * ROW.size))
+        return IndexRow._make(ROW.unpack_from(chunk, line * ROW.size))
 
     def head(self, position: int) -> Head:
         row = self.row(position) or _NO_HINTS
@@ -102,7 +102,7 @@ class FileStore(Store):
             position, image_id, captions, form, (row.image_offset, row.image_length, *digests)
         )
 
-    def _record(self, position: int, row: Row) -> Bytes:
+    def _record(self, position: int, row: IndexRow) -> Bytes:
         payload = self._read(RECORDS, position, row.record_offset, row.record_length)
         if payload is None:
             raise self.damaged(position, BAD_RECORD)
@@ -181,7 +181,7 @@ class FileStore(Store):
     def sizes(self) -> NDArray[np.uint32]:
         sizes = np.empty((self.count, 2), np.uint32)
         for number, start in enumerate(range(0, self.count, ROWS_PER_CHUNK)):
-            chunk = self.sealed(META, fmt.chunk_key(number))
+            chunk = self.find_payload(META, fmt.chunk_key(number))
             if chunk is None:
                 return super().sizes()
             rows = np.frombuffer(chunk, fmt.ROW_DTYPE)

@@ -59,7 +59,7 @@ class Busy(CaptionDBError):
     """A writer holds the file."""
 
 
-class _Shared:
+class _SharedEnvironment:
     def __init__(self, environment: lmdb.Environment, descriptor: int) -> None:
         self.environment, self.descriptor = environment, descriptor
         self.tables: dict[bytes, Any] = {}
@@ -68,7 +68,7 @@ class _Shared:
         self.needed = (environment.info()["last_pgno"] + 1) * self.page
 
 
-_open: dict[tuple[int, int], _Shared] = {}
+_open: dict[tuple[int, int], _SharedEnvironment] = {}
 _lock = threading.RLock()
 
 
@@ -112,7 +112,7 @@ class Handle:
             return self._shared.tables[name]
 
 
-def _acquire(name: str) -> _Shared | None:
+def _acquire(name: str) -> _SharedEnvironment | None:
     descriptor, kept = _open_lmdb_file(name), False
     try:
         status = os.fstat(descriptor)
@@ -126,7 +126,7 @@ def _acquire(name: str) -> _Shared | None:
         if not is_at(descriptor, name):
             environment.close()
             return None
-        shared = _open[identity] = _Shared(environment, descriptor)
+        shared = _open[identity] = _SharedEnvironment(environment, descriptor)
         shared.users, kept = 1, True
         return shared
     finally:
@@ -134,7 +134,7 @@ def _acquire(name: str) -> _Shared | None:
             os.close(descriptor)
 
 
-def _release(shared: _Shared) -> None:
+def _release(shared: _SharedEnvironment) -> None:
     with _lock:
         shared.users -= 1
         if shared.users == 0:

@@ -1,5 +1,6 @@
 """Opening a path or a URL as the kind of store that it holds."""
 
+import json
 import tempfile
 from contextlib import suppress
 from functools import partial
@@ -8,27 +9,32 @@ from pathlib import Path
 
 import lmdb
 from loguru import logger
+from xxhash import xxh3_128
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.clients import Status
 from captiondb.fs.local import LocalPath
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
-from captiondb.fs.ranges import NoRanges
+from captiondb.fs.ranges import ByteRange, NoRanges, fetch
 from captiondb.fs.remote import RemotePath
 from captiondb.fs.resolve import as_path
 from captiondb.fs.retries import RequestRefused, Unreachable
 from captiondb.fs.urls import local_path
 from captiondb.runtime.text import count_text
-from captiondb.store.base import NotADataset, Store, UnreadableDataset
+from captiondb.store import format as fmt
+from captiondb.store import tree
+from captiondb.store.base import NotADataset, Store, UnreadableDataset, changed_since
 from captiondb.store.format import TABLES
-from captiondb.store.manifest import MANIFEST, SHARD_NAME, read_manifest
+from captiondb.store.manifest import MANIFEST, SHARD_NAME, Manifest, Shard, read_manifest
 from captiondb.store.read.backends import LocalBackend, RemoteBackend
 from captiondb.store.read.cache import Cache
 from captiondb.store.read.cache_quota import CacheSettings
 from captiondb.store.read.file import FileStore
-from captiondb.store.read.handle import Busy, Handle, does_not_exist
-from captiondb.store.read.remote_file import SingleFile
+from captiondb.store.read.handle import Busy, Handle, check_is_lmdb, cut_short, does_not_exist
 from captiondb.store.read.sharded import ShardedStore
 from captiondb.store.read.virtex import VirtexStore
+
+_FIRST_READ = 8192
 
 
 def open_store(
@@ -83,8 +89,8 @@ def _open_remote(path: RemotePath, cache: CacheSettings | None) -> Store:
 
 def _open_remote_shards(folder: RemotePath, cache: CacheSettings | None) -> Store:
     manifest = read_manifest(folder)
-    shelf = RemoteBackend(manifest, Cache(cache, manifest), folder)
-    return ShardedStore(str(folder), str(folder), manifest, shelf)
+    backend = RemoteBackend(manifest, Cache(cache, manifest), folder)
+    return ShardedStore(str(folder), str(folder), manifest, backend)
 
 
 def _open_remote_file(file: RemotePath, cache: CacheSettings | None) -> Store:
@@ -93,8 +99,8 @@ def _open_remote_file(file: RemotePath, cache: CacheSettings | None) -> Store:
     try:
         single = SingleFile.describe(file)
         if manifest := single.manifest:
-            shelf = RemoteBackend(manifest, Cache(cache, manifest), file, single.check)
-            return ShardedStore(str(file), str(file), manifest, shelf)
+            backend = RemoteBackend(manifest, Cache(cache, manifest), file, single.check)
+            return ShardedStore(str(file), str(file), manifest, backend)
         reason = "it has no index of byte ranges"
     except NoRanges:
         reason = "its server does not serve byte ranges"
@@ -143,3 +149,74 @@ def is_dataset(path: PathLike, storage_options: StorageOptions = None) -> bool:
     except CaptionDBError as error:
         return isinstance(error, UnreadableDataset)
     return True
+
+
+class SingleFile:
+    """`manifest` is None for an LMDB file that is not captiondb's."""
+
+    def __init__(self, file: RemotePath) -> None:
+        self._file, self._name = file, str(file)
+        self._blocks: list[tuple[int, bytes]] = []
+        self._statuses: set[Status | None] = set()
+        check_is_lmdb(self._name, self._read(0, _FIRST_READ)[:32])
+        self.manifest = self._describe()
+
+    @staticmethod
+    def describe(file: RemotePath) -> "SingleFile":
+        with suppress(UnreadableDataset):  # It may have been spoiled on its way.
+            return SingleFile(file)
+        return SingleFile(file)
+
+    def _read(self, offset: int, length: int) -> bytes:
+        for start, data in self._blocks:
+            if start <= offset and offset + length <= start + len(data):
+                return data[offset - start : offset - start + length]
+        (piece,) = fetch([ByteRange(self._file.address, offset, offset + length)], with_status=True)
+        self._blocks.append((offset, piece.data))
+        if not self._statuses:  # If it changes while it is described, the first read will tell.
+            self._statuses.add(piece.status)
+        return piece.data
+
+    def _describe(self) -> Manifest | None:
+        status = next(iter(self._statuses))
+        needed = tree.extent(self._read)
+        size = status.size if status and status.size is not None else needed
+        if size < needed:
+            raise cut_short(self._name, size, needed)
+        if not (found := tree.roots(self._read)):
+            return None
+        page_size, roots = found
+        header = fmt.finished_header(self._name, self._json(page_size, roots[0], fmt.HEADER_KEY))
+        # The cache holds hints too, so it goes by the layout as well as the content.
+        key = xxh3_128(f"{size} {header.fingerprint} {roots}".encode())
+        key.update(self._blocks[0][1])
+        return Manifest(
+            count=header.count,
+            fingerprint=header.fingerprint,
+            id_type=header.id_type,
+            settings=header.settings,
+            extra_fields=header.extra_fields,
+            metadata=self._json(page_size, roots[0], fmt.METADATA_KEY),
+            shards=[Shard("", header.count, size, header.fingerprint, page_size, tuple(roots))],  # type: ignore[arg-type]
+            checksum=key.hexdigest(),
+        )
+
+    def _json(self, page_size: int, root: int, key: bytes) -> object:
+        ((offset, length),) = tree.find(
+            [tree.KeySearch(0, page_size, root, fmt.META, key)],
+            lambda pages: [self._read(number * page_size, page_size) for _, number in pages],
+        )
+        payload = fmt.checked_payload(
+            fmt.META, key, self._read(offset, length) if offset and length else None
+        )
+        if payload is None:
+            raise UnreadableDataset.broken(self._name, f"its {key.decode()} fails its checksum")
+        return json.loads(bytes(payload))
+
+    def check(self, status: Status | None) -> None:
+        """Mirrors of one file may differ in their tags, and the same file may be uploaded again."""
+        if status not in self._statuses:
+            now = SingleFile.describe(self._file)
+            if not (now.manifest and self.manifest and now.manifest.shards == self.manifest.shards):
+                raise changed_since(self._name)
+            self._statuses.add(status)

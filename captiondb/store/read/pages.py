@@ -18,7 +18,7 @@ _TABLES = (fmt.RECORDS, fmt.IMAGES, fmt.EXTRAS, fmt.META)
 _LONGEST = 1 << 30
 
 
-class Value(NamedTuple):
+class RecoveredValue(NamedTuple):
     table: bytes
     key: bytes
     offset: int
@@ -29,22 +29,22 @@ class Value(NamedTuple):
         return os.pread(descriptor, self.length - fmt.CHECKSUM, self.offset)
 
 
-def sound_values(descriptor: int) -> Iterator[tuple[Value, Bytes]]:
-    """Every sound value that a leaf page or the index leads to, with its payload.
+def valid_values(descriptor: int) -> Iterator[tuple[RecoveredValue, Bytes]]:
+    """Every valid value that a leaf page or the index leads to, with its payload.
 
     Pages that LMDB has freed give their old values too.
     """
     size, page_size = os.fstat(descriptor).st_size, _page_size(descriptor)
     seen = set()
 
-    def follow(key: bytes, offset: int, length: int) -> Iterator[tuple[Value, Bytes]]:
+    def follow(key: bytes, offset: int, length: int) -> Iterator[tuple[RecoveredValue, Bytes]]:
         if (key, offset) in seen or not 0 < offset <= size - length or length > _LONGEST:
             return
         value = os.pread(descriptor, length, offset)
         for table in _TABLES:
             if (payload := fmt.checked_payload(table, key, value)) is not None:
                 seen.add((key, offset))
-                yield Value(table, key, offset, length), payload
+                yield RecoveredValue(table, key, offset, length), payload
                 if table == fmt.META and key[:-8] == fmt.chunk_key(0)[:-8]:
                     for hint in _hints(key, payload):
                         yield from follow(*hint)

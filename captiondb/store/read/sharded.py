@@ -30,9 +30,8 @@ from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, ROWS_PER_CHUNK
 from captiondb.store.ids import IdIndex
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.backends import RemoteBackend, ShardBackend
-from captiondb.store.read.cache import CHUNK_BYTES, ROWS_AT
-from captiondb.store.read.filling import Filler
-from captiondb.store.read.lookup import Lookup, Wanted
+from captiondb.store.read.cache import CHUNK_BYTES, ROWS_AT, Cache
+from captiondb.store.read.lookup import Lookup, ValueRequest
 
 if TYPE_CHECKING:
     from captiondb.store.read.batches import BatchReader
@@ -43,19 +42,24 @@ _REMOTE_LOOKUP = 1000  # records that could be scanned in its time
 # A locator is a file's, and then perhaps the payloads that came with the record, by table.
 _DIGEST, _CARRIED = {IMAGES: 2, EXTRAS: 3}, 4
 
+# A short look at a dataset costs only what it reads.
+_LEAST_BATCHES, _LEAST_RECORDS, _LEAST_SHARE = 8, 256, 0.02
+_RUN_BYTES, _LONGEST_RUN = 4 << 20, 64
+_RUNS_AT_ONCE = 16
+
 
 class ShardedStore(Store):
     """Batches are read natively from local files: the shards, or their copies in the cache.
 
-    Whatever fails its checksum there is looked up on the shelf.
+    Whatever fails its checksum there is looked up through the backend.
     """
 
-    def __init__(self, name: str, path: str, manifest: Manifest, shelf: ShardBackend) -> None:
-        self.name, self.path, self.manifest, self._shelf = name, path, manifest, shelf
+    def __init__(self, name: str, path: str, manifest: Manifest, backend: ShardBackend) -> None:
+        self.name, self.path, self.manifest, self._backend = name, path, manifest, backend
         self.count, self.fingerprint = manifest.count, manifest.fingerprint
-        self.is_remote = isinstance(shelf, RemoteBackend)
-        self._lookup = Lookup(shelf, _REMOTE_TRIES if self.is_remote else 1)
-        self._filler = Filler(manifest, shelf.cache, self._lookup)
+        self.is_remote = isinstance(backend, RemoteBackend)
+        self._lookup = Lookup(backend, _REMOTE_TRIES if self.is_remote else 1)
+        self._readahead = Readahead(manifest, backend.cache, self._lookup)
         self._counts = np.array([shard.count for shard in manifest.shards], np.int64)
         self._starts = np.cumsum(self._counts) - self._counts
         self._prefetched: deque[dict[int, Head]] = deque(maxlen=2)
@@ -72,7 +76,7 @@ class ShardedStore(Store):
             names, sizes = list(map(str, range(len(shards)))), [1 << 60] * len(shards)
             find = _chunk_offsets_in_cache
         return BatchReader(
-            self._shelf.descriptor, names, self._counts, sizes, find, self._shelf.held
+            self._backend.descriptor, names, self._counts, sizes, find, self._backend.held
         )
 
     def _places(self, positions: Sequence[int]) -> list[tuple[int, int]]:
@@ -86,9 +90,9 @@ class ShardedStore(Store):
     ) -> list[dict[bytes, Bytes | None]]:
         places = self._places(positions)
         found = self._batches.payloads(positions, tables)
-        if IMAGES in tables and self.read_whole and self._shelf.cache.holds_all:
+        if IMAGES in tables and self.read_whole and self._backend.cache.holds_all:
             absent = [place for place, own in zip(places, found, strict=True) if not own[IMAGES]]
-            if absent and self._filler.fill_around(absent):
+            if absent and self._readahead.fetch_around(absent):
                 found = self._batches.payloads(positions, tables)
         missing = [(n, table) for n, own in enumerate(found) for table in tables if not own[table]]
         payloads = self._lookup.payloads([(*places[number], table) for number, table in missing])
@@ -172,8 +176,10 @@ class ShardedStore(Store):
         if type(image_id).__name__ != self.manifest.id_type:
             return None
         key, shards = fmt.id_key(image_id), self.manifest.shards
-        wanted = [Wanted(n, IDS, key) for n, shard in enumerate(shards) if shard.may_hold(image_id)]
-        values = self._lookup.sealed(wanted)
+        wanted = [
+            ValueRequest(n, IDS, key) for n, shard in enumerate(shards) if shard.may_hold(image_id)
+        ]
+        values = self._lookup.find_values(wanted)
         for (shard, *_), value in zip(wanted, values, strict=True):
             if value and (number := int.from_bytes(value[:8], "big")) < shards[shard].count:
                 position = int(self._starts[shard]) + number
@@ -215,3 +221,33 @@ class ShardedStore(Store):
 
 def _chunk_offsets_in_cache(places: Sequence[tuple[int, int]]) -> list[int]:
     return [ROWS_AT + number * CHUNK_BYTES for _, number in places]
+
+
+class Readahead:
+    def __init__(self, manifest: Manifest, cache: Cache, lookup: Lookup) -> None:
+        self._shards, self._cache, self._lookup = manifest.shards, cache, lookup
+        self._run = min(max(_RUN_BYTES * manifest.count // max(manifest.size, 1), 1), _LONGEST_RUN)
+        self._batches = self._records = 0
+
+    def fetch_around(self, missing: Sequence[tuple[int, int]]) -> bool:
+        """Each is a shard and a position in it. False if it is too early."""
+        self._batches, self._records = self._batches + 1, self._records + len(missing)
+        if self._batches <= _LEAST_BATCHES or self._records <= _LEAST_RECORDS:
+            return False
+        runs = sorted({(shard, position - position % self._run) for shard, position in missing})
+        for first in range(0, len(runs), _RUNS_AT_ONCE):
+            self._lookup.payloads(
+                [
+                    (shard, position, table)
+                    for shard, start in runs[first : first + _RUNS_AT_ONCE]
+                    for position in self._claim(shard, start)
+                    for table in (RECORDS, IMAGES, EXTRAS)
+                ]
+            )
+        return True
+
+    def _claim(self, shard: int, start: int) -> list[int]:
+        if not self._cache.holds_all or self._cache.share_held(shard) < _LEAST_SHARE:
+            return []
+        stop = min(start + self._run, self._shards[shard].count)
+        return self._cache.claim(shard, range(start, stop))

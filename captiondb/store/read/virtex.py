@@ -34,7 +34,7 @@ class VirtexStore(Store):
         self.fingerprint = digest.hexdigest()
 
     def _recognise(self, positions: list[int]) -> None:
-        """One sound record is enough: the others may be damaged."""
+        """One valid record is enough: the others may be damaged."""
         reasons = []
         for position in positions:
             try:

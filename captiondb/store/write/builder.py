@@ -19,7 +19,7 @@ from captiondb.store.write.tables import Tables
 
 _COMMIT_BYTES = 16 << 20
 _COMMIT_RECORDS = 1024
-_ROOM = 128 << 20  # for a commit's own pages, and those that it copies
+_MAP_MARGIN = 128 << 20  # for a commit's own pages, and those that it copies
 
 
 class Builder(Editor):
@@ -56,7 +56,7 @@ class Builder(Editor):
     def _resume(self) -> bool:
         with suppress(lmdb.Error, OSError, TypeError, ValueError):
             self._open(fmt.Header())
-            self._tables.begin(_ROOM)
+            self._tables.begin(_MAP_MARGIN)
             self.header = fmt.Header(
                 **json.loads(bytes(self._tables.get(META, fmt.HEADER_KEY) or b""))
             )
@@ -69,7 +69,7 @@ class Builder(Editor):
             first = max(len(self) - _COMMIT_RECORDS, 0)
             self._index.note_moved(range(first // ROWS_PER_CHUNK, len(self) // ROWS_PER_CHUNK + 1))
             resumable = bool(self.earlier) and self.header.version == fmt.VERSION
-            return resumable and self._index.is_sound(len(self))
+            return resumable and self._index.is_valid(len(self))
         return False
 
     def restart(self) -> None:
@@ -83,17 +83,17 @@ class Builder(Editor):
             self.discard()
             raise write_failure(self.name, error) from None
         with self._guard:
-            self._make_room(len(self._metadata))
+            self._reserve(len(self._metadata))
             self._tables.put(META, fmt.METADATA_KEY, self._metadata)
 
-    def _make_room(self, size: int) -> None:
+    def _reserve(self, size: int) -> None:
         if self._tables.in_transaction and (
             self._tables.written + size > _COMMIT_BYTES
             or len(self) - self._committed >= _COMMIT_RECORDS
         ):
             self.commit()
         if not self._tables.in_transaction:
-            self._tables.begin(_ROOM + 2 * size)
+            self._tables.begin(_MAP_MARGIN + 2 * size)
 
     def commit(self) -> None:
         with self._guard:
@@ -109,7 +109,7 @@ class Builder(Editor):
     def finish(self) -> None:
         with self._guard:
             self._staging.check_target()  # while the work can still be kept
-            self._make_room(0)
+            self._reserve(0)
             for number in range(self._notes):
                 self._tables.delete(META, fmt.progress_key(number))
             self.header.complete = True

@@ -18,12 +18,11 @@ from captiondb.store import pickles
 from captiondb.store.base import ImageId, UnknownId
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS
 from captiondb.store.write.entry import Entry, types_of
-from captiondb.store.write.index import DamagedIndex, Index
 from captiondb.store.write.staging import write_failure
-from captiondb.store.write.tables import Tables
+from captiondb.store.write.tables import DamagedIndex, IndexWriter, Tables
 
 
-class Found(NamedTuple):
+class CurrentRecord(NamedTuple):
     """A record as it stands, without its image."""
 
     position: int
@@ -66,7 +65,12 @@ class Editor(ABC):
         return os.getpid() != self._owner
 
     def _start(self, tables: Tables, header: fmt.Header) -> None:
-        self._tables, self._index, self.header, self.closed = tables, Index(tables), header, False
+        self._tables, self._index, self.header, self.closed = (
+            tables,
+            IndexWriter(tables),
+            header,
+            False,
+        )
         self._digest_changes: dict[int, int] = defaultdict(int)
         self._field_changes: Counter[tuple[str, str]] = Counter()
         self._guard = _Guard(self)
@@ -77,7 +81,7 @@ class Editor(ABC):
             self._tables.close()
 
     @abstractmethod
-    def _make_room(self, size: int) -> None:
+    def _reserve(self, size: int) -> None:
         """See that a transaction is open, and can take this many more bytes."""
 
     @abstractmethod
@@ -90,10 +94,10 @@ class Editor(ABC):
     def __len__(self) -> int:
         return self.header.count
 
-    def __iter__(self) -> Iterator[Found]:
+    def __iter__(self) -> Iterator[CurrentRecord]:
         for position in range(len(self)):
             with self._guard:
-                self._make_room(0)
+                self._reserve(0)
                 found = self._at(position)
             yield found
 
@@ -108,27 +112,31 @@ class Editor(ABC):
             raise self._damaged(f"the index entry of image_id {image_id!r}")
         return int.from_bytes(payload, "big")
 
-    def find(self, image_id: ImageId) -> Found:
+    def find(self, image_id: ImageId) -> CurrentRecord:
         with self._guard:
-            self._make_room(0)
+            self._reserve(0)
             position = self._position_of(image_id)
             found = None if position is None else self._at(position)
         if found is None or found.image_id != image_id:
             raise UnknownId(self.name, image_id)
         return found
 
-    def _at(self, position: int) -> Found:
+    def _at(self, position: int) -> CurrentRecord:
         key = fmt.position_key(position)
         record = self._tables.get(RECORDS, key)
         try:
             image_id, captions, form, image_digest, extra_digest = pickles.load(record or b"")
         except ValueError:
             raise self._damaged(f"record {position}") from None
-        extra = fmt.load_extra(self._sound(EXTRAS, position, extra_digest)) if extra_digest else {}
+        extra = (
+            fmt.load_extra(self._payload(EXTRAS, position, extra_digest)) if extra_digest else {}
+        )
         digest = fmt.record_digest(record or b"")
-        return Found(position, image_id, captions, form, image_digest, extra, extra_digest, digest)
+        return CurrentRecord(
+            position, image_id, captions, form, image_digest, extra, extra_digest, digest
+        )
 
-    def _sound(self, table: bytes, position: int, digest: int | None = None) -> Bytes:
+    def _payload(self, table: bytes, position: int, digest: int | None = None) -> Bytes:
         payload = self._tables.get(table, fmt.position_key(position), digest)
         if payload is None:
             raise self._damaged(f"record {position}")
@@ -137,12 +145,12 @@ class Editor(ABC):
     def _damaged(self, part: str) -> CaptionDBError:
         return CaptionDBError(
             f"{self.name} cannot be edited: {part} is damaged. `captiondb verify --salvage OUT` "
-            "makes a sound file."
+            "makes a valid file."
         )
 
     def append(self, entry: Entry) -> None:
         with self._guard:
-            self._make_room(len(entry.image.data) + len(entry.record) + len(entry.extra))
+            self._reserve(len(entry.image.data) + len(entry.record) + len(entry.extra))
             self._check_new(entry.image_id)
             position, put = len(self), self._tables.put
             key, (form, data) = fmt.position_key(position), entry.image
@@ -167,14 +175,14 @@ class Editor(ABC):
 
     def update(
         self,
-        old: Found,
+        old: CurrentRecord,
         captions: list[str],
         extra: dict[str, Any] | None = None,
         image: Encoded | None = None,
     ) -> None:
         """Change what `find` just gave. What is None stays. `extra` holds JSON's types only."""
         with self._guard:
-            self._make_room(len(image.data) if image else 0)
+            self._reserve(len(image.data) if image else 0)
             self.header.edited = True
             key, put = fmt.position_key(old.position), self._tables.put
             row = self._index.row(old.position)
@@ -197,13 +205,13 @@ class Editor(ABC):
             self._index.set(old.position, row)
             self._digest_changes[old.position] += fmt.record_digest(record) - old.digest
 
-    def remove(self, old: Found) -> None:
+    def remove(self, old: CurrentRecord) -> None:
         """The last record moves into the gap."""
         with self._guard:
             self.header.edited = True
             last = self._at(len(self) - 1)
-            row = fmt.Row(*self._index.row(last.position))
-            self._make_room(row.image_length)
+            row = fmt.IndexRow(*self._index.row(last.position))
+            self._reserve(row.image_length)
             if last.position != old.position:
                 self._move(last, old.position)
                 self._index.set(
@@ -219,13 +227,13 @@ class Editor(ABC):
             self.header.count -= 1
             self.header.id_type = self.header.id_type if len(self) else None
 
-    def _move(self, record: Found, position: int) -> None:
+    def _move(self, record: CurrentRecord, position: int) -> None:
         key = fmt.position_key(position)
         self._tables.put(IDS, fmt.id_key(record.image_id), key)
-        self._tables.put(RECORDS, key, self._sound(RECORDS, record.position))
-        self._tables.put(IMAGES, key, self._sound(IMAGES, record.position, record.image_digest))
+        self._tables.put(RECORDS, key, self._payload(RECORDS, record.position))
+        self._tables.put(IMAGES, key, self._payload(IMAGES, record.position, record.image_digest))
         if record.extra_digest:
-            self._tables.put(EXTRAS, key, self._sound(EXTRAS, record.position))
+            self._tables.put(EXTRAS, key, self._payload(EXTRAS, record.position))
         else:
             self._tables.delete(EXTRAS, key)
 

@@ -25,7 +25,7 @@ from captiondb.store.write.entry import to_json
 from captiondb.store.write.staging import write_failure
 from captiondb.store.write.tables import Tables
 
-_MOST_ROOM = 1 << 40
+_LARGEST_EDIT = 1 << 40
 
 
 class InPlace(Editor):
@@ -49,7 +49,7 @@ class InPlace(Editor):
             self._descriptor = os.open(self._path, os.O_RDWR)
             self._lock()
             self._start(Tables(str(self._path), self._descriptor, sync=True), fmt.Header())
-            self._make_room(0)
+            self._reserve(0)
             header = self._tables.get(fmt.META, fmt.HEADER_KEY)  # afresh, under the lock
             if header is None:
                 raise self._damaged("its header")
@@ -93,9 +93,9 @@ class InPlace(Editor):
                 f"{self.name} was replaced or removed while it was being edited. Edit it again."
             )
 
-    def _make_room(self, size: int) -> None:
+    def _reserve(self, size: int) -> None:
         if not self._tables.in_transaction:  # An edit may be as large as the disk has room for.
-            self._tables.begin(min(shutil.disk_usage(self._path.parent).free, _MOST_ROOM))
+            self._tables.begin(min(shutil.disk_usage(self._path.parent).free, _LARGEST_EDIT))
 
     def commit(self) -> None:
         with self._guard:

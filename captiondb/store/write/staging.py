@@ -1,8 +1,11 @@
-"""A new file is built beside its final name, and takes that name only when it is whole."""
+"""Where new files are built. A file takes its final name only when it is whole."""
 
+import fcntl
 import os
 import resource
 import shutil
+import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +16,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.fs import atomic
 from captiondb.fs.atomic import PARTIAL
 from captiondb.fs.local import LocalPath
-from captiondb.fs.locks import is_at, lock_for_writing, unlock
+from captiondb.fs.locks import is_at, lock_for_writing, try_lock, unlock
 from captiondb.fs.path import AnyPath, PathLike
 from captiondb.runtime.text import size_text
 from captiondb.store.manifest import is_shard
@@ -128,3 +131,58 @@ def _is_disk_full(name: str) -> bool:
     with suppress(OSError):
         return shutil.disk_usage(Path(name).resolve().parent).free < 1 << 20
     return False
+
+
+def scratch_root() -> Path:
+    """This user's folder in `TMPDIR`."""
+    folder = Path(tempfile.gettempdir()) / f"captiondb-{os.getuid()}"
+    with writing(str(folder)):
+        folder.mkdir(0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():
+            raise CaptionDBError(f"{folder} is another user's. Set TMPDIR to a folder of your own.")
+    return folder
+
+
+class Scratch:
+    """A new folder in `parent`, locked while in use. Making one removes killed writers'."""
+
+    def __init__(self, parent: Path) -> None:
+        # A shared disk may keep each machine's locks apart.
+        prefix = f"shards@{socket.gethostname()}@"
+        parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+            if (descriptor := _locked(self.path)) is not None:
+                break  # Or else another writer is removing it just now.
+        self._descriptor = descriptor
+        if _take(self.path):  # This file system has no locks, so nothing tells what is in use.
+            return
+        for other in parent.iterdir():
+            if other.name.startswith(prefix):
+                with suppress(OSError):  # another user's
+                    _take(other, remove=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        if self._descriptor >= 0:
+            descriptor, self._descriptor = self._descriptor, -1
+            unlock(descriptor)
+
+
+def _locked(folder: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        if try_lock(descriptor, fcntl.LOCK_EX) and is_at(descriptor, folder):
+            return descriptor
+        os.close(descriptor)
+    return None
+
+
+def _take(folder: Path, *, remove: bool = False) -> bool:
+    """Whether no writer holds it."""
+    if (descriptor := _locked(folder)) is None:
+        return False
+    if remove:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.close(descriptor)
+    return True

@@ -26,7 +26,7 @@ def pack(cluster, tmp_path):
         if not stop:
             return captiondb.pack(source, tmp_path / "out", ray="auto", **settings)
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("captiondb.store.write.draft.Draft.publish", interrupt)
+            patch.setattr("captiondb.store.write.sharded.Draft.publish", interrupt)
             pack(source, **settings)
         return None
 

@@ -82,7 +82,7 @@ def test_a_subset_downloads_only_its_own_records(s3, url):
 
 
 def test_a_dataset_that_is_read_whole_comes_in_runs(s3, packed, monkeypatch):
-    monkeypatch.setattr("captiondb.store.read.filling._LEAST_RECORDS", 0)
+    monkeypatch.setattr("captiondb.store.read.sharded._LEAST_RECORDS", 0)
     (s3.folder / "one.lmdb").write_bytes((packed / "one.lmdb").read_bytes())
     reader = LmdbReader(f"{s3.url}/one.lmdb")
     assert epoch_of(reader, batch_size=4) == epoch_of(LmdbReader(packed / "one.lmdb"), batch_size=4)

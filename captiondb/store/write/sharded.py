@@ -1,10 +1,14 @@
-"""A sharded dataset while it is written. Until its manifest is published, the folder's earlier
-dataset stays whole, since new shards have new names.
+"""Writing a sharded dataset.
+
+Until its manifest is published, the folder's earlier dataset stays whole, since new shards have new
+names.
 """
 
 import json
 import re
 import shutil
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,11 +20,12 @@ from captiondb.fs.atomic import PARTIAL
 from captiondb.fs.locks import lock_folder, unlock
 from captiondb.fs.path import AnyPath
 from captiondb.fs.transfers import unlink_all
+from captiondb.runtime.threads import Threads
 from captiondb.store.ids import IdSet
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, Manifest, is_manifest, read_manifest
-from captiondb.store.write.cutting import Plan, Written
 from captiondb.store.write.editor import check_id_type
-from captiondb.store.write.entry import to_json
+from captiondb.store.write.entry import Entry, to_json
+from captiondb.store.write.shard import ShardPlan, ShardWriter, WrittenShard
 from captiondb.store.write.staging import already_exists, writing
 
 _NOTE_NAME = re.compile(r"(\d+)\.json")
@@ -28,10 +33,10 @@ _BEGUN = "begun"  # shows that shards without a manifest are a stopped pack's
 _HARMLESS = re.compile(r"\..*|lost\+found|(skipped|unlisted)\.jsonl|.*\.captiondb-partial")
 
 
-class Part(NamedTuple):
+class FinishedPart(NamedTuple):
     """Some finished shards, and whatever their writer wants to be told when it goes on."""
 
-    written: list[Written]
+    written: list[WrittenShard]
     note: Any
 
 
@@ -41,7 +46,7 @@ class Draft:
     It recalls only the parts that the same kind of `writer` kept.
     """
 
-    def __init__(self, plan: Plan, *, replace: bool, writer: str = "local") -> None:
+    def __init__(self, plan: ShardPlan, *, replace: bool, writer: str = "local") -> None:
         self._kind = [writer, plan.shard_size]
         self.plan, self.name, self._replace = plan, str(plan.folder), replace
         self._metadata = json.loads(to_json("metadata", plan.metadata))
@@ -116,7 +121,7 @@ class Draft:
     def _note(self, number: int) -> AnyPath:
         return self._work / f"{number:06d}.json"
 
-    def keep(self, number: int, part: Part) -> None:
+    def keep(self, number: int, part: FinishedPart) -> None:
         """Note that part `number` is finished, for a later run. Any thread may call it."""
         fields = [self._kind, msgspec.to_builtins(part.written), part.note]
         with writing(self.name):
@@ -128,15 +133,15 @@ class Draft:
         self._present = self.plan.folder.file_sizes() if self._notes else {}
         return sorted(self._notes)
 
-    def recall(self, number: int) -> Part | None:
+    def recall(self, number: int) -> FinishedPart | None:
         """One of the `finished` parts. None if it is of another shard size, or no longer whole."""
         with suppress(OSError, ValueError, TypeError, msgspec.MsgspecError):
             kind, fields, note = json.loads(self._note(number).read_bytes())
-            written = msgspec.convert(fields, list[Written])
+            written = msgspec.convert(fields, list[WrittenShard])
             if kind == self._kind and all(
                 self._present.get(one.shard.name) == one.shard.size for one in written
             ):
-                return Part(written, note)
+                return FinishedPart(written, note)
         return None
 
     def forget_from(self, first: int) -> None:
@@ -150,7 +155,7 @@ class Draft:
         self.forget_from(0)
         self._start()
 
-    def add(self, written: Written) -> None:
+    def add(self, written: WrittenShard) -> None:
         manifest, first = self.manifest, written.ids[0]
         check_id_type(self.name, first, manifest.id_type)
         if repeated := self._ids.add(written.ids):
@@ -213,3 +218,96 @@ class Draft:
     def _remove(self, files: list[AnyPath]) -> None:
         with writing(self.name):
             unlink_all(files)
+
+
+class ShardedBuilder:
+    """With `progress`, each finished shard is kept with what that returns. See `Builder`."""
+
+    def __init__(
+        self, plan: ShardPlan, *, replace: bool, progress: Callable[[], Any] | None = None
+    ) -> None:
+        self._draft, self._progress = Draft(plan, replace=replace), progress
+        self.name, self.found_leftover = self._draft.name, self._draft.has_notes
+        self.earlier: list[Any] = []
+        self._shard_writer: ShardWriter | None = None
+        # One shard is uploaded while the next is built.
+        self._thread = Threads(1)
+        self._delivery: Future[None] | None = None
+        self._count = self._shards = 0
+        try:
+            if progress:
+                self._resume()
+            if not self.earlier:
+                self.restart()
+        except BaseException:
+            self.discard()
+            raise
+
+    def _resume(self) -> None:
+        for expected, number in enumerate(self._draft.finished()):
+            if number != expected or not (part := self._draft.recall(number)):
+                break
+            for written in part.written:
+                self._draft.add(written)
+            self.earlier.append(part.note)
+        self._count, self._shards = self._draft.manifest.count, len(self.earlier)
+        self._draft.forget_from(self._shards)
+
+    def restart(self) -> None:
+        self._draft.restart()
+        self.earlier, self._count, self._shards = [], 0, 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def fingerprint(self) -> str:
+        return self._draft.manifest.fingerprint
+
+    @property
+    def size(self) -> int:
+        return self._draft.manifest.size
+
+    @property
+    def kept(self) -> str | None:
+        return self.name if self._draft.has_notes and self._progress else None
+
+    def append(self, entry: Entry) -> None:
+        if self._shard_writer is None:
+            self._shard_writer = ShardWriter(self._draft.plan, self._count)
+        if not self._shard_writer.fits(entry):
+            self._end_shard(self._shard_writer, self._progress and self._progress())
+        self._shard_writer.append(entry)
+        self._count += 1
+
+    def _end_shard(self, shard_writer: ShardWriter, note: Any) -> None:
+        deliver = shard_writer.end_shard(f"{self._shards:05d}")
+        self._wait()
+        self._delivery = self._thread.submit(self._deliver, deliver, self._shards, note)
+        self._shards += 1
+
+    def _deliver(self, deliver: Callable[[], WrittenShard], number: int, note: Any) -> None:
+        written = deliver()
+        self._draft.add(written)
+        if note is not None:
+            self._draft.keep(number, FinishedPart([written], note))
+
+    def _wait(self) -> None:
+        if self._delivery:
+            self._delivery.result()
+
+    def finish(self) -> None:
+        if self._shard_writer is not None:
+            self._end_shard(self._shard_writer, None)
+        self._wait()
+        self._draft.publish()
+        self.discard()
+
+    def discard(self) -> None:
+        shard_writer, self._shard_writer = self._shard_writer, None
+        try:
+            self._thread.stop(drop_waiting=False)
+        finally:
+            if shard_writer is not None:
+                shard_writer.close()
+            self._draft.close(keep=self._progress is not None)

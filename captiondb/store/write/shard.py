@@ -17,8 +17,7 @@ from captiondb.store.format import Header
 from captiondb.store.manifest import Shard, id_bound
 from captiondb.store.write.builder import Builder
 from captiondb.store.write.entry import Entry
-from captiondb.store.write.scratch import Scratch, workplace
-from captiondb.store.write.staging import writing
+from captiondb.store.write.staging import Scratch, scratch_root, writing
 
 _PAGE = 4096
 _PER_RECORD = 160  # bytes of index and ids
@@ -26,7 +25,7 @@ _PER_FILE = 24 * _PAGE  # of roots, and pages that commits free
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardPlan:
     """What all the shards of a dataset share. It pickles."""
 
     folder: AnyPath
@@ -35,12 +34,12 @@ class Plan:
     metadata: Any
 
     @property
-    def room(self) -> int:
+    def capacity(self) -> int:
         """For the `footprint`s of one shard's entries."""
         return self.shard_size - min(_PER_FILE, self.shard_size // 2)
 
 
-class Written(msgspec.Struct):
+class WrittenShard(msgspec.Struct):
     """A shard that lies in its dataset's folder."""
 
     shard: Shard
@@ -48,16 +47,16 @@ class Written(msgspec.Struct):
     ids: list[ImageId]
 
 
-class Cutter:
+class ShardWriter:
     """One shard at a time. Close it, to remove what is unfinished."""
 
-    def __init__(self, plan: Plan, first_position: int = 0) -> None:
+    def __init__(self, plan: ShardPlan, first_position: int = 0) -> None:
         self._plan, self._name = plan, str(plan.folder)
         self._builder: Builder | None = None
         self._ids: list[ImageId] = []
         self._size, self._position = 0, first_position
         # A shard for a local folder is built on that disk, so that it need only be renamed.
-        parent = plan.folder.local / PARTIAL if plan.folder.local else workplace()
+        parent = plan.folder.local / PARTIAL if plan.folder.local else scratch_root()
         with writing(self._name):
             self._scratch = Scratch(parent)
 
@@ -67,7 +66,7 @@ class Cutter:
 
     def fits(self, entry: Entry) -> bool:
         """An empty shard takes any entry."""
-        return not self._ids or self._size + footprint(entry) <= self._plan.room
+        return not self._ids or self._size + footprint(entry) <= self._plan.capacity
 
     def append(self, entry: Entry) -> None:
         if self._builder is None:
@@ -82,7 +81,7 @@ class Cutter:
         self._ids.append(entry.image_id)
         self._size += footprint(entry)
 
-    def cut(self, label: str) -> Callable[[], Written]:
+    def end_shard(self, label: str) -> Callable[[], WrittenShard]:
         """End the shard. What is returned moves it to the folder, and may run on another thread.
 
         `label` is for people: digits and dots that sort as the shards do.
@@ -95,7 +94,7 @@ class Cutter:
         self._builder, self._ids, self._size = None, [], 0
         return deliver
 
-    def _deliver(self, file: Path, label: str, header: Header, ids: list[ImageId]) -> Written:
+    def _deliver(self, file: Path, label: str, header: Header, ids: list[ImageId]) -> WrittenShard:
         with writing(self._name):
             found = tree.roots_of(file)
             assert found
@@ -103,7 +102,7 @@ class Cutter:
             facts = (header.count, file.stat().st_size, header.fingerprint, found[0])
             shard = Shard(name, *facts, tuple(found[1]), tuple(map(id_bound, bounds)))  # type: ignore[arg-type]
             (self._plan.folder / name).publish(file)
-        return Written(shard, header.extra_fields, ids)
+        return WrittenShard(shard, header.extra_fields, ids)
 
     def close(self) -> None:
         if self._builder is not None:

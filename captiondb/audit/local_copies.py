@@ -10,7 +10,7 @@ from captiondb.fs.retries import Denied, Unreachable
 from captiondb.fs.transfers import known_to_exist
 from captiondb.fs.urls import is_web
 from captiondb.store.manifest import SHARD_NAME, Manifest, read_manifest
-from captiondb.store.write.cutting import digest_of
+from captiondb.store.write.shard import digest_of
 
 _DOWNLOADS = 3
 
