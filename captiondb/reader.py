@@ -295,7 +295,7 @@ class SimpleCocoCaptionsReader(Dataset[dict[str, Any]]):
     """
 
     def __init__(self, root: PathLike = "datasets/coco", split: str = "train") -> None:
-        from captiondb.sources.coco import read_split
+        from captiondb.sources.formats.coco import read_split
 
         self.id_filename: list[tuple[ImageId, str]] = []
         self._captions: dict[ImageId, list[str]] = {}

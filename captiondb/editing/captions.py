@@ -15,7 +15,7 @@ from captiondb.runtime.text import progress_bar
 from captiondb.sampling.selection import Everything
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.detect import open_captions
-from captiondb.sources.fields import respelled
+from captiondb.sources.tables.fields import respelled
 from captiondb.store.base import ImageId, Record, Store, UnknownId
 from captiondb.store.read.opening import open_store
 from captiondb.store.write.editor import CurrentRecord, Editor

@@ -11,14 +11,13 @@ import numpy as np
 
 from captiondb.images.decode import decode
 from captiondb.packing.ray.cluster import LOCAL, start
-from captiondb.packing.ray.worker_environment import WorkerEnvironment
-from captiondb.packing.ray.workers import pickled
+from captiondb.packing.ray.workers import WorkerEnvironment, pickled
 from captiondb.runtime.arguments import check_flag
 from captiondb.runtime.extras import require
 from captiondb.sampling.protocols import HasSelection
 from captiondb.sampling.selection import Selection
-from captiondb.sources.blocks import STORED, carried
-from captiondb.sources.packed import received, to_send
+from captiondb.sources.formats.packed import received, to_send
+from captiondb.sources.formats.ray_dataset import STORED, carried
 
 _BATCH = 32  # records that are decoded together
 _TASK = 1024  # records

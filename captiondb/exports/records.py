@@ -20,7 +20,7 @@ from captiondb.images.settings import ImageSettings
 from captiondb.runtime.text import progress_bar
 from captiondb.runtime.threads import map_in_order, usable_cores
 from captiondb.sampling.order import Indices
-from captiondb.sources.packed import RUN, prefetched
+from captiondb.sources.formats.packed import RUN, prefetched
 from captiondb.store.base import ImageId, Store
 
 Converted = TypeVar("Converted")

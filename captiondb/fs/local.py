@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Literal
 
 from captiondb.fs import atomic
-from captiondb.fs.path import AnyPath, NotRegularFile, PathLike
+from captiondb.fs.path import AnyPath, NotRegularFile, PathLike, stop_if_transient
 
 _NEEDS_TIDYING = re.compile(r"(?:^|/)\.?(?:/|$)")  # an empty step, or a dot
 
@@ -79,7 +79,8 @@ class LocalPath(AnyPath):
         try:
             with os.scandir(self) as entries:
                 return {entry.name: _is_folder(entry) for entry in entries}
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            stop_if_transient(error, self)
             return {}
 
     def file_sizes(self) -> dict[str, int | None]:
@@ -125,7 +126,8 @@ class LocalPath(AnyPath):
 def _is_folder(entry: "os.DirEntry[str]") -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # a link to itself
+    except OSError as error:  # a link to itself
+        stop_if_transient(error, entry.path)
         return False
 
 

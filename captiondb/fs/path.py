@@ -1,5 +1,6 @@
 """`AnyPath`, the one type for a file or folder wherever it lies, and the rules for file names."""
 
+import errno
 import lzma
 import os
 import re
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.retries import Denied
+from captiondb.fs.retries import Denied, Unreachable
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -29,6 +30,7 @@ READ_ERRORS = (
     *(struct.error, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError),
 )
 UNFINISHED = ".captiondb-unfinished"  # ends the name of a file that marks an upload under way
+_TRANSIENT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
 _SEPARATORS = re.compile(r"[/\\]")
 _CHUNK = 1 << 22
 
@@ -272,12 +274,23 @@ def cause_of(error: BaseException) -> str:
     return " ".join(text.split())[:200]
 
 
+def stop_if_transient(error: BaseException, path: object) -> None:
+    """Raises `Unreachable` for a failure of the machine, which says nothing about the file."""
+    for cause in filter(None, (error, error.__context__)):  # zipfile hides it behind its own.
+        if isinstance(cause, MemoryError) or getattr(cause, "errno", None) in _TRANSIENT:
+            raise Unreachable(
+                f"{path} cannot be read just now: {cause_of(cause)}. Check the disk, the memory "
+                "and `ulimit -n`, and run it again."
+            ) from None
+
+
 @contextmanager
 def reading(path: AnyPath) -> Iterator[None]:
     """Turns a failure to read into an error that names the file."""
     try:
         yield
     except READ_ERRORS as error:
+        stop_if_transient(error, path)
         cure = "Check the path" if getattr(error, "errno", None) else "Copy or download it again"
         raise CaptionDBError(f"{path} cannot be read: {cause_of(error)}. {cure}.") from None
 

@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from captiondb.errors import BadImage
+from captiondb.errors import BadImage, UsageError
 from captiondb.images.decode import decode, load_rgb
 from captiondb.images.encoded import Encoded, Form, Pixels, upright
 from captiondb.images.jpeg import markers, tiles
@@ -23,7 +23,7 @@ _LONGEST_SIDE = {"jpeg": 65_500, "webp": 16_383, "png": 1_000_000}
 def encode(image: Any, settings: ImageSettings) -> Encoded:
     """`image` is a path, encoded bytes, an array, a PIL image or an image already stored.
 
-    Raises `BadImage` if it is missing or damaged, and `TypeError` or `ValueError` for a
+    Raises `BadImage` if it is missing or damaged, and `TypeError` or `UsageError` for a
     value that is no image.
     """
     if isinstance(image, Encoded):
@@ -92,14 +92,14 @@ def _array(image: Any) -> Pixels:
         raise TypeError(f"an image is a path, encoded bytes, an array or a PIL image, not {kind}")
     array = np.asarray(image)
     if array.dtype != np.uint8:
-        raise ValueError(f"an image array must be uint8, from 0 to 255, not {array.dtype}")
+        raise UsageError(f"an image array must be uint8, from 0 to 255, not {array.dtype}")
     if array.ndim == 2:
         return array[..., None]
     if array.ndim == 3 and array.shape[2] in (1, 3, 4):
         return array
     if array.ndim == 3 and array.shape[0] in (1, 3, 4):
         return array.transpose(1, 2, 0)
-    raise ValueError(f"an image array must be height x width x 3, not {array.shape}")
+    raise UsageError(f"an image array must be height x width x 3, not {array.shape}")
 
 
 def _size(height: int, width: int, settings: ImageSettings) -> tuple[int, int]:

@@ -10,17 +10,17 @@ from typing import Any
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.path import AnyPath, PathLike
+from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.retries import Unreachable
+from captiondb.packing.checkpoint import PackCheckpoint
 from captiondb.packing.prepare import Prepared, prepare_all
-from captiondb.packing.progress import Progress
 from captiondb.packing.ray.cluster import connected
 from captiondb.packing.ray.driver import spread
-from captiondb.packing.ray.task import Job
+from captiondb.packing.ray.task import PackJob
 from captiondb.packing.ray.workers import RayWorkers
 from captiondb.packing.report import (
-    Packed,
+    PackResult,
     Report,
     SkipList,
     check_not_empty,
@@ -28,29 +28,60 @@ from captiondb.packing.report import (
     note_kept,
     refusal,
 )
-from captiondb.packing.settings import USUAL_SHARD_SIZE, Settings, make_settings
+from captiondb.packing.settings import USUAL_SHARD_SIZE, PackSettings, make_settings
 from captiondb.runtime.text import count_text, progress_bar
-from captiondb.sources import blocks
 from captiondb.sources.base import Item, Skip, Source
 from captiondb.sources.detect import open_source
-from captiondb.sources.partition import divide
+from captiondb.sources.formats import ray_dataset
+from captiondb.sources.partitions.divide import divide
 from captiondb.store.write.entry import Entry
 from captiondb.store.write.outputs import AnyBuilder, open_output
 from captiondb.store.write.shard import ShardPlan
 
 
-def pack(source: Any, output: PathLike, **settings: Any) -> Report:
+def pack(
+    source: Any,
+    output: PathLike,
+    *,
+    format: str | None = None,
+    split: str | None = None,
+    images: PathLike | None = None,
+    image_column: str | None = None,
+    caption_column: str | None = None,
+    id_column: str | None = None,
+    encoding: str | None = None,
+    short_edge_size: int | None = None,
+    codec: str | None = None,
+    quality: int | None = None,
+    exif: bool | None = None,
+    no_exif: bool | None = None,
+    max_pixels: int | None = None,
+    max_file_size: int | None = None,
+    max_annotation_size: int | None = None,
+    max_caption_length: int | None = None,
+    max_nesting: int | None = None,
+    shard_size: int | str | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    strict: bool | None = None,
+    overwrite: bool | None = None,
+    config: PathLike | None = None,
+    storage_options: StorageOptions = None,
+    transform: Callable[[dict[str, Any]], Any] | None = None,
+) -> Report:
     """Pack a path or URL, a reader, or an iterable or `Dataset` of records, into `output`.
 
-    The settings are the flags of `captiondb pack`, with underscores, `storage_options` for
-    fsspec, and `transform`. That is given each record as a dict of `image_id`, `image`, `captions`
-    and `extra`, on several threads, and returns it or None.
+    The keywords are the flags of `captiondb pack`. One that is None takes its value from the
+    `config` file, or else the flag's default. `storage_options` are for fsspec. `transform` gets
+    each record as a dict of `image_id`, `image`, `captions` and `extra`, on several threads, and
+    returns it or None.
 
     The result does not depend on `workers` or `ray`. If packing fails or is stopped, whatever was
     at `output` stays as it was, and the same call goes on from the last commit.
     """
+    keywords = {name: value for name, value in locals().items() if name not in ("source", "output")}
     started = time.perf_counter()
-    chosen = make_settings(**settings)
+    chosen = make_settings(**keywords)
     path = as_path(output, chosen.source.storage_options)
     with closing(SkipList(path)) as skips:
         if chosen.ray is None:
@@ -90,65 +121,69 @@ def pack(source: Any, output: PathLike, **settings: Any) -> Report:
     return report
 
 
-def _is_resumable(source: Any, settings: Settings) -> bool:
+def _is_resumable(source: Any, settings: PackSettings) -> bool:
     """A stream cannot be read again if it turns out to differ, nor a function be compared."""
     rereadable = isinstance(source, os.PathLike) or (
         isinstance(source, Sized) and hasattr(source, "__getitem__")
     )
-    return rereadable and settings.transform is None and not blocks.is_dataset(source)
+    return rereadable and settings.transform is None and not ray_dataset.is_dataset(source)
 
 
 def _pack_on_ray(
-    source: Any, output: PathLike, settings: Settings, skips: SkipList
-) -> tuple[Source, Packed]:
+    source: Any, output: PathLike, settings: PackSettings, skips: SkipList
+) -> tuple[Source, PackResult]:
     shard_size = settings.shard_size or USUAL_SHARD_SIZE
     settings = replace(settings, shard_size=shard_size)
     path = as_path(output, settings.source.storage_options)
     assert settings.ray is not None
     with connected(settings.ray) as ray:
-        reserve = not blocks.is_dataset(source)
+        reserve = not ray_dataset.is_dataset(source)
         with closing(RayWorkers(ray, str(path), settings.workers or 1, reserve=reserve)) as workers:
-            division = divide(source, settings.source, workers, shard_size)
-            if not isinstance(division, Source):
-                opened = division.source
+            partitioned = divide(source, settings.source, workers, shard_size)
+            if not isinstance(partitioned, Source):
+                opened = partitioned.source
                 plan = ShardPlan(path, shard_size, asdict(settings.image), opened.metadata)
                 resumable = _is_resumable(source, settings)
-                job = Job(opened.name, replace(settings, workers=workers.cores), plan, resumable)
-                return opened, spread(division, job, workers, skips)
-    return division, _pack_here(source, division, output, settings, skips)
+                job = PackJob(
+                    opened.name, replace(settings, workers=workers.cores), plan, resumable
+                )
+                return opened, spread(partitioned, job, workers, skips)
+    return partitioned, _pack_here(source, partitioned, output, settings, skips)
 
 
 def _pack_here(
-    source: Any, opened: Source, output: PathLike, settings: Settings, skips: SkipList
-) -> Packed:
-    progress, resumable = Progress(opened, settings, skips), _is_resumable(source, settings)
+    source: Any, opened: Source, output: PathLike, settings: PackSettings, skips: SkipList
+) -> PackResult:
+    checkpoint, resumable = PackCheckpoint(opened, settings, skips), _is_resumable(source, settings)
     builder = open_output(
         output,
         replace=settings.overwrite,
         settings=asdict(settings.image),
         metadata=opened.metadata,
-        progress=progress.note if resumable else None,
+        progress=checkpoint.note if resumable else None,
         shard_size=settings.shard_size,
         storage_options=settings.source.storage_options,
     )
     try:
-        items = _remaining(builder, progress, opened, lambda: open_source(source, settings.source))
+        items = _remaining(
+            builder, checkpoint, opened, lambda: open_source(source, settings.source)
+        )
         resumed = len(builder)
         results = prepare_all(opened.name, settings, items, stamped=resumable)
         with closing(results):
-            _fill(builder, progress, results, opened, settings.strict)
+            _fill(builder, checkpoint, results, opened, settings.strict)
         builder.finish()
     finally:
         builder.discard()
         if builder.kept:
             note_kept(builder.kept)
-    tally = progress.tally
+    tally = checkpoint.tally
     counts = resumed, tally.captions, tally.uncaptioned, tally.dropped
-    return Packed(builder.name, len(builder), builder.size, builder.fingerprint, *counts)
+    return PackResult(builder.name, len(builder), builder.size, builder.fingerprint, *counts)
 
 
 def _remaining(
-    builder: AnyBuilder, progress: Progress, source: Source, reopen: Callable[[], Source]
+    builder: AnyBuilder, checkpoint: PackCheckpoint, source: Source, reopen: Callable[[], Source]
 ) -> Iterator[Item | Skip]:
     """The items that are still to be packed, after whatever a stopped run left."""
     items = iter(source.items)
@@ -158,7 +193,7 @@ def _remaining(
                 "{}: a stopped pack left nothing to go on from. Starting afresh.", builder.name
             )
         return items
-    if changed := progress.resume(builder.earlier, items):
+    if changed := checkpoint.resume(builder.earlier, items):
         logger.warning(
             "{}: the {} changed since its pack stopped. Starting afresh.", builder.name, changed
         )
@@ -170,21 +205,21 @@ def _remaining(
 
 def _fill(
     builder: AnyBuilder,
-    progress: Progress,
+    checkpoint: PackCheckpoint,
     results: Iterator[Prepared],
     source: Source,
     strict: bool,
 ) -> None:
     with progress_bar("Packing", source.count) as bar:
-        bar.update(progress.tally.consumed)
+        bar.update(checkpoint.tally.consumed)
         for stamp, result in results:
             if isinstance(result, Entry):
-                builder.append(result)  # Any commit comes first, and so agrees with `progress`.
+                builder.append(result)  # Any commit comes first, and so agrees with `checkpoint`.
             elif result is not None and strict:
                 raise refusal(result)
-            progress.count(stamp, result)
+            checkpoint.count(stamp, result)
             bar.update()
-    check_not_empty(source.name, len(builder), progress.tally.dropped, progress.skips)
+    check_not_empty(source.name, len(builder), checkpoint.tally.dropped, checkpoint.skips)
 
 
 def _list_unlisted(output: AnyPath, source: Source) -> None:

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from captiondb.errors import BadImage, CaptionDBError, naming
+from captiondb.errors import BadImage, CaptionDBError, UsageError, naming
+from captiondb.fs.path import stop_if_transient
 from captiondb.fs.transfers import prefetch
 from captiondb.images.decode import decode
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
-from captiondb.packing.progress import has_remote_image, stamp_of
-from captiondb.packing.settings import Settings
+from captiondb.packing.checkpoint import has_remote_image, stamp_of
+from captiondb.packing.settings import PackSettings
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources.base import Item, Skip
-from captiondb.sources.fields import recaptioned
 from captiondb.sources.limits import with_image_read
+from captiondb.sources.tables.fields import recaptioned
 from captiondb.store.write.entry import Entry, make_entry, plain_captions, plain_id
 
 _FIELDS = ("image_id", "image", "captions", "extra")
@@ -28,7 +29,7 @@ Prepared = tuple[str, Entry | Skip | None]
 
 
 def prepare_all(
-    source: str, settings: Settings, items: Iterable[Item | Skip], *, stamped: bool = True
+    source: str, settings: PackSettings, items: Iterable[Item | Skip], *, stamped: bool = True
 ) -> Generator[Prepared, None, None]:
     """Each item's stamp and what became of it, in order. None means that the transform dropped it.
 
@@ -50,14 +51,14 @@ def prepare_all(
         yield from map_in_order(finish, fetched, threads, threads * _AHEAD_PER_THREAD)
 
 
-def _read(settings: Settings, stamped: bool, item: Item | Skip) -> tuple[str, Item | Skip]:
+def _read(settings: PackSettings, stamped: bool, item: Item | Skip) -> tuple[str, Item | Skip]:
     # A file on disk is read after its stamp, so that one that changes no longer matches. A web
     # server gives the bytes and their version in one answer.
     read = with_image_read(item, settings.source)
     return stamp_of(item) if stamped else "", read
 
 
-def _prepared(source: str, settings: Settings, stamp: str, item: Item | Skip) -> Prepared:
+def _prepared(source: str, settings: PackSettings, stamp: str, item: Item | Skip) -> Prepared:
     if isinstance(item, Skip):
         return stamp, item
     try:
@@ -74,29 +75,32 @@ def _checked(source: str, item: Item, function: Any, *arguments: Any) -> Any:
     """A field of the wrong kind is a fault of the source."""
     try:
         return function(*arguments)
-    except (TypeError, ValueError) as error:
+    except (TypeError, UsageError) as error:
         raise CaptionDBError(f"{source}, {item.where}: {error}.") from error
+    except OSError as error:
+        stop_if_transient(error, item.where)
+        raise
 
 
 def _entry(item: Item, settings: ImageSettings) -> Entry:
     return make_entry(item.image_id, encode(item.image, settings), item.captions, item.extra)
 
 
-def _transformed(source: str, item: Item, settings: Settings) -> Item | None:
+def _transformed(source: str, item: Item, settings: PackSettings) -> Item | None:
     assert settings.transform
     raw = ImageSettings("raw", exif=settings.image.exif, max_pixels=settings.image.max_pixels)
     stored = _checked(source, item, encode, item.image, raw)
     captions = _checked(source, item, plain_captions, item.captions)
-    given = (item.image_id, decode(stored), list(captions), dict(item.extra or {}))
-    old_notes = copy.deepcopy(given[3].get("captions"))
+    values = (item.image_id, decode(stored), list(captions), dict(item.extra or {}))
+    old_notes = copy.deepcopy(values[3].get("captions"))
     try:
-        result = settings.transform(dict(zip(_FIELDS, given, strict=True)))
+        result = settings.transform(dict(zip(_FIELDS, values, strict=True)))
     except Exception as error:
         raise naming(error, item.image_id) from error
     if result is None:
         return None
     if isinstance(result, tuple) and len(result) in (3, 4):
-        result = dict(zip(_FIELDS, (*result, given[3]), strict=False))
+        result = dict(zip(_FIELDS, (*result, values[3]), strict=False))
     if not isinstance(result, Mapping) or not all(name in result for name in _FIELDS[:3]):
         raise TypeError(
             f"transform must return its dict, a tuple of the values, or None, not {result!r:.80}"

@@ -44,7 +44,7 @@ class Report:
         )
 
 
-class Packed(NamedTuple):
+class PackResult(NamedTuple):
     """What the writing of a dataset adds to its `Report`."""
 
     output: str
@@ -90,7 +90,7 @@ class SkipList:
 
 def refusal(skip: Skip) -> CaptionDBError:
     """For a strict pack."""
-    return CaptionDBError(f"{_described(skip)}. Mend it, or drop --strict to skip it.")
+    return CaptionDBError(f"{_described(skip)}. Fix it, or drop --strict to skip it.")
 
 
 def check_not_empty(source: str, count: int, dropped: int, skips: SkipList) -> None:

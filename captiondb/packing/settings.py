@@ -7,11 +7,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from captiondb.errors import CaptionDBError
+from captiondb.errors import CaptionDBError, UsageError
 from captiondb.images.settings import ImageSettings
 from captiondb.runtime.arguments import check_bytes, check_flag, check_int
 from captiondb.runtime.threads import usable_cores
 from captiondb.sources.base import SourceOptions
+from captiondb.sources.decoding import Decoder
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -22,7 +23,9 @@ USUAL_SHARD_SIZE = 1_000_000_000  # where there must be shards, and nothing give
 
 
 @dataclass(frozen=True)
-class Settings:
+class PackSettings:
+    """Everything that a pack is told, checked before any work is done."""
+
     source: SourceOptions
     image: ImageSettings
     workers: int | None = None
@@ -51,19 +54,19 @@ def _names(kind: Any) -> list[str]:
     return [field.name for field in fields(kind) if field.name not in ("source", "image")]
 
 
-_KNOWN = sorted([*_names(SourceOptions), *_names(ImageSettings), *_names(Settings), "no_exif"])
+_KNOWN = sorted([*_names(SourceOptions), *_names(ImageSettings), *_names(PackSettings), "no_exif"])
 
 
-def make_settings(config: str | os.PathLike[str] | None = None, **given: Any) -> Settings:
+def make_settings(config: str | os.PathLike[str] | None = None, **keywords: Any) -> PackSettings:
     """Keywords win over the config file. A keyword that is None counts as not given."""
     values = _read_config(Path(config)) if config is not None else {}
-    return _build(values | _normalised(given))
+    return _build(values | _normalised(keywords))
 
 
-def _normalised(given: dict[str, Any]) -> dict[str, Any]:
-    if unknown := sorted(given.keys() - _KNOWN):
+def _normalised(keywords: dict[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(keywords.keys() - _KNOWN):
         raise TypeError(f"unknown setting {unknown[0]!r} (known: {', '.join(_KNOWN)})")
-    values = {name: value for name, value in given.items() if value is not None}
+    values = {name: value for name, value in keywords.items() if value is not None}
     if "no_exif" in values:
         check_flag("no_exif", values["no_exif"])
         values["exif"] = not values.pop("no_exif")
@@ -72,24 +75,24 @@ def _normalised(given: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _build(values: dict[str, Any]) -> Settings:
+def _build(values: dict[str, Any]) -> PackSettings:
     def part(kind: Any) -> dict[str, Any]:
         return {name: values[name] for name in _names(kind) if name in values}
 
     source, image = SourceOptions(**part(SourceOptions)), ImageSettings(**part(ImageSettings))
-    return Settings(source, image, **part(Settings))
+    return PackSettings(source, image, **part(PackSettings))
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell's `>` writes
-        table = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig", "replace"))
+        table = tomllib.loads(Decoder(None).decode(path.read_bytes(), path))
         values = _normalised({name.replace("-", "_"): value for name, value in table.items()})
         _build(values)
     except OSError as error:
         raise CaptionDBError(f"{path} cannot be read: {error.strerror}. Check --config.") from None
-    except (TypeError, ValueError) as error:
+    except UnicodeError:
+        raise CaptionDBError(f"{path} is in an unknown encoding. Save it as UTF-8.") from None
+    except (TypeError, UsageError, tomllib.TOMLDecodeError) as error:
         raise CaptionDBError(
             f'{path}: {error}. A config holds pack\'s flags as TOML, such as codec = "jpeg".'
         ) from None

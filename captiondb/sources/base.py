@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -39,7 +38,10 @@ class Skip(NamedTuple):
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """What the user said about a source, where its files do not say enough."""
+    """What the user said about a source, where its files do not say enough.
+
+    A stopped pack holds a hash of its `repr`, so a new field stays out of that unless it is set.
+    """
 
     split: str | None = None
     images: Path | str | None = field(default=None, repr=False)  # a URL, which may hold a secret
@@ -67,8 +69,8 @@ class SourceOptions:
             most = 400 if name == "max_nesting" else 2**50  # Python's JSON code recurses.
             object.__setattr__(self, name, check_int(name, getattr(self, name), 1, most))
         try:
-            "".encode(codecs.lookup(self.encoding or "utf-8").name)
-        except LookupError:
+            b"\x80".decode(self.encoding or "utf-8", "replace")
+        except (LookupError, ValueError):  # Python's codecs include some that are not for text.
             raise UsageError(
                 f"encoding must be a name such as cp1251 or gbk, not {self.encoding!r}"
             ) from None
@@ -81,6 +83,8 @@ class SourceOptions:
 
 @dataclass
 class Source:
+    """A source that has been opened: what it is, and its items, which are read once."""
+
     name: str
     format: str
     items: Iterable[Item | Skip]  # read once, in the order of the output

@@ -40,14 +40,14 @@ class Decoder:
     """Decodes the text files of one source, and says so once if it has to guess."""
 
     def __init__(self, encoding: str | None) -> None:
-        self._given, self._warned = encoding, False
+        self._encoding, self._warned = encoding, False
 
     def encoding(self, head: bytes) -> str:
         for mark, encoding in _MARKS:
             if head.startswith(mark):
                 return encoding
-        if self._given:
-            return self._given
+        if self._encoding:
+            return self._encoding
         even, odd = head[0:400:2].count(0), head[1:400:2].count(0)
         if max(even, odd) > max(len(head[:400]) // 10, 4 * min(even, odd)):
             return "utf-16-le" if odd > even else "utf-16-be"
@@ -55,14 +55,14 @@ class Decoder:
 
     def decode(self, data: bytes, name: object) -> str:
         """Raises `UnicodeError` for text that is damaged or in an encoding that cannot be told."""
-        return self.mend(data.decode(self.encoding(data), "surrogateescape"), name)
+        return self.repair(data.decode(self.encoding(data), "surrogateescape"), name)
 
-    def mend(self, text: str, name: object) -> str:
+    def repair(self, text: str, name: object) -> str:
         """Reads as Windows-1252 the bytes that were not UTF-8."""
         if text.isascii() or not _STRAY.search(text):
             return text
-        if self._given:
-            raise UnicodeError(f"it is not {self._given} text")
+        if self._encoding:
+            raise UnicodeError(f"it is not {self._encoding} text")
         for run in _OTHER_SCRIPT.finditer(text.encode("utf-8", "surrogateescape")):
             if _STRAY.search(run.string[run.start() :][:8].decode("utf-8", "surrogateescape")[:2]):
                 raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text")
@@ -128,7 +128,7 @@ class TextFile:
     def lines(self) -> Iterator[str]:
         """Each line, without its end."""
         longest = min(self._size, max(1 << 24, 100 * self._options.max_caption_length))
-        encoding, mend = self._decoder.encoding(self.first_bytes), self._decoder.mend
+        encoding, repair = self._decoder.encoding(self.first_bytes), self._decoder.repair
         with self._opened() as file, io.TextIOWrapper(file, encoding, "surrogateescape") as text:
             while line := text.readline(longest + 1):
                 if len(line) > longest:
@@ -137,7 +137,7 @@ class TextFile:
                         "raise --max-caption-length: a line may be 100 times as long."
                     )
                 # Joining files leaves a byte order mark at the start of a line.
-                yield mend(line, self).removeprefix("\ufeff").removesuffix("\n")
+                yield repair(line, self).removeprefix("\ufeff").removesuffix("\n")
 
     def utf8(self) -> bytes:
         """The whole text."""

@@ -12,40 +12,17 @@ from captiondb.fs.resolve import as_path, expand
 from captiondb.fs.urls import shown
 from captiondb.fs.zips import unzipped
 from captiondb.runtime.arguments import check_choice
-from captiondb.sources import (
-    coco,
-    delimited,
-    imagefolder,
-    jsonl,
-    lists,
-    maps,
-    packed,
-    parquet,
-    sidecars,
-    splits,
+from captiondb.sources import splits
+from captiondb.sources.base import Source, SourceOptions
+from captiondb.sources.discovery import find_dataset
+from captiondb.sources.formats import (
     webdataset,
 )
-from captiondb.sources.base import Source, SourceOptions
-from captiondb.sources.given import Format, Given
+from captiondb.sources.formats.objects import read_objects
+from captiondb.sources.formats.registry import FORMATS, REGISTERED
+from captiondb.sources.inputs import InputFiles, InputFormat
 from captiondb.sources.limits import limited
-from captiondb.sources.objects import read_objects
-from captiondb.sources.survey import survey
 
-# The first to claim a source reads it. The names are those of --format.
-_REGISTERED = (
-    (("sidecars",), sidecars.FORMAT),
-    (("folder",), imagefolder.FORMAT),
-    (("webdataset",), webdataset.FORMAT),
-    (("captiondb", "virtex"), packed.FORMAT),
-    (("parquet",), parquet.FORMAT),
-    (("jsonl",), jsonl.FORMAT),
-    (("coco",), coco.FORMAT),
-    (("map",), maps.FORMAT),
-    (("json", "karpathy", "llava"), lists.FORMAT),
-    (("csv", "tsv"), delimited.FORMAT),
-)
-FORMATS = {name: format for names, format in _REGISTERED for name in names}
-_SHARDED = (webdataset.FORMAT, parquet.FORMAT, imagefolder.FORMAT)
 _NOT_DATASETS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch its content with `git lfs pull`",
     b"<!doctype html": "a web page. Download the file itself",
@@ -72,21 +49,23 @@ def _open(name: str, options: SourceOptions, with_images: bool) -> Source:
     return read_as(*identify(name, options, with_images))
 
 
-def identify(name: str, options: SourceOptions, with_images: bool) -> tuple[Given, Format]:
+def identify(
+    name: str, options: SourceOptions, with_images: bool
+) -> tuple[InputFiles, InputFormat]:
     if options.format is not None:
         check_choice("format", options.format, sorted(FORMATS))
-    given = _given(name, options, with_images)
-    format = _format(given)
-    if len(given.files) > 1 and format not in _SHARDED:
+    inputs = _inputs(name, options, with_images)
+    format = _format(inputs)
+    if len(inputs.paths) > 1 and not format.sharded:
         raise CaptionDBError(
-            f"{given.name} names several files, as only tars and Parquet may. Give one."
+            f"{inputs.name} names several files, as only tars and Parquet may. Give one."
         )
-    return given, format
+    return inputs, format
 
 
-def read_as(given: Given, format: Format) -> Source:
-    announce(source := format.read(given), given.options)
-    return limited(source, given.options, with_images=given.with_images)
+def read_as(inputs: InputFiles, format: InputFormat) -> Source:
+    announce(source := format.read(inputs), inputs.options)
+    return limited(source, inputs.options, with_images=inputs.with_images)
 
 
 def announce(source: Source, options: SourceOptions) -> None:
@@ -95,7 +74,7 @@ def announce(source: Source, options: SourceOptions) -> None:
     logger.info("{} {}: {}{}", verb, source.format, source.name, columns)
 
 
-def _given(name: str, options: SourceOptions, with_images: bool) -> Given:
+def _inputs(name: str, options: SourceOptions, with_images: bool) -> InputFiles:
     whole = as_path(name, options.storage_options).cached()
     with reading(whole):
         if files := expand(name, whole):
@@ -103,27 +82,29 @@ def _given(name: str, options: SourceOptions, with_images: bool) -> Given:
             if options.split and splits.names_split(names[0], options.split):
                 options = replace(options, split=None)
             chosen = set(names)  # Files whose names are cut at a query may share one.
-            return Given(shown(name), [f for f in files if str(f) in chosen], options, with_images)
+            return InputFiles(
+                shown(name), [f for f in files if str(f) in chosen], options, with_images
+            )
         if whole.local and not (whole.is_dir() or whole.is_file()):
             raise CaptionDBError(f"{whole} is a pipe or a device. Save it to a file first.")
     path = unzipped(whole)
     if path.is_dir():
-        return survey(path, options, with_images)
-    return Given(str(whole), [path], options, with_images)
+        return find_dataset(path, options, with_images)
+    return InputFiles(str(whole), [path], options, with_images)
 
 
-def _format(given: Given) -> Format:
-    if given.options.format:
-        return FORMATS[given.options.format]
-    if not given.files[0].is_dir() and not webdataset.FORMAT.claims(given):
-        start = given.text.first_bytes[:200].lstrip().lower()
+def _format(inputs: InputFiles) -> InputFormat:
+    if inputs.options.format:
+        return FORMATS[inputs.options.format]
+    if not inputs.paths[0].is_dir() and not webdataset.FORMAT.is_format_of(inputs):
+        start = inputs.text.first_bytes[:200].lstrip().lower()
         for mark, kind in _NOT_DATASETS.items():
             if start.startswith(mark):
-                raise CaptionDBError(f"{given.files[0]} is {kind}.")
-    for _, format in _REGISTERED:
-        if format.claims(given):
+                raise CaptionDBError(f"{inputs.paths[0]} is {kind}.")
+    for format in REGISTERED:
+        if format.is_format_of(inputs):
             return format
     raise CaptionDBError(
-        f"{given.name} is in no format that captiondb reads ({', '.join(sorted(FORMATS))}). "
+        f"{inputs.name} is in no format that captiondb reads ({', '.join(sorted(FORMATS))}). "
         "Read it in Python, and give its records to captiondb.pack."
     )

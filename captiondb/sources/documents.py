@@ -1,4 +1,4 @@
-"""JSON, decoded a piece at a time, which takes a fraction of the memory."""
+"""JSON, decoded a value at a time, which takes a fraction of the memory."""
 
 import json
 from collections.abc import Iterator
@@ -25,55 +25,55 @@ def loads(text: bytes | str | msgspec.Raw) -> Any:
         return json.loads(bytes(text) if isinstance(text, msgspec.Raw) else text, strict=False)
 
 
-def value_of(piece: Any) -> Any:
-    return loads(piece) if type(piece) is msgspec.Raw else piece
+def value_of(raw: Any) -> Any:
+    return loads(raw) if type(raw) is msgspec.Raw else raw
 
 
-def values_of(pieces: list[Any]) -> Iterator[Any]:
+def values_of(raws: list[Any]) -> Iterator[Any]:
     """Decodes a few at a time, which is quicker than one by one."""
-    for start in range(0, len(pieces), _BATCH):
-        batch = pieces[start : start + _BATCH]
+    for start in range(0, len(raws), _BATCH):
+        batch = raws[start : start + _BATCH]
         yield from loads(msgspec.json.encode(batch)) if type(batch[0]) is msgspec.Raw else batch
 
 
-def decoded_as(piece: Any, kind: Any) -> Any:
-    """The piece as that type, at the decoder's full speed, or None if it does not fit."""
-    if isinstance(piece, msgspec.Raw):
+def decoded_as(raw: Any, kind: Any) -> Any:
+    """The value as that type, at the decoder's full speed, or None if it does not fit."""
+    if isinstance(raw, msgspec.Raw):
         with suppress(ValueError):
-            return msgspec.json.decode(piece, type=kind)
+            return msgspec.json.decode(raw, type=kind)
     return None
 
 
-def is_flat(piece: Any, count: int) -> bool:
+def is_flat(raw: Any, count: int) -> bool:
     """True only if a list of `count` objects has no further list or object in it."""
-    if not isinstance(piece, msgspec.Raw):
+    if not isinstance(raw, msgspec.Raw):
         return False
-    text = np.frombuffer(memoryview(piece), np.uint8)
+    text = np.frombuffer(memoryview(raw), np.uint8)
     chunks = (text[start : start + _CHUNK] for start in range(0, len(text), _CHUNK))
     # "[" and "{" differ in one bit.
     return bool(sum(np.count_nonzero(chunk | 0x20 == ord("{")) for chunk in chunks) == count + 1)
 
 
-def pieces_of(piece: Any) -> Any:
+def children_of(raw: Any) -> Any:
     """A list or an object whose values may be undecoded, or any other value."""
-    if isinstance(piece, msgspec.Raw):
+    if isinstance(raw, msgspec.Raw):
         try:
-            return _outer(piece)
+            return _outer(raw)
         except ValueError:
-            return loads(piece)
-    return piece
+            return loads(raw)
+    return raw
 
 
-def first_of(piece: Any) -> dict[str, Any]:
+def first_of(raw: Any) -> dict[str, Any]:
     """The first entry of a list of objects. Anything else gives an empty one."""
-    entries = pieces_of(piece)
+    entries = children_of(raw)
     first = value_of(entries[0]) if isinstance(entries, list) and entries else None
     return first if isinstance(first, dict) else {}
 
 
 def read_document(file: TextFile) -> Any:
     with parsing(file):
-        return pieces_of(msgspec.Raw(file.utf8()))
+        return children_of(msgspec.Raw(file.utf8()))
 
 
 @contextmanager
@@ -86,5 +86,5 @@ def parsing(file: TextFile) -> Iterator[None]:
         ) from None
     except ValueError as error:
         raise CaptionDBError(
-            f"{file} is not valid JSON: {error}. Mend it, or download it again."
+            f"{file} is not valid JSON: {error}. Fix it, or download it again."
         ) from None

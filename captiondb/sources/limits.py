@@ -8,6 +8,7 @@ import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import count
 from typing import IO, Any
 
 from captiondb.errors import CaptionDBError
@@ -18,10 +19,11 @@ from captiondb.fs.path import (
     NotRegularFile,
     cause_of,
     read_limited,
+    stop_if_transient,
 )
 from captiondb.runtime.text import size_text
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
-from captiondb.sources.fields import BadRow
+from captiondb.sources.tables.fields import BadRow
 
 _NOT_REGULAR = "unreadable file: it is not a regular file"
 _SCALARS = frozenset((str, int, float, bool, type(None)))
@@ -56,6 +58,7 @@ def read_path(path: AnyPath, options: SourceOptions) -> bytes:
     except FileNotFoundError:
         raise BadRow("missing file") from None
     except READ_ERRORS as error:
+        stop_if_transient(error, path)
         raise BadRow(f"unreadable file {path.name}: {cause_of(error)}") from None
 
 
@@ -89,7 +92,7 @@ def limited(source: Source, options: SourceOptions, *, with_images: bool) -> Sou
     if with_images:
         source.items = _each(source.items, partial(_with_image, options))
     if options.id_column == POSITION:
-        source.items = _numbered(source.items)
+        source.items = numbered(source.items)
     return source
 
 
@@ -103,9 +106,11 @@ def _each(items: Iterable[Item | Skip], step: Callable[[Item], Item]) -> Iterato
         yield item
 
 
-def _numbered(items: Iterable[Item | Skip]) -> Iterator[Item | Skip]:
-    for number, item in enumerate(items):
-        yield item._replace(image_id=number) if isinstance(item, Item) else item
+def numbered(items: Iterable[Item | Skip], first: int = 0) -> Iterator[Item | Skip]:
+    """With their positions as ids. A row that is skipped has none."""
+    numbers = count(first)
+    for item in items:
+        yield item._replace(image_id=next(numbers)) if isinstance(item, Item) else item
 
 
 def _listable(image_id: Any) -> Any:

@@ -1,3 +1,4 @@
+import inspect
 import io
 import json
 from pathlib import Path
@@ -8,14 +9,18 @@ from PIL import Image
 
 import captiondb
 from captiondb import CaptionDBError, LmdbReader, SimpleCocoCaptionsReader, pack
+from captiondb.cli import pack as commands
+from captiondb.errors import UsageError
+from captiondb.packing import prepare
 from captiondb.store.read.opening import open_store
 from captiondb.store.write.builder import Builder
+from tests.sources.support import A, B, tar_bytes, write
 from tests.support import ROOT, image_bytes, make_records, picture, pillow_image, psnr, write_coco
 
 
 @pytest.fixture
 def flawed(tmp_path):
-    """A COCO root with two sound images, four bad ones, one without a caption, and a stray file."""
+    """A COCO root with two valid images, four bad ones, one without a caption, and a stray file."""
     good = image_bytes(picture(120, 160))
     damaged = good[:1500] + good[1700:]
     bad = [(1, None, ["a"]), (2, b"", ["b"]), (3, good[:-300], ["c"]), (4, damaged, ["d"])]
@@ -178,3 +183,55 @@ def test_a_truncated_pil_image_is_skipped(tmp_path):
     half = Image.open(io.BytesIO(image_bytes(picture(200, 200))[:3000]))
     report = pack([(0, picture(), []), (1, half, [])], tmp_path / "a.lmdb")
     assert (report.count, report.skipped) == (1, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_config_keeps_its_accents(tmp_path, encoding):
+    write(tmp_path, {"a.jpg": A, "a.csv": "image,text,légende\na.jpg,a dog,un chien\n"})
+    (tmp_path / "a.toml").write_text('caption-column = "légende"\n', encoding)
+    pack(tmp_path / "a.csv", tmp_path / "a.lmdb", config=tmp_path / "a.toml")
+    assert LmdbReader(tmp_path / "a.lmdb")[0][2] == ["un chien"]
+
+
+def test_a_config_in_an_unknown_encoding_is_refused(tmp_path):
+    (tmp_path / "a.toml").write_text('caption-column = "описание картинки"\n', "cp1251")
+    with pytest.raises(CaptionDBError, match=r"a\.toml.*UTF-8"):
+        pack(make_records(1), tmp_path / "a.lmdb", config=tmp_path / "a.toml")
+
+
+@pytest.mark.parametrize(
+    "name", ["idna", "undefined", "base64", "none", "\udcff", "a\0"], ids=ascii
+)
+def test_a_name_that_is_no_text_encoding_is_a_usage_error(tmp_path, name):
+    with pytest.raises(UsageError, match="encoding must be"):
+        pack(make_records(1), tmp_path / "a.lmdb", encoding=name)
+
+
+def test_a_users_value_is_a_fault_of_the_source_and_a_bug_is_not(tmp_path, monkeypatch):
+    for record in ((1, np.zeros((4, 4, 3)), []), (2**70, A, [])):
+        with pytest.raises(CaptionDBError, match="item 0"):
+            pack([record], tmp_path / "a.lmdb")
+    monkeypatch.setattr(prepare, "encode", lambda *arguments: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        pack(make_records(1), tmp_path / "a.lmdb")
+
+
+def test_every_flag_is_a_keyword_that_an_editor_can_show():
+    keywords = inspect.signature(pack).parameters
+    flags = inspect.signature(commands.pack).parameters.keys() - {"context", "as_json"}
+    assert flags <= keywords.keys()
+    assert all(one.kind is not one.VAR_KEYWORD for one in keywords.values())
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.jsonl": '{"cut\n{"image": "a.jpg", "text": "a"}\n{"image": "b.jpg", "text": "b"}\n'},
+        {"a.tar": tar_bytes({"0.jpg": A, "0.json": "{", "1.jpg": A, "2.jpg": B})},
+    ],
+)
+def test_positions_start_at_0_after_a_bad_row(tmp_path, files):
+    write(tmp_path, files | {"a.jpg": A, "b.jpg": B})
+    report = pack(tmp_path / next(iter(files)), tmp_path / "a.lmdb", id_column="@position")
+    assert report.skipped == 1
+    assert [record.image_id for record in LmdbReader(report.output).records()] == [0, 1]

@@ -17,9 +17,9 @@ from captiondb import CaptionDBError, LmdbReader, pack
 from captiondb.fs.retries import Unreachable
 from captiondb.packing.prepare import prepare_all
 from captiondb.packing.settings import make_settings
-from captiondb.sources import tars
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.detect import open_captions, open_source
+from captiondb.sources.formats import webdataset
 from captiondb.store.write import builder
 from tests.services import KEY, SECRET
 from tests.sources.support import A, B, C, Read, jpeg, json_lines, tar_bytes, write, zip_bytes
@@ -196,7 +196,7 @@ def test_a_zips_member_costs_one_request_and_a_tars_none(s3, tmp_path):
 def test_a_tar_too_large_to_keep_is_read_in_ranges(s3, tmp_path, monkeypatch):
     write(s3.folder, {"a.tar": shard(0, 200)})
     expected = outcome(s3.folder, "a.tar", tmp_path)
-    monkeypatch.setattr(tars, "_LARGEST_DOWNLOAD", 1000)
+    monkeypatch.setattr(webdataset, "_LARGEST_DOWNLOAD", 1000)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "no room"))
     assert outcome(s3.url, "a.tar", tmp_path) == expected and len(s3.meter.log) < 10
 

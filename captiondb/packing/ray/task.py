@@ -1,4 +1,4 @@
-"""What a Ray worker does: some pieces of a source, into shards."""
+"""What a Ray worker does: some partitions of a source, into shards."""
 
 import os
 from collections import Counter
@@ -12,12 +12,12 @@ from xxhash import xxh3_128
 
 from captiondb.fs.local import is_readable
 from captiondb.fs.transfers import prefetch
+from captiondb.packing.checkpoint import PackCounts, has_remote_image, stamp_of
 from captiondb.packing.prepare import prepare_all
-from captiondb.packing.progress import Counts, has_remote_image, stamp_of
-from captiondb.packing.settings import Settings
+from captiondb.packing.settings import PackSettings
 from captiondb.sources.base import Item, Skip
-from captiondb.sources.packed import DAMAGED
-from captiondb.sources.pieces import Piece, Shared, not_shared
+from captiondb.sources.formats.packed import DAMAGED
+from captiondb.sources.partitions.base import Broadcast, Partition, not_shared
 from captiondb.store.base import ImageId
 from captiondb.store.write.entry import Entry
 from captiondb.store.write.shard import ShardPlan, ShardWriter, WrittenShard, footprint
@@ -26,18 +26,20 @@ SAMPLE = 256  # records
 _USUAL_SIZE = 100_000  # bytes of a record, if a sample holds none
 
 
-class Job(NamedTuple):
+class PackJob(NamedTuple):
+    """What all the tasks of one pack share."""
+
     source: str
-    settings: Settings
+    settings: PackSettings
     plan: ShardPlan
     resumable: bool
 
 
 @dataclass
-class Account(Counts):
-    """What became of a task's pieces. It is kept with their shards, as JSON."""
+class TaskReport(PackCounts):
+    """What became of a task's partitions. It is kept with their shards, as JSON."""
 
-    pieces: int
+    partitions: int
     weight: int
     stamp: str | None  # None if nothing would show that they have changed
     size: int = 0
@@ -52,59 +54,65 @@ class Account(Counts):
             self.skips.append(result)
 
 
-class Done(NamedTuple):
+class TaskResult(NamedTuple):
+    """A task's shards and its report."""
+
     written: list[WrittenShard]
-    account: Account
+    report: TaskReport
     unseen: list[str]  # image files that this worker could not read
-    is_whole: bool = True  # If not, the account or the shards hold a fault for the driver to raise.
+    is_whole: bool = True  # If not, the report or the shards hold a fault for the driver to raise.
 
     @property
     def is_worth_keeping(self) -> bool:
         """For a later run. A damaged dataset that is copied again has the same fingerprint."""
-        damaged = any(skip.reason.startswith(DAMAGED) for skip in self.account.skips)
-        return self.is_whole and self.account.stamp is not None and not damaged
+        damaged = any(skip.reason.startswith(DAMAGED) for skip in self.report.skips)
+        return self.is_whole and self.report.stamp is not None and not damaged
 
 
-def stamp_of_all(pieces: list[Piece]) -> str | None:
-    """Changes if the records of the pieces may have. None if that cannot be told."""
-    if not all(piece.resumable for piece in pieces):
+def stamp_of_all(partitions: list[Partition]) -> str | None:
+    """Changes if the records of the partitions may have. None if that cannot be told."""
+    if not all(partition.resumable for partition in partitions):
         return None
     digest = xxh3_128()
-    for stamp in prefetch(stamp_of, (m for p in pieces for m in p.marks()), has_remote_image):
+    for stamp in prefetch(stamp_of, (m for p in partitions for m in p.marks()), has_remote_image):
         digest.update(stamp.encode())
     return digest.hexdigest()
 
 
-def gauge(shared: Shared, pieces: list[Piece]) -> float:
-    """The bytes that the pieces would pack into, going by their first records."""
-    job: Job = shared.value
-    items = (item for piece in pieces for item in piece.items(Counter()))
+def estimate_size(shared: Broadcast, partitions: list[Partition]) -> float:
+    """The bytes that the partitions would pack into, going by their first records."""
+    job: PackJob = shared.value
+    items = (item for partition in partitions for item in partition.items(Counter()))
     sample = prepare_all(job.source, job.settings, islice(items, SAMPLE), stamped=False)
     sizes = [footprint(result) if isinstance(result, Entry) else 0 for _, result in sample]
     mean = sum(sizes) / len(sizes) if any(sizes) else _USUAL_SIZE
     return mean * max(len(sizes) + sum(1 for _ in items), 1)
 
 
-def write(shared: Shared, number: int, pieces: list[Piece]) -> Done:
-    """`number` is that of the first piece. Running it twice gives the same shards."""
-    job: Job = shared.value
+def write(shared: Broadcast, number: int, partitions: list[Partition]) -> TaskResult:
+    """`number` is that of the first partition. Running it twice gives the same shards."""
+    job: PackJob = shared.value
     if (folder := job.plan.folder).local and not folder.is_dir():
         raise not_shared(folder)
-    stamp = stamp_of_all(pieces) if job.resumable else None
-    done = Done([], Account(len(pieces), sum(piece.weight for piece in pieces), stamp), [])
-    items = _items(pieces, done)
+    stamp = stamp_of_all(partitions) if job.resumable else None
+    outcome = TaskResult(
+        [],
+        TaskReport(len(partitions), sum(partition.weight for partition in partitions), stamp),
+        [],
+    )
+    items = _items(partitions, outcome)
     results = prepare_all(job.source, job.settings, items, stamped=False)
     with closing(results), closing(ShardWriter(job.plan)) as shard_writer:
         ids: set[ImageId] = set()
 
         def cut() -> None:
             if len(shard_writer):
-                done.written.append(
-                    shard_writer.end_shard(f"{number:010d}.{len(done.written):04d}")()
+                outcome.written.append(
+                    shard_writer.end_shard(f"{number:010d}.{len(outcome.written):04d}")()
                 )
 
         for _, result in results:
-            done.account.count(result)
+            outcome.report.count(result)
             if isinstance(result, Entry):
                 # Only the driver can say which records of the dataset these are.
                 repeated = result.image_id in ids
@@ -114,16 +122,16 @@ def write(shared: Shared, number: int, pieces: list[Piece]) -> Done:
                 ids.add(result.image_id)
                 if repeated:
                     cut()
-                    return done._replace(is_whole=False)
+                    return outcome._replace(is_whole=False)
             elif result is not None and job.settings.strict:
-                return done._replace(is_whole=False)
+                return outcome._replace(is_whole=False)
         cut()
-    return done
+    return outcome
 
 
-def _items(pieces: list[Piece], done: Done) -> Iterator[Item | Skip]:
-    for piece in pieces:
-        for item in piece.items(done.account.found):
+def _items(partitions: list[Partition], outcome: TaskResult) -> Iterator[Item | Skip]:
+    for partition in partitions:
+        for item in partition.items(outcome.report.found):
             if isinstance(item, Item) and not is_readable(item.image):
-                done.unseen.append(os.fspath(item.image))
+                outcome.unseen.append(os.fspath(item.image))
             yield item

@@ -1,26 +1,56 @@
 """Functions run on a Ray cluster, with their errors as they would be at home."""
 
+import os
 import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
-from captiondb.packing.ray.cluster import first_line
-from captiondb.packing.ray.worker_environment import WorkerEnvironment
+from captiondb.packing.ray.cluster import environment, first_line
 from captiondb.runtime.extras import require
-from captiondb.sources.pieces import Shared, Workers
+from captiondb.sources.partitions.base import Broadcast, Workers
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 _RETRIES = 4  # of a task whose worker or node was lost
 _STOP_SECONDS = 20
 _POLL_SECONDS = 1
+_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# Not AWS_PROFILE and its like, which name things on one machine.
+_SETTINGS = (
+    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    *("AWS_EC2_METADATA_DISABLED", "CAPTIONDB_RETRY_SECONDS"),
+)
+
+
+class WorkerEnvironment:
+    """The driver's folder and variables, so that paths and URLs mean the same to a worker.
+
+    They travel as a task's argument: Ray logs a `runtime_env`, and shows it on its dashboard.
+    """
+
+    def __init__(self) -> None:
+        self._folder = Path.cwd()
+        names = [name for name in _SETTINGS if name in os.environ]
+        if _KEYS[0] in os.environ:  # A worker's own token must not go with the driver's keys.
+            names += _KEYS
+        self._variables = {name: os.environ.get(name) for name in names}
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with environment(self._variables), ExitStack() as stack:
+            with suppress(OSError):  # It matters only to relative paths, which then fail.
+                before = Path.cwd()
+                os.chdir(self._folder)
+                stack.callback(os.chdir, before)
+            yield
 
 
 class _Failure(NamedTuple):
@@ -30,7 +60,7 @@ class _Failure(NamedTuple):
 
 
 def _run(
-    surroundings: WorkerEnvironment, function: Callable[..., Any], arguments: Any
+    worker_environment: WorkerEnvironment, function: Callable[..., Any], arguments: Any
 ) -> tuple[Any, dict[str, str]]:
     """The result, and the first warning of each kind. Nobody reads a worker's own log."""
     warnings: dict[str, str] = {}
@@ -41,7 +71,7 @@ def _run(
 
     sink = logger.add(keep, level="WARNING", filter="captiondb")
     try:
-        with surroundings.entered():
+        with worker_environment.entered():
             return function(*arguments), warnings
     except CaptionDBError as error:
         return _Failure(str(error)), warnings
@@ -50,8 +80,8 @@ def _run(
             logger.remove(sink)
 
 
-class _Put(Shared):
-    """Unpickled by the task itself, within its surroundings: a store opens as it is unpickled."""
+class _RayBroadcast(Broadcast):
+    """Unpickled by the task itself, in the driver's environment, since a store opens as it is."""
 
     def __init__(self, reference: Any) -> None:
         self._reference = reference
@@ -96,7 +126,7 @@ class RayWorkers(Workers):
             max_retries=_RETRIES,
             scheduling_strategy="SPREAD",
         )(_run)
-        self._surroundings = WorkerEnvironment()
+        self._environment = WorkerEnvironment()
         self._running: set[Any] = set()
         self._closed = threading.Event()
         self._warned: set[str] = set()
@@ -108,12 +138,12 @@ class RayWorkers(Workers):
         slots = max(int(self._ray.cluster_resources().get("CPU", 0)) // self.cores, 1)
         return 2 * slots if self._reserve else slots
 
-    def share(self, value: Any) -> Shared:
-        return _Put(self._ray.put(pickled(value)))
+    def share(self, value: Any) -> Broadcast:
+        return _RayBroadcast(self._ray.put(pickled(value)))
 
-    def submit(self, function: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
+    def submit(self, function: Callable[..., Returned], *arguments: Any) -> Callable[[], Returned]:
         """Start a task. What is returned waits for it, on any thread."""
-        reference = self._task.remote(self._surroundings, function, arguments)
+        reference = self._task.remote(self._environment, function, arguments)
         self._running.add(reference)
         return lambda: self._result(reference)
 
@@ -145,13 +175,13 @@ class RayWorkers(Workers):
             raise CaptionDBError(result.message)
         return result
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, function: Callable[..., Returned], *arguments: Any) -> Returned:
         return self.submit(function, *arguments)()
 
     def map(
-        self, function: Callable[[Any], Result], values: Iterable[Any]
-    ) -> Iterator[tuple[Any, Result]]:
-        begun: deque[tuple[Any, Callable[[], Result]]] = deque()
+        self, function: Callable[[Any], Returned], values: Iterable[Any]
+    ) -> Iterator[tuple[Any, Returned]]:
+        begun: deque[tuple[Any, Callable[[], Returned]]] = deque()
         ahead = 2 * self.window
         for value in values:
             begun.append((value, self.submit(function, value)))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from captiondb.errors import UsageError
 from captiondb.images.encoded import Encoded
 from captiondb.store import pickles
 from captiondb.store.base import ImageId
@@ -26,7 +27,7 @@ class Entry(NamedTuple):
 
 
 def make_entry(image_id: Any, image: Encoded, captions: Any, extra: Any = None) -> Entry:
-    """Raises `TypeError` or `ValueError` for a field of the wrong kind."""
+    """Raises `TypeError` or `UsageError` for a field of the wrong kind."""
     return plain_entry(plain_id(image_id), image, plain_captions(captions), plain_extra(extra))
 
 
@@ -69,7 +70,7 @@ def plain_id(image_id: Any) -> ImageId:
     except TypeError:
         raise TypeError(f"image_id must be an int or a str, not {image_id!r}") from None
     if not -(2**63) <= number < 2**63:
-        raise ValueError(f"image_id {number} does not fit 64 bits; use strings as ids")
+        raise UsageError(f"image_id {number} does not fit 64 bits; use strings as ids")
     return int(number)
 
 
@@ -96,7 +97,9 @@ def to_json(name: str, fields: Any) -> bytes:
     try:
         return json.dumps(dict(fields), separators=(",", ":"), default=_listed).encode()
     except RecursionError:
-        raise ValueError(f"{name} is nested too deeply") from None
+        raise UsageError(f"{name} is nested too deeply") from None
+    except ValueError as error:  # It holds itself, or a number of thousands of digits.
+        raise UsageError(f"{name} must hold only what JSON can: {error}") from None
     except TypeError as error:
         raise TypeError(f"{name} must hold only what JSON can: {error}") from None
 

@@ -1,0 +1,235 @@
+"""CSV, TSV and their kin, with or without a header."""
+
+import ast
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from captiondb.errors import CaptionDBError
+from captiondb.sources.base import Skip, Source
+from captiondb.sources.documents import loads
+from captiondb.sources.finding.names import mentions_picture
+from captiondb.sources.inputs import InputFiles, InputFormat, json_has_captions
+from captiondb.sources.tables.columns import choose_roles, names_picture
+from captiondb.sources.tables.dialect import find_dialect, split_rows, unquoted
+from captiondb.sources.tables.fields import BadRow, is_whole_number
+from captiondb.sources.tables.records import InputRow, InputTable, read_table
+
+_SUFFIXES = (".csv", ".tsv", ".txt", ".token", ".tab", ".psv")
+_SAMPLE_LINES = 300
+_SAMPLE_CHARACTERS = 1 << 20
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_CAPTION_NUMBER = re.compile(r"#\d+$")  # as in Flickr8k's `name.jpg#0`
+_NUMBER_THEN_TEXT = re.compile(r"( *\d+)\s+(\S.*)", re.DOTALL)
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+_LIST = re.compile(rf"\[\s*(?:{_STRING}\s*(?:,\s*{_STRING}\s*)*)?\]")
+
+
+class Delimited:
+    """Building one reads only the first lines, and refuses a file that is no table of captions."""
+
+    def __init__(self, inputs: InputFiles) -> None:
+        self._inputs = inputs
+        dialect = find_dialect(_first_lines(inputs), inputs.options)
+        if dialect is None or not dialect.rows:
+            problem = "is not a table of images and captions" if dialect is None else "has no rows"
+            raise CaptionDBError(
+                f"{inputs.name}: nothing to pack, as it {problem}. Give a file with an image and a "
+                "caption on each line, or the dataset's folder."
+            )
+        self._dialect, self._columns = dialect, dialect.columns
+        width, rows = len(self._columns), dialect.rows
+        # Some writers end every row with a separator.
+        self._spare = all(len(cells) > width and not cells[-1].strip() for cells in rows)
+        rows = [cells[:-1] for cells in rows] if self._spare else rows
+        self._regular = [cells for cells in rows if len(cells) == width]
+        sample = self._regular or [(cells + [""] * width)[:width] for cells in rows]
+        named = [dict(zip(self._columns, map(_trimmed, cells), strict=True)) for cells in sample]
+        self.roles = choose_roles(
+            inputs.name, named, inputs.options, with_images=inputs.with_images
+        )
+        self._caption = self._columns.index(self.roles.captions[-1])
+
+        self._padded = _is_padded(sample, self._caption)
+        earlier = [cell for cells in sample for cell in cells[:-1] if cell.strip()]
+        self._padded_behind = _nearly_all(earlier, lambda cell: cell.endswith(" "))
+        # A note, a total or a row of units must not decide a column's type.
+        records = [row for row in named if names_picture(row.get(self.roles.image or ""))]
+        self._by_suffix = 2 * len(records) > len(named)
+        named = records if self._by_suffix else named
+        self._listed = {
+            name
+            for name in self.roles.captions
+            if _nearly_all([row[name] for row in named if row[name]], _LIST.fullmatch)
+        }
+        others = set(self._columns) - {self.roles.image, *self.roles.captions}
+        self._numeric = {
+            name for name in others if all(_DECIMAL.fullmatch(row[name] or "0") for row in named)
+        }
+        self._one_text_column = len(self.roles.captions) == 1 and not any(
+            " " in _trimmed(cells[self._columns.index(name)])
+            for name in others
+            for cells in self._regular
+        )
+
+    def table(self) -> InputTable:
+        format = "tsv" if self._dialect.separator == "\t" else "csv"
+        roles = replace(self.roles, spare_captions=())
+        return InputTable.of(self._inputs, format, self._typed_rows(), roles=roles)
+
+    def _typed_rows(self) -> Iterator[InputRow | Skip]:
+        """A column holds numbers only if all of its cells do."""
+        kinds: dict[str, Callable[[str], Any]] = dict.fromkeys(self._numeric, int)
+        for row in self._rows() if kinds else ():
+            cells = {} if isinstance(row, Skip) or not self._names_picture(row[1]) else row[1]
+            for name in cells.keys() & kinds.keys():
+                if not is_whole_number(cell := cells[name]):
+                    kinds[name] = float
+                    is_id = name == self.roles.image_id
+                    if not _DECIMAL.fullmatch(cell) or (is_id and not cell.endswith(".0")):
+                        del kinds[name]
+        for row in self._rows():
+            if not isinstance(row, Skip):
+                for name in row[1].keys() & kinds.keys():
+                    fits = is_whole_number if kinds[name] is int else _DECIMAL.fullmatch
+                    if fits(row[1][name]):
+                        row[1][name] = kinds[name](row[1][name])
+            yield row
+
+    def _names_picture(self, row: dict[str, Any]) -> bool:
+        return not self._by_suffix or names_picture(row.get(self.roles.image or ""))
+
+    def _rows(self) -> Iterator[tuple[str, dict[str, Any]] | Skip]:
+        dialect, file = self._dialect, self._inputs.text
+        name, header, blank = str(file), dialect.header, f' \t"{dialect.separator}'
+        for number, cells in split_rows(file.lines(), dialect.separator):
+            if number < dialect.first_line or not "".join(cells).strip(blank):
+                continue
+            if header and header[0] in cells[0] and list(map(_trimmed, cells)) == header:
+                continue  # Joined files repeat it.
+            where = f"{name}, line {number}"
+            try:
+                yield where, self._named(self._fitted(cells))
+            except BadRow as error:
+                yield Skip(None, where, str(error))
+
+    def _fitted(self, cells: list[str]) -> list[str]:
+        """As many cells as there are columns, where only one reading is possible."""
+        width, at = len(self._columns), self._caption
+        if self._spare and len(cells) > width and not cells[-1].strip():
+            cells = cells[:-1]
+        surplus = len(cells) - width
+        if surplus == 0:
+            return cells
+        if surplus > 0:
+            if not "".join(cells[width:]).strip() and (surplus > 1 or not self._is_bare(cells)):
+                return cells[:width]
+            if self._one_text_column:
+                caption = self._dialect.separator.join(cells[at : at + surplus + 1])
+                return [*cells[:at], caption, *cells[at + surplus + 1 :]]
+        elif len(cells) > at or all(map(_is_name_or_number, cells)):
+            return cells + [""] * -surplus
+        elif (
+            len(cells) == at
+            and self._columns[at - 1] in self._numeric
+            and (parts := _NUMBER_THEN_TEXT.fullmatch(cells[-1]))
+        ):  # The separator after a number is missing.
+            return self._fitted([*cells[:-1], parts[1], parts[2]])
+        raise BadRow(f"it has {len(cells)} cells for {width} columns; check its quotes")
+
+    def _is_bare(self, cells: list[str]) -> bool:
+        """Whether a comma that ends the row can belong to its caption."""
+        last = cells[len(self._columns) - 1]
+        is_caption = self._caption == len(self._columns) - 1 and self._one_text_column
+        return self._dialect.separator == "," and is_caption and last == unquoted(last) != ""
+
+    def _named(self, cells: list[str]) -> dict[str, Any]:
+        row: dict[str, Any] = {}
+        for name, cell in zip(self._columns, cells, strict=True):
+            if name in self.roles.captions:
+                if caption := self._caption_in(cell):
+                    row[name] = _as_list(caption) if name in self._listed else caption
+            elif cell := _trimmed(cell):
+                numbered = "#" in cell and name == self.roles.image and names_picture(cell)
+                row[name] = _CAPTION_NUMBER.sub("", cell) if numbered else cell
+        if row.keys().isdisjoint(self.roles.captions) and not self._names_picture(row):
+            raise BadRow("it has no picture's name and no caption")
+        return row
+
+    def _caption_in(self, cell: str) -> str:
+        """Spaces are the caption's own, unless they pad every cell."""
+        caption = unquoted(cell)
+        if self._padded or self._dialect.separator == " ":
+            caption = caption.lstrip(" ")
+        caption = caption.rstrip(" ") if self._padded_behind else caption
+        return caption if caption.strip() else ""
+
+
+def _first_lines(inputs: InputFiles) -> list[str]:
+    lines, size = [], 0
+    for line in islice(inputs.text.lines(), 100 * _SAMPLE_LINES):
+        lines.append(line)
+        size += max(len(line), _SAMPLE_CHARACTERS // _SAMPLE_LINES) if line.strip() else 0
+        if size > _SAMPLE_CHARACTERS:
+            break
+    return lines
+
+
+def _trimmed(cell: str) -> str:
+    return unquoted(cell).strip()
+
+
+def _nearly_all(cells: list[str], test: Callable[[str], Any]) -> bool:
+    return bool(cells) and 10 * sum(bool(test(cell)) for cell in cells) >= 9 * len(cells)
+
+
+def _is_padded(rows: list[list[str]], caption: int) -> bool:
+    """Whether a space follows each separator. Converting a file may move it inside the quotes."""
+    bare = [cells[caption] for cells in rows if _trimmed(cells[caption]) == cells[caption].strip()]
+    later = [unquoted(cell) for cells in rows for cell in cells[1:]]
+    return any(
+        _nearly_all([cell for cell in cells if cell.strip()], lambda cell: cell.startswith(" "))
+        for cells in (bare, later)
+    )
+
+
+def _is_name_or_number(cell: str) -> bool:
+    return names_picture(cell := _trimmed(cell)) or " " not in cell
+
+
+def _as_list(cell: str) -> Any:
+    """A list of captions, as JSON or pandas writes one into a cell."""
+    if _LIST.fullmatch(cell.strip()):
+        with suppress(ValueError):
+            return loads(cell)
+        with suppress(ValueError, SyntaxError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.literal_eval(cell.strip())
+    return cell
+
+
+def _claims(inputs: InputFiles) -> bool:
+    """Any text may be a table. One byte in nine of other data is a control character."""
+    head = inputs.text.head[:1000]
+    return len(_CONTROL.findall(head)) <= max(3, len(head) // 50)
+
+
+def _has_captions(inputs: InputFiles) -> bool:
+    if inputs.text.head.startswith(("{", "[")):
+        return json_has_captions(inputs)
+    if inputs.has_suffix(".txt") and not mentions_picture(inputs.text.head):
+        return False  # a caption whose picture is missing, or notes
+    Delimited(inputs)
+    return True
+
+
+def _read(inputs: InputFiles) -> Source:
+    return read_table(Delimited(inputs).table())
+
+
+FORMAT = InputFormat(("csv", "tsv"), _read, _SUFFIXES, _claims, has_captions=_has_captions)

@@ -1,0 +1,137 @@
+"""A packed dataset as a source: captiondb's file or shards, or VirTex's file."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+
+from captiondb.fs.path import AnyPath
+from captiondb.runtime.threads import map_in_order
+from captiondb.sampling.overrides import Overridden
+from captiondb.sampling.protocols import HasSelection
+from captiondb.sampling.selection import Everything, Selection
+from captiondb.sources.base import Item, Skip, Source, SourceOptions
+from captiondb.sources.decoding import TextFile
+from captiondb.sources.finding.folders import is_there
+from captiondb.sources.inputs import InputFiles, InputFormat
+from captiondb.sources.splits import SplitFilter, names_split, refuse
+from captiondb.store.base import DamagedRecord, Store
+from captiondb.store.manifest import MANIFEST, SHARD_NAME, is_manifest
+from captiondb.store.read.handle import is_lmdb
+from captiondb.store.read.opening import open_store
+
+RUN = 256  # records that are asked for together
+DAMAGED = "damaged record"  # starts the reason of a skip
+
+
+def read_selection(
+    selection: Selection, options: SourceOptions, *, with_images: bool = True
+) -> Source:
+    store, split = selection.store, options.split
+    info = store.info()
+    by_split = split is not None and "split" in info["extra_fields"]
+    if split and not by_split and not names_split(store.name, split):
+        refuse(store.name, split, ())
+    items = items_of(selection, SplitFilter(store.name, split) if by_split else None, with_images)
+    count = None if by_split else selection.count
+    return Source(store.name, info["format"], items, count, info["metadata"])
+
+
+def to_send(reader: HasSelection) -> HasSelection | Selection:
+    """For another machine. The reader itself goes only if its subclass changes the items."""
+    selection = reader.__captiondb_selection__()
+    return reader if isinstance(selection, Overridden) else selection
+
+
+def received(sent: HasSelection | Selection) -> Selection:
+    return sent if isinstance(sent, Selection) else sent.__captiondb_selection__()
+
+
+def prefetched(store: Store, runs: Iterable[list[int]]) -> Generator[int, None, None]:
+    """The positions of these runs. From a URL, one run is fetched while the one before is read."""
+
+    def fetch(positions: list[int]) -> list[int]:
+        store.prefetch(positions, extras=True)
+        return positions
+
+    with closing(map_in_order(fetch, runs, int(store.is_remote), 1)) as fetched:
+        for positions in fetched:
+            yield from positions
+
+
+def items_of(
+    selection: Selection, splits: SplitFilter | None, with_images: bool
+) -> Iterator[Item | Skip]:
+    store, runs = selection.store, selection.runs(RUN)
+    if with_images:
+        items = (_item(store, position, splits, True) for position in prefetched(store, runs))
+    else:
+        items = (item for positions in runs for item in _captions(store, positions, splits))
+    yield from (item for item in items if item is not None)
+    if splits:
+        splits.finish()
+
+
+def _item(
+    store: Store, position: int, splits: SplitFilter | None, with_image: bool
+) -> Item | Skip | None:
+    """None for a record of another split."""
+    where, image_id = f"{store.name}, record {position}", None
+    try:
+        head = store.head(position)
+        image_id, extra = head.image_id, store.extra(head)
+        if splits and not splits.keeps(extra.get("split")):
+            return None
+        return Item(
+            image_id, store.image(head) if with_image else None, head.captions, extra, where
+        )
+    except DamagedRecord as error:
+        return Skip(image_id, where, f"{DAMAGED}: {error.reason}")
+
+
+def _captions(
+    store: Store, positions: list[int], splits: SplitFilter | None
+) -> list[Item | Skip | None]:
+    try:
+        records = store.records(positions)
+    except DamagedRecord:
+        return [_item(store, position, splits, False) for position in positions]
+    return [
+        Item(one.image_id, None, one.captions, one.extra, f"{store.name}, record {position}")
+        for position, one in zip(positions, records, strict=True)
+        if not splits or splits.keeps(one.extra.get("split"))
+    ]
+
+
+def holds_shards(folder: AnyPath, options: SourceOptions) -> bool:
+    if not folder.can_list():
+        entries = {MANIFEST: False} if is_there(folder / MANIFEST) is True else {}
+    else:
+        entries = folder.listdir()
+    manifest = TextFile(folder / MANIFEST, options)
+    if entries.get(MANIFEST) is False and is_manifest(manifest.first_bytes):
+        return True
+    if any(map(SHARD_NAME.fullmatch, entries)):
+        _open(folder, options)  # which says what they lack
+    return False
+
+
+def _open(path: AnyPath, options: SourceOptions) -> Store:
+    return open_store(path.full_name, options.storage_options)
+
+
+def _claims(inputs: InputFiles) -> bool:
+    if inputs.has_suffix(".lmdb", ".mdb"):
+        return True
+    start = inputs.text.first_bytes
+    return is_lmdb(start) or (inputs.paths[0].name == MANIFEST and is_manifest(start))
+
+
+def everything(inputs: InputFiles) -> Selection:
+    path = inputs.paths[0]
+    return Everything(_open(path.parent if path.name == MANIFEST else path, inputs.options))
+
+
+def _read(inputs: InputFiles) -> Source:
+    return read_selection(everything(inputs), inputs.options, with_images=inputs.with_images)
+
+
+FORMAT = InputFormat(("captiondb", "virtex"), _read, claims=_claims)

@@ -1,0 +1,187 @@
+"""A text table's separator, header and width, from its first lines, and its lines cut into cells.
+
+Python's `csv` cannot serve here. A caption that opens a quote and never closes it makes that module
+swallow the rows that follow, and one that only starts with a quoted word loses its quotes.
+"""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from captiondb.sources.base import SourceOptions
+from captiondb.sources.tables.columns import is_known, names_picture
+from captiondb.sources.tables.fields import is_url
+
+_SEPARATORS = "\t,;|"
+_HEADER_WITHIN = 50  # rows
+_DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # as Excel reads it
+_MANY_WORDS = re.compile(r"(\S+\s+){3}\S")
+_INSIDE = r'[^"]*(?:""[^"]*)*'
+_QUOTED = re.compile(rf' *"({_INSIDE})" *')
+_OPENED = re.compile(rf' *"{_INSIDE}')
+_CONTINUED = re.compile(_INSIDE)
+_LONGEST_QUOTE = 1 << 24  # characters read ahead in search of its end
+
+
+def unquoted(cell: str) -> str:
+    quoted = _QUOTED.fullmatch(cell) if '"' in cell else None
+    return quoted[1].replace('""', '"') if quoted else cell
+
+
+def split_rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number, and its cells with their quotes still on."""
+    return iter(_Splitter(lines, separator))
+
+
+class _Splitter:
+    """Cuts lines into cells. A quote that is never closed is text, and swallows no row."""
+
+    def __init__(self, lines: Iterable[str], separator: str) -> None:
+        self._lines, self._separator = enumerate(lines, 1), separator
+        self._ahead: deque[tuple[int, str]] = deque()
+        self._closing = re.compile(rf'" *?(?={re.escape(separator)}|\Z)')
+
+    def _next(self) -> tuple[int, str] | None:
+        return self._ahead.popleft() if self._ahead else next(self._lines, None)
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        while numbered := self._next():
+            number, line = numbered
+            yield number, self._cells(line) if '"' in line else line.split(self._separator)
+
+    def _cells(self, text: str) -> list[str]:
+        cells, start = [], 0
+        while start <= len(text):
+            opened = _OPENED.match(text, start)
+            if opened and opened.end() == len(text) and (rest := self._rest_of_quote()):
+                text += rest
+                opened = _OPENED.match(text, start)
+            closed = opened and self._closing.match(text, opened.end())
+            end = closed.end() if closed else text.find(self._separator, start)
+            end = len(text) if end < 0 else end
+            cells.append(text[start:end])
+            start = end + 1
+        return cells
+
+    def _rest_of_quote(self) -> str:
+        """The lines up to a proper closing quote. If there is none, the quote was only text."""
+        taken, size = [], 0
+        while size < _LONGEST_QUOTE and (numbered := self._next()):
+            taken.append(numbered)
+            line = numbered[1]
+            size += len(line) + 64
+            inside = _CONTINUED.match(line)
+            end = inside.end() if inside else 0
+            if self._separator in line[:end] and self._is_row(line):
+                break
+            if end < len(line):
+                if self._closing.match(line, end):
+                    return "".join(f"\n{text}" for _, text in taken)
+                break
+        self._ahead.extendleft(reversed(taken))
+        return ""
+
+    def _is_row(self, line: str) -> bool:
+        return any(map(names_picture, line.partition('"')[0].split(self._separator)))
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a text table is written."""
+
+    separator: str
+    columns: list[str]  # A column without a name is called by its number from 1.
+    header: list[str] | None
+    first_line: int  # of the data
+    rows: list[list[str]]  # the first rows of data, with their quotes and spaces
+
+
+def find_dialect(lines: list[str], options: SourceOptions) -> Dialect | None:
+    """None if the lines are no table."""
+    declared = _DECLARED.fullmatch(lines[0]) if lines else None
+    tries = [_Candidate(lines, s, options) for s in (declared[1] if declared else _SEPARATORS)]
+    best = max(tries, key=lambda attempt: attempt.score)
+    if not any(best.score[:3]):
+        spaced = _Candidate(lines, " ", options)
+        if any(len(cells) > 1 and names_picture(cells[0]) for cells in spaced.plain):
+            return spaced.dialect(width=2)
+    return best.dialect() if any(best.score) else None
+
+
+class _Candidate:
+    """The first lines as one separator cuts them. The highest `score` is the likeliest."""
+
+    def __init__(self, lines: list[str], separator: str, options: SourceOptions) -> None:
+        self.separator = separator
+        rows = [
+            (number, cells, plain)
+            for number, cells in split_rows(lines, separator)
+            if any(plain := [unquoted(cell).strip() for cell in cells])
+        ]
+        self.numbers = [row[0] for row in rows]
+        self.raw, self.plain = [row[1] for row in rows], [row[2] for row in rows]
+        self.filled = [sum(map(bool, cells)) for cells in self.plain]
+        images = [len(cells) > 1 and any(map(self._is_image, cells)) for cells in self.plain]
+        self.first_image = images.index(True) if any(images) else None
+        self.known = [
+            sum(is_known(cell, options) for cell in cells[:1000]) if filled > 1 else 0
+            for cells, filled in zip(
+                self.plain[:_HEADER_WITHIN][: self.first_image], self.filled, strict=False
+            )
+        ]
+        known = max(self.known, default=0)
+        widths = Counter(len(cells) for cells in self.plain if len(cells) > 1)
+        self.score = (known > 1, sum(images), known, max(widths.values(), default=0))
+
+    def _is_image(self, cell: str) -> bool:
+        """A cell cut by the wrong separator may still end as a picture's name does."""
+        others = set(_SEPARATORS) - {self.separator, ","}
+        whole = not others.intersection(cell) and (self.separator != ";" or "," not in cell[:-200])
+        return (names_picture(cell) and whole) or (is_url(cell) and not re.search(r"\s", cell))
+
+    def _header(self) -> int | None:
+        if any(self.known):
+            return max(range(len(self.known)), key=lambda i: (self.known[i], i))
+        wide = [i for i in range(len(self.known)) if self.filled[i] > 1]
+        if not wide:
+            return None
+        row = wide[0] if self.first_image is None else wide[-1]
+        is_data = any(cell.isdecimal() or _MANY_WORDS.match(cell) for cell in self.plain[row])
+        return None if is_data else row
+
+    def dialect(self, width: int | None = None) -> Dialect:
+        header = self._header()
+        if header is None:
+            first = next((i for i, cells in enumerate(self.plain) if self._is_data(cells)), 0)
+            names = [""] * (width or self._width(self.plain[first:]))
+            line = self.numbers[first]
+        else:
+            first, names = header + 1, self.plain[header][:width]
+            line = self.numbers[header] + 1
+        columns: dict[str, None] = {}
+        for number, name in enumerate(names, 1):
+            name = name or str(number)
+            while name in columns:
+                name += f"_{number}"
+            columns[name] = None
+        cells = None if header is None else self.plain[header]
+        return Dialect(self.separator, list(columns), cells, line, self.raw[first:])
+
+    def _is_data(self, cells: list[str]) -> bool:
+        """Rather than a title."""
+        if self.separator == " ":
+            return names_picture(cells[0])
+        if self.first_image is not None and _MANY_WORDS.match(cells[0]):
+            return any(map(self._is_image, cells))
+        return sum(map(bool, cells)) > 1 or any(map(names_picture, cells))
+
+    def _width(self, rows: list[list[str]]) -> int:
+        """Unquoted separators widen rows, so this is the least usual width that reaches text."""
+        widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+        usual = min((w for w, n in widths.items() if 10 * n >= widths.total()), default=2)
+        reaches = Counter(
+            next((i for i, c in enumerate(cells) if not (c.isdecimal() or names_picture(c))), 0) + 1
+            for cells in rows
+        )
+        return max(usual, reaches.most_common(1)[0][0])
