@@ -21,7 +21,8 @@ from lmdb.verify import verify as verify_pages
 from captiondb.errors import CaptionDBError
 from captiondb.store import tree
 from captiondb.store.base import DamagedRecord, Head, Store
-from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, id_key, position_key, record_digest
+from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, position_key, record_digest
+from captiondb.store.ids import id_key
 from captiondb.store.read.file import FileStore
 from captiondb.store.read.opening import open_store
 
@@ -101,6 +102,8 @@ class CheckerProcess:
 
 
 class _FileChecker:
+    """Runs in the child. A record passes only if the index, the tree and its id lead to it."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

@@ -17,7 +17,7 @@ import numpy as np
 from loguru import logger
 
 from captiondb.audit.neighbours import NONE, Looks, matches, originals
-from captiondb.audit.scanning import OnProgress, scan
+from captiondb.audit.scanning import OnProgress, measure_all
 from captiondb.audit.verify import Damage
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath, PathLike, reading
@@ -29,6 +29,8 @@ from captiondb.store.write.staging import writing
 
 
 class GroupMember(NamedTuple):
+    """A record in a group of duplicates. Members sort by store, and then by position."""
+
     store: int  # 0, or 1 for the other
     position: int
     image_id: ImageId
@@ -71,7 +73,8 @@ def find_duplicates(
 
     with tempfile.TemporaryFile(buffering=0) as file:
         collector = _Collector(file)
-        damaged = [scan(each, collector.add, look_of, progress) for each in stores[::-1]][::-1]
+        damaged = [measure_all(each, collector.add, look_of, progress) for each in stores[::-1]]
+        damaged.reverse()
         looks, positions = collector.looks(), np.frombuffer(collector.positions, np.int64)
     known = 0 if other is None else other.count - len(damaged[1])
     if other is None:
@@ -122,7 +125,7 @@ def _members(stores: Sequence[Store], positions: Sequence[Indices]) -> list[Grou
     return [
         GroupMember(number, head.position, head.image_id)
         for number, store in enumerate(stores)
-        for head in store.many_heads(positions[number].tolist())
+        for head in store.many_heads(positions[number])
     ]
 
 

@@ -92,6 +92,8 @@ def _hashed(looks: Looks, first: Indices) -> Indices:
 
 
 class _HashIndex:
+    """The three tables of buckets. Their memory is fixed when it is made."""
+
     def __init__(self, looks: Looks, entries: Indices) -> None:
         """Empty, with space for the pictures `entries`."""
         self._looks = looks

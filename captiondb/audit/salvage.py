@@ -43,6 +43,8 @@ class CheckedFile:
 
 
 class Salvage:
+    """Writes the valid records to a new dataset, whole or not at all. The old one is only read."""
+
     def __init__(self, name: str, output: PathLike, storage_options: StorageOptions) -> None:
         path = as_path(output, storage_options)
         if path.exists():
@@ -114,6 +116,8 @@ class Salvage:
 
 
 class _Contents(NamedTuple):
+    """The two ways to a file's records: its store, if it opens, and a search of its pages."""
+
     part: CheckedFile
     store: Store | None
     pages: "_PageSearch"

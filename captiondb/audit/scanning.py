@@ -1,4 +1,4 @@
-"""One pass over every record of a store, on threads, that goes on past damage."""
+"""Measuring every record of a store, on threads, in a scan that goes on past damage."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -8,8 +8,7 @@ from typing import Any
 from captiondb.audit.verify import Damage
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Encoded
-from captiondb.runtime.threads import map_in_order, usable_cores
-from captiondb.sampling.selection import Everything
+from captiondb.runtime.threads import usable_cores
 from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
 
 OnProgress = Callable[[int], object]
@@ -19,7 +18,7 @@ _PIXELS_TOGETHER = 32_000_000  # Raw ones take three bytes each, in every thread
 _READERS = 4  # Captions are Python's work, so more threads would only wait for each other.
 
 
-def scan(
+def measure_all(
     store: Store,
     take: Callable[[list[tuple[Head, Any]]], None],
     measure: Callable[[Encoded], Any] | None,
@@ -31,9 +30,9 @@ def scan(
     extra fields are read.
     """
     threads = usable_cores() if measure else min(usable_cores(), _READERS)
-    runs = Everything(store).runs(_IMAGES_TOGETHER if measure else store.heads_at_once)
+    size = _IMAGES_TOGETHER if measure else None
     damaged: list[Damage] = []
-    with closing(map_in_order(partial(_read, store, measure), runs, threads, 2 * threads)) as done:
+    with closing(store.scan(partial(_read, store, measure), size=size, threads=threads)) as done:
         for valid, unread in done:
             if valid:
                 take(valid)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from captiondb.audit.scanning import OnProgress, scan
+from captiondb.audit.scanning import OnProgress, measure_all
 from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.images.decode import decode_stored
@@ -44,27 +44,27 @@ def statistics(
     """
     if tokenizer is None and max_length is not None:
         raise UsageError("--max-length counts tokens. Name a tokenizer with --tokenizer.")
-    tally = _Accumulator(None if tokenizer is None else Truncation(tokenizer, max_length))
-    damaged = scan(store, tally.add, channel_sums if pixels else None, progress)
+    totals = _Accumulator(None if tokenizer is None else Truncation(tokenizer, max_length))
+    damaged = measure_all(store, totals.add, channel_sums if pixels else None, progress)
     return {
         "file": store.name,
         "count": store.count,
         "damaged": [damage._asdict() for damage in damaged],
-        "uncaptioned": tally.captions[0],
+        "uncaptioned": totals.captions[0],
         "captions": {
-            "count": tally.words.total(),
-            "empty": tally.words[0],
-            **tally.repeats.summary(store),
+            "count": totals.words.total(),
+            "empty": totals.words[0],
+            **totals.repeats.summary(store),
         },
-        "codecs": dict(tally.codecs.most_common()),
-        "captions_per_image": distribution(tally.captions),
-        "caption_words": distribution(tally.words),
-        "caption_characters": distribution(tally.characters),
-        "width": distribution(tally.widths),
-        "height": distribution(tally.heights),
-        "aspect_ratio": distribution(tally.ratios, _THOUSANDTHS),
-        "pixels": moments(tally.sums),
-        "tokens": tally.truncation.summary() if tally.truncation else None,
+        "codecs": dict(totals.codecs.most_common()),
+        "captions_per_image": distribution(totals.captions),
+        "caption_words": distribution(totals.words),
+        "caption_characters": distribution(totals.characters),
+        "width": distribution(totals.widths),
+        "height": distribution(totals.heights),
+        "aspect_ratio": distribution(totals.ratios, _THOUSANDTHS),
+        "pixels": moments(totals.sums),
+        "tokens": totals.truncation.summary() if totals.truncation else None,
     }
 
 
@@ -168,7 +168,7 @@ class Truncation:
         self._lengths: Counter[int] = Counter()
         try:  # The width of training's rows.
             self._limit = Tokenizer(self._tokenizer, max_length, 0)([])[0].shape[1]
-        except ValueError:
+        except UsageError:
             raise UsageError(f"{name} has no length of its own. Give --max-length.") from None
 
     def add(self, captions: list[str]) -> None:
@@ -237,6 +237,8 @@ def _sums(values: Pixels) -> tuple[Any, ...]:
 
 
 class _Accumulator:
+    """Every figure's running total. The result does not depend on how records are grouped."""
+
     def __init__(self, truncation: Truncation | None) -> None:
         self.truncation, self.repeats, self.sums = truncation, Repeats(), [0] * 7
         self.codecs: Counter[str] = Counter()

@@ -27,6 +27,8 @@ from captiondb.store.read.opening import open_store
 
 
 class Damage(NamedTuple):
+    """A record that cannot be read, and why."""
+
     position: int
     image_id: ImageId | None  # None if the damage took the id too
     reason: str
@@ -83,6 +85,8 @@ def _cause(error: CaptionDBError, name: str) -> str:
 
 
 class _DatasetCheck:
+    """Checks a dataset file by file, and notes all that it finds in `result`."""
+
     def __init__(
         self,
         result: Verification,

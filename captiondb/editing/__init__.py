@@ -1,1 +1,5 @@
-"""New datasets from old ones, and new captions."""
+"""New datasets from old ones, new captions, and deletion.
+
+Images are copied as they are stored, and never decoded. A copy or an edit happens whole or not
+at all, and a deletion that stops can be run again.
+"""

@@ -24,11 +24,15 @@ from captiondb.store.write.inplace import InPlace
 
 
 class KnownId(NamedTuple):
+    """An id that the dataset holds, and its record's position."""
+
     position: int
     image_id: ImageId
 
 
 class InPlaceEdits:
+    """The new captions go straight to an editor, and take effect at its commit."""
+
     def __init__(self, editor: Editor) -> None:
         self._editor, self.count = editor, len(editor)
 

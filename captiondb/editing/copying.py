@@ -10,7 +10,6 @@ from captiondb.fs.resolve import as_path
 from captiondb.images.encoded import Encoded
 from captiondb.packing.report import SkipList
 from captiondb.runtime.text import progress_bar
-from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.selection import Selection
 from captiondb.store.base import Record, Store, record_of
 from captiondb.store.write.entry import Entry, plain_entry
@@ -56,8 +55,9 @@ def _all_equal(values: list[Any]) -> bool:
 
 def stored(selection: Selection) -> Iterator[tuple[Record, Encoded]]:
     """Each record with its image's bytes, read ahead on a thread."""
-    size = _REMOTE_RUN if selection.store.is_remote else _RUN
-    runs = map_in_order(partial(read_stored, selection.store), selection.runs(size), 1, 2)
+    store = selection.store
+    size = _REMOTE_RUN if store.is_remote else _RUN
+    runs = store.scan(partial(read_stored, store), selection, size=size, threads=1)
     with closing(runs), progress_bar("Copying", selection.count) as bar:
         for run in runs:
             yield from run

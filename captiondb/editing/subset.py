@@ -75,9 +75,12 @@ def _named(store: Store, file: str, flag: str) -> Indices:
 
 def _position(find: Callable[[ImageId], int | None], name: str, numeric: bool) -> int | None:
     for spelling in (name, name.strip().strip('"')):
-        with suppress(ValueError, OverflowError):
-            position = find(int(spelling.removesuffix(".0")) if numeric else spelling)
-            if position is not None:
+        try:
+            image_id = int(spelling.removesuffix(".0")) if numeric else spelling
+        except ValueError:
+            continue
+        with suppress(OverflowError):  # No file holds an id of over 64 bits.
+            if (position := find(image_id)) is not None:
                 return position
     return None
 

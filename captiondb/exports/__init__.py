@@ -1,3 +1,9 @@
-"""Output formats, one file each."""
+"""Datasets in other programs' formats. An export appears whole, and never replaces anything.
+
+A format is a module of its name, and that name in `FORMATS`. Its `write(records, destination)`
+takes rows from `records.Records`, writes inside one of `destination.Destination`'s blocks, and
+returns the output's name. `frame` and `raydata` give records to pandas and Ray, and write no
+file.
+"""
 
 FORMATS = ("coco", "folder", "webdataset", "parquet", "virtex")

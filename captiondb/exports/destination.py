@@ -27,7 +27,7 @@ class Destination(ABC):
     """Where an export goes. Nothing that is already there is ever replaced."""
 
     name: str  # without secrets
-    leaf: str  # the last step of that
+    basename: str  # the last step of that
     size = 0  # bytes, once it is published
 
     @abstractmethod
@@ -43,7 +43,7 @@ class Destination(ABC):
         """An empty folder for numbered files. Older ones would be read as part of the series."""
 
     @abstractmethod
-    def name_of(self, leaf: str, *, beside: bool) -> str:
+    def name_of(self, basename: str, *, beside: bool) -> str:
         """Of a file in the output, or beside it."""
 
     def done(self, path: Path) -> None:  # noqa: B027
@@ -57,12 +57,14 @@ class Destination(ABC):
 
 
 class OnDisk(Destination):
+    """An export is built in a hidden folder beside its place, and moved there when it is whole."""
+
     def __init__(self, name: str) -> None:
-        self.name, self.leaf = name, Path(name).name
+        self.name, self.basename = name, Path(name).name
         self._path = Path(os.path.realpath(name))  # A link to a bigger disk stays a link.
 
-    def name_of(self, leaf: str, *, beside: bool) -> str:
-        return str((Path(self.name).parent if beside else Path(self.name)) / leaf)
+    def name_of(self, basename: str, *, beside: bool) -> str:
+        return str((Path(self.name).parent if beside else Path(self.name)) / basename)
 
     @contextmanager
     def file(self) -> Iterator[Path]:
@@ -133,24 +135,29 @@ def _remove(path: Path) -> None:
 
 
 class AtUrl(Destination):
+    """Files go up as they are finished, and last the one that a reader opens first.
+
+    An export that fails takes back what it has sent.
+    """
+
     def __init__(self, target: AnyPath) -> None:
         target.check_writable()
         self._target = self._folder = target
-        self.name, self.leaf = str(target), target.name
+        self.name, self.basename = str(target), target.name
         self._staging = Path()
         self._pool = Threads(IN_FLIGHT)
         self._waiting: deque[tuple[Future[None], int]] = deque()
         self._sent: list[AnyPath] = []
 
-    def name_of(self, leaf: str, *, beside: bool) -> str:
-        return str((self._target.parent if beside else self._target) / leaf)
+    def name_of(self, basename: str, *, beside: bool) -> str:
+        return str((self._target.parent if beside else self._target) / basename)
 
     @contextmanager
     def file(self) -> Iterator[Path]:
         self._target.check_file_name("train.parquet")
         self._require_free()
         with self._uploading(self._target.parent, marked=False) as staging:
-            yield staging / self.leaf
+            yield staging / self.basename
 
     @contextmanager
     def folder(self) -> Iterator[Path]:
@@ -181,7 +188,7 @@ class AtUrl(Destination):
 
     @property
     def _mark(self) -> str:
-        return f".{xxh3_64_hexdigest(self.leaf.encode(errors='replace'))}{UNFINISHED}"
+        return f".{xxh3_64_hexdigest(self.basename.encode(errors='replace'))}{UNFINISHED}"
 
     def _require_free(self) -> None:
         if self._target.exists():

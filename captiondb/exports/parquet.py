@@ -7,6 +7,7 @@ from typing import Any
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import Records, json_text
 from captiondb.runtime.extras import require
+from captiondb.store.write.limits import WriteLimit
 
 # A reader loads a whole row group to get at one row.
 _GROUP_BYTES, _GROUP_ROWS = 32 << 20, 10_000
@@ -15,7 +16,7 @@ _GROUP_BYTES, _GROUP_ROWS = 32 << 20, 10_000
 def write(records: Records, destination: Destination) -> str:
     arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
     with destination.file() as path, path.open("xb") as file:
-        groups = _groups(records)
+        groups = map(list, WriteLimit(_GROUP_BYTES, _GROUP_ROWS).groups(_rows(records), _size_of))
         first = [next(groups)]
         schema = _schema(arrow, "int64" if isinstance(first[0][0]["image_id"], int) else "string")
         options = {"use_dictionary": False, "write_statistics": ["image_id"]}
@@ -38,16 +39,13 @@ def _schema(arrow: Any, id_type: str) -> Any:
     return arrow.schema(columns, {"huggingface": json_text(features)})
 
 
-def _groups(records: Records) -> Iterator[list[dict[str, Any]]]:
-    group, size = [], 0
+def _rows(records: Records) -> Iterator[dict[str, Any]]:
     for row in records.files():
         records.require_unicode(row)
-        extra = json_text(row.extra)
-        size += len(row.image.data) + len(extra) + sum(map(len, row.captions))
         image = {"bytes": row.image.data, "path": f"{row.stem}.{row.image.suffix}"}
-        group.append(
-            {"image_id": row.image_id, "image": image, "captions": row.captions, "extra": extra}
-        )
-        if size >= _GROUP_BYTES or len(group) == _GROUP_ROWS or row.number == len(records) - 1:
-            yield group
-            group, size = [], 0
+        extra = json_text(row.extra)
+        yield {"image_id": row.image_id, "image": image, "captions": row.captions, "extra": extra}
+
+
+def _size_of(row: dict[str, Any]) -> int:
+    return len(row["image"]["bytes"]) + len(row["extra"]) + sum(map(len, row["captions"]))

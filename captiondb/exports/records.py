@@ -20,12 +20,12 @@ from captiondb.images.settings import ImageSettings
 from captiondb.runtime.text import progress_bar
 from captiondb.runtime.threads import map_in_order, usable_cores
 from captiondb.sampling.order import Indices
-from captiondb.sources.formats.packed import RUN, prefetched
 from captiondb.store.base import ImageId, Store
 
 Converted = TypeVar("Converted")
 
 _MOST_THREADS = 8
+_SCANNED_TOGETHER = 256
 _LONGEST_HINT = 60
 # Hugging Face makes a split of the files that have such a word in their names.
 _SPLIT_WORD = re.compile(
@@ -48,6 +48,8 @@ _MEANINGFUL = re.compile(r"imageid|image|.*filenames?|filepath|captions|text|spl
 
 
 class ImageFile(NamedTuple):
+    """An image as a file that other programs show as captiondb does."""
+
     suffix: str
     data: bytes
     converted: bool = False  # to PNG
@@ -55,6 +57,8 @@ class ImageFile(NamedTuple):
 
 @dataclass(frozen=True)
 class ExportRow(Generic[Converted]):
+    """A record as a format is given it, with its image as a file or as pixels."""
+
     number: int  # in the export, from 0
     image_id: ImageId
     captions: list[str]
@@ -89,7 +93,8 @@ class Records:
 
     def extras(self) -> Iterator[dict[str, Any]]:
         """A first pass, for a format whose layout depends on every record's fields."""
-        records = chain.from_iterable(map(self.store.records, self._runs()))
+        runs = self.store.scan(self.store.records, self._positions, size=_SCANNED_TOGETHER)
+        records = chain.from_iterable(runs)
         return (record.extra for record in self._shown(records, "Scanning"))
 
     def files(self) -> Iterator[ExportRow[ImageFile]]:
@@ -110,13 +115,9 @@ class Records:
                 "which this format's readers refuse. Fix it, or export as webdataset or coco."
             ) from None
 
-    def _runs(self) -> Iterator[list[int]]:
-        for start in range(0, len(self), RUN):
-            yield list(map(int, self._positions[start : start + RUN]))
-
     def _rows(self, convert: Callable[[Encoded], Converted]) -> Iterator[ExportRow[Converted]]:
         threads = min(usable_cores(), _MOST_THREADS)
-        positions = self._running.enter_context(closing(prefetched(self.store, self._runs())))
+        positions = self._running.enter_context(closing(self.store.prefetched(self._positions)))
         rows = map_in_order(partial(self._row, convert), enumerate(positions), threads, 2 * threads)
         seen: set[ImageId] = set()
         for row in self._shown(self._running.enter_context(closing(rows)), "Exporting"):

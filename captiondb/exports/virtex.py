@@ -9,6 +9,7 @@ from loguru import logger
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, Records
 from captiondb.images.encoded import Pixels
+from captiondb.store.write.limits import WriteLimit
 
 _COMMIT_BYTES = 64 << 20
 _PROTOCOL = 3  # It has no frames, so pickles can be joined.
@@ -18,13 +19,9 @@ def write(records: Records, destination: Destination) -> str:
     with destination.file() as path:
         # lib_version 0 is the format that older LMDB bindings open.
         with lmdb.open(str(path), subdir=False, lock=False, lib_version=0) as environment:
-            batch, size = [], 0
-            for row in records.arrays():
-                batch.append((b"%d" % row.number, _pickled(row)))
-                size += len(batch[-1][1])
-                if size >= _COMMIT_BYTES or row.number == len(records) - 1:
-                    _commit(environment, batch, size)
-                    batch, size = [], 0
+            pairs = ((b"%d" % row.number, _pickled(row)) for row in records.arrays())
+            for group in WriteLimit(_COMMIT_BYTES).groups(pairs, lambda pair: len(pair[1])):
+                _commit(environment, list(group))
             length = _used(environment)
         os.truncate(path, length)  # LMDB may leave its last, free pages unwritten.
     if fields := records.info["extra_fields"]:
@@ -36,7 +33,8 @@ def _used(environment: lmdb.Environment) -> int:
     return int((environment.info()["last_pgno"] + 1) * environment.stat()["psize"])
 
 
-def _commit(environment: lmdb.Environment, batch: list[tuple[bytes, bytes]], size: int) -> None:
+def _commit(environment: lmdb.Environment, batch: list[tuple[bytes, bytes]]) -> None:
+    size = sum(len(value) for _, value in batch)
     # The map grows as needed: a huge one fails under ulimit.
     space = size + (4 * len(batch) + 256) * environment.stat()["psize"]
     environment.set_mapsize(_used(environment) + space)

@@ -3,14 +3,13 @@
 import math
 import re
 import tarfile
-from collections.abc import Iterable, Iterator
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Iterable
 from pathlib import Path
 
 from captiondb.errors import UsageError
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, ImageFile, Records, divided, is_reserved, json_text
+from captiondb.store.write.limits import WriteLimit
 
 _DEFAULT_LIMITS = 10_000, 1_000_000_000  # records and bytes
 _PATTERN = re.compile(r"([^%]*)%(0[1-9])?d([^%]*)")
@@ -25,11 +24,11 @@ def write(
     max_size: int | None = None,
 ) -> str:
     """Returns the shards as a brace pattern, which webdataset and `pack` both take."""
-    output = Path(destination.leaf)
+    output = Path(destination.basename)
     if output.suffix != ".tar" and (_PATTERN.fullmatch(output.name) or _PACKED.search(output.name)):
         raise UsageError(f"{destination.name}: shards are plain tars. End the name with .tar.")
     limited = max_count is not None or max_size is not None
-    limits = (max_count or math.inf, max_size or math.inf) if limited else _DEFAULT_LIMITS
+    count, size = (max_count or math.inf, max_size or math.inf) if limited else _DEFAULT_LIMITS
     samples = map(_sample, records.files())
 
     if match := _PATTERN.fullmatch(output.name):
@@ -50,24 +49,12 @@ def write(
 
     last = 0
     with place as staging:
-        for last, shard in groupby(_with_shards(samples, *limits), itemgetter(0)):
-            _write_tar(staging / (pattern % last), map(itemgetter(1), shard))
+        for last, shard in enumerate(WriteLimit(size - len(_END), count).groups(samples, len)):
+            _write_tar(staging / (pattern % last), shard)
             if last:
                 destination.done(staging / (pattern % last))
     numbers = re.sub(r"%\d*d", lambda d: f"{{{d[0] % 0}..{d[0] % last}}}", pattern)
     return destination.name_of(numbers if last else pattern % 0, beside=bool(match))
-
-
-def _with_shards(
-    samples: Iterable[bytes], max_count: float, max_size: float
-) -> Iterator[tuple[int, bytes]]:
-    """Each sample with its shard's number. One that is over the size by itself gets a shard."""
-    shard = count = size = 0
-    for sample in samples:
-        if count and (count >= max_count or size + len(sample) + len(_END) > max_size):
-            shard, count, size = shard + 1, 0, 0
-        count, size = count + 1, size + len(sample)
-        yield shard, sample
 
 
 def _write_tar(path: Path, samples: Iterable[bytes]) -> None:

@@ -54,8 +54,8 @@ class Selection(ABC):
             yield self.pick(np.arange(start, min(start + size, self.count))).positions.tolist()
 
     def records(self) -> Iterator[Record]:
-        for positions in self.runs(_SCANNED_TOGETHER):
-            yield from self.store.records(positions)
+        for records in self.store.scan(self.store.records, self, size=_SCANNED_TOGETHER):
+            yield from records
 
     def holds(self, position: int) -> bool:
         at = np.searchsorted(self._members, position)

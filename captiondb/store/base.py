@@ -1,23 +1,26 @@
 """What every kind of stored dataset offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.encoded import Blobs, Encoded, Form
+from captiondb.runtime.threads import map_in_order
+from captiondb.store.ids import IdIndex
 
 ImageId = int | str
 Keys = TypeVar("Keys", bound=Sequence[Any])
 Value = TypeVar("Value")
+
+_PREFETCHED = 256  # records that are fetched together
 
 BAD_RECORD = "its id and captions fail their checksum"
 BAD_IMAGE = "its image fails its checksum"
@@ -100,11 +103,29 @@ class UnreadableDataset(CaptionDBError):
 
 
 class UnknownId(CaptionDBError, KeyError):
+    """No record has this id. It is a `KeyError`, with a message that prints as it is."""
+
     def __init__(self, name: str, image_id: ImageId | None = None) -> None:
         # With one argument it is a message, as when PyTorch rebuilds a worker's error.
         super().__init__(name if image_id is None else f"{name} has no image_id {image_id!r}.")
 
     __str__ = Exception.__str__
+
+
+class HasRuns(Protocol):
+    """Positions that are worked out as they are needed, as a selection's are."""
+
+    def runs(self, size: int) -> Iterator[list[int]]: ...
+
+
+Positions = Sequence[int] | NDArray[np.int64] | HasRuns
+
+
+def _runs(positions: Positions, size: int) -> Iterator[list[int]]:
+    if not isinstance(positions, Sequence | np.ndarray):
+        return positions.runs(size)
+    runs = (positions[start : start + size] for start in range(0, len(positions), size))
+    return (run.tolist() if isinstance(run, np.ndarray) else list(run) for run in runs)
 
 
 class Store(ABC):
@@ -120,7 +141,7 @@ class Store(ABC):
     fingerprint: str
     reopen: "Callable[[], Store]"  # pickles
     is_remote = False  # If so, each call may wait for the network: use those that take several.
-    heads_at_once = 1024  # in a scan
+    scan_size = 1024  # records that a scan reads together, if it reads no images
     read_whole = False  # A reader sets this if its epochs take in most of the records.
 
     @abstractmethod
@@ -174,16 +195,46 @@ class Store(ABC):
         return [self.record(position) for position in positions]
 
     def position_of(self, image_id: ImageId) -> int | None:
-        return self._positions_by_id.get(image_id)
+        """Of the first record with this id. A store without an id table scans, once."""
+        return self._id_index.position_of(image_id)
 
     def finder(self, lookups: int) -> Callable[[ImageId], int | None]:
         """`position_of`, in the form that is quickest for so many calls."""
         return self.position_of
 
-    def many_heads(self, positions: Sequence[int]) -> Iterator[Head]:
+    def scan(
+        self,
+        read: Callable[[list[int]], Value],
+        positions: Positions | None = None,
+        *,
+        size: int | None = None,
+        threads: int = 0,
+        ahead: int | None = None,
+    ) -> Generator[Value, None, None]:
+        """What `read` gives for each run of `size` positions, in order. By default, of them all.
+
+        With `threads`, at most `ahead` runs are read early, by default two for each thread, so
+        memory stays bounded. Closing the scan stops the threads.
+        """
+        runs = _runs(range(self.count) if positions is None else positions, size or self.scan_size)
+        return map_in_order(read, runs, threads, 2 * threads if ahead is None else ahead)
+
+    def prefetched(self, positions: Positions) -> Generator[int, None, None]:
+        """A scan for reading one by one. From a URL, a run is fetched while the last is read."""
+
+        def fetch(run: list[int]) -> list[int]:
+            self.prefetch(run, extras=True)
+            return run
+
+        runs = self.scan(fetch, positions, size=_PREFETCHED, threads=int(self.is_remote), ahead=1)
+        with closing(runs):
+            for run in runs:
+                yield from run
+
+    def many_heads(self, positions: Positions) -> Iterator[Head]:
         """Of any number of records, whose images are not wanted."""
-        for start in range(0, len(positions), self.heads_at_once):
-            yield from self.heads(positions[start : start + self.heads_at_once], images=False)
+        for heads in self.scan(partial(self.heads, images=False), positions):
+            yield from heads
 
     def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
         """The ids and captions of neighbours."""
@@ -191,16 +242,11 @@ class Store(ABC):
 
     def ids(self) -> Iterator[list[ImageId]]:
         """All of them, in order, a run at a time."""
-        for start in range(0, self.count, self.heads_at_once):
-            run = range(start, min(start + self.heads_at_once, self.count))
-            yield [image_id for image_id, _ in self.captions(run)]
+        return self.scan(lambda run: [image_id for image_id, _ in self.captions(run)])
 
     @cached_property
-    def _positions_by_id(self) -> dict[ImageId, int]:
-        found: dict[ImageId, int] = {}
-        for position, image_id in enumerate(chain.from_iterable(self.ids())):
-            found.setdefault(image_id, position)
-        return found
+    def _id_index(self) -> IdIndex:
+        return IdIndex(self.ids())
 
     def damaged(
         self, position: int, reason: str | BadImage, image_id: ImageId | None = None

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest, xxh3_128_intdigest
+from numpy.typing import NDArray
+from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_intdigest
 
 from captiondb.images.encoded import Bytes
-from captiondb.store.base import ImageId, UnreadableDataset
+from captiondb.store.base import UnreadableDataset
 
 VERSION = 1
 META, RECORDS, IMAGES, EXTRAS, IDS = TABLES = b"meta", b"records", b"images", b"extras", b"ids"
@@ -22,13 +23,6 @@ CHECKSUM = 8  # bytes, at the end of every value
 
 def position_key(position: int) -> bytes:
     return position.to_bytes(8, "big")
-
-
-def id_key(image_id: ImageId) -> bytes:
-    """LMDB's keys end at 511 bytes, so a string goes by its hash."""
-    if isinstance(image_id, int):
-        return image_id.to_bytes(8, "big", signed=True)
-    return xxh3_128_digest(image_id.encode("utf-8", "surrogatepass"))
 
 
 # Checksums
@@ -79,6 +73,8 @@ def failed_checksums(
 
 @dataclass
 class Header:
+    """What a file says of itself. Each commit writes it, so it agrees with the records."""
+
     version: int = VERSION
     complete: bool = False
     count: int = 0
@@ -88,17 +84,19 @@ class Header:
     settings: dict[str, Any] = field(default_factory=dict)
     extra_fields: dict[str, dict[str, int]] = field(default_factory=dict)  # name: {type: records}
 
-    def count_fields(self, changes: Mapping[tuple[str, str], int]) -> None:
-        for (name, kind), change in changes.items():
-            counts = self.extra_fields.setdefault(name, {})
-            counts[kind] = counts.get(kind, 0) + change
-            if not counts[kind]:
-                del counts[kind]
-            if not counts:
-                del self.extra_fields[name]
-
     def to_json(self) -> bytes:
         return json.dumps(asdict(self)).encode()
+
+
+def count_fields(totals: dict[str, dict[str, int]], changes: Mapping[tuple[str, str], int]) -> None:
+    """Add to a header's or a manifest's `extra_fields`, by name and type. Zeros are dropped."""
+    for (name, kind), change in changes.items():
+        counts = totals.setdefault(name, {})
+        counts[kind] = counts.get(kind, 0) + change
+        if not counts[kind]:
+            del counts[kind]
+        if not counts:
+            del totals[name]
 
 
 def finished_header(name: str, fields: Any) -> Header:
@@ -160,6 +158,12 @@ ROW_DTYPE = np.dtype(
     [(name, "<" + code) for name, code in zip(IndexRow._fields, ROW.format[1:], strict=True)]
 )
 ROWS_PER_CHUNK = 64  # A chunk then fits one page.
+
+
+def sizes_in(chunk: Bytes) -> NDArray[np.uint32]:
+    """The height and width of each of its records."""
+    rows = np.frombuffer(chunk, ROW_DTYPE)
+    return np.column_stack((rows["height"], rows["width"]))
 
 
 def chunk_key(number: int) -> bytes:

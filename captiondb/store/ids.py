@@ -1,29 +1,41 @@
-"""Hundreds of millions of ids in memory, as keys of 16 bytes."""
+"""Ids as the keys that a file stores, and hundreds of millions of those keys in memory."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-
-from captiondb.store.base import ImageId
-from captiondb.store.format import id_key
+from xxhash import xxh3_128_digest
 
 _LONGEST_RUN = 1 << 25  # Joining two runs takes twice their memory.
 
 
-def _keys(ids: Sequence[ImageId]) -> NDArray[np.bytes_]:
-    return np.array([id_key(image_id) for image_id in ids], "S16")
+def id_key(image_id: int | str) -> bytes:
+    """LMDB's keys end at 511 bytes, so a string goes by its hash."""
+    if isinstance(image_id, int):
+        return image_id.to_bytes(8, "big", signed=True)
+    return xxh3_128_digest(image_id.encode("utf-8", "surrogatepass"))
+
+
+def _key_in_memory(image_id: int | str) -> bytes:
+    try:
+        return id_key(image_id)
+    except OverflowError:  # VirTex's files may hold numbers of over 64 bits.
+        return xxh3_128_digest(f"{image_id:x}".encode(), seed=1)
+
+
+def _keys(ids: Sequence[int | str]) -> NDArray[np.bytes_]:
+    return np.array(list(map(_key_in_memory, ids)), "S16")
 
 
 class IdIndex:
-    """The position of each id, given all in order."""
+    """The first position of each id, given all in order. It takes 24 bytes for each."""
 
-    def __init__(self, runs: Iterable[Sequence[ImageId]]) -> None:
+    def __init__(self, runs: Iterable[Sequence[int | str]]) -> None:
         self._keys = np.concatenate([_keys([]), *map(_keys, runs)])
         self._positions = np.argsort(self._keys, kind="stable")
         self._keys.sort()
 
-    def position_of(self, image_id: ImageId) -> int | None:
+    def position_of(self, image_id: int | str) -> int | None:
         key = _keys([image_id])[0]
         at = self._keys.searchsorted(key)
         return int(self._positions[at]) if at < len(self._keys) and self._keys[at] == key else None
@@ -35,7 +47,7 @@ class IdSet:
     def __init__(self) -> None:
         self._runs: list[NDArray[np.bytes_]] = []
 
-    def add(self, ids: Sequence[ImageId]) -> list[int]:
+    def add(self, ids: Sequence[int | str]) -> list[int]:
         """Returns the numbers of those that came before, here or in an earlier call."""
         keys = _keys(ids)
         order = np.argsort(keys, kind="stable")

@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
 from captiondb.store.base import ImageId, NotADataset, UnreadableDataset
-from captiondb.store.format import VERSION, Header, changed
+from captiondb.store.format import VERSION, Header, changed, count_fields
 
 MANIFEST = "manifest.json"
 # The end of a shard's name is a hash of its bytes, so a name never comes to mean other content.
@@ -26,6 +26,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
 
 
 class Shard(msgspec.Struct, frozen=True, gc=False):
+    """A manifest's entry for one file: enough to check it, and to search it without LMDB."""
+
     name: str
     count: _Count
     size: _Count
@@ -44,6 +46,8 @@ def id_bound(image_id: ImageId) -> ImageId:
 
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """A dataset's shards, in order. Its count and fingerprint equal those of a single file."""
+
     version: int = VERSION
     count: int = 0
     fingerprint: str = Header.fingerprint
@@ -59,9 +63,8 @@ class Manifest(msgspec.Struct, kw_only=True):
         self.fingerprint = changed(self.fingerprint, {self.count: int(shard.fingerprint, 16)})
         self.count += shard.count
         self.shards.append(shard)
-        for name, kinds in extra_fields.items():
-            counts = self.extra_fields.setdefault(name, {})
-            counts.update({kind: counts.get(kind, 0) + count for kind, count in kinds.items()})
+        counts = {(n, kind): kinds[kind] for n, kinds in extra_fields.items() for kind in kinds}
+        count_fields(self.extra_fields, counts)
 
     @property
     def size(self) -> int:
@@ -87,7 +90,7 @@ def is_manifest(first_bytes: bytes) -> bool:
 def read_manifest(folder: AnyPath) -> Manifest:
     """Raises `FileNotFoundError` or `NotADirectoryError` if there is none."""
     if folder.is_remote:
-        with suppress(UnreadableDataset):  # It may have been spoiled on its way.
+        with suppress(UnreadableDataset):  # It may have been corrupted on its way.
             return _read(folder)
     return _read(folder)
 

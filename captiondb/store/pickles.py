@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import msgspec
 
 from captiondb.images.encoded import Bytes, Form
-from captiondb.store.base import ImageId
+from captiondb.store.base import BAD_RECORD, Head, ImageId, Store
 
 _Side = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 _Orientation = Annotated[int, msgspec.Meta(ge=1, le=8)]
@@ -63,23 +63,45 @@ def dump(
     )
 
 
+class InvalidRecord(ValueError):
+    """The bytes are not a record's pickle. The message says why."""
+
+
 class _PlainUnpickler(pickle.Unpickler):
+    """Builds only Python's plain types, and so runs no code."""
+
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
 
 
 def load_all(payloads: Bytes, count: int) -> list[Loaded]:
-    """Records that lie end to end. It runs no code: any other pickle raises `ValueError`."""
+    """Records that lie end to end. It runs no code: any other pickle raises `InvalidRecord`."""
     # A buffered reader can peek, which saves the unpickler a call for each opcode.
     file = io.BufferedReader(io.BytesIO(payloads), min(len(payloads) + 1, 1 << 16))
     load_next = _PlainUnpickler(file, buffers=repeat(b"")).load
     try:
         return msgspec.convert([[load_next() for _ in range(count)]], _LoadedRecords).records
     except Exception as error:  # A pickle can raise almost anything, MemoryError included.
-        raise ValueError(f"it is not a valid record ({error or type(error).__name__})") from None
+        raise InvalidRecord(f"it is not a valid record ({error or type(error).__name__})") from None
 
 
 def load(payload: Bytes) -> tuple[ImageId, list[str], Form, int, int]:
     """The inverse of `dump`."""
     image_id, (form, image_digest, extra_digest, _), captions = load_all(payload, 1)[0]
     return image_id, captions, Form(*form), image_digest, extra_digest
+
+
+def load_head(
+    store: Store, position: int, payload: Bytes | None, image_range: tuple[int, int]
+) -> Head:
+    """From a payload that is None if it failed its checksum. Raises `DamagedRecord`.
+
+    The locator is the image's offset and length, and the digests of it and of the extra fields.
+    """
+    if not payload:
+        raise store.damaged(position, BAD_RECORD)
+    try:
+        image_id, captions, form, *digests = load(payload)
+    except InvalidRecord as error:
+        raise store.damaged(position, str(error)) from None
+    return Head(position, image_id, captions, form, (*image_range, *digests))

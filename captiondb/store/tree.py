@@ -32,6 +32,8 @@ ABSENT, DAMAGED = (0, 0), (0, 1)
 
 
 class KeySearch(NamedTuple):
+    """A key to find in one table of one file, from that table's root page."""
+
     file: int
     page_size: int
     root: int

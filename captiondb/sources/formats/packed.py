@@ -1,10 +1,8 @@
 """A packed dataset as a source: captiondb's file or shards, or VirTex's file."""
 
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 
 from captiondb.fs.path import AnyPath
-from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.protocols import HasSelection
 from captiondb.sampling.selection import Everything, Selection
@@ -45,26 +43,15 @@ def received(sent: HasSelection | Selection) -> Selection:
     return sent if isinstance(sent, Selection) else sent.__captiondb_selection__()
 
 
-def prefetched(store: Store, runs: Iterable[list[int]]) -> Generator[int, None, None]:
-    """The positions of these runs. From a URL, one run is fetched while the one before is read."""
-
-    def fetch(positions: list[int]) -> list[int]:
-        store.prefetch(positions, extras=True)
-        return positions
-
-    with closing(map_in_order(fetch, runs, int(store.is_remote), 1)) as fetched:
-        for positions in fetched:
-            yield from positions
-
-
 def items_of(
     selection: Selection, splits: SplitFilter | None, with_images: bool
 ) -> Iterator[Item | Skip]:
-    store, runs = selection.store, selection.runs(RUN)
+    store = selection.store
     if with_images:
-        items = (_item(store, position, splits, True) for position in prefetched(store, runs))
+        items = (_item(store, position, splits, True) for position in store.prefetched(selection))
     else:
-        items = (item for positions in runs for item in _captions(store, positions, splits))
+        runs = store.scan(lambda run: _captions(store, run, splits), selection, size=RUN)
+        items = (item for run in runs for item in run)
     yield from (item for item in items if item is not None)
     if splits:
         splits.finish()

@@ -34,7 +34,7 @@ class OpenFiles:
         weakref.finalize(self, _release, self._held).atexit = False
 
     def descriptor(self, name: str) -> int:
-        """-1 if there is no room for it, or it cannot be opened."""
+        """-1 if too many are open, or it cannot be opened."""
         if name not in self._held and len(_all_held) < _most():
             try:
                 file = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self._folder)
@@ -92,12 +92,16 @@ _CURE = "If the dataset was replaced, open it anew; or else copy it again."
 
 
 class ShardRange(NamedTuple):
+    """Bytes of one shard's file."""
+
     shard: int
     offset: int
     length: int
 
 
 class ShardBackend(ABC):
+    """Reads byte ranges of shards, on any thread. It checks files' sizes, and no checksums."""
+
     descriptor: int  # of the local folder that batches are read from
 
     def __init__(self, manifest: Manifest, cache: Cache) -> None:

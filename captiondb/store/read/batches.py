@@ -85,7 +85,7 @@ class BatchReader:
             valid, locators = [positions[i] for i in numbers], [locators[i] for i in numbers]
         try:
             loaded = pickles.load_all(values.data.data, len(valid))
-        except ValueError:
+        except pickles.InvalidRecord:
             return slowly(positions)
         heads: list[Head] = [
             _new_head((position, image_id, captions, _new_form(form), (at, length, image, extra)))
@@ -112,7 +112,7 @@ class BatchReader:
         values, failed = self._read(RECORDS, positions, spans[_RECORD])
         try:
             loaded = [] if failed else pickles.load_all(values.data.data, len(positions))
-        except ValueError:
+        except pickles.InvalidRecord:
             return None
         having = [number for number, (_, image, _) in enumerate(loaded) if image[2]]
         digests = [loaded[number][1][2] for number in having]

@@ -21,7 +21,6 @@ from captiondb.store import pickles
 from captiondb.store.base import (
     BAD_EXTRA,
     BAD_IMAGE,
-    BAD_RECORD,
     Head,
     ImageId,
     Record,
@@ -29,6 +28,7 @@ from captiondb.store.base import (
     UnreadableDataset,
 )
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, IndexRow
+from captiondb.store.ids import id_key
 from captiondb.store.read.handle import Handle, offset_of
 from captiondb.store.tree import AbsentIds
 
@@ -39,6 +39,13 @@ _NO_HINTS = IndexRow(0, 0, 0, 0, 0, 0, 0, 0)
 
 
 class FileStore(Store):
+    """A local captiondb file, which cannot be edited while this is open.
+
+    Values are read at the index's offsets, or else through LMDB, and every checksum is checked.
+    It is apart from `ShardedStore` because LMDB's own map makes opening it, and reading one
+    record, quicker.
+    """
+
     def __init__(self, name: str, handle: Handle) -> None:
         self.name, self.path, self._handle = name, str(Path(name).resolve()), handle
         try:
@@ -94,19 +101,8 @@ class FileStore(Store):
 
     def head(self, position: int) -> Head:
         row = self.row(position) or _NO_HINTS
-        try:
-            image_id, captions, form, *digests = pickles.load(self._record(position, row))
-        except ValueError as error:
-            raise self.damaged(position, str(error)) from None
-        return Head(
-            position, image_id, captions, form, (row.image_offset, row.image_length, *digests)
-        )
-
-    def _record(self, position: int, row: IndexRow) -> Bytes:
         payload = self._read(RECORDS, position, row.record_offset, row.record_length)
-        if payload is None:
-            raise self.damaged(position, BAD_RECORD)
-        return payload
+        return pickles.load_head(self, position, payload, (row.image_offset, row.image_length))
 
     def image(self, head: Head) -> Encoded:
         payload = self._read(IMAGES, head.position, *head.locator[:3])
@@ -133,7 +129,10 @@ class FileStore(Store):
 
     def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
         """Twice as quick as by hints. Each key is sought: stepping onto a bad page would abort."""
-        with suppress(lmdb.Error, MemoryError, ValueError), self._handle.begin() as transaction:
+        with (
+            suppress(lmdb.Error, MemoryError, pickles.InvalidRecord),
+            self._handle.begin() as transaction,
+        ):
             keys = np.array(positions, ">u8").view("V8").tolist()
             values = list(map(transaction.cursor(self._tables[RECORDS]).get, keys, repeat(b"")))
             payloads = [value[: -fmt.CHECKSUM] for value in values]
@@ -155,7 +154,7 @@ class FileStore(Store):
     def position_of(self, image_id: ImageId) -> int | None:
         if type(image_id).__name__ != self.header.id_type:
             return None
-        key = fmt.id_key(image_id)
+        key = id_key(image_id)
         if (value := self._stored(IDS, key)) is None and key in self._absent_ids:
             return None
         position = int.from_bytes(fmt.checked_payload(IDS, key, value) or b"\xff" * 8, "big")
@@ -184,8 +183,7 @@ class FileStore(Store):
             chunk = self.find_payload(META, fmt.chunk_key(number))
             if chunk is None:
                 return super().sizes()
-            rows = np.frombuffer(chunk, fmt.ROW_DTYPE)
-            sizes[start : start + len(rows)] = np.column_stack((rows["height"], rows["width"]))
+            sizes[start : start + ROWS_PER_CHUNK] = fmt.sizes_in(chunk)
         return sizes
 
     def info(self) -> dict[str, Any]:

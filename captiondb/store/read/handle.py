@@ -60,6 +60,8 @@ class Busy(CaptionDBError):
 
 
 class _SharedEnvironment:
+    """A file's environment and lock, which are closed when its last `Handle` goes."""
+
     def __init__(self, environment: lmdb.Environment, descriptor: int) -> None:
         self.environment, self.descriptor = environment, descriptor
         self.tables: dict[bytes, Any] = {}

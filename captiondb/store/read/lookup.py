@@ -22,6 +22,8 @@ ShardOrdinal = tuple[int, int]  # a shard, and the number of a page, chunk or re
 
 
 class ValueRequest(NamedTuple):
+    """A value to read from a shard. A wrong `hint` costs only a search of the tree."""
+
     shard: int
     table: bytes
     key: bytes
@@ -32,7 +34,7 @@ class Lookup:
     """Any thread may use it. What it remembers is dropped whole, which needs no lock."""
 
     def __init__(self, backend: ShardBackend, tries: int) -> None:
-        """`tries` is over 1 where bytes may be spoiled on their way."""
+        """`tries` is over 1 where bytes may be corrupted on their way."""
         self._backend, self._shards, self._tries = backend, backend.shards, tries
         self._pages: dict[ShardOrdinal, bytes] = {}
         self._chunks: dict[ShardOrdinal, bytes] = {}

@@ -163,7 +163,7 @@ class SingleFile:
 
     @staticmethod
     def describe(file: RemotePath) -> "SingleFile":
-        with suppress(UnreadableDataset):  # It may have been spoiled on its way.
+        with suppress(UnreadableDataset):  # It may have been corrupted on its way.
             return SingleFile(file)
         return SingleFile(file)
 

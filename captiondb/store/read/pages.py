@@ -19,6 +19,8 @@ _LONGEST = 1 << 30
 
 
 class RecoveredValue(NamedTuple):
+    """Where a value that passed its checksum lies. It may be an older version."""
+
     table: bytes
     key: bytes
     offset: int

@@ -17,7 +17,6 @@ from captiondb.store import pickles
 from captiondb.store.base import (
     BAD_EXTRA,
     BAD_IMAGE,
-    BAD_RECORD,
     DamagedRecord,
     Head,
     ImageId,
@@ -27,7 +26,7 @@ from captiondb.store.base import (
     record_of,
 )
 from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, ROWS_PER_CHUNK
-from captiondb.store.ids import IdIndex
+from captiondb.store.ids import IdIndex, id_key
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.backends import RemoteBackend, ShardBackend
 from captiondb.store.read.cache import CHUNK_BYTES, ROWS_AT, Cache
@@ -105,13 +104,8 @@ class ShardedStore(Store):
         heads = []
         found = self._payloads(positions, (RECORDS, *tables))
         for position, payloads in zip(positions, found, strict=True):
-            if not (record := payloads.pop(RECORDS)):
-                raise self.damaged(position, BAD_RECORD)
-            try:
-                image_id, captions, form, *digests = pickles.load(record)
-            except ValueError as error:
-                raise self.damaged(position, str(error)) from None
-            heads.append(Head(position, image_id, captions, form, (0, 0, *digests, payloads)))
+            head = pickles.load_head(self, position, payloads.pop(RECORDS), (0, 0))
+            heads.append(head._replace(locator=(*head.locator, payloads)))
         return heads
 
     def _values(self, table: bytes, heads: Sequence[Head]) -> list[Bytes]:
@@ -175,7 +169,7 @@ class ShardedStore(Store):
     def position_of(self, image_id: ImageId) -> int | None:
         if type(image_id).__name__ != self.manifest.id_type:
             return None
-        key, shards = fmt.id_key(image_id), self.manifest.shards
+        key, shards = id_key(image_id), self.manifest.shards
         wanted = [
             ValueRequest(n, IDS, key) for n, shard in enumerate(shards) if shard.may_hold(image_id)
         ]
@@ -206,8 +200,8 @@ class ShardedStore(Store):
             for chunk in self._lookup.chunks(places):
                 if chunk is None:
                     return super().sizes()
-                rows = np.frombuffer(chunk, fmt.ROW_DTYPE)
-                sizes[done : done + len(rows)] = np.column_stack((rows["height"], rows["width"]))
+                rows = fmt.sizes_in(chunk)
+                sizes[done : done + len(rows)] = rows
                 done += len(rows)
         return sizes
 
@@ -224,6 +218,12 @@ def _chunk_offsets_in_cache(places: Sequence[tuple[int, int]]) -> list[int]:
 
 
 class Readahead:
+    """Fills a cache that can hold everything, a run of neighbours at a time.
+
+    A request costs about as much as decoding an image. So once a dataset is evidently being read
+    whole, each missing record brings its neighbours, which the epoch would ask for anyway.
+    """
+
     def __init__(self, manifest: Manifest, cache: Cache, lookup: Lookup) -> None:
         self._shards, self._cache, self._lookup = manifest.shards, cache, lookup
         self._run = min(max(_RUN_BYTES * manifest.count // max(manifest.size, 1), 1), _LONGEST_RUN)

@@ -21,7 +21,7 @@ _SAMPLED = 8  # records that stand for the whole in the fingerprint
 class VirtexStore(Store):
     """Keys `b"0"`, `b"1"`, ..., each a pickled `(image_id, RGB uint8 array, captions)`."""
 
-    heads_at_once = 64  # Each holds its pixels.
+    scan_size = 64  # Each holds its pixels.
 
     def __init__(self, name: str, handle: Handle) -> None:
         self.name, self.path, self._handle = name, str(Path(name).resolve()), handle
@@ -110,6 +110,8 @@ _NUMPY = {("numpy", "ndarray"), ("numpy", "dtype")} | {
 
 
 class _Unpickler(pickle.Unpickler):
+    """Gives `_Inert` objects for NumPy's, and refuses every other class."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _NUMPY:
             return lambda *arguments: _Inert(name, *arguments)

@@ -14,6 +14,7 @@ from captiondb.store import format as fmt
 from captiondb.store.format import META, ROWS_PER_CHUNK
 from captiondb.store.write.editor import Editor
 from captiondb.store.write.entry import to_json
+from captiondb.store.write.limits import WriteLimit
 from captiondb.store.write.staging import Staging, write_failure
 from captiondb.store.write.tables import Tables
 
@@ -40,7 +41,7 @@ class Builder(Editor):
     ) -> None:
         super().__init__()
         self._metadata, self._settings = to_json("metadata", metadata), settings
-        self._progress = progress
+        self._progress, self._limit = progress, WriteLimit(_COMMIT_BYTES, _COMMIT_RECORDS)
         self.earlier: list[Any] = []
         self._notes = self._committed = self.size = 0
         self._staging = Staging(path, replace=replace)
@@ -87,10 +88,8 @@ class Builder(Editor):
             self._tables.put(META, fmt.METADATA_KEY, self._metadata)
 
     def _reserve(self, size: int) -> None:
-        if self._tables.in_transaction and (
-            self._tables.written + size > _COMMIT_BYTES
-            or len(self) - self._committed >= _COMMIT_RECORDS
-        ):
+        count, written = len(self) - self._committed, self._tables.written
+        if self._tables.in_transaction and not self._limit.allows(count, written, size):
             self.commit()
         if not self._tables.in_transaction:
             self._tables.begin(_MAP_MARGIN + 2 * size)

@@ -17,6 +17,7 @@ from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import ImageId, UnknownId
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS
+from captiondb.store.ids import id_key
 from captiondb.store.write.entry import Entry, types_of
 from captiondb.store.write.staging import write_failure
 from captiondb.store.write.tables import DamagedIndex, IndexWriter, Tables
@@ -104,7 +105,7 @@ class Editor(ABC):
     def _position_of(self, image_id: ImageId) -> int | None:
         if type(image_id).__name__ != self.header.id_type:
             return None
-        key = fmt.id_key(image_id)
+        key = id_key(image_id)
         value = self._tables.stored(IDS, key)
         if value is None and (self._trusts_ids or self._tables.lacks_id(key)):
             return None
@@ -126,7 +127,7 @@ class Editor(ABC):
         record = self._tables.get(RECORDS, key)
         try:
             image_id, captions, form, image_digest, extra_digest = pickles.load(record or b"")
-        except ValueError:
+        except pickles.InvalidRecord:
             raise self._damaged(f"record {position}") from None
         extra = (
             fmt.load_extra(self._payload(EXTRAS, position, extra_digest)) if extra_digest else {}
@@ -154,7 +155,7 @@ class Editor(ABC):
             self._check_new(entry.image_id)
             position, put = len(self), self._tables.put
             key, (form, data) = fmt.position_key(position), entry.image
-            put(IDS, fmt.id_key(entry.image_id), key)
+            put(IDS, id_key(entry.image_id), key)
             record = put(RECORDS, key, entry.record, last=True)
             image = put(IMAGES, key, data, entry.image_digest, last=True)
             extra = put(EXTRAS, key, entry.extra, last=True) if entry.extra else 0
@@ -220,7 +221,7 @@ class Editor(ABC):
                 self._digest_changes[old.position] += last.digest - old.digest
             for table in (RECORDS, IMAGES, EXTRAS):
                 self._tables.delete(table, fmt.position_key(last.position))
-            self._tables.delete(IDS, fmt.id_key(old.image_id))
+            self._tables.delete(IDS, id_key(old.image_id))
             self._index.set(last.position, None)
             self._digest_changes[last.position] -= last.digest
             self._field_changes.subtract(types_of(old.extra))
@@ -229,7 +230,7 @@ class Editor(ABC):
 
     def _move(self, record: CurrentRecord, position: int) -> None:
         key = fmt.position_key(position)
-        self._tables.put(IDS, fmt.id_key(record.image_id), key)
+        self._tables.put(IDS, id_key(record.image_id), key)
         self._tables.put(RECORDS, key, self._payload(RECORDS, record.position))
         self._tables.put(IMAGES, key, self._payload(IMAGES, record.position, record.image_digest))
         if record.extra_digest:
@@ -242,7 +243,7 @@ class Editor(ABC):
             if not self._tables.in_transaction:
                 return
             self.header.fingerprint = fmt.changed(self.header.fingerprint, self._digest_changes)
-            self.header.count_fields(self._field_changes)
+            fmt.count_fields(self.header.extra_fields, self._field_changes)
             self._digest_changes.clear()
             self._field_changes.clear()
             self._index.save()

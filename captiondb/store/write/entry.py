@@ -17,6 +17,8 @@ _ONLY_TEXT = frozenset([str])
 
 
 class Entry(NamedTuple):
+    """A record, checked and serialized, so that appending it only copies bytes."""
+
     image_id: ImageId
     image: Encoded
     image_digest: int

@@ -22,6 +22,8 @@ AnyBuilder = Builder | ShardedBuilder
 
 
 class Uploader(Builder):
+    """A single file for a URL, built on a local disk and uploaded only when it is whole."""
+
     def __init__(
         self, target: AnyPath, storage_options: StorageOptions, *, replace: bool, **details: Any
     ) -> None:

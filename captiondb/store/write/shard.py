@@ -17,6 +17,7 @@ from captiondb.store.format import Header
 from captiondb.store.manifest import Shard, id_bound
 from captiondb.store.write.builder import Builder
 from captiondb.store.write.entry import Entry
+from captiondb.store.write.limits import WriteLimit
 from captiondb.store.write.staging import Scratch, scratch_root, writing
 
 _PAGE = 4096
@@ -52,6 +53,7 @@ class ShardWriter:
 
     def __init__(self, plan: ShardPlan, first_position: int = 0) -> None:
         self._plan, self._name = plan, str(plan.folder)
+        self._limit = WriteLimit(plan.capacity)
         self._builder: Builder | None = None
         self._ids: list[ImageId] = []
         self._size, self._position = 0, first_position
@@ -66,7 +68,7 @@ class ShardWriter:
 
     def fits(self, entry: Entry) -> bool:
         """An empty shard takes any entry."""
-        return not self._ids or self._size + footprint(entry) <= self._plan.capacity
+        return self._limit.allows(len(self), self._size, footprint(entry))
 
     def append(self, entry: Entry) -> None:
         if self._builder is None:
