@@ -73,7 +73,7 @@ class LostShard(CaptionDBError):
 def each_or_damage(
     read: Callable[[Keys], Sequence[Value]], keys: Keys
 ) -> list[Value | DamagedRecord]:
-    """A batch read in which damage spoils only its own record. Halving finds it in few reads."""
+    """A batch read in which damage costs only its own record. Halving finds it in few reads."""
     try:
         return list(read(keys)) if keys else []
     except DamagedRecord as error:

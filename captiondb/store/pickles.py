@@ -19,9 +19,9 @@ from captiondb.store.base import BAD_RECORD, Head, ImageId, Store
 _Side = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 _Orientation = Annotated[int, msgspec.Meta(ge=1, le=8)]
 _Length = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-_Form = tuple[str, _Side, _Side, tuple[_Side, _Side], _Orientation, _Length]
+_FormFields = tuple[str, _Side, _Side, tuple[_Side, _Side], _Orientation, _Length]
 # The image is its form, the digests of its bytes and of the extra fields (0 if none), its buffer.
-Loaded = tuple[ImageId, tuple[_Form, int, int, Any], list[str]]
+Loaded = tuple[ImageId, tuple[_FormFields, int, int, Any], list[str]]
 
 
 class _LoadedRecords(msgspec.Struct, array_like=True):
@@ -43,7 +43,7 @@ def _text(text: str) -> bytes:
 
 
 def dump(
-    image_id: ImageId, captions: list[str], form: _Form, image_digest: int, extra_digest: int
+    image_id: ImageId, captions: list[str], form: _FormFields, image_digest: int, extra_digest: int
 ) -> bytes:
     codec, height, width, (old_height, old_width), orientation, tiles = form
     sizes = (BININT, height, BININT, width, BININT, old_height, BININT, old_width, TUPLE2)

@@ -184,11 +184,11 @@ def test_an_empty_dataset_has_no_duplicates(tmp_path):
 def test_damaged_records_are_listed_and_the_rest_compared(tmp_path):
     records = [(i, image, [f"caption {i}."]) for i, image in enumerate([B, C, A, D, A])]
     store = damaged(tmp_path / "a.lmdb", records, B[-200:], b"caption 3.")
-    sound = packed(tmp_path / "b.lmdb", {9: A})
+    valid = packed(tmp_path / "b.lmdb", {9: A})
     found = find_duplicates(store)
     assert ids(found) == [[2, 4]]
     assert [damage[:2] for damage in found.damaged[0]] == [(0, 0), (3, None)]
-    across = find_duplicates(sound, store)
+    across = find_duplicates(valid, store)
     assert across.groups == [[(0, 0, 9), (1, 2, 2), (1, 4, 4)]]
     assert across.damaged == [[], found.damaged[0]]
 
@@ -220,7 +220,7 @@ def test_a_full_temporary_folder_is_named(small_file, monkeypatch):
         find_duplicates(open_store(small_file))
 
 
-def test_a_record_that_cannot_be_copied_never_displaces_its_sound_duplicate(tmp_path):
+def test_a_record_that_cannot_be_copied_never_displaces_its_valid_duplicate(tmp_path):
     records = [(i, A, ["a"], {"note": f"the field of {i}."}) for i in range(3)]
     found = find_duplicates(damaged(tmp_path / "a.lmdb", records, b"the field of 0."))
     assert found.ids_to_drop() == [2]

@@ -113,10 +113,10 @@ def test_damaged_records_are_listed_and_left_out(tmp_path):
         (2, 102),
         (6, None),
     ]
-    sound = [record for record in records if record[0] not in (102, 106)]
+    valid = [record for record in records if record[0] not in (102, 106)]
     assert found["count"] == sum(done) == 9
-    assert found["captions"]["count"] == sum(len(record[2]) for record in sound)
-    check_pixels(found["pixels"], [record[1] for record in sound])
+    assert found["captions"]["count"] == sum(len(record[2]) for record in valid)
+    check_pixels(found["pixels"], [record[1] for record in valid])
 
 
 @pytest.fixture(scope="module")

@@ -38,7 +38,7 @@ def folder(packed, tmp_path):
     return shutil.copytree(packed / "shards", tmp_path / "shards")
 
 
-def test_a_sound_dataset_is_downloaded_once_and_one_file_at_a_time(s3, url, tmp_path, monkeypatch):
+def test_a_valid_dataset_is_downloaded_once_and_one_file_at_a_time(s3, url, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another")

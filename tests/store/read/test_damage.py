@@ -111,7 +111,7 @@ def test_damaged_records_raise_and_are_all_named_while_the_rest_read(path):
 
 
 @pytest.mark.parametrize("table", [b"records", b"images"])
-def test_a_sound_value_under_another_key_is_damage(path, table):
+def test_a_valid_value_under_another_key_is_damage(path, table):
     values = []
     change(path, table, fmt.position_key(1), lambda value: values.append(value) or value)
     change(path, table, fmt.position_key(2), lambda value: values[0])

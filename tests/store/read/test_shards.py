@@ -153,12 +153,12 @@ def test_a_cut_shard_says_so(sharded):
 
 def test_changed_bytes_anywhere_give_the_right_record_or_an_error(records, sharded):
     path, rng = shard_files(sharded)[1], np.random.default_rng(0)
-    sound, errors = path.read_bytes(), 0
+    valid, errors = path.read_bytes(), 0
     start = len(LmdbReader(shard_files(sharded)[0]))
     own = range(start, start + len(LmdbReader(path)))
     pixels = {index: pillow_pixels(records[index][1]) for index in own}
     for _ in range(120):
-        data = bytearray(sound)
+        data = bytearray(valid)
         for at in rng.integers(0, len(data) // 4096, 6) * 4096 + rng.integers(0, 4096, 6) // [
             1,
             1,

@@ -239,7 +239,7 @@ def test_a_write_limit_ends_an_edit_at_its_last_flush(path):
     assert captiondb.verify(path).ok
 
 
-def test_a_large_value_replaced_in_its_own_transaction_leaves_a_sound_file(tmp_path):
+def test_a_large_value_replaced_in_its_own_transaction_leaves_a_valid_file(tmp_path):
     with LmdbWriter(tmp_path / "a.lmdb") as writer:
         writer.add(1, picture(200, 200), [])
         writer.add(2, picture(60, 60), [])
