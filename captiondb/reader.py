@@ -1,17 +1,21 @@
 """The readers: thin adapters from stores and sources to PyTorch's `Dataset`.
 
-A view is a copy of a reader with another `Selection`, so a new kind of view is a class in
-`sampling` and a method here. The layers below know readers only by `sampling.protocols`.
+A view is a copy of a reader with another `Selection`, and perhaps `Weights` for its slots, so a new
+kind of view is a class in `sampling` and a method here. One that changes what a record holds
+selects from a `WrappingStore`. The layers below know readers only by `sampling.protocols`.
 """
 
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
+from loguru import logger
 from torch.utils.data import Dataset
 
 from captiondb.errors import BadImage, CaptionDBError, UsageError
@@ -22,9 +26,23 @@ from captiondb.images.decode import decode
 from captiondb.images.encoded import Pixels
 from captiondb.runtime.arguments import check_index, check_indices, check_int, check_seed
 from captiondb.runtime.shared_memory import HasEpoch, SharedEpoch
+from captiondb.sampling import captions, keys
+from captiondb.sampling.keys import Key
+from captiondb.sampling.order import Indices
 from captiondb.sampling.overrides import Overridden, Slot
 from captiondb.sampling.population import Ordered
-from captiondb.sampling.selection import Listed, Repeated, Selection, Sliced, percentage_of, split
+from captiondb.sampling.selection import (
+    Derived,
+    Listed,
+    Repeated,
+    Selection,
+    Sliced,
+    percentage_of,
+    split,
+)
+from captiondb.sampling.subsets import Subset, grouping_text, split_by_keys
+from captiondb.sampling.weights import Weights, weight_values
+from captiondb.sampling.wrapping import unwrapped
 from captiondb.sources.base import Item as SourceItem
 from captiondb.store.base import ImageId, Record, Store, UnknownId
 from captiondb.store.read.cache_quota import CacheSettings
@@ -43,6 +61,7 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     `percentage` keeps a random subset that depends on `subset_seed` alone: it is the same on every
     rank and in every epoch, and holds every smaller one. With `shuffle`, `reader[i]` follows a
     permutation keyed by `seed` and the shuffle seed. Opening reads only a header or manifest.
+    That subset goes by position; `subset` goes by id, and so survives a repack.
 
     `lmdb_path` may be a URL, opened with fsspec's `storage_options`. Records are then fetched as
     they are needed, and kept in `cache_dir` up to `cache_limit`. `shuffle_block` shuffles runs of
@@ -50,6 +69,11 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     """
 
     _prefetched: range | frozenset[int] = frozenset()  # the indices of the latest prefetch
+    _slot_weights: Weights | None = None
+    _view_calls: tuple[str, ...] = ()  # those that made this view, for its repr
+    _percentage, _subset_seed = 100.0, 0  # as given, whatever `percentage` is set to later
+    _was_listed = False  # The user has seen the order before the shuffle, and may count by it.
+    _reunited: Selection | None = None  # of a view of pairs, made on first use
 
     def __init__(
         self,
@@ -66,7 +90,7 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     ) -> None:
         self.lmdb_path, self.shuffle, self.percentage = lmdb_path, shuffle, percentage
         self._seed = check_seed("seed", seed)
-        subset_seed = check_seed("subset_seed", subset_seed)
+        self._percentage, self._subset_seed = percentage, check_seed("subset_seed", subset_seed)
         self._block = (
             1 if shuffle_block is None else check_int("shuffle_block", shuffle_block, 1, 2**62)
         )
@@ -74,14 +98,27 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         self._selected: Selection | None = percentage_of(
             open_store(lmdb_path, storage_options, CacheSettings.of(cache_dir, cache_limit)),
             percentage,
-            subset_seed,
+            self._subset_seed,
         )
         self._shared = SharedEpoch()
         self._generation = 0
         self._settled: int | None = None
+        if percentage != 100:
+            _warn_once(
+                f"{self._name}: percentage= chooses by position, so a repack or one missing image "
+                "gives other records. reader.subset(percentage) chooses by id."
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "percentage" and "_selected" in vars(self) and value != self.percentage:
+            _warn_once(
+                f"{self._name}: setting percentage changes nothing once a reader is made. "
+                "reader.subset(percentage) gives a part of any reader or view."
+            )
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        return self._selection.count
+        return self._epoch_size
 
     @overload
     def __getitem__(self, index: int) -> ReaderItem: ...
@@ -90,16 +127,18 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     def __getitem__(self, index: int | slice) -> "ReaderItem | LmdbReader":
         """An item, or a view of the records that a slice names at this moment."""
         if isinstance(index, slice):
-            return self._view(Sliced(self._in_order(), index), self.shuffle_seed)
+            ends = [index.start, index.stop] + [index.step] * (index.step is not None)
+            call = f"[{':'.join('' if end is None else str(end) for end in ends)}]"
+            return self._view(call, Sliced(self._in_order(), index), self.shuffle_seed)
         if self._selection.store.is_remote and not isinstance(index, Slot):
-            self._prefetch_from(check_index(index, self._selection.count))
+            self._prefetch_from(check_index(index, self._epoch_size))
         return read_item(self._selection.store, self._position(index))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """A DataLoader's batch, which from a URL is fetched at once."""
         if self._selection.store.is_remote:
             with suppress(IndexError, TypeError):  # A subclass may take indices of its own.
-                count = self._selection.count
+                count = self._epoch_size
                 self._prefetch(frozenset(check_index(index, count) for index in indices))
         return [self[index] for index in indices]
 
@@ -109,7 +148,17 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
 
     def records(self) -> Iterator[Record]:
         """Every record without its image, in the order before the shuffle."""
+        self._was_listed = True
         return self._selection.records()
+
+    def ids(self) -> list[ImageId]:
+        """The id of each of `records()`."""
+        self._was_listed = True
+        return list(chain.from_iterable(keys.id_runs(self._selection)))
+
+    def digest(self) -> str:
+        """Sixteen characters that depend only on the set of `ids()`, for a paper or a log."""
+        return keys.digest_of(self._selection)
 
     @overload
     def by_id(self, image_id: ImageId, *, image: Literal[False] = False) -> Record: ...
@@ -117,6 +166,9 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     def by_id(self, image_id: ImageId, *, image: Literal[True]) -> ReaderItem: ...
     def by_id(self, image_id: ImageId, *, image: bool = False) -> Record | ReaderItem:
         """The record of this id, or with `image` its item. Raises `KeyError` if there is none."""
+        if captions.holds_pairs(self._selection):
+            whole = self._as_records()
+            return whole.by_id(image_id, image=True) if image else whole.by_id(image_id)
         try:
             wanted = plain_id(image_id)
         except ValueError:  # No file holds an id of over 64 bits.
@@ -143,26 +195,113 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         A mask of booleans is matched with `records()` and `to_dataframe()` instead.
         """
         values = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
-        selection = self._selection
-        if values.dtype == bool and values.shape == (selection.count,):
-            return self._view(Listed(selection.store, selection.positions()[values]))
-        positions = self._in_order().pick(check_indices(values, selection.count)).positions
-        return self._view(Listed(selection.store, positions), self.shuffle_seed)
+        if values.dtype == bool and values.shape == (self._selection.count,):
+            return self._view_of_slots(".select(...)", np.flatnonzero(values))
+        numbers, in_order = check_indices(values, self._epoch_size), self._in_order()
+        from_pandas = type(indices).__module__.startswith("pandas")
+        if in_order is not self._selection and (self._was_listed or from_pandas):
+            _warn_once(
+                f"{self._name}: select(indices) counts as reader[i] does, in the epoch's order, "
+                "and not as the rows of to_dataframe() or records() do. To choose those, use "
+                "reader.select_ids(df['image_id']) or a mask of booleans."
+            )
+        return self._view(".select(...)", in_order.at_slots(numbers), self.shuffle_seed)
+
+    def select_ids(self, ids: Iterable[ImageId]) -> "LmdbReader":
+        """A view of these ids, in this order. 17 and "17" are one id. Raises `KeyError`."""
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise TypeError(f"ids must be a list of image ids, not {ids!r:.80}")
+        given = ids.tolist() if hasattr(ids, "tolist") else ids
+        wanted = list(map(keys.as_id, given))
+        slots = keys.slots_of_ids(self._selection, wanted, f"This reader of {self._name}")
+        return self._view_of_slots(".select_ids(...)", slots)
 
     def filter(self, predicate: Callable[[Record], Any]) -> "LmdbReader":
         """A view of the records for which `predicate` is true. No image is read."""
-        return self.select(
-            np.fromiter((bool(predicate(record)) for record in self.records()), bool)
+        passed = np.fromiter(
+            (bool(predicate(record)) for record in self._selection.records()), bool
         )
+        return self._view_of_slots(f".filter({keys.key_name(predicate)})", np.flatnonzero(passed))
 
     def repeat(self, times: int) -> "LmdbReader":
         """A view with each record several times. Each time gets its own augmentation."""
-        return self._view(Repeated(self._selection, check_int("times", times, 1)))
+        times = check_int("times", times, 1)
+        if self._slot_weights is not None:
+            weights = self._slot_weights.resized(self._epoch_size * times)
+            return self._view(f".repeat({times})", self._selection, weights=weights)
+        return self._view(f".repeat({times})", Repeated(self._selection, times))
 
-    def split(self, fractions: Sequence[float], *, seed: int = 0) -> list["LmdbReader"]:
-        """Views that share out the records at random, by `seed` alone."""
-        parts = split(self._selection, fractions, check_seed("seed", seed))
-        return [self._view(part) for part in parts]
+    def subset(
+        self,
+        percentage: float | None = None,
+        *,
+        count: int | None = None,
+        seed: int = 0,
+        by: Key = "image_id",
+        stratify: Key | None = None,
+        captions: int | None = None,
+    ) -> "LmdbReader":
+        """A view of the records with the lowest hash of `(seed, key)`. No image is read.
+
+        It has `count` records, or `int(n * percentage / 100)`. For one seed, smaller subsets lie
+        inside larger ones. `by` keeps groups whole, as near to that size as they allow. The classes
+        of `stratify` keep their shares, to within a record. `captions` keeps that many of each
+        image's. A key is "image_id", the name of an extra field, or a function of a `Record`.
+        """
+        subset = Subset(percentage, count, seed, by, stratify, captions)
+        return self._derived_view(f".{subset}", subset.of(self._selection))
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        by: Key | None = None,
+        stratify: Key | None = None,
+    ) -> list["LmdbReader"]:
+        """Views that share out the records at random.
+
+        With `by`, a record's part depends on `seed` and its key alone, and sizes are approximate.
+        With `stratify`, each class is shared out exactly. With neither, it goes by position.
+        """
+        seed, fractions = check_seed("seed", seed), list(fractions)
+        call = f".split([{', '.join(map(str, fractions))}], {grouping_text(seed, by, stratify)})"
+        if by is not None or stratify is not None:
+            slots = split_by_keys(self._selection, fractions, seed, by, stratify)
+            return [self._view_of_slots(f"{call}[{n}]", own) for n, own in enumerate(slots)]
+        if self._slot_weights is not None:
+            raise UsageError("a weighted view has no fixed order: split first, or by='image_id'")
+        parts = split(self._selection, fractions, seed)
+        _warn_once(
+            f"{self._name}: a plain split goes by position, so a repack or one missing image moves "
+            "records between its parts. reader.split(fractions, by='image_id') goes by id."
+        )
+        return [self._view(f"{call}[{number}]", part) for number, part in enumerate(parts)]
+
+    def weighted(
+        self, weights: Key | Iterable[float], *, epoch_size: int | None = None
+    ) -> "LmdbReader":
+        """A view that draws each epoch's records in proportion to `weights`.
+
+        Those are a key, or numbers in the order of `records()`. Each record comes its expected
+        number of times, rounded up or down, with another crop each time. An epoch is as long as
+        this reader's, unless `epoch_size` is given. The view's `records()` are those above 0.
+        """
+        size = (
+            self._epoch_size
+            if epoch_size is None
+            else check_int("epoch_size", epoch_size, 1, 2**40)
+        )
+        selection, values = self._selection, weight_values(self._selection, weights)
+        if not values.all():
+            selection, values = selection.at_slots(np.flatnonzero(values)), values[values > 0]
+        name = keys.key_name(weights) if isinstance(weights, str) or callable(weights) else "..."
+        call = f".weighted({name}, epoch_size={size})"
+        return self._view(call, selection, weights=Weights(values, size, self._seed))
+
+    def pairs(self) -> "LmdbReader":
+        """A view with an item for each caption. The items of one image get different crops."""
+        return self._derived_view(".pairs()", captions.pairs_of(self._selection))
 
     @property
     def shuffle_seed(self) -> int:
@@ -174,11 +313,14 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
 
     def get_keys(self) -> list[bytes]:
         """The keys of the records in use, before the shuffle."""
-        return [b"%d" % position for position in self._selection.positions().tolist()]
+        _, positions = unwrapped(self._selection.store, self._selection.positions())
+        return [b"%d" % position for position in positions.tolist()]
 
     def set_keys(self, keys: Iterable[bytes]) -> None:
         """Use these keys, which may be any of the file's, in place of `percentage`."""
         store = self._selection.store
+        if self._slot_weights is not None or captions.holds_pairs(self._selection):
+            raise UsageError("set_keys must come before weighted() and pairs(), not after them")
         if isinstance(keys, bytes | str):
             raise TypeError(f"keys must be a list such as [b'0', b'17'], not {keys!r}")
         positions = np.array([_key_position(key, store) for key in keys], np.int64)
@@ -187,11 +329,12 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         if np.array_equal(positions, self._selection.positions()):
             return
         self._selected, self._settled = Listed(store, positions), None
+        self._view_calls += (".set_keys(...)",)
         self._generation = self._shared.next_generation()
 
     def close(self) -> None:
         """Let go of the file. Copies of this reader keep their own hold on it."""
-        self._selected = None
+        self._selected = self._reunited = None
 
     def __enter__(self) -> "LmdbReader":
         return self
@@ -200,8 +343,15 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._selected is None else f"{len(self):,} records"
-        return f"<{type(self).__name__} {self._name!r}: {state}>"
+        """Its settings, and for a view the calls that made it."""
+        if self._selected is None:
+            return f"<{type(self).__name__} {self._name!r}: closed>"
+        shown = [f"{len(self):,} records", f"shuffle={self.shuffle}", f"seed={self._seed}"]
+        if self._percentage != 100:
+            shown += [f"percentage={self._percentage}", f"subset_seed={self._subset_seed}"]
+        shown += [f"shuffle_block={self._block}"] if self._block > 1 else []
+        shown += [f"view={''.join(self._view_calls).removeprefix('.')}"] if self._view_calls else []
+        return f"<{type(self).__name__} {self._name!r}: {', '.join(shown)}>"
 
     def _repr_html_(self) -> str | None:
         """For notebooks: the first few pictures, with their captions."""
@@ -210,7 +360,7 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         if self._selected is None:
             return None
         return html_grid(
-            self._ordered(self.__captiondb_selection__()).at(self.shuffle_seed), repr(self)[1:-1]
+            self._ordered(self._item_selection()).at(self.shuffle_seed), repr(self)[1:-1]
         )
 
     @property
@@ -224,13 +374,47 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
             )
         return self._selected
 
-    def _view(self, selection: Selection, settled: int | None = None) -> "LmdbReader":
+    @property
+    def _epoch_size(self) -> int:
+        """The items in an epoch, whatever a subclass's `__len__` says."""
+        selection = self._selection
+        return selection.count if self._slot_weights is None else self._slot_weights.epoch_size
+
+    def _view(
+        self,
+        call: str,
+        selection: Selection,
+        settled: int | None = None,
+        weights: Weights | None = None,
+    ) -> "LmdbReader":
         view = copy.copy(self)
         view._selected, view._settled = selection, settled if self.shuffle else None
+        view._slot_weights, view._view_calls = weights, (*self._view_calls, call)
+        view._was_listed, view._reunited = False, None
         return view
 
+    def _derived_view(self, call: str, derived: Derived) -> "LmdbReader":
+        """Its records keep any weights that they have here."""
+        selection, slots = derived
+        weights = self._slot_weights.at_slots(slots) if self._slot_weights and len(slots) else None
+        if self._block > 1 and weights is None:
+            selection.stored_order(slots[:0])  # sorted once, here, and not in each worker
+        return self._view(call, selection, weights=weights)
+
+    def _view_of_slots(self, call: str, slots: Indices) -> "LmdbReader":
+        return self._derived_view(call, Derived(self._selection.at_slots(slots), slots))
+
+    def _as_records(self) -> "LmdbReader":
+        """A view of pairs as one of their images, each with its captions that are among them."""
+        if self._reunited is None:
+            self._reunited = captions.reunited(self._selection)
+        return self._view("", self._reunited)
+
     def _ordered(self, selection: Selection) -> Ordered:
-        return Ordered(selection, bool(self.shuffle), self._seed, self._settled, self._block)
+        shuffle = bool(self.shuffle)
+        return Ordered(
+            selection, shuffle, self._seed, self._settled, self._block, self._slot_weights
+        )
 
     def _in_order(self) -> Selection:
         return self._ordered(self._selection).at(self.shuffle_seed)
@@ -244,7 +428,7 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         if index not in (last := self._prefetched):
             follows = isinstance(last, range) and index == last.stop
             count = min(2 * len(last), _MOST_PREFETCHED) if follows else 1
-            self._prefetch(range(index, min(index + count, self._selection.count)))
+            self._prefetch(range(index, min(index + count, self._epoch_size)))
 
     def _prefetch(self, indices: range | frozenset[int]) -> None:
         self._hint_whole_read()
@@ -254,7 +438,8 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
 
     def _hint_whole_read(self) -> None:
         selection = self._selection
-        if selection.count >= _MOSTLY * selection.store.count and not selection.may_repeat:
+        each_once = not selection.may_repeat and self._slot_weights is None
+        if each_once and selection.count >= _MOSTLY * selection.store.count:
             selection.store.read_whole = True
 
     @property
@@ -264,12 +449,24 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     def __captiondb_population__(self) -> Ordered:
         """For training: the selection, with its order in every epoch."""
         self._hint_whole_read()
-        return self._ordered(self.__captiondb_selection__())
+        return self._ordered(self._item_selection())
 
     def __captiondb_selection__(self) -> Selection:
+        """For `pack` and `export`. A dataset holds an id once, so pairs become records again."""
+        return (
+            self._as_records() if captions.holds_pairs(self._selection) else self
+        )._item_selection()
+
+    def _item_selection(self) -> Selection:
         """The selection, as `__getitem__` shows it."""
         selection = self._selection
         return Overridden(selection, self.__getitem__) if self._is_overridden else selection
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """Each message names its file, so that a sweep over one dataset is told once."""
+    logger.warning("{}", message)
 
 
 def read_item(store: Store, position: int) -> ReaderItem:

@@ -11,7 +11,7 @@ from tests import tiers
 from tests.remote_datasets import packed, photos, url  # noqa: F401
 from tests.services import Meter, S3Server, aws_environment
 from tests.shard_datasets import records, sharded, single  # noqa: F401
-from tests.support import DATA, make_records
+from tests.support import DATA, labelled, make_records
 
 settings.register_profile(
     "seeded",
@@ -91,6 +91,14 @@ def small_file(tmp_path_factory):
     """`make_records(40)`, packed. Do not change it."""
     path = tmp_path_factory.mktemp("small") / "small.lmdb"
     captiondb.pack(make_records(40), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def labelled_file(tmp_path_factory):
+    """`labelled()`, packed. Do not change it."""
+    path = tmp_path_factory.mktemp("labelled") / "labelled.lmdb"
+    captiondb.pack(labelled(), path)
     return path
 
 

@@ -55,6 +55,17 @@ def make_records(count, first_id=100):
     ]
 
 
+def labelled(count=60):
+    """Videos of uneven length, each of one of three uneven classes, and a note on each caption."""
+    records = []
+    for number, (image_id, image, captions) in enumerate(make_records(count)):
+        video = int(number**0.75)
+        extra = {"video": f"v{video}", "label": "aabac"[video % 5], "weight": number % 4}
+        notes = [{"of": caption} for caption in captions]
+        records.append((image_id, image, captions, extra | {"captions": notes}))
+    return records
+
+
 def write_coco(root, records, split="train2017"):
     """A COCO root from `make_records`. An image of None gets no file. Returns the JSON's path."""
     (root / split).mkdir(parents=True)

@@ -239,3 +239,55 @@ def test_training_does_not_bypass_a_subclasss_getitem(small_file):
     twice = CaptionDataset(reader.repeat(2), crop=captiondb.RandomResizedCrop(16))
     (batch,) = captiondb.Loader(twice, 40, num_workers=0)
     assert len({image.numpy().tobytes() for image in batch["image"]}) == 40
+
+
+def test_a_repr_shows_the_settings_and_the_calls_that_made_a_view(small_file):
+    reader = LmdbReader(small_file, percentage=50, seed=3, subset_seed=4, shuffle_block=2)
+    assert repr(reader) == (
+        f"<LmdbReader {str(small_file)!r}: 20 records, shuffle=True, seed=3, percentage=50, "
+        "subset_seed=4, shuffle_block=2>"
+    )
+    view = reader.split([0.5, 0.5], by="image_id")[1].subset(50, seed=2, captions=1).pairs()[1:]
+    assert repr(view).endswith(
+        "view=split([0.5, 0.5], seed=0, by='image_id')[1].subset(50, seed=2, captions=1)"
+        ".pairs()[1:]>"
+    )
+
+
+def _set_percentage(path):
+    LmdbReader(path)[:20].percentage = 10
+
+
+def _select_rows(path, rows):
+    pytest.importorskip("pandas")
+    reader = LmdbReader(path)
+    reader.select(rows(reader))
+
+
+@pytest.mark.parametrize(
+    ("trap", "cure"),
+    [
+        (lambda path: LmdbReader(path, percentage=10), "reader.subset(percentage)"),
+        (lambda path: LmdbReader(path).split([0.5, 0.5]), "by='image_id'"),
+        (_set_percentage, "reader.subset(percentage)"),
+        (lambda p: _select_rows(p, lambda one: one.to_dataframe().index.tolist()), "select_ids"),
+        (lambda p: _select_rows(p, lambda _: LmdbReader(p).to_dataframe().index), "select_ids"),
+    ],
+    ids=["percentage", "split", "setting percentage", "row numbers", "a frame's index"],
+)
+def test_each_trap_gets_one_warning_that_names_the_cure(small_file, tmp_path, logs, trap, cure):
+    (path := tmp_path / "own.lmdb").symlink_to(small_file)
+    trap(path), trap(path)
+    [warning] = logs
+    assert cure in warning and str(path) in warning
+
+
+def test_calls_that_are_no_trap_get_no_warning(small_file, tmp_path, logs):
+    (path := tmp_path / "own.lmdb").symlink_to(small_file)
+    reader, unshuffled = LmdbReader(path), LmdbReader(path, shuffle=False)
+    reader.filter(lambda record: True).select([1, 2])
+    reader.select([1, 2])
+    reader.select([image_id > 110 for image_id in reader.ids()])
+    unshuffled.select(range(len(unshuffled.ids())))
+    reader.split([0.5, 0.5], by="image_id")[0].subset(50)
+    assert logs == []

@@ -27,7 +27,7 @@ class Mixture(Population):
     Each part gives all its records before it gives any again, across epochs too.
     """
 
-    is_mix = shuffled = True
+    is_mix = varies = shuffled = True
 
     def __init__(
         self, parts: list[Ordered], weights: list[int], count: int, seed: int, mixed_id_types: bool

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from loguru import logger
@@ -17,8 +17,10 @@ from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_number
+from captiondb.runtime.shared_arrays import SharesArrays
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices
+from captiondb.sampling.wrapping import unwrapped
 from captiondb.store.base import Record, Store
 
 _SCANNED_TOGETHER = 512
@@ -31,7 +33,7 @@ class Picks(NamedTuple):
     repeats: Indices  # tells apart the draws of one record in one epoch, so that their crops differ
 
 
-class Selection(ABC):
+class Selection(SharesArrays, ABC):
     """Maps slots 0 to `count` to a store's records, the same in every process.
 
     Checkpoints hold `description`, and pickled readers the attributes, so neither may change.
@@ -53,8 +55,14 @@ class Selection(ABC):
         for start in range(0, self.count, size):
             yield self.pick(np.arange(start, min(start + size, self.count))).positions.tolist()
 
+    def at_slots(self, slots: Indices) -> "Selection":
+        return Listed(self.store, self.pick(slots).positions)
+
+    def record_runs(self) -> Iterator[list[Record]]:
+        return self.store.scan(self.store.records, self, size=_SCANNED_TOGETHER)
+
     def records(self) -> Iterator[Record]:
-        for records in self.store.scan(self.store.records, self, size=_SCANNED_TOGETHER):
+        for records in self.record_runs():
             yield from records
 
     def holds(self, position: int) -> bool:
@@ -72,6 +80,13 @@ class Selection(ABC):
     @cached_property
     def _by_position(self) -> Indices:
         return np.lexsort(self.pick(np.arange(self.count)))
+
+
+class Derived(NamedTuple):
+    """A selection, and for each of its slots the one that it came from in another."""
+
+    selection: Selection
+    slots: Indices
 
 
 class Everything(Selection):
@@ -95,14 +110,20 @@ class Listed(Selection):
 
     def __init__(self, store: Store, positions: Indices) -> None:
         self.store, self.count = store, len(positions)
-        self.description = (
-            f"{self.count} listed ({xxh3_64_hexdigest(positions.astype('<i8').tobytes())})"
-        )
-        self._picks = Picks(positions, occurrences(positions))
-        self.may_repeat = bool(self._picks.repeats.any())
+        self.description = f"{self.count} listed ({array_hash(positions)})"
+        # The pairs of one image are repeats of it too.
+        repeats = occurrences(unwrapped(store, positions)[1])
+        self._positions = positions
+        self._repeats = repeats.astype(np.min_scalar_type(repeats.max(initial=0)))
+        self.may_repeat = bool(self._repeats.any())
 
     def pick(self, slots: Indices) -> Picks:
-        return Picks(self._picks.positions[slots], self._picks.repeats[slots])
+        return Picks(self._positions[slots], self._repeats[slots].astype(np.int64))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_picks" in state:  # as the first release pickled it
+            state["_positions"], state["_repeats"] = state.pop("_picks")
+        vars(self).update(state)
 
 
 class Permuted(Selection):
@@ -172,8 +193,14 @@ class Repeated(Selection):
         return self._base.holds(position)
 
 
+def array_hash(values: Indices) -> str:
+    return xxh3_64_hexdigest(values.astype("<i8").tobytes())
+
+
 def occurrences(values: Indices) -> Indices:
     """For each value, how many times it came before."""
+    if np.diff(np.sort(values)).all():  # This sort is ten times quicker than the next.
+        return np.zeros_like(values)
     by_value = np.argsort(values, kind="stable")
     ordered = values[by_value]
     counts = np.empty_like(values)
@@ -189,31 +216,41 @@ def sample(store: Store, count: int, subset_seed: int) -> Selection:
 def percentage_of(store: Store, percentage: float, subset_seed: int) -> Selection:
     if check_number("percentage", percentage, 0, 100) == 100:
         return Everything(store)
-    count = int(store.count * percentage / 100)
-    if count == 0:
-        raise UsageError(
-            f"percentage={percentage} leaves none of the {store.count} records of {store.name}"
-        )
-    return sample(store, count, subset_seed)
+    return sample(store, count_of(percentage, store.count, store.name), subset_seed)
+
+
+def count_of(percentage: float, total: int, name: str) -> int:
+    if not (count := int(total * percentage / 100)):
+        raise UsageError(f"percentage={percentage} leaves none of the {total} records of {name}")
+    return count
 
 
 def split(selection: Selection, fractions: Sequence[float], seed: int) -> list[Selection]:
     """Disjoint parts that make up the whole. `fractions` add up to 1, or are the parts' sizes."""
-    if selection.may_repeat and len(selection._members) < selection.count:
+    if selection.may_repeat and selection.at_slots(np.arange(selection.count)).may_repeat:
         raise UsageError(
-            "records that repeat would land in several parts: split first, then repeat"
+            "records that repeat, and the pairs of one image, would land in several parts: split "
+            "first, or split by='image_id'"
         )
-    sizes = [check_number("a fraction", fraction, 0, math.inf) for fraction in fractions]
+    sizes = check_fractions(fractions, selection.count)
     total = math.fsum(sizes)
-    if not (math.isclose(total, 1, abs_tol=1e-6) or total == selection.count > 0):
-        raise UsageError(
-            f"fractions must add up to 1, or to the {selection.count} records: {sizes}"
-        )
     bounds = [round(selection.count * part / total) for part in accumulate([0, *sizes[:-1]])]
     shuffled = Permuted(selection, "split", seed)
     parts: list[Selection] = [
         Sliced(shuffled, slice(*ends)) for ends in pairwise([*bounds, selection.count])
     ]
-    if any(size and not part.count for size, part in zip(sizes, parts, strict=True)):
-        logger.warning("Splitting {} records by {} leaves a part empty.", selection.count, sizes)
+    warn_of_empty_parts(selection.count, sizes, [part.count for part in parts])
     return parts
+
+
+def check_fractions(fractions: Sequence[float], count: int) -> list[float]:
+    sizes = [check_number("a fraction", fraction, 0, math.inf) for fraction in fractions]
+    total = math.fsum(sizes)
+    if not (math.isclose(total, 1, abs_tol=1e-6) or total == count > 0):
+        raise UsageError(f"fractions must add up to 1, or to the {count} records: {sizes}")
+    return sizes
+
+
+def warn_of_empty_parts(count: int, sizes: list[float], counts: list[int]) -> None:
+    if any(size and not found for size, found in zip(sizes, counts, strict=True)):
+        logger.warning("Splitting {} records by {} leaves a part empty.", count, sizes)

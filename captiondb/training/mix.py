@@ -49,6 +49,11 @@ class Mix(HasEpoch, Dataset[ReaderItem]):
     def __len__(self) -> int:
         return self._size
 
+    def __repr__(self) -> str:
+        shares = [round(weight / sum(self._weights), 6) for weight in self._weights]
+        settings = f"weights={shares}, epoch_size={self._size}, seed={self._seed}"
+        return f"{type(self).__name__}({self._readers}, {settings})"
+
     def __getitem__(self, index: int) -> ReaderItem:
         return read_item(*self._locate(index))
 

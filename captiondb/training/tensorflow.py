@@ -10,7 +10,6 @@ import numpy as np
 from loguru import logger
 
 from captiondb.errors import UsageError
-from captiondb.reader import LmdbReader
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.extras import require
 from captiondb.training.collate import TOKEN_FIELDS
@@ -62,8 +61,8 @@ def to_tensorflow(
     ).map(channels_last)
     if epochs is None:
         result = result.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
-    elif recipe.buckets is None or isinstance(dataset.reader, LmdbReader):
-        # A mix fills its buckets differently in each epoch.
+    elif recipe.buckets is None or not dataset._population().varies:
+        # A mix or a weighted view fills its buckets differently in each epoch.
         result = result.apply(tf.data.experimental.assert_cardinality(epochs * len(loader)))
     return result.prefetch(prefetch) if prefetch else result
 

@@ -1,0 +1,169 @@
+"""Views of fewer captions: a few of each image's, or one in each item.
+
+Each is a store over another, so that whatever reads records sees only those captions.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from loguru import logger
+from numpy.typing import NDArray
+
+from captiondb.runtime.shared_arrays import SharesArrays
+from captiondb.runtime.text import count_text
+from captiondb.sampling.keys import caption_hashes
+from captiondb.sampling.order import Indices
+from captiondb.sampling.selection import Derived, Listed, Selection, array_hash
+from captiondb.sampling.wrapping import WrappingStore
+from captiondb.store.base import Head, ImageId, Record, Store
+
+
+class _CaptionStore(WrappingStore):
+    """The records of `inner`, with some of their captions and of those captions' own fields."""
+
+    @abstractmethod
+    def _numbers(
+        self, positions: Sequence[int], records: Sequence[Head | Record]
+    ) -> list[list[int]]:
+        """Which captions each of these keeps, given the inner store's records."""
+
+    def _wrapped(self, positions: Sequence[int], heads: list[Head]) -> list[Head]:
+        kept = self._numbers(positions, heads)
+        return [
+            Head(position, head.image_id, [head.captions[n] for n in numbers], head.form, head)
+            for position, head, numbers in zip(positions, heads, kept, strict=True)
+        ]
+
+    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
+        inner = [head.locator for head in heads]
+        kept = self._numbers([head.position for head in heads], inner)
+        return list(map(_with_notes_of, inner, self.inner.extras(inner), kept))
+
+    def records(self, positions: Sequence[int]) -> list[Record]:
+        records = self.inner.records(self._below(positions))
+        for record, numbers in zip(records, self._numbers(positions, records), strict=True):
+            record.extra = _with_notes_of(record, record.extra, numbers)
+            record.captions = [record.captions[number] for number in numbers]
+        return records
+
+
+def _with_notes_of(
+    record: Head | Record, extra: dict[str, Any], numbers: list[int]
+) -> dict[str, Any]:
+    """`extra["captions"]` has the fields of each caption, if it is a list of as many."""
+    notes = extra.get("captions")
+    if isinstance(notes, list) and len(notes) == len(record.captions):
+        return extra | {"captions": [notes[number] for number in numbers]}
+    return extra
+
+
+class _FewerCaptions(_CaptionStore):
+    """Keeps the `most` captions of lowest hash, in their order. It needs no index."""
+
+    def __init__(self, inner: Store, most: int, seed: int) -> None:
+        super().__init__(inner, f"{most} captions by seed {seed}")
+        self._most, self._seed = most, seed
+
+    def _numbers(
+        self, positions: Sequence[int], records: Sequence[Head | Record]
+    ) -> list[list[int]]:
+        return [_lowest(one.image_id, one.captions, self._most, self._seed) for one in records]
+
+
+def _lowest(image_id: ImageId, captions: list[str], most: int, seed: int) -> list[int]:
+    if len(captions) <= most:
+        return list(range(len(captions)))
+    hashes = caption_hashes(seed, image_id, captions)
+    return sorted(sorted(range(len(captions)), key=hashes.__getitem__)[:most])
+
+
+class _PairStore(SharesArrays, _CaptionStore):
+    """A record for each caption of the records at `members`, which are sorted positions."""
+
+    def __init__(self, inner: Store, members: Indices, counts: Indices) -> None:
+        super().__init__(inner, f"pairs of {array_hash(members)}")
+        self.members, self.starts = members, np.cumsum(counts) - counts
+        self.count = int(counts.sum())
+
+    def locate(self, positions: Sequence[int] | Indices) -> tuple[Indices, Indices]:
+        """Each one's position in the inner store, and its caption's number there."""
+        rows = np.searchsorted(self.starts, positions, "right") - 1
+        return self.members[rows], positions - self.starts[rows]
+
+    def inner_positions(self, positions: Indices) -> Indices:
+        return self.locate(positions)[0]
+
+    def _numbers(
+        self, positions: Sequence[int], records: Sequence[Head | Record]
+    ) -> list[list[int]]:
+        numbers: list[list[int]] = self.locate(positions)[1][:, None].tolist()
+        return numbers
+
+    def sizes(self) -> NDArray[np.uint32]:
+        return self.inner.sizes()[self.inner_positions(np.arange(self.count))]
+
+
+class _ListedCaptions(_CaptionStore):
+    """The inner store of `pairs`, with only the captions at these sorted positions of `pairs`."""
+
+    def __init__(self, pairs: _PairStore, held: Indices) -> None:
+        super().__init__(pairs.inner, f"captions {array_hash(held)} of {pairs.fingerprint}")
+        self._owners, self._kept = pairs.locate(held)
+
+    def _numbers(
+        self, positions: Sequence[int], records: Sequence[Head | Record]
+    ) -> list[list[int]]:
+        starts = np.searchsorted(self._owners, positions)
+        stops = np.searchsorted(self._owners, positions, "right")
+        return [self._kept[start:stop].tolist() for start, stop in zip(starts, stops, strict=True)]
+
+
+def holds_pairs(selection: Selection) -> bool:
+    return isinstance(selection.store, _PairStore)
+
+
+def pairs_of(selection: Selection) -> Derived:
+    """A slot for each caption of each record, in their order."""
+    if holds_pairs(selection):
+        return Derived(selection, np.arange(selection.count))
+    store = selection.store
+    members, rows = np.unique(selection.positions(), return_inverse=True)
+    runs = store.scan(store.captions, members)
+    counts = np.fromiter((len(captions) for run in runs for _, captions in run), np.int64)
+    if uncaptioned := int((counts == 0).sum()):
+        logger.warning(
+            "{}: pairs() leaves out {} with no caption.",
+            *(store.name, count_text(uncaptioned, "record")),
+        )
+    pairs, counts = _PairStore(store, members, counts), counts[rows]
+    slots = np.repeat(np.arange(selection.count), counts)
+    positions = (pairs.starts[rows] + counts - np.cumsum(counts))[slots] + np.arange(len(slots))
+    return Derived(Listed(pairs, positions), slots)
+
+
+def reunited(selection: Selection) -> Selection:
+    """Pairs as records again: each image once, with those of its captions that are among them."""
+    pairs, positions = selection.store, selection.positions()
+    assert isinstance(pairs, _PairStore)
+    owners = pairs.inner_positions(positions)
+    firsts = np.sort(np.unique(owners, return_index=True)[1])
+    return Listed(_ListedCaptions(pairs, np.unique(positions)), owners[firsts])
+
+
+def with_fewer_captions(selection: Selection, slots: Indices, most: int, seed: int) -> Derived:
+    """These slots, with `most` captions of each image. Pairs lose the slots of the others."""
+    chosen = selection.at_slots(slots)
+    pairs, positions = selection.store, chosen.positions()
+    if not isinstance(pairs, _PairStore):
+        return Derived(Listed(_FewerCaptions(selection.store, most, seed), positions), slots)
+    images, held = reunited(chosen), np.unique(positions)
+    starts = np.searchsorted(pairs.inner_positions(held), images.positions()).tolist()
+    kept = [
+        start + number
+        for start, record in zip(starts, images.records(), strict=True)
+        for number in _lowest(record.image_id, record.captions, most, seed)
+    ]
+    slots = slots[np.isin(positions, held[kept])]
+    return Derived(selection.at_slots(slots), slots)
