@@ -8,7 +8,7 @@ from typing import Any
 from captiondb.audit.verify import Damage
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Encoded
-from captiondb.runtime.threads import usable_cores
+from captiondb.runtime.cores import usable_cores
 from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
 
 OnProgress = Callable[[int], object]

@@ -1,31 +1,58 @@
-"""Choosing a caption, and keeping it true of a mirrored picture."""
+"""A sample's caption: chosen, kept true of a mirrored picture, transformed, and perhaps dropped."""
 
-import re
+from collections.abc import Callable, Sequence
 
-_SIDES = re.compile(r"\b(?:[Ll][Ee][Ff][Tt]|[Rr][Ii][Gg][Hh][Tt])\b")
+import numpy as np
 
-
-def swap_sides(caption: str) -> str:
-    """Swap the whole words left and right, keeping their case."""
-    lowered = caption.lower()
-    return _SIDES.sub(_other_side, caption) if "left" in lowered or "right" in lowered else caption
-
-
-def _other_side(match: re.Match[str]) -> str:
-    word = match[0]
-    other = "right" if word.lower() == "left" else "left"
-    if word.isupper():
-        return other.upper()
-    return other.capitalize() if word[0].isupper() else other
+from captiondb.augment.recipe import Recipe
+from captiondb.augment.sides import swap_sides
+from captiondb.errors import naming
+from captiondb.sampling import order
+from captiondb.sampling.order import RandomKeys
+from captiondb.store.base import Head
 
 
-def choose(
-    captions: list[str], mode: str, number: float, dropped: bool, swap: bool
-) -> str | list[str]:
-    """`number` is random, in [0, 1). Mode "all" gives a list, and the others one caption."""
-    if mode == "all":
-        return ["" if dropped else swap_sides(text) if swap else text for text in captions]
-    if dropped or not captions:
-        return ""
-    caption = captions[int(number * len(captions)) if mode == "random" else 0]
-    return swap_sides(caption) if swap else caption
+def choose_captions(
+    recipe: Recipe, heads: Sequence[Head], keys: RandomKeys, flipped: Sequence[bool]
+) -> list[str] | list[list[str]]:
+    """A caption for each record, or with `caption="all"` a list of them."""
+    picks, drops = order.uniform(keys, "caption", 2).T.tolist()
+    if recipe.caption == "all":
+        chosen = [list(head.captions) for head in heads]
+    else:
+        picks = picks if recipe.caption == "random" else [0] * len(heads)
+        chosen = [
+            [head.captions[int(pick * len(head.captions))] if head.captions else ""]
+            for head, pick in zip(heads, picks, strict=True)
+        ]
+    if recipe.swap_left_right:
+        chosen = [
+            list(map(swap_sides, texts)) if swap else texts
+            for texts, swap in zip(chosen, flipped, strict=True)
+        ]
+    if recipe.caption_transform is not None:
+        seeds = order.keys(keys, order.key("caption_transform")).tolist()
+        chosen = [
+            _transformed(recipe.caption_transform, texts, head, seed)
+            for texts, head, seed in zip(chosen, heads, seeds, strict=True)
+        ]
+    if recipe.caption_dropout:
+        chosen = [
+            [""] * len(texts) if drop < recipe.caption_dropout else texts
+            for texts, drop in zip(chosen, drops, strict=True)
+        ]
+    return chosen if recipe.caption == "all" else [texts[0] for texts in chosen]
+
+
+def _transformed(
+    transform: Callable[[str, np.random.Generator], str], texts: list[str], head: Head, seed: int
+) -> list[str]:
+    rng = np.random.default_rng(seed)
+    try:
+        results = [transform(text, rng) for text in texts]
+        for result in results:
+            if not isinstance(result, str):
+                raise TypeError(f"caption_transform must return a str, not {result!r:.80}")
+    except Exception as error:
+        raise naming(error, head.image_id) from error
+    return list(map(str, results))  # `rng.choice` gives NumPy's kind of str.

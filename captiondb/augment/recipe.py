@@ -1,8 +1,10 @@
 """The settings that decide what a sample holds."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from captiondb.augment.crops import AspectBuckets, Crop, Whole
 from captiondb.errors import UsageError
@@ -21,20 +23,44 @@ class Recipe:
     """
 
     views: dict[str, Crop]  # The first is the one that the caption and `include` describe.
-    flip: float
+    flip: float | Mapping[str, float]  # A view that a mapping leaves out is never flipped.
     caption: str
     swap_left_right: bool
     caption_dropout: float
     include: tuple[str, ...]
+    caption_transform: Callable[[str, np.random.Generator], str] | None = None
 
     def __post_init__(self) -> None:
         check_choice("caption", self.caption, ("random", "first", "all"))
         for name in self.include:
             check_choice("include", name, INCLUDABLE)
-        for name in ("flip", "caption_dropout"):
-            object.__setattr__(self, name, check_number(name, getattr(self, name), 0, 1))
+        dropout = check_number("caption_dropout", self.caption_dropout, 0, 1)
+        object.__setattr__(self, "caption_dropout", dropout)
+        object.__setattr__(self, "flip", self._checked_flip())
         if len({(crop.resolution, crop.step) for crop in self._bucket_views()}) > 1:
             raise UsageError("views with AspectBuckets must all have one resolution and step")
+
+    def _checked_flip(self) -> float | dict[str, float]:
+        if not isinstance(self.flip, Mapping):
+            return check_number("flip", self.flip, 0, 1)
+        for name in self.flip:
+            check_choice("a view in flip", name, self.views)
+        return {name: check_number("flip", self.flip.get(name, 0), 0, 1) for name in self.views}
+
+    def flip_of(self, view: str) -> float:
+        return self.flip[view] if isinstance(self.flip, Mapping) else self.flip
+
+    def arguments(self) -> dict[str, Any]:
+        """As `CaptionDataset` takes them, for its repr. Those left at their defaults are None."""
+        crops = {name: None if type(crop) is Whole else crop for name, crop in self.views.items()}
+        return {
+            "crop": crops["image"] if list(crops) == ["image"] else crops,
+            "flip": self.flip or None,
+            "caption": None if self.caption == "random" else self.caption,
+            "swap_left_right": None if self.swap_left_right else False,
+            "caption_dropout": self.caption_dropout or None,
+            "include": list(self.include) or None,
+        }
 
     def _bucket_views(self) -> list[AspectBuckets]:
         return [crop for crop in self.views.values() if isinstance(crop, AspectBuckets)]

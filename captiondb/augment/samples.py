@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import captiondb.store.read.batches  # noqa: F401  (compiled now, so that forked workers inherit it)
-from captiondb.augment import captions
+from captiondb.augment.captions import choose_captions
 from captiondb.augment.crops import Crop
 from captiondb.augment.recipe import Recipe
 from captiondb.errors import BadImage
@@ -102,15 +102,16 @@ class Samples:
 
         facts = Facts.of(forms)
         self._views = [
-            _View(crop, recipe.flip, facts, order.keys(self.keys, number), allocator)
-            for number, crop in enumerate(recipe.views.values())
+            _View(crop, recipe.flip_of(name), facts, order.keys(self.keys, number), allocator)
+            for number, (name, crop) in enumerate(recipe.views.items())
         ]
         self.images = {
             name: view.pixels() for name, view in zip(recipe.views, self._views, strict=True)
         }
+        flipped = self._views[0].flipped.tolist()
         self.fields: dict[str, Any] = {
             "image_id": [str(image_id) for image_id in ids] if population.mixed_id_types else ids,
-            "caption": self._captions(recipe),
+            "caption": choose_captions(recipe, self.heads, self.keys, flipped),
         }
         if population.is_mix:
             self.fields["source"] = draws.sources
@@ -119,16 +120,6 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.heads)
-
-    def _captions(self, recipe: Recipe) -> list[str | list[str]]:
-        numbers = order.uniform(self.keys, "caption", 2).tolist()
-        swaps = self._views[0].flipped.tolist() if recipe.swap_left_right else [False] * len(self)
-        return [
-            captions.choose(
-                head.captions, recipe.caption, pick, drop < recipe.caption_dropout, swap
-            )
-            for head, (pick, drop), swap in zip(self.heads, numbers, swaps, strict=True)
-        ]
 
     def _included(self, name: str) -> Any:
         view = self._views[0]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from captiondb.errors import UsageError
-from captiondb.runtime.arguments import check_int
+from captiondb.runtime.arguments import check_choice, check_int
 from captiondb.sampling.order import Indices
 
 _NO_LIMIT = 100_000  # Hugging Face gives a huge `model_max_length` where the model has none.
@@ -17,10 +17,22 @@ _lock = threading.Lock()
 
 
 class Tokenizer:
-    """Wraps a user's tokenizer for any thread. Rows have one length, and keep their end token."""
+    """Wraps a user's tokenizer for any thread. Rows have one length, and keep their end token.
 
-    def __init__(self, tokenizer: Any, max_length: int | None, pad_id: int | None) -> None:
-        self._tokenizer = tokenizer
+    That length is `max_length`, or with `padding="longest"` that of the longest row in the call.
+    """
+
+    to_longest = False
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int | None,
+        pad_id: int | None,
+        padding: str = "max_length",
+    ) -> None:
+        check_choice("padding", padding, ("max_length", "longest"))
+        self._tokenizer, self.to_longest = tokenizer, padding == "longest"
         self._hugging_face = hasattr(tokenizer, "model_max_length")
         if not callable(tokenizer):
             raise TypeError(
@@ -32,11 +44,12 @@ class Tokenizer:
                 tokenizer, "context_length", None
             )
             if max_length is None or max_length > _NO_LIMIT:
-                raise UsageError("this tokenizer has no length of its own: give max_length")
+                if not self.to_longest:
+                    raise UsageError("this tokenizer has no length of its own: give max_length")
+                max_length = _NO_LIMIT
         self._length = check_int("max_length", max_length, 1)
-        self._options = (
-            {"context_length": self._length} if _takes(tokenizer, "context_length") else {}
-        )
+        has_context = self._length != _NO_LIMIT and _takes(tokenizer, "context_length")
+        self._options = {"context_length": self._length} if has_context else {}
         # OpenCLIP wraps the Hugging Face tokenizers of some of its models.
         inner = tokenizer if self._hugging_face else getattr(tokenizer, "tokenizer", None)
         self._own_pad, self._end = (
@@ -44,6 +57,18 @@ class Tokenizer:
         )
         self._left = getattr(inner, "padding_side", "right") == "left" and self._hugging_face
         self._pad = self._default_pad() if pad_id is None else check_int("pad_id", pad_id)
+
+    @property
+    def wrapped(self) -> Any:
+        return self._tokenizer
+
+    def arguments(self) -> dict[str, Any]:
+        """As `CaptionDataset` takes them, for its repr."""
+        return {
+            "max_length": None if self._length == _NO_LIMIT else self._length,
+            "pad_id": self._pad,
+            "padding": "longest" if self.to_longest else None,
+        }
 
     def _default_pad(self) -> int:
         for token in (self._own_pad, self._end):  # GPT-2 has none to pad with, and takes its end.
@@ -55,14 +80,28 @@ class Tokenizer:
 
     def __call__(self, captions: list[str]) -> tuple[Indices, Indices]:
         """`input_ids` and `attention_mask`, with a row for each caption."""
-        ids = np.full((len(captions), self._length), self._pad, np.int64)
+        rows = self._encode(captions) if captions else []
+        length = self._length
+        if self.to_longest:
+            length = min(length, max(map(len, rows), default=0))
+        ids = np.full((len(captions), length), self._pad, np.int64)
         mask = np.zeros_like(ids)
-        for row, tokens in enumerate(self._encode(captions) if captions else ()):
-            if len(tokens) > self._length:
-                tokens = [*tokens[: self._length - 1], tokens[-1]]
-            used = slice(self._length - len(tokens), None) if self._left else slice(len(tokens))
+        for row, tokens in enumerate(rows):
+            if len(tokens) > length:
+                tokens = [*tokens[: length - 1], tokens[-1]]
+            used = self._used(len(tokens), length)
             ids[row, used], mask[row, used] = tokens, 1
         return ids, mask
+
+    def lengthened(self, ids: Indices, mask: Indices, length: int) -> tuple[Indices, Indices]:
+        """A result of this tokenizer, or a row of one, with more padding."""
+        shape, used = (*ids.shape[:-1], length), self._used(ids.shape[-1], length)
+        longer = np.full(shape, self._pad, ids.dtype), np.zeros(shape, mask.dtype)
+        longer[0][..., used], longer[1][..., used] = ids, mask
+        return longer
+
+    def _used(self, count: int, length: int) -> slice:
+        return slice(length - count, None) if self._left else slice(count)
 
     def _encode(self, captions: list[str]) -> Any:
         with _lock:

@@ -17,8 +17,9 @@ from captiondb.images.encoded import Encoded, Form, Pixels
 from captiondb.images.jpeg import markers
 from captiondb.images.pillow import open_image
 from captiondb.images.settings import ImageSettings
+from captiondb.runtime.cores import usable_cores
 from captiondb.runtime.text import progress_bar
-from captiondb.runtime.threads import map_in_order, usable_cores
+from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.order import Indices
 from captiondb.store.base import ImageId, Store
 

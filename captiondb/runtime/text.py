@@ -1,5 +1,6 @@
 """What users are shown: numbers as messages spell them, and progress."""
 
+import inspect
 import os
 import threading
 from collections.abc import Iterable
@@ -33,3 +34,17 @@ def size_text(size: float) -> str:
 
 def count_text(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def call_text(name: str, *arguments: object, **keywords: object) -> str:
+    """A repr in the form of a call. Keywords that are None are left out."""
+    given = {key: value for key, value in keywords.items() if value is not None}
+    parts = [*map(_argument_text, arguments)]
+    parts += (f"{key}={_argument_text(value)}" for key, value in given.items())
+    return f"{name}({', '.join(parts)})"
+
+
+def _argument_text(value: object) -> str:
+    """One line. A function goes by its name, and a callable with a long repr by its class's."""
+    text = value.__name__ if inspect.isroutine(value) else " ".join(repr(value).split())
+    return f"{type(value).__name__}(...)" if callable(value) and len(text) > 200 else text

@@ -1,19 +1,10 @@
-"""The cores that this process may use, and ordered work on threads in bounded memory."""
+"""Ordered work on threads, in bounded memory."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
-
-
-def usable_cores() -> int:
-    """A job on a cluster is often confined to a few of the host's cores."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

@@ -3,6 +3,6 @@
 Batches depend only on the data, the settings, the seed and the epoch. Workers, threads and restarts
 do not change them, and a checkpoint is the epoch and a count of samples.
 
-A batch's way: `schedule` (with `batching`) names its indices, `workers` has `dataset` make its
-samples, `collate` stacks them, and `delivery` takes them to the device.
+A batch's way: `schedule` (with `batching`) names its indices, `workers` (threads) or `processes`
+has `dataset` make its samples, `collate` stacks them, and `delivery` takes them to the device.
 """

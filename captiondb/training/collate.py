@@ -1,6 +1,7 @@
 """The two ways from planned samples to a batch, which give the same one."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from captiondb.augment.samples import Samples
+from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import UsageError
 
 TOKEN_FIELDS = ("input_ids", "attention_mask")
@@ -38,6 +40,24 @@ def collate(samples: Sequence[Any]) -> Any:
             _check_one_shape(name, column)
         batch[name] = column if name in ragged else default_collate(column)
     return batch if type(first) is dict else _same_kind(first, batch)
+
+
+def padded_alike(tokenizer: Tokenizer, samples: Sequence[Any]) -> list[Any]:
+    """Samples that were tokenized one by one, padded to the longest of them."""
+    if not all(isinstance(s, MutableMapping) and s.keys() >= {*TOKEN_FIELDS} for s in samples):
+        return list(samples)
+    length = max(sample["input_ids"].shape[-1] for sample in samples)
+    padded = list(map(copy.copy, samples))
+    for sample in padded:
+        if sample["input_ids"].shape[-1] < length:
+            ids, mask = (np.asarray(sample[name]) for name in TOKEN_FIELDS)
+            longer = map(torch.from_numpy, tokenizer.lengthened(ids, mask, length))
+            sample.update(zip(TOKEN_FIELDS, longer, strict=True))
+    return padded
+
+
+def collate_padded(tokenizer: Tokenizer, samples: Sequence[Any]) -> Any:
+    return collate(padded_alike(tokenizer, samples))
 
 
 def _check_one_shape(name: str, tensors: list[torch.Tensor]) -> None:

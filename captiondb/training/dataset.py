@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,11 @@ from captiondb.errors import UsageError, naming
 from captiondb.reader import LmdbReader
 from captiondb.runtime.arguments import check_index
 from captiondb.runtime.shared_memory import Once
+from captiondb.runtime.text import call_text
 from captiondb.sampling import order
 from captiondb.sampling.population import Population
 from captiondb.training.batching import SampleIndex, Step
-from captiondb.training.collate import TOKEN_FIELDS, collate, rows
+from captiondb.training.collate import TOKEN_FIELDS, collate, collate_padded, padded_alike, rows
 from captiondb.training.mix import Mix
 from captiondb.training.sampler import BatchSampler
 from captiondb.training.schedule import Schedule
@@ -37,8 +39,9 @@ class CaptionDataset(Dataset[Any]):
     Once an epoch is set, a sample depends on the reader's seed, the epoch and the record, and on
     nothing else. Until then it draws on torch's generator.
 
-    The steps are: `crop` (or a dict of named crops) and `flip`; the choice of caption;
-    `transform(image)`; `process(sample, rng)`, which may return anything; `tokenizer`.
+    The image's steps are `crop` (or a dict of named crops), `flip` and `transform(image)`. The
+    caption's are the choice, left and right, `caption_transform(caption, rng)` and dropout. Then
+    come `process(sample, rng)`, which may return anything, and `tokenizer`.
     """
 
     def __init__(
@@ -46,9 +49,10 @@ class CaptionDataset(Dataset[Any]):
         reader: LmdbReader | Mix,
         *,
         crop: Crop | Mapping[str, Crop | None] | None = None,
-        flip: float = 0.0,
+        flip: float | Mapping[str, float] = 0.0,
         caption: str = "random",
         swap_left_right: bool = True,
+        caption_transform: Callable[[str, np.random.Generator], str] | None = None,
         caption_dropout: float = 0.0,
         include: Iterable[str] = (),
         transform: Callable[[torch.Tensor], Any] | None = None,
@@ -56,34 +60,53 @@ class CaptionDataset(Dataset[Any]):
         tokenizer: Any = None,
         max_length: int | None = None,
         pad_id: int | None = None,
+        padding: str = "max_length",
     ) -> None:
         if not isinstance(reader, LmdbReader | Mix):
             raise TypeError(f"reader must be an LmdbReader or a Mix, not a {type(reader).__name__}")
         if isinstance(reader, Mix) and type(reader).__getitem__ is not Mix.__getitem__:
             raise TypeError("training would bypass a Mix's __getitem__: override its readers'")
-        for name, hook in (("transform", transform), ("process", process)):
+        hooks = {"transform": transform, "process": process, "caption_transform": caption_transform}
+        for name, hook in hooks.items():
             if hook is not None and not callable(hook):
                 raise TypeError(f"{name} must be callable, not {hook!r}")
-        if tokenizer is None and (max_length, pad_id) != (None, None):
-            raise UsageError("max_length and pad_id need a tokenizer")
+        if tokenizer is None and (max_length, pad_id, padding) != (None, None, "max_length"):
+            raise UsageError("max_length, pad_id and padding need a tokenizer")
         self.reader = reader
         self._recipe = Recipe(
-            as_views(crop), flip, caption, bool(swap_left_right), caption_dropout, as_names(include)
+            as_views(crop),
+            flip,
+            caption,
+            bool(swap_left_right),
+            caption_dropout,
+            as_names(include),
+            caption_transform,
         )
         self._transform, self._process = transform, process
-        self._tokenizer = None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id)
+        self._tokenizer = (
+            None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id, padding)
+        )
         self._uncaptioned, self._unmarked = Once(), Once()
 
     def __len__(self) -> int:
         return len(self.reader)
+
+    def __repr__(self) -> str:
+        tokens = {} if self._tokenizer is None else self._tokenizer.arguments()
+        settings = self._recipe.arguments() | self._hooks() | tokens
+        return call_text(type(self).__name__, self.reader, **settings)
 
     def __getitem__(self, index: int) -> Any:
         return self._fetch([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not CaptionDataset.__getitem__:
-            return [self._through_override(index) for index in indices]
-        return self._fetch(indices) if len(indices) else []
+            samples = [self._through_override(index) for index in indices]
+        else:
+            samples = self._fetch(indices) if len(indices) else []
+        if samples and self._tokenizer is not None and self._tokenizer.to_longest:
+            return padded_alike(self._tokenizer, samples)
+        return samples
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's order and augmentation. Running DataLoader workers see it."""
@@ -103,7 +126,18 @@ class CaptionDataset(Dataset[Any]):
     @property
     def collate(self) -> Callable[[Sequence[Any]], Any]:
         """A `collate_fn` that leaves `extra` and `caption="all"` as lists, one entry per sample."""
+        if self._tokenizer is not None and self._tokenizer.to_longest:
+            return partial(collate_padded, self._tokenizer)
         return collate
+
+    def _hooks(self) -> dict[str, Any]:
+        """The user's functions, by the names of their arguments."""
+        return {
+            "caption_transform": self._recipe.caption_transform,
+            "transform": self._transform,
+            "process": self._process,
+            "tokenizer": None if self._tokenizer is None else self._tokenizer.wrapped,
+        }
 
     @property
     def _runs_user_code(self) -> bool:
@@ -176,8 +210,10 @@ class CaptionDataset(Dataset[Any]):
         assert self._tokenizer is not None
         if isinstance(captions[0], str):
             return dict(zip(TOKEN_FIELDS, self._tokenizer(captions), strict=True))
-        each = [map(torch.from_numpy, self._tokenizer(list(several))) for several in captions]
-        return dict(zip(TOKEN_FIELDS, map(list, zip(*each, strict=True)), strict=True))
+        columns = self._tokenizer([text for several in captions for text in several])
+        counts = list(map(len, captions))
+        each = ([part.clone() for part in torch.from_numpy(own).split(counts)] for own in columns)
+        return dict(zip(TOKEN_FIELDS, each, strict=True))
 
     def _hooked(self, made: list[dict[str, Any]], samples: Samples, seeded: bool) -> list[Any]:
         seed = seed_globals if seeded else lambda key: None

@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,7 +40,8 @@ class Delivery:
         self._views = list(views)
         self._device = None if device is None else torch.device(device)
         self.pins = self._device is not None and self._device.type == "cuda"
-        if self.pins and not torch.cuda.is_available():
+        # `is_available` starts the driver, after which a forked rank cannot use CUDA.
+        if self.pins and not torch.cuda.device_count():
             raise UsageError(f"device is {device!r}, and PyTorch finds no CUDA device")
         if dtype in (np.float16, np.float32, np.float64):
             dtype = torch.from_numpy(np.empty(0, dtype)).dtype
@@ -52,6 +53,15 @@ class Delivery:
             raise UsageError(f"std must be above 0, not {std!r}")
         self._off_scale = bool((self._mean > 1).any())
         self._dtype = dtype or torch.float32
+
+    def arguments(self) -> dict[str, Any]:
+        """For a repr. Those left at their defaults are None."""
+        shown: dict[str, Any] = {"device": self._device and str(self._device)}
+        if self._normalises:
+            for name, values in (("mean", self._mean), ("std", self._std)):
+                shown[name] = [round(value, 6) for value in values.flatten().tolist()]
+            shown["dtype"] = self._dtype
+        return shown | {"output": "numpy" if self._to_numpy else None}
 
     def allocator(self) -> Allocator:
         """Where threads are to write a batch: for a GPU, in pinned memory."""
@@ -66,10 +76,11 @@ class Delivery:
 
     def pinned_for(self) -> torch.device | None:
         """The GPU that batches go to, by its number."""
-        if not self.pins:
+        if self._device is None or not self.pins:
             return None
-        with torch.cuda.device(self._device):
+        if self._device.index is None:
             return torch.device("cuda", torch.cuda.current_device())
+        return self._device
 
     def deliver(self, batches: Iterator[tuple[Label, Any]]) -> Iterator[tuple[Label, Any]]:
         if device := self.pinned_for():
@@ -79,8 +90,13 @@ class Delivery:
     def _overlapped(
         self, batches: Iterator[tuple[Label, Any]], device: torch.device
     ) -> Iterator[tuple[Label, Any]]:
-        """Copy each batch on a stream of its own while the model works on the one before."""
-        stream = _copy_stream(device)
+        """Copy each batch on a stream of its own while the model works on the one before.
+
+        Each call to CUDA is made with `device` current. Otherwise it would start a context on GPU
+        0, as leaving `torch.cuda.stream` does by going back to the current device's stream.
+        """
+        with torch.cuda.device(device):
+            stream = _copy_stream(device)
 
         def pinned(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cuda:  # A user's function may still be making it.
@@ -90,15 +106,16 @@ class Delivery:
         def send(label: Label, batch: Any) -> tuple[Label, Any, Any, Any]:
             with torch.cuda.device(device):
                 batch = map_tensors(batch, pinned)
-            with torch.cuda.stream(stream):
-                return label, self._finished(batch), stream.record_event(), batch
+                with torch.cuda.stream(stream):
+                    return label, self._finished(batch), stream.record_event(), batch
 
         for label, batch, copied, _on_host in prefetch_one(send(*item) for item in batches):
             # Torch cannot tell that memory seen through NumPy is still being read, so it is held
             # until the copy is over. That was started a whole step ago.
-            copied.synchronize()
-            user = torch.cuda.current_stream(device)
-            yield label, map_tensors(batch, lambda tensor, user=user: _used_by(tensor, user))
+            with torch.cuda.device(device):
+                copied.synchronize()
+                batch = map_tensors(batch, partial(_used_by, torch.cuda.current_stream(device)))
+            yield label, batch
 
     def _finished(self, batch: Any) -> Any:
         if self._device is not None:
@@ -140,7 +157,7 @@ def _channels(name: str, values: Channels | None, default: float) -> torch.Tenso
     return torch.from_numpy(numbers.copy())
 
 
-def _used_by(tensor: torch.Tensor, stream: Any) -> torch.Tensor:
+def _used_by(stream: Any, tensor: torch.Tensor) -> torch.Tensor:
     """Keep the allocator from reusing the memory while that stream may still read it."""
     tensor.record_stream(stream)
     return tensor

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
+from loguru import logger
 
 from captiondb.runtime.arguments import check_int
+from captiondb.runtime.text import call_text
+from captiondb.training.collate import collate
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.delivery import Channels, Delivery
+from captiondb.training.processes import WorkerProcesses
 from captiondb.training.sampler import Scheduled
 from captiondb.training.schedule import Pass, Schedule
-from captiondb.training.workers import Batches, Collate, default_workers, in_processes, on_threads
+from captiondb.training.worker_count import default_workers
+from captiondb.training.workers import Batches, Collate, on_threads
 
 
 class Loader(Scheduled):
@@ -24,9 +30,13 @@ class Loader(Scheduled):
     `pad` fills a short batch too, and `output="numpy"` gives arrays in place of tensors.
     With `steps`, a pass is that many full batches, which run on through the epochs' edges, and the
     next pass goes on from there. `set_epoch` then chooses a pass.
+
+    Workers are threads, or processes if the dataset has a `transform` or a `process`. Those start
+    by `multiprocessing_context`, as a DataLoader's do, and last from one pass to the next.
     """
 
     batch_sampler = None  # Lightning reads it from any validation loader that has a `sampler`.
+    _logged_workers: tuple[int, str] | None = None
 
     def __init__(
         self,
@@ -45,6 +55,7 @@ class Loader(Scheduled):
         std: Channels | None = None,
         dtype: Any = None,
         output: str = "torch",
+        multiprocessing_context: str | BaseContext | None = None,
     ) -> None:
         if not isinstance(dataset, CaptionDataset):
             raise TypeError(
@@ -56,6 +67,19 @@ class Loader(Scheduled):
         self._workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
         self._collate_fn = collate_fn
         self._delivery = Delivery(dataset._recipe.views, device, mean, std, dtype, output)
+        self._processes = WorkerProcesses(multiprocessing_context)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_processes": WorkerProcesses(None)} | state)  # for released pickles
+
+    def __repr__(self) -> str:
+        own = {
+            "num_workers": self._workers,
+            "collate_fn": self._collate_fn,
+            "multiprocessing_context": self._processes.context,
+        }
+        settings = self._schedule.arguments() | own | self._delivery.arguments()
+        return call_text(type(self).__name__, self.dataset, **settings)
 
     def __iter__(self) -> Iterator[Any]:
         current = self._schedule.begin(skip_finished_epoch=True)
@@ -66,12 +90,21 @@ class Loader(Scheduled):
         self._schedule.progress.ended(current.generation, current.epoch)
 
     def _batches(self, current: Pass) -> Batches:
-        workers = default_workers() if self._workers is None else self._workers
-        if self.dataset._runs_user_code:
-            return in_processes(
-                self.dataset, current, self._collate_fn, workers, self._delivery.pinned_for()
+        dataset, delivery = self.dataset, self._delivery
+        if dataset._runs_user_code:
+            collate_fn, count = self._collate_fn or collate, self._count("processes")
+            return self._processes.batches(
+                dataset, current, collate_fn, count, delivery.pinned_for()
             )
-        allocator = self._delivery.allocator()
-        return on_threads(
-            self.dataset, current, self._collate_fn, workers, self.batch_size, allocator
-        )
+        count, allocator = self._count("threads"), delivery.allocator()
+        return on_threads(dataset, current, self._collate_fn, count, self.batch_size, allocator)
+
+    def _count(self, kind: str) -> int:
+        """The default is found on use: a trainer may start its ranks after the loader is made."""
+        if self._workers is not None:
+            return self._workers
+        count, reason = choice = default_workers()
+        if choice != self._logged_workers:
+            self._logged_workers = choice
+            logger.info("The Loader uses num_workers={} ({}), as {}.", count, kind, reason)
+        return count

@@ -6,6 +6,7 @@ from typing import Any
 
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_seed
+from captiondb.runtime.text import call_text
 from captiondb.training.schedule import Schedule
 
 
@@ -47,6 +48,9 @@ class BatchSampler(Scheduled):
     A DataLoader's workers take batches ahead of training, and this one's state counts those. To
     resume, save the state of a `StatefulDataLoader` around it, or use a `Loader`.
     """
+
+    def __repr__(self) -> str:
+        return call_text(type(self).__name__, **self._schedule.arguments())
 
     def __iter__(self) -> Iterator[list[int]]:
         if not self._schedule.can_be_sharded() and _sharded_by_accelerate():

@@ -141,6 +141,17 @@ class Schedule:
         self._bucketed: tuple[Any, Batching] | None = None
         self._buckets: dict[str, Indices] = {}
 
+    def arguments(self) -> dict[str, Any]:
+        """For a repr. Those left at their defaults are None."""
+        return {
+            "batch_size": self.batch_size,
+            "rank": self._rank,
+            "world_size": self._world_size,
+            "drop_last": self._drop_last or None,
+            "pad": self._pad or None,
+            "steps": self._steps,
+        }
+
     def ranks(self) -> tuple[int, int]:
         """Looked up on use: a trainer may start its process group after the loader is made."""
         rank, world_size = 0, 1

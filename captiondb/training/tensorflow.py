@@ -47,6 +47,8 @@ def to_tensorflow(
     signature = tf.nest.map_structure(
         lambda value: _spec(tf, value, batch_size if full else None, one_size), example
     )
+    if isinstance(signature, dict) and dataset._tokenizer and dataset._tokenizer.to_longest:
+        signature |= {name: _of_any_length(tf, signature[name]) for name in TOKEN_FIELDS}
 
     def channels_last(*parts: Any) -> Any:
         """TensorFlow does this without the GIL. It spreads a tuple over the arguments."""
@@ -127,3 +129,10 @@ def _spec(tf: Any, value: Any, batch_size: int | None, one_size: bool) -> Any:
     if isinstance(value, tf.RaggedTensor):
         return tf.RaggedTensorSpec(shape, value.dtype, ragged_rank=1)
     return tf.TensorSpec(shape, tf.string if value.dtype == object else value.dtype)
+
+
+def _of_any_length(tf: Any, spec: Any) -> Any:
+    shape = (*spec.shape[:-1], None)
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, ragged_rank=1)
+    return tf.TensorSpec(shape, spec.dtype)

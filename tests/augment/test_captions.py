@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -74,3 +75,37 @@ def test_all_captions_collate_to_a_list_of_lists(tmp_path):
         captiondb.Loader(dataset, 3),
     ):
         assert [batch["caption"] for batch in loader] == [captions]
+
+
+def test_each_view_has_its_own_chance_of_a_flip_and_the_caption_follows_the_first(tmp_path):
+    upright = dataset_of(tmp_path, [["left"]])
+    views = {"image": Resize(4), "other": Resize(4)}
+    sample = CaptionDataset(upright.reader, crop=views, flip={"other": 1})[0]
+    assert sample["image"].equal(upright[0]["image"]) and sample["caption"] == "left"
+    assert sample["other"].equal(upright[0]["image"].flip(2))
+    with pytest.raises(ValueError, match="image, other, not 'third'"):
+        CaptionDataset(upright.reader, crop=views, flip={"third": 1})
+
+
+def test_caption_transform_comes_after_the_swap_and_before_dropout(tmp_path):
+    options = {"flip": 1, "caption_transform": lambda text, rng: f"left: {text}"}
+    dataset = dataset_of(tmp_path, [["left"]], caption_dropout=0.5, **options)
+    assert {sample["caption"] for sample in over_epochs(dataset, 30)} == {"left: right", ""}
+    dataset = dataset_of(tmp_path, [["a", "b"]], caption="all", **options)
+    assert dataset[0]["caption"] == ["left: a", "left: b"]
+
+
+def test_caption_transform_has_random_numbers_of_the_samples_own_and_needs_no_process(tmp_path):
+    def transform(text, rng):
+        return f"{rng.random()} {os.getpid()}"
+
+    dataset = dataset_of(tmp_path, [["a"]] * 6, caption_transform=transform)
+    loader = captiondb.Loader(dataset, 4, num_workers=2)
+    texts = [text for _ in range(2) for batch in loader for text in batch["caption"]]
+    dataset.set_epoch(1)
+    assert len(set(texts)) == 12 and texts[6:] == [dataset[i]["caption"] for i in range(6)]
+
+
+def test_a_caption_transform_that_returns_no_text_is_named_with_the_record(tmp_path):
+    with pytest.raises(TypeError, match=r"caption_transform must return a str.*image_id 0"):
+        dataset_of(tmp_path, [["a"]], caption_transform=lambda text, rng: None)[0]

@@ -102,3 +102,33 @@ def test_all_captions_are_tokenized_as_a_tensor_for_each_record(reader):
 def test_what_is_missing_is_named(reader, options, cure):
     with pytest.raises(ValueError, match=cure):
         CaptionDataset(reader, **options)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("hooks", [{}, {"process": lambda sample, rng: sample}])
+@pytest.mark.integration
+def test_padding_to_the_longest_is_hugging_faces(reader, side, hooks):
+    tokenizer = hugging_face("google-bert/bert-base-uncased", padding_side=side)
+    batch = batch_of(reader, tokenizer=tokenizer, padding="longest", **hooks)
+    expected = tokenizer(CAPTIONS, padding="longest")
+    assert batch["input_ids"].tolist() == expected["input_ids"]
+    assert batch["attention_mask"].tolist() == expected["attention_mask"]
+
+
+class Overriding(CaptionDataset):
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("kind", [CaptionDataset, Overriding])
+@pytest.mark.parametrize("hooks", [{}, {"process": lambda sample, rng: sample}])
+def test_each_batch_is_as_long_as_its_longest_caption(reader, kind, hooks):
+    options = {"tokenizer": spell, "pad_id": -1, "padding": "longest"} | hooks
+    dataset = kind(reader, crop=Resize(4), max_length=30, **options)
+    first = [[*b"A cat!", 999] + [-1] * 14, [*CAPTIONS[1].encode(), 999]]
+    second = [[999] + [-1] * 29, [*CAPTIONS[3].encode()[:29], 999]]
+    by_hand = [dataset.collate([dataset[i], dataset[i + 1]]) for i in (0, 2)]
+    for batches in (list(Loader(dataset, 2, num_workers=0)), list(DataLoader(dataset, 2)), by_hand):
+        assert [batch["input_ids"].tolist() for batch in batches] == [first, second]
+        assert all(b["attention_mask"].equal((b["input_ids"] >= 0).long()) for b in batches)
+    assert len(kind(reader, **options)[3]["input_ids"]) == len(CAPTIONS[3]) + 1

@@ -1,3 +1,6 @@
+import multiprocessing
+import threading
+
 import torch
 
 from captiondb import CaptionDataset, LmdbReader, RandomResizedCrop
@@ -6,6 +9,11 @@ from captiondb import CaptionDataset, LmdbReader, RandomResizedCrop
 def dataset_of(path, reader_options=None, **options):
     options = {"crop": RandomResizedCrop(16), "flip": 0.5} | options
     return CaptionDataset(LmdbReader(path, **(reader_options or {})), **options)
+
+
+def workers_alive():
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("captiondb")]
+    return {*threads, *multiprocessing.active_children()}
 
 
 def plain(batches):

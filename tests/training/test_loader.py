@@ -1,11 +1,9 @@
 import gc
-import multiprocessing
 import os
 import random
 import signal
 import subprocess
 import sys
-import threading
 import time
 from itertools import islice
 
@@ -21,18 +19,13 @@ from captiondb.runtime.threads import Threads
 from captiondb.store.read.file import FileStore
 from captiondb.training.delivery import prefetch_one
 from tests.support import image_bytes, make_records, picture
-from tests.training.support import dataset_of, plain, samples
+from tests.training.support import dataset_of, plain, samples, workers_alive
 
 HOOKS = [
     {},
     {"transform": transforms.ColorJitter(0.4)},
     {"process": lambda s, rng: s | {"x": rng.random()}},
 ]
-
-
-def workers_alive():
-    threads = [thread for thread in threading.enumerate() if thread.name.startswith("captiondb")]
-    return {*threads, *multiprocessing.active_children()}
 
 
 @pytest.mark.parametrize("hooks", HOOKS, ids=["threads", "transform", "process"])
@@ -102,10 +95,9 @@ def test_prefetch_is_bounded(small_file, monkeypatch):
     assert 1 < len(read) <= 8
 
 
-@pytest.mark.parametrize("hooks", HOOKS[:2], ids=["threads", "processes"])
-def test_no_worker_outlives_a_pass(small_file, hooks):
+def test_no_thread_outlives_a_pass(small_file):
     gc.collect()
-    before, loader = workers_alive(), Loader(dataset_of(small_file, **hooks), 4, num_workers=2)
+    before, loader = workers_alive(), Loader(dataset_of(small_file), 4, num_workers=2)
     for _ in loader:
         assert workers_alive() - before
         break
@@ -261,3 +253,16 @@ def test_an_error_in_a_tokenizer_names_the_record(small_file):
 def test_a_mean_on_the_scale_of_bytes_is_refused(small_file):
     with pytest.raises(ValueError, match="255"):
         list(Loader(dataset_of(small_file), 8, mean=(124, 116, 104)))
+
+
+def test_a_repr_shows_the_settings_that_were_given(small_file):
+    dataset = dataset_of(small_file, caption="first", transform=abs)
+    crop = repr(captiondb.RandomResizedCrop(16))
+    assert repr(dataset) == (
+        f"CaptionDataset({dataset.reader!r}, crop={crop}, flip=0.5, caption='first', transform=abs)"
+    )
+    assert repr(Loader(dataset, 8, num_workers=2, drop_last=True, mean=0.5, std=0.25)) == (
+        f"Loader({dataset!r}, batch_size=8, drop_last=True, num_workers=2, mean=[0.5], "
+        "std=[0.25], dtype=torch.float32)"
+    )
+    assert repr(dataset.batch_sampler(4)) == "BatchSampler(batch_size=4)"

@@ -6,6 +6,7 @@ import os
 import stat
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,12 @@ class _SharedEnvironment:
 
 _open: dict[tuple[int, int], _SharedEnvironment] = {}
 _lock = threading.RLock()
+_listeners: list[Callable[[], None]] = []
+
+
+def on_close(listener: Callable[[], None]) -> None:
+    """Have it called, on any thread, whenever this process has let go of a file."""
+    _listeners.append(listener)
 
 
 def _after_fork() -> None:
@@ -144,6 +151,9 @@ def _release(shared: _SharedEnvironment) -> None:
             del _open[status.st_dev, status.st_ino]
             shared.environment.close()
             os.close(shared.descriptor)  # Never LOCK_UN: a forked process shares the lock.
+    if shared.users == 0:
+        for listener in _listeners:
+            listener()
 
 
 def _open_environment(name: str) -> lmdb.Environment:

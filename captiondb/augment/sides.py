@@ -1,0 +1,105 @@
+"""Keeping an English caption true of a mirrored picture, by swapping left and right.
+
+Both words have other meanings, as in "left alone" and "right next to". Each is judged by the words
+around it, and is taken for a direction unless those say otherwise.
+"""
+
+import re
+
+_SIDES = re.compile(r"\b(?:left|right)\b", re.IGNORECASE)
+_CONTEXT = 48  # characters on each side of a word
+
+
+def _one_of(words: str) -> str:
+    return rf"\b(?:{'|'.join(words.split())})\b"
+
+
+_SIDE = _one_of("left right")
+_JOINED = rf"(?:[ -]{_one_of('and or to then not')}[ -]|, |/|-)"
+_TURNING = _one_of(
+    r"(?:turn|bank|veer|lean|head|point|look|tilt|shift|steer|swing|bend|pan|walk)(?:s|ed|ing)? "
+    r"(?:fac|mov|curv|gaz|glanc|star|angl|swerv|swip|merg)(?:e|es|ed|ing) go(?:es|ing)? "
+    r"keep(?:s|ing)?"
+)
+_PLACING = _one_of(
+    "the a an his her its their my your our whose to from on at towards? far upper lower top "
+    "bottom front back rear middle cent(?:er|re) stage camera screen frame hard sharp"
+)
+_HELPING = _one_of(
+    "am is are was were be been being has have had having get gets got getting just still "
+    "i you he she we they who that which someone somebody nothing"
+)
+_AMOUNT = _one_of(
+    r"\d+ one two three four five six seven eight nine ten few some any no none only much many "
+    "little half couple"
+)
+_PLACE = _one_of(
+    "about above across after against ahead along alongside amid among around at atop away back "
+    "before behind below beneath beside between by down here in inside into near next now off on "
+    "onto out outside over past there through to towards? under underneath up upon when where"
+)
+_STATE = _one_of(
+    "alone open ajar closed empty full blank bare ashore outdoors indoors home town his her their "
+    "its them him it a an the some for with without from as "
+    r"un\w+(?:ed|en|made|done) abandoned stranded parked scattered strewn exposed "
+    "standing lying laying sitting hanging running leaning waiting burning"
+)
+
+# The first rule that fits decides. `@` is the word, and the flag says whether it is a direction.
+_COMMON = [
+    (rf"{_SIDE}{_JOINED}(?:the )?@|@{_JOINED}(?:the )?{_SIDE}", True),
+    (rf"@[ -]{_one_of('of sides? hand hands handed hander most')}", True),
+]
+_RULES = {
+    "left": [
+        (rf"{_one_of('what nothing little much anything')}(?:'s| is| was)? @ of\b", False),
+        (r"\bthat(?:'s| is| was) @ of\b|@[ -]overs\b|@-over\b", False),
+        *_COMMON,
+        (rf"(?:{_PLACING}|{_TURNING})[ -]@", True),
+        (rf"(?:{_HELPING}|\b(?:what|who|that|it|he|she)'s|'ve) (?:\w+ly |all |not )?@", False),
+        (rf"@[ -]{_STATE}|(?:\w |^)@ {_PLACE}|@[ -]behind\b", False),
+        (rf"{_AMOUNT} (?:\w+ ){{0,3}}@ ?(?:[.!]|$)", False),
+    ],
+    "right": [
+        (rf"@[ -]{_one_of('angles? angled of.way side.up way.up whales? click')}", False),
+        (rf"{_one_of('the a an')} @ {_one_of('time moment way place size amount answer')}", False),
+        (rf"{_one_of('the a an')} @ {_one_of('thing choice temperature person words?')}", False),
+        (r"\b(?:has|have|had) (?:the|a|no) @ to\b", False),
+        *_COMMON,
+        (rf"\b(?:look|star|point|gaz|head|walk|go)\w* @ {_one_of('at into through past')}", False),
+        (rf"{_one_of('back front top on')} @ {_one_of('next beside there here now')}", False),
+        (rf"(?:{_PLACING}|{_TURNING}|'s)[ -]@", True),
+        (rf"@ {_PLACE}", False),
+        (rf"{_one_of('all just quite not own exactly human civil legal done feels?')} @", False),
+        (rf"(?:{_one_of('is are was were')}|\b(?:that|it)'s) @ ?(?:[.,!?]|$)", False),
+    ],
+}
+_COMPILED = {
+    word: [(re.compile(pattern), is_direction) for pattern, is_direction in rules]
+    for word, rules in _RULES.items()
+}
+
+
+def swap_sides(caption: str) -> str:
+    """Swap left and right where they are directions, keeping their case."""
+    lowered = caption.lower()
+    return _SIDES.sub(_mirrored, caption) if "left" in lowered or "right" in lowered else caption
+
+
+def _mirrored(match: re.Match[str]) -> str:
+    word = match[0]
+    if word.lower() not in _COMPILED or not _is_direction(match):
+        return word
+    other = "right" if word.lower() == "left" else "left"
+    if word.isupper():
+        return other.upper()
+    return other.capitalize() if word[0].isupper() else other
+
+
+def _is_direction(match: re.Match[str]) -> bool:
+    (start, end), text = match.span(), match.string
+    sides = text[max(start - _CONTEXT, 0) : start], text[end : end + _CONTEXT]
+    context = "@".join(side.replace("@", " ") for side in sides)
+    context = " ".join(context.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").split())
+    rules = _COMPILED[match[0].lower()]
+    return next((is_direction for rule, is_direction in rules if rule.search(context)), True)

@@ -1,0 +1,67 @@
+import json
+import re
+
+import pytest
+
+from captiondb.augment.sides import swap_sides
+
+# A word in brackets is a direction. The sentences are model-labelled.
+SENTENCES = """
+A dog sits right next to a bench.
+A teddy bear left alone on the [right] side of the bed.
+The cat on the [left] is right in front of the screen.
+A man holds a racket in his [right] hand.
+The girl's [left] foot is on the ball.
+A sign says no [left] turn.
+A bus is turning [right] at the lights.
+A plane banks [left] over the sea.
+A cow looks right at the camera.
+A zebra looking [right].
+An arrow pointing [left] on a pole.
+From [left] to [right]: a fork, a plate and a knife.
+Traffic moves [left] and [right] in the rain.
+Ann, [left], and Bob ([right]) at the show
+A [left]-handed batter swings.
+A suitcase was left on the platform.
+Luggage left unattended in a hall.
+Someone left the fridge door open.
+A toilet with the seat left up.
+Only two slices of pizza left.
+There is nothing left of the old barn.
+What is left of a birthday cake.
+The lamp is [left] of the sofa.
+A plate of left over rice.
+The train has just left the station.
+Toys left behind after a party.
+The tower to the [right] behind the trees
+A boat in the upper [left] corner, and one at the bottom [right].
+A kite right above the water.
+Two roads meet at a right angle.
+A skier lands right side up.
+The photographer came at the right time.
+The toast is done just right.
+Everything is all right.
+Cyclists have the right of way.
+A player runs to [left] field.
+[Left]: a bowl. [Right]: a cup.
+The [right] wing of a plane.
+Keep [left] at the fork.
+A man [left], a dog [right]
+""".strip().splitlines()
+OTHER = {"left": "right", "right": "left", "Left": "Right", "Right": "Left"}
+
+
+@pytest.mark.parametrize("sentence", SENTENCES)
+def test_only_a_direction_is_swapped(sentence):
+    expected = re.sub(r"\[(\w+)\]", lambda match: OTHER[match[1]], sentence)
+    assert swap_sides(re.sub(r"[][]", "", sentence)) == expected
+
+
+def test_cocos_directions_are_swapped_and_no_other_caption_changes(data):
+    files = (data / "coco/annotations").glob("captions_*.json")
+    captions = [
+        one["caption"] for file in files for one in json.loads(file.read_text())["annotations"]
+    ]
+    changed = [swapped for text in captions if (swapped := swap_sides(text)) != text]
+    assert len(captions) == 500 and len(changed) == 2
+    assert "stares to the right" in "".join(changed) and "far left lane" in "".join(changed)
