@@ -25,6 +25,7 @@ from captiondb.fs.urls import shown
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Pixels
 from captiondb.runtime.arguments import check_index, check_indices, check_int, check_seed
+from captiondb.runtime.native import compile_kernels
 from captiondb.runtime.shared_memory import HasEpoch, SharedEpoch
 from captiondb.sampling import captions, keys
 from captiondb.sampling.keys import Key
@@ -523,3 +524,6 @@ class SimpleCocoCaptionsReader(Dataset[dict[str, Any]]):
                 "skips such images."
             ) from None
         return {"image_id": image_id, "image": image, "captions": list(self._captions[image_id])}
+
+
+compile_kernels()  # Now, so that forked workers inherit the code and none of them compiles.

@@ -9,7 +9,10 @@ from PIL import Image
 
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Bytes, Encoded, Pixels, upright
+from captiondb.images.jpeg import markers
+from captiondb.images.jpeg.decoder import decode_box
 from captiondb.images.pillow import open_image, read_exif
+from captiondb.runtime.native import INT, array, kernel
 
 ORIENTATION_TAG = 0x0112
 _INVERSE_TURN = {6: 8, 8: 6}
@@ -28,14 +31,31 @@ def decode_stored(image: Encoded, shrink: int = 1) -> Pixels:
         if len(image.data) != height * width * 3:
             raise BadImage(f"{len(image.data)} bytes are not {width} x {height} pixels")
         return np.frombuffer(image.data, np.uint8).reshape(height, width, 3)
-    if image.form.codec == "jpeg" and turbo_reads(image.file, height, width):
-        return decode_jpeg(image.file, height, width, shrink)
+    if image.form.tiles:
+        try:
+            data = np.frombuffer(image.data, np.uint8)
+            pixels = _decode_tiled(data, image.form.tiles, height, width, shrink)
+        except ValueError as error:
+            raise BadImage(f"damaged JPEG: {error}") from None
+        if len(pixels):
+            return pixels
+    lossless = image.form.codec == "jpeg" and markers.read_header(bytes(image.file)).lossless
+    if image.form.codec == "jpeg" and not lossless and turbo_reads(image.file, height, width):
+        return _decode_with_turbo(image.file, height, width, shrink)
     picture = open_image(image.file, height * width)
     if picture.height * picture.width != height * width:
         raise BadImage(f"it has {picture.width} x {picture.height} pixels, not {width} x {height}")
-    if shrink > 1:
-        picture.draft(None, (width // shrink, height // shrink))
+    if lossless:
+        return np.asarray(Image.fromarray(load_rgb(picture)[0]).reduce(shrink))
+    if shrink > 1 and image.form.codec == "jpeg":
+        picture.draft(None, (max(width // shrink, 1), max(height // shrink, 1)))
     return load_rgb(picture)[0]
+
+
+@kernel(array("uint8"), INT, INT, INT, INT)
+def _decode_tiled(data: Pixels, index_length: int, height: int, width: int, shrink: int) -> Pixels:
+    box = 0, -(-height // shrink), 0, -(-width // shrink)
+    return decode_box(data, index_length, (height, width), box, shrink)[0]
 
 
 def turbo_reads(data: Bytes, height: int, width: int) -> bool:
@@ -47,7 +67,7 @@ def turbo_reads(data: Bytes, height: int, width: int) -> bool:
     return size == [height, width] and colours not in ("CMYK", "YCCK")
 
 
-def decode_jpeg(data: Any, height: int, width: int, shrink: int) -> Pixels:
+def _decode_with_turbo(data: Bytes, height: int, width: int, shrink: int) -> Pixels:
     least = (-(-height // shrink), -(-width // shrink)) if shrink > 1 else (0, 0)
     try:
         # Packing checked it strictly. Only harmless warnings are left.

@@ -9,6 +9,7 @@ import simplejpeg
 from PIL import Image
 
 from captiondb.errors import BadImage, UsageError
+from captiondb.fs.path import stop_if_transient
 from captiondb.images.decode import decode, load_rgb
 from captiondb.images.encoded import Encoded, Form, Pixels, upright
 from captiondb.images.jpeg import markers, tiles
@@ -70,6 +71,7 @@ def read_file(path: Path) -> bytes:
     except (FileNotFoundError, NotADirectoryError):
         raise BadImage("missing file") from None
     except (OSError, ValueError) as error:
+        stop_if_transient(error, path)
         raise BadImage(f"unreadable file: {getattr(error, 'strerror', error)}") from None
 
 
@@ -125,7 +127,7 @@ def _from_pixels(pixels: Pixels, settings: ImageSettings) -> Encoded:
     if codec != "jpeg":
         return Encoded(form, _with_opencv(pixels, codec, settings.quality))
     data = simplejpeg.encode_jpeg(pixels, settings.quality, colorsubsampling="420", fastdct=False)
-    data, index = tiles.tile(data, markers.read_header(data)) or (data, b"")
+    data, index, _ = tiles.tile(data, markers.read_header(data)) or (data, b"", b"")
     return Encoded(form._replace(tiles=len(index)), data + index)
 
 

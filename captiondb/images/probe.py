@@ -13,9 +13,12 @@ from captiondb.images.pillow import check_size, open_image
 
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
 _FEW_BYTES = 4
+_OWN_COLOURS = {1: "GRAY", 4: "CMYK"}  # libjpeg converts no colours of a lossless JPEG.
 
 
 class Probed(NamedTuple):
+    """A file that is known to be a whole image, and what checking it has yielded."""
+
     plain: Encoded  # the file as it came
     tiled: Encoded | None = None
     pixels: Pixels | None = None  # as stored, where checking the file meant decoding it
@@ -61,27 +64,28 @@ def jpeg_orientation(header: markers.JpegHeader) -> int:
 
 def _probe_jpeg(data: bytes, exif: bool, max_pixels: int) -> Probed:
     header = markers.read_header(data)
+    markers.check_supported(header)
     check_size(header.height, header.width, max_pixels)
     form = _form("jpeg", header.height, header.width, jpeg_orientation(header) if exif else 1)
     plain = Encoded(form, data)
     tiled = None
     if parts := tiles.tile(data, header):  # Tiling checks every block.
-        tiled = Encoded(form._replace(tiles=len(parts[1])), b"".join(parts))
-        flawless = markers.has_one_scan(data, header) and _decodes_a_tile(tiled)
+        tiled = Encoded(form._replace(tiles=len(parts.tile_index)), parts.jpeg + parts.tile_index)
+        flawless = markers.has_one_scan(data, header) and _decodes(parts.first_mcu)
         tiled = tiled if flawless else None
     else:
         flawless = _check_scans(data, header)
-    if flawless and turbo_reads(data, header.height, header.width):
+    if flawless and not header.lossless and turbo_reads(data, header.height, header.width):
         return Probed(plain, tiled)
     # After a harmless warning simplejpeg reports no error, however grave. Pillow does.
     return Probed(plain, tiled, load_rgb(open_image(data, max_pixels))[0])
 
 
-def _decodes_a_tile(image: Encoded) -> bool:
+def _decodes(jpeg: bytes) -> bool:
     """Tiling reads no quantisation table, so the decoder has to accept the header too."""
     try:
-        simplejpeg.decode_jpeg(tiles.cut(image, (0, 1, 0, 1), 1)[0], strict=True)
-    except (ValueError, BadImage):
+        simplejpeg.decode_jpeg(jpeg, strict=True)
+    except ValueError:
         return False
     return True
 
@@ -99,7 +103,11 @@ def _check_scans(data: bytes, header: markers.JpegHeader) -> bool:
     except (ValueError, KeyError):
         return False  # Its sampling is unusual, and only Pillow can tell.
     try:
-        simplejpeg.decode_jpeg(data, min_height=1, min_width=1, strict=True)
+        if header.lossless:
+            colours = _OWN_COLOURS.get(header.components, "RGB")
+            simplejpeg.decode_jpeg(data, colorspace=colours, strict=True)
+        else:
+            simplejpeg.decode_jpeg(data, min_height=1, min_width=1, strict=True)
     except ValueError as error:
         if not _is_padding(str(error), data):
             raise BadImage(f"damaged JPEG: {error}") from None

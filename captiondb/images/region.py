@@ -1,24 +1,22 @@
 """From stored images to resized windows of them, decoding no more than each window needs.
 
-Several images go through each stage together, so that Python runs as little as it can.
+One kernel takes several images from their bytes into the batch, so that Python runs as little as it
+can, and each image is resized while its pixels are still in the CPU's cache.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import simplejpeg
 from numba import types
 from numpy.typing import NDArray
 
 from captiondb.errors import BadImage
 from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import ORIENTATIONS, Blobs, Encoded, Form, Pixels
-from captiondb.images.jpeg import tiles
+from captiondb.images.jpeg.decoder import decode_box
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window, resize
-from captiondb.runtime.native import array, helper, kernel, leaf
-
-Table = NDArray[np.int64]
+from captiondb.runtime.native import Ints, array, helper, kernel, leaf
 
 # The decoder shrinks by averaging blocks, which blurs more than the filter would. It is used only
 # as far as leaves the filter this much to do. At 1, the worst crops fall from 45 dB to 36.
@@ -30,17 +28,16 @@ _TURNS = np.array([ORIENTATIONS[1], *ORIENTATIONS.values()])
 
 # The columns of the table, which has a row for each image. Pairs are y then x, as stored.
 _KIND, _TILES, _ORIENTATION, _SHRINK = range(4)
-_SIZE, _LOW, _HIGH = 4, 6, 8  # the image and the box to decode, before shrinking
-_CORNER, _EXTENT = 10, 12  # the pixels that are decoded, after shrinking
-_AT, _COLUMNS = 14, 15  # where those lie in their buffer
+_SIZE, _LOW, _HIGH = 4, 6, 8  # the image before shrinking, and the box to decode after it
+_COLUMNS = 10
 
 
 class Facts(NamedTuple):
     """Several images' forms, also as arrays."""
 
     forms: Sequence[Form]
-    sizes: Table  # rows of (height, width)
-    columns: Table  # the rows kind, index length, orientation, height and width
+    sizes: Ints  # rows of (height, width)
+    columns: Ints  # the rows kind, index length, orientation, height and width
 
     @staticmethod
     def of(forms: Sequence[Form]) -> "Facts":
@@ -57,19 +54,15 @@ class Regions:
         self,
         facts: Facts,
         windows: Window,
-        targets: Table,
+        targets: Ints,
         flips: NDArray[np.bool_],
         *,
         bicubic: bool,
         exact: bool,
     ) -> None:
         """`windows` are in upright pixels. With `exact`, the decoder never shrinks an image."""
-        self._forms, self._targets, self._flips, self._bicubic = (
-            facts.forms,
-            targets,
-            flips,
-            bicubic,
-        )
+        self._forms, self._targets = facts.forms, targets
+        self._flips, self._bicubic = flips, bicubic
         # `ends` are those of the results, and `memory` is about what all take to decode, in bytes.
         self._table, self._windows, self.ends, self.memory = _plan(
             facts.columns, windows, targets, exact
@@ -80,35 +73,22 @@ class Regions:
 
         Each is 3 x height x width, and the same with tiles and without.
         """
-        own = slice(start, start + len(images.bounds) - 1)
-        table = self._table[own]
         try:
-            parts, places, pixels = _cut_all(images.data, images.bounds, table)
-            self._decode(start, images, parts, places, pixels)
-            _resize_all(
-                images.data, pixels, table, self._windows[own], self._targets[own],
-                self._flips[own], self._bicubic, out, self.ends[own],
-            )  # fmt: skip
+            left_over = self._render(start, images, False, out)
+            for number in left_over.tolist():
+                image = Encoded(self._forms[start + number], images[number])
+                pixels = decode_stored(image, int(self._table[start + number, _SHRINK]))
+                whole = Blobs(pixels.reshape(-1), np.array([0, pixels.size]))
+                self._render(start + number, whole, True, out)
         except ValueError as error:
             raise BadImage(f"its image does not fit its description: {error}") from None
 
-    def _decode(
-        self, start: int, images: Blobs, parts: Pixels, places: Table, pixels: Pixels
-    ) -> None:
-        decode, source, target = simplejpeg.decode_jpeg, parts.data, pixels.data
-        for number, (first, last, at, end, height, width) in enumerate(places.tolist()):
-            if first < last:
-                # Keywords would cost a microsecond each. These turn off the fast, rough methods,
-                # and strictness: packing checked it, and only harmless warnings are left.
-                done = decode(
-                    source[first:last], "RGB", False, False, height, width, 1, target[at:end], False
-                )
-                if done.size != end - at:
-                    raise ValueError("it has another number of pixels")
-            elif at < end:
-                image = Encoded(self._forms[start + number], images[number])
-                shrink = int(self._table[start + number, _SHRINK])
-                pixels[at:end] = decode_stored(image, shrink).reshape(-1)
+    def _render(self, start: int, images: Blobs, decoded: bool, out: Pixels) -> Ints:
+        own = slice(start, start + len(images.bounds) - 1)
+        return _render(
+            images.data, images.bounds, decoded, self._table[own], self._windows[own],
+            self._targets[own], self._flips[own], self._bicubic, out, self.ends[own],
+        )  # fmt: skip
 
 
 @leaf
@@ -124,8 +104,8 @@ def _shrink(window: Window) -> int:
 
 @kernel(array("int64", 2), array("float64", 3), array("int64", 2), types.boolean)
 def _plan(
-    facts: Table, windows: Window, targets: Table, exact: bool
-) -> tuple[Table, Window, Table, int]:
+    facts: Ints, windows: Window, targets: Ints, exact: bool
+) -> tuple[Ints, Window, Ints, int]:
     """The table, and the windows in the pixels of each image as shrunken and turned upright."""
     table, shrunken = np.zeros((len(windows), _COLUMNS), np.int64), np.empty_like(windows)
     ends, end, memory = np.empty(len(windows), np.int64), 0, 0
@@ -133,14 +113,15 @@ def _plan(
         row = table[i]
         row[_KIND], row[_TILES], row[_ORIENTATION] = facts[0, i], facts[1, i], facts[2, i]
         shrink = row[_SHRINK] = 1 if exact or row[_KIND] != _JPEG else _shrink(windows[i])
+        area = 1
         for axis in range(2):
             stored = axis ^ int(_TURNS[row[_ORIENTATION], 2])
             mirrored, size = _TURNS[row[_ORIENTATION], stored], facts[3 + axis, i]
             low, high = int(windows[i, axis, LOW]), int(windows[i, axis, HIGH])
             row[_SIZE + stored] = size
-            row[_LOW + stored] = size - high if mirrored else low
-            row[_HIGH + stored] = size - low if mirrored else high
-            row[_EXTENT + stored] = -(-(high - low if row[_TILES] else size) // shrink)
+            row[_LOW + stored] = (size - high if mirrored else low) // shrink
+            row[_HIGH + stored] = -(-(size - low if mirrored else high) // shrink)
+            area *= -(-(high - low if row[_TILES] else size) // shrink)
             # A shrunken image ends in a part pixel, which a mirror puts first.
             overhang = -size % shrink if mirrored else 0
             shrunken[i, axis, LOW] = (low + overhang) // shrink
@@ -148,44 +129,8 @@ def _plan(
             shrunken[i, axis, START] = (windows[i, axis, START] + overhang) / shrink
             shrunken[i, axis, STEP] = windows[i, axis, STEP] / shrink
         end = ends[i] = end + 3 * targets[i, 0] * targets[i, 1]
-        memory += 3 * row[_EXTENT] * row[_EXTENT + 1]
+        memory += 3 * area
     return table, shrunken, ends, memory
-
-
-@kernel(array("uint8"), array("int64"), array("int64", 2, writable=True))
-def _cut_all(data: Pixels, bounds: Table, table: Table) -> tuple[Pixels, Table, Pixels]:
-    """A small JPEG for each tiled image, their places, and a buffer for all decoded pixels.
-
-    A place is the JPEG's start and end, those of its pixels, and the size to ask the decoder for.
-    """
-    parts, places, end = [], np.zeros((len(table), 6), np.int64), 0
-    last = 0
-    for i in range(len(table)):
-        row, part, shrink = table[i], np.empty(0, np.uint8), table[i, _SHRINK]
-        if row[_KIND] == _RAW:
-            if bounds[i + 1] - bounds[i] != 3 * row[_SIZE] * row[_SIZE + 1]:
-                raise ValueError("it has another number of pixels")
-            row[_AT] = bounds[i]
-        else:
-            if row[_TILES]:
-                part, top, left, height, width = tiles.cut_box(
-                    data[bounds[i] : bounds[i + 1]], row[_TILES],
-                    row[_LOW], row[_HIGH], row[_LOW + 1], row[_HIGH + 1], shrink,
-                )  # fmt: skip
-                row[_CORNER], row[_CORNER + 1] = top // shrink, left // shrink
-                row[_EXTENT], row[_EXTENT + 1] = -(-height // shrink), -(-width // shrink)
-            row[_AT], end = end, end + 3 * row[_EXTENT] * row[_EXTENT + 1]
-            places[i, 2], places[i, 3] = row[_AT], end
-            if shrink > 1:
-                places[i, 4], places[i, 5] = row[_EXTENT], row[_EXTENT + 1]
-        parts.append(part)
-        places[i, 0], places[i, 1], last = last, last + len(part), last + len(part)
-    joined = np.empty(last, np.uint8)
-    for i, part in enumerate(parts):
-        room = joined[places[i, 0] :]
-        for at in range(len(part)):
-            room[at] = part[at]
-    return joined, places, np.empty(end, np.uint8)
 
 
 @helper
@@ -203,19 +148,10 @@ def _turned(pixels: Pixels, turn: Any) -> Pixels:
     return out
 
 
-@leaf
-def _upright_corner(row: Table, axis: int) -> int:
-    stored = axis ^ int(_TURNS[row[_ORIENTATION], 2])
-    if not _TURNS[row[_ORIENTATION], stored]:
-        return int(row[_CORNER + stored])
-    return int(
-        -(-row[_SIZE + stored] // row[_SHRINK]) - row[_CORNER + stored] - row[_EXTENT + stored]
-    )
-
-
 @kernel(
     array("uint8"),
-    array("uint8"),
+    array("int64"),
+    types.boolean,
     array("int64", 2),
     array("float64", 3),
     array("int64", 2),
@@ -224,25 +160,44 @@ def _upright_corner(row: Table, axis: int) -> int:
     array("uint8", writable=True),
     array("int64"),
 )
-def _resize_all(
-    stored: Pixels,
-    decoded: Pixels,
-    table: Table,
+def _render(
+    data: Pixels,
+    bounds: Ints,
+    decoded: bool,
+    table: Ints,
     windows: Window,
-    targets: Table,
+    targets: Ints,
     flips: NDArray[np.bool_],
     bicubic: bool,
     out: Pixels,
-    ends: Table,
-) -> None:
+    ends: Ints,
+) -> Ints:
+    """Returns the numbers of the images that another decoder must read first."""
+    left_over, count = np.empty(len(table), np.int64), 0
     for i in range(len(table)):
-        row, height, width = table[i], targets[i, 0], targets[i, 1]
-        source = (stored if row[_KIND] == _RAW else decoded)[row[_AT] :]
-        pixels = source[: 3 * row[_EXTENT] * row[_EXTENT + 1]].reshape(
-            row[_EXTENT], row[_EXTENT + 1], 3
-        )
+        row, image, shrink = table[i], data[bounds[i] : bounds[i + 1]], table[i, _SHRINK]
+        height, width = -(-row[_SIZE] // shrink), -(-row[_SIZE + 1] // shrink)
+        top = left = 0
+        if decoded or row[_KIND] == _RAW:
+            if len(image) != 3 * height * width:
+                raise ValueError("it has another number of pixels")
+            pixels = image.reshape(height, width, 3)
+        elif row[_TILES]:
+            top, size = row[_LOW], (row[_SIZE], row[_SIZE + 1])
+            box = top, row[_HIGH], row[_LOW + 1], row[_HIGH + 1]
+            pixels, left = decode_box(image, row[_TILES], size, box, shrink)
+        else:
+            pixels = image[:0].reshape(0, 0, 3)
+        if len(pixels) == 0:
+            left_over[count], count = i, count + 1
+            continue
         if row[_ORIENTATION] != 1:
-            pixels = _turned(pixels, _TURNS[row[_ORIENTATION]])
-        top, left = _upright_corner(row, 0), _upright_corner(row, 1)
-        result = out[ends[i] - 3 * height * width : ends[i]].reshape(3, height, width)
+            turn = _TURNS[row[_ORIENTATION]]
+            top = height - top - pixels.shape[0] if turn[0] else top
+            left = width - left - pixels.shape[1] if turn[1] else left
+            top, left = (left, top) if turn[2] else (top, left)
+            pixels = _turned(pixels, turn)
+        rows, columns = targets[i, 0], targets[i, 1]
+        result = out[ends[i] - 3 * rows * columns : ends[i]].reshape(3, rows, columns)
         resize(pixels, top, left, windows[i], flips[i], bicubic, result)
+    return left_over[:count]

@@ -7,17 +7,67 @@ instructions, so the horizontal one runs on strips of 32 rows that are turned on
 from typing import Any
 
 import numpy as np
-from numba import types
 from numpy.typing import NDArray
 
 from captiondb.images.encoded import Pixels
-from captiondb.images.simd import HALF, VECTOR, WEIGHT_BITS, blend, transpose
-from captiondb.runtime.native import INT, array, helper, kernel, leaf
+from captiondb.runtime import simd
+from captiondb.runtime.native import array, helper, kernel, leaf
+from captiondb.runtime.simd import HALF, VECTOR, Memory, Register
 
 # The columns of a window, which has one row for y and one for x. Output pixel `i` covers
 # `START + i * STEP` to `START + (i + 1) * STEP`; pixels outside `LOW` to `HIGH` are never read.
 LOW, HIGH, START, STEP = range(4)
 Window = NDArray[np.float64]
+
+WEIGHT_BITS = 14
+
+
+@simd.generated
+def blend(
+    target: Memory,
+    target_at: Register,
+    source: Memory,
+    source_at: Register,
+    stride: Register,
+    weights: Memory,
+    weights_at: Register,
+    pairs: Register,
+) -> None:
+    """Store the weighted sum of `2 * pairs` vectors that lie `stride` apart in `source`."""
+    totals = [simd.Variable(pairs.constant(1 << WEIGHT_BITS - 1, kind=simd.INTS)) for _ in range(4)]
+    with simd.loop(pairs) as pair:
+        at = source_at + pair * 2 * stride
+        both = weights.load(weights_at + pair * 2, simd.I32).repeated(simd.INTS)
+        mixed = simd.interleave(source.load(at, simd.BYTES), source.load(at + stride, simd.BYTES))
+        widened = [part for half in mixed for part in simd.interleave(half, half.constant(0))]
+        for total, part in zip(totals, widened, strict=True):
+            total.add(simd.dot_pairs(part, both))
+    a, b, c, d = (total.get() >> WEIGHT_BITS for total in totals)
+    target.store(target_at, simd.narrow(simd.narrow(a, b), simd.narrow(c, d)))
+
+
+@simd.generated
+def transpose(
+    target: Memory,
+    target_at: Register,
+    target_stride: Register,
+    target_gap: Register,
+    source: Memory,
+    source_at: Register,
+    source_stride: Register,
+    source_gap: Register,
+) -> None:
+    """Transpose two blocks of 16 x 16 bytes. Rows lie `stride` apart, and the blocks `gap`."""
+    starts = [source_at + source_stride * row for row in range(HALF)]
+    rows = [
+        source.load(at, simd.HALF_BYTES).joined(source.load(at + source_gap, simd.HALF_BYTES))
+        for at in starts
+    ]
+    for _ in range(4):  # Each perfect shuffle moves one bit from row number to column number.
+        rows = [part for i in range(8) for part in simd.interleave(rows[i], rows[i + 8])]
+    for number, row in enumerate(rows):
+        for block, half in enumerate(row.halves()):
+            target.store(target_at + target_stride * number + target_gap * block, half)
 
 
 @leaf
@@ -72,15 +122,7 @@ def _roomy(pixels: Pixels) -> tuple[Any, int]:
     return padded, wider
 
 
-@kernel(
-    array("uint8", 3),
-    INT,
-    INT,
-    array("float64", 2),
-    types.boolean,
-    types.boolean,
-    array("uint8", 3, writable=True),
-)
+@helper
 def resize(
     pixels: Pixels, top: int, left: int, window: Window, flip: bool, bicubic: bool, out: Pixels
 ) -> None:
@@ -117,11 +159,8 @@ def resize(
         for x in range(0, width, HALF):
             for i in range(min(HALF, width - x)):
                 j = np.uint64(width - 1 - x - i if flip else x + i)
-                at, by, count = (
-                    (3 * (x0 + firsts[j]) - byte0) * VECTOR,
-                    np.int64(j) * most,
-                    pairs[j],
-                )
+                at = (3 * (x0 + firsts[j]) - byte0) * VECTOR
+                by, count = np.int64(j) * most, pairs[j]
                 for channel in range(3):
                     to = (channel * HALF + i) * VECTOR
                     blend(block, to, strip, at + channel * VECTOR, 3 * VECTOR, weights, by, count)
@@ -146,10 +185,15 @@ def resize(
                     target[to + whole + x] = block[x]
 
 
+@kernel(array("uint8", 3), array("float64", 2), array("uint8", 3, writable=True))
+def _resize_whole(pixels: Pixels, window: Window, out: Pixels) -> None:
+    resize(pixels, 0, 0, window, False, True, out)
+
+
 def resized(pixels: Pixels, height: int, width: int) -> Pixels:
     """A whole image (height x width x 3) at another size, with the bicubic filter."""
     sides = zip(pixels.shape, (height, width), strict=False)
     window = np.array([[0, old, 0, old / new] for old, new in sides])
     planes = np.empty((3, height, width), np.uint8)
-    resize(np.ascontiguousarray(pixels), 0, 0, window, False, True, planes)
+    _resize_whole(np.ascontiguousarray(pixels), window, planes)
     return np.stack(list(planes), axis=-1)

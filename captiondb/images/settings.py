@@ -10,6 +10,8 @@ CODECS = ("auto", "copy", "jpeg", "png", "webp", "raw")
 
 @dataclass(frozen=True)
 class ImageSettings:
+    """The options of `pack` and the writer that concern pictures, already checked."""
+
     codec: str = "auto"
     quality: int = 90
     short_edge_size: int | None = None

@@ -19,6 +19,7 @@ from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import UsageError, naming
 from captiondb.reader import LmdbReader
 from captiondb.runtime.arguments import check_index
+from captiondb.runtime.native import compile_kernels
 from captiondb.runtime.shared_memory import Once
 from captiondb.runtime.text import call_text
 from captiondb.sampling import order
@@ -277,3 +278,6 @@ def globals_restored(key: int | None = None) -> Iterator[None]:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
+
+
+compile_kernels()  # Now, so that forked workers inherit the code and none of them compiles.

@@ -2,9 +2,9 @@
 
     python -m tests.images.fuzz TARGET ROUNDS [FIRST_SEED]
 
-Run it with `NUMBA_BOUNDSCHECK=1` and a `NUMBA_CACHE_DIR` of its own, so that a stray access in a
-kernel raises `IndexError`. Each round depends on its seed alone. The tally is printed as JSON; the
-status is 1 if any round failed, and each such seed is named.
+Run it with `NUMBA_BOUNDSCHECK=1`, so that a stray access in a kernel raises `IndexError`. Each
+round depends on its seed alone. The tally is printed as JSON; the status is 1 if any round failed,
+and each such seed is named.
 """
 
 import faulthandler
@@ -23,14 +23,14 @@ import numpy as np
 from PIL import Image
 
 from captiondb.errors import BadImage
-from captiondb.images.decode import decode, decode_jpeg, decode_stored
+from captiondb.images.decode import decode, decode_stored
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded, Form
-from captiondb.images.jpeg import tiles
 from captiondb.images.settings import ImageSettings
 from captiondb.store import pickles
 from captiondb.store.base import DamagedRecord
 from captiondb.store.read.virtex import VirtexStore
+from tests.images.support import rendered
 from tests.support import DATA, image_bytes, picture
 
 SETTINGS = ImageSettings(max_pixels=2_000_000)
@@ -66,13 +66,20 @@ def mutate(rng, data, start=0, end=None):
     return bytes(data)
 
 
+def overwrite(rng, data, start):
+    data = bytearray(data)
+    for _ in range(rng.choice((1, 3, 30))):
+        data[rng.randrange(start, len(data))] = rng.choice((*EDGES, rng.randrange(256)))
+    return bytes(data)
+
+
 @cache
 def jpegs():
     options = [{}, {"optimize": True}, {"quality": 100}, {"restart_marker_blocks": 2}]
     options += [{"restart_marker_rows": 1, "optimize": True}, {"progressive": True}]
     files = [
         image_bytes(picture(*size), subsampling=sampling, **option)
-        for size in ((1, 1), (10, 13), (50, 121))
+        for size in ((1, 1), (10, 13), (50, 121), (90, 70))
         for sampling in (0, 1, 2)
         for option in options
     ]
@@ -112,6 +119,10 @@ def random_box(rng, height, width):
     return top, rng.randint(top + 1, height), left, rng.randint(left + 1, width)
 
 
+def stored_form(form):
+    return Form(form.codec, *form.stored_size, form.original_size, 1, form.tiles)
+
+
 def fuzz_jpeg(rng):
     """A JPEG is refused, or its whole picture and its tiles are what Pillow decodes."""
     data = rng.choice(jpegs())
@@ -125,24 +136,28 @@ def fuzz_jpeg(rng):
     expected = reference_pixels(data)
     assert np.array_equal(decode_stored(image), expected), "the whole picture differs"
     if image.form.tiles:
-        box = top, bottom, left, right = random_box(rng, *expected.shape[:2])
-        part, y, x, height, width = tiles.cut(image, box, 1)
-        crop = decode_jpeg(part, height, width, 1)[top - y : bottom - y, left - x : right - x]
+        top, bottom, left, right = random_box(rng, *expected.shape[:2])
+        crop = rendered(image._replace(form=stored_form(image.form)), top, bottom, left, right)
         assert np.array_equal(crop, expected[top:bottom, left:right]), "a crop differs"
     return "accepted"
 
 
 def fuzz_tiles(rng):
-    """Any index and stream give a JPEG or `BadImage`, and no stray access."""
+    """Any index, tables and stream give pixels or `BadImage`, and no stray access."""
     image = rng.choice(tiled_jpegs())
     file, index = bytes(image.file), image.data[len(image.file) :]
-    match rng.randrange(5):
+    match rng.randrange(7):
         case 0:
             file = mutate(rng, file, file.rindex(b"\xff\xda"))
         case 1:
             index = mutate(rng, index)
         case 2:  # the entries
             index = mutate(rng, index, index.rindex(b"\xff\xda"))
+        case 3:  # the Huffman tables
+            index = mutate(rng, index, index.index(b"\xff\xc4"), index.rindex(b"\xff\xda"))
+        case 4:  # Both at once, with every length kept, get furthest into the decoder.
+            file = overwrite(rng, file, file.rindex(b"\xff\xda"))
+            index = overwrite(rng, index, 72)
         case _:  # the leading numbers, one or more
             numbers = np.frombuffer(index, "<u4", 18).astype(np.int64)
             for at in rng.sample(range(18), rng.choice((1, 1, 2, 3))):
@@ -150,14 +165,15 @@ def fuzz_tiles(rng):
                 numbers[at] = rng.choice((near, near, rng.choice(EDGES), 65535, len(file), -1))
             index = numbers.astype("<u4").tobytes() + index[72:]
     length = rng.choice([len(index)] * 9 + [rng.randint(-1, len(file) + len(index) + 1)])
-    box = random_box(rng, *image.form.stored_size)
+    box = random_box(rng, image.form.height, image.form.width)
     if rng.random() < 0.05:
-        box = [side + rng.randint(-99, 99) for side in box]
-    shrink = rng.choice((1, 2, 4, 8))
+        box = [side + rng.randint(0, 99) for side in box[::2] for side in (side, side + 100)]
+    image = Encoded(image.form._replace(tiles=length), file + index)
     try:
-        image = Encoded(image.form._replace(tiles=length), file + index)
-        part, _, _, height, width = tiles.cut(image, box, shrink)
-        decode_jpeg(part, height, width, shrink)
+        if rng.random() < 0.5:
+            decode_stored(image, rng.choice((1, 2, 4, 8)))
+        else:
+            rendered(image, *box, (rng.randint(1, 40), rng.randint(1, 40)))
     except BadImage:
         return "refused"
     return "accepted"

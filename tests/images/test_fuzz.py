@@ -10,17 +10,12 @@ from tests.support import ROOT, run_python
 pytestmark = pytest.mark.xdist_group("fuzz")  # They compile once.
 
 
-@pytest.fixture(scope="module")
-def checked(tmp_path_factory):
-    cache = tmp_path_factory.mktemp("numba")
-    return os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(cache)}
-
-
 @pytest.mark.parametrize(
     ("target", "rounds"),
     [("jpeg", 3000), ("tiles", 15_000), ("formats", 1500), ("record", 5000), ("virtex", 3000)],
 )
-def test_mutated_input_is_refused_or_read_right(target, rounds, checked):
+def test_mutated_input_is_refused_or_read_right(target, rounds):
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
     result = run_python("-m", "tests.images.fuzz", target, rounds, env=checked, cwd=ROOT)
     assert result.returncode == 0, result.stderr[-3000:]
     tally = json.loads(result.stdout)

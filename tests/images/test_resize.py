@@ -3,19 +3,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from captiondb.images.resize import resize
+from captiondb.images.encode import encode
+from captiondb.images.settings import ImageSettings
+from tests.images.support import rendered
 from tests.support import picture
 
 SIDES = st.integers(1, 140)
 
 
 def ours(pixels, height, width, bicubic, flip=False):
-    window = [
-        [0, old, 0, old / new] for old, new in zip(pixels.shape, (height, width), strict=False)
-    ]
-    out = np.empty((3, height, width), np.uint8)
-    resize(pixels, 0, 0, np.array(window, float), flip, bicubic, out)
-    return out.transpose(1, 2, 0)
+    image, (rows, columns, _) = encode(pixels, ImageSettings("raw")), pixels.shape
+    return rendered(image, 0, rows, 0, columns, (height, width), flip, bicubic)
 
 
 @settings(max_examples=400)

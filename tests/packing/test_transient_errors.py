@@ -2,10 +2,11 @@
 
 import errno
 import os
+from pathlib import Path
 
 import pytest
 
-from captiondb import CaptionDBError, pack
+from captiondb import CaptionDBError, LmdbWriter, pack
 from captiondb.fs.local import LocalPath
 from tests.sources.support import A, B, tar_bytes, write, zip_bytes
 
@@ -52,3 +53,14 @@ def test_a_failure_at_any_read_stops_the_pack_or_changes_nothing(tmp_path, monke
         else:
             assert (report.skipped, report.fingerprint) == (0, expected)
     assert stops > 2
+
+
+def test_a_writer_does_not_call_an_image_bad_for_want_of_descriptors(tmp_path, monkeypatch):
+    def fail(path):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    with LmdbWriter(tmp_path / "data.lmdb") as writer:
+        writer.add(1, A, ["one"])
+        with monkeypatch.context() as patch, pytest.raises(CaptionDBError, match="ulimit -n"):
+            patch.setattr(Path, "read_bytes", fail)
+            writer.add(2, tmp_path / "b.jpg", ["two"])

@@ -1,28 +1,52 @@
 """Bit streams, and JPEG's byte stuffing (T.81, B.1.1.5). Positions count bits, high bit first.
 
-Everything moves eight bytes at a time, so each buffer needs `SLACK` bytes after its contents.
+Everything moves many bytes at a time, so each buffer needs `SLACK` bytes after its contents.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from captiondb.runtime.native import leaf, load_word, store_word
+from captiondb.runtime import simd
+from captiondb.runtime.native import leaf
+from captiondb.runtime.simd import VECTOR, Memory, Register
 
 Buffer = NDArray[np.uint8]
 
 SLACK = 512  # more than the longest block, which is read before its end is checked
 
 
-@leaf
-def peek(data: Buffer, position: int) -> np.uint64:
+def window_at(data: Memory, position: Register) -> Register:
     """At least 57 bits from `position` on, in the high end of a word."""
-    return np.uint64(load_word(data, position >> 3) << np.uint64(position & 7))
+    word = data.load(position.unsigned_shift(3), simd.I64)
+    return word.apply("bswap", word.ir) << (position & 7)
+
+
+peek = simd.generated(window_at)
+
+
+@simd.generated
+def leading(word: Register, count: Register) -> Register:
+    """The number in the first `count` bits of a word, for counts from 1 to 63."""
+    return word.unsigned_shift((word.constant(0) - count) & 63)
+
+
+@simd.generated
+def _store_word(out: Memory, at: Register, word: Register) -> None:
+    out.store(at, word.apply("bswap", word.ir))
+
+
+@simd.generated
+def _copy_to_ff(out: Memory, out_at: Register, data: Memory, at: Register) -> Register:
+    """Copy a vector of bytes, and return how many come before the first 0xFF, if any."""
+    vector = data.load(at, simd.BYTES)
+    out.store(out_at, vector)
+    return (vector.matches(-1) | 1 << VECTOR).trailing_zeros()
 
 
 @leaf
 def take(data: Buffer, position: int, length: int) -> int:
     """The number in the next `length` bits, for lengths from 0 to 32."""
-    return int(np.int64(peek(data, position) >> np.uint64(32))) >> (32 - length)
+    return int(leading(peek(data, position), 32) >> 32 - length)
 
 
 @leaf
@@ -31,7 +55,7 @@ def put(out: Buffer, position: int, value: int, length: int) -> int:
     used = position & 7
     kept = int(out[position >> 3]) >> (8 - used)
     word = (kept << length | value & ((1 << length) - 1)) << (48 - used - length)
-    store_word(out, position >> 3, np.uint64(word) << np.uint64(16))
+    _store_word(out, position >> 3, word << 16)
     return position + length
 
 
@@ -41,50 +65,44 @@ def append(out: Buffer, position: int, data: Buffer, start: int, end: int) -> in
     head = min(-position & 7, end - start)
     at = put(out, position, take(data, start, head), head) >> 3
     for bit in range(start + head, end, 56):
-        store_word(out, at, peek(data, bit))
+        _store_word(out, at, peek(data, bit))
         at += 7
     return position + end - start
 
 
 @leaf
-def _holds_ff(word: np.uint64) -> bool:
-    ones, tops = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
-    return bool((~word - ones) & word & tops)
-
-
-@leaf
-def unstuff(out: Buffer, data: Buffer, start: int, end: int) -> tuple[int, int]:
+def unstuff(out: Buffer, to: int, data: Buffer, at: int, end: int) -> tuple[int, int]:
     """Copy bytes up to `end` or a marker, without the zero that follows each 0xFF.
 
-    Returns how many were written, and where the reading stopped.
+    Returns where the writing and the reading stopped.
     """
-    count, at = 0, start
     while at < end:
-        while at + 8 < end and not _holds_ff(load_word(data, at)):
-            store_word(out, count, load_word(data, at))
-            count, at = count + 8, at + 8
-        while at < end and data[at] != 0xFF:
-            out[count] = data[at]
-            count, at = count + 1, at + 1
-        if at + 1 >= end or data[at + 1] != 0:
-            break
-        out[count] = 0xFF
-        count, at = count + 1, at + 2
-    return count, at
+        if at + VECTOR <= len(data):
+            plain = _copy_to_ff(out, to, data, at)
+            if plain == VECTOR and at + VECTOR <= end:
+                to, at = to + VECTOR, at + VECTOR
+                continue
+            plain = min(plain, end - at)
+        else:
+            out[to] = data[at]
+            plain = int(data[at] != 0xFF)
+        to, at = to + plain, at + plain
+        if at < end and data[np.uint64(at)] == 0xFF:
+            if at + 1 == end or data[np.uint64(at + 1)] != 0:
+                break
+            out[np.uint64(to)] = 0xFF
+            to, at = to + 1, at + 2
+    return to, at
 
 
 @leaf
-def stuff(out: Buffer, at: int, data: Buffer, count: int) -> int:
-    """Copy `count` bytes to `out[at:]` with a zero after each 0xFF, and return the end."""
-    done = 0
-    while done < count:
-        while done + 8 < count and not _holds_ff(load_word(data, done)):
-            store_word(out, at, load_word(data, done))
-            done, at = done + 8, at + 8
-        while done < count and data[done] != 0xFF:
-            out[at] = data[done]
-            done, at = done + 1, at + 1
-        if done < count:
-            out[at], out[at + 1] = 0xFF, 0
-            done, at = done + 1, at + 2
-    return at
+def stuff(out: Buffer, data: Buffer, count: int) -> int:
+    """Copy `count` bytes with a zero after each 0xFF, and return how many that makes."""
+    to = at = 0
+    while at < count:
+        plain = min(_copy_to_ff(out, to, data, at), count - at)
+        to, at = to + plain, at + plain
+        if at < count and data[at] == 0xFF:
+            out[to], out[to + 1] = 0xFF, 0
+            to, at = to + 2, at + 1
+    return to

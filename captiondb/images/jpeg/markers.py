@@ -14,7 +14,8 @@ from captiondb.errors import BadImage
 SOI, EOI = b"\xff\xd8", b"\xff\xd9"
 BASELINE, EXTENDED, DHT, SOS, DQT, DRI = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
 JFIF, EXIF, ADOBE = 0xE0, 0xE1, 0xEE
-_FIRST_ARITHMETIC = 0xC9
+_LOSSLESS, _FIRST_ARITHMETIC, _ARITHMETIC_LOSSLESS = 0xC3, 0xC9, 0xCB
+_HIERARCHICAL = {0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF, 0xDE}
 _FRAMES = set(range(0xC0, 0xD0)) - {DHT, 0xC8, 0xCC}
 # A marker that has a length. Searching for it passes over stray bytes, as decoders do.
 _MARKER = re.compile(rb"\xff[\x02-\xcf\xda-\xfe]")
@@ -24,6 +25,8 @@ _WHOLE_SPECTRUM = bytes([0, 63, 0])  # how the header of a sequential scan shoul
 
 
 class Segment(NamedTuple):
+    """A marker and the bytes that its length covers."""
+
     marker: int
     body: bytes
 
@@ -48,6 +51,15 @@ class JpegHeader:
     def huffman_coded(self) -> bool:
         return self.frame.marker < _FIRST_ARITHMETIC
 
+    @property
+    def lossless(self) -> bool:
+        """libjpeg cannot shrink such a picture: it would write all of it into the small buffer."""
+        return self.frame.marker & 3 == _LOSSLESS & 3
+
+    @property
+    def components(self) -> int:
+        return self.frame.body[5]
+
     def __bytes__(self) -> bytes:
         return SOI + b"".join(map(bytes, self.segments))
 
@@ -69,6 +81,20 @@ def read_header(data: bytes) -> JpegHeader:
         raise BadImage("damaged JPEG: it has no usable frame header")
     height, width = struct.unpack_from(">HH", frames[0].body, 1)
     return JpegHeader(segments, at, frames[0], height, width)
+
+
+def check_supported(header: JpegHeader) -> None:
+    """Raises `BadImage` for a valid kind of JPEG that libjpeg does not turn into 8-bit pixels."""
+    precision = header.frame.body[0]
+    if any(segment.marker in _HIERARCHICAL for segment in header.segments):
+        kind = "a hierarchical JPEG"
+    elif header.frame.marker == _ARITHMETIC_LOSSLESS:
+        kind = "a lossless JPEG with arithmetic coding"
+    elif precision != 8:
+        kind = f"a JPEG with {precision}-bit samples"
+    else:
+        return
+    raise BadImage(f"{kind}, which is not read; convert it to PNG or to an ordinary 8-bit JPEG")
 
 
 def bare_header(header: JpegHeader) -> bytes:
@@ -106,7 +132,7 @@ class Scan:
 def describe_scan(header: JpegHeader) -> Scan | None:
     """None unless this is 8-bit grey or colour, sequential, Huffman-coded and in one scan."""
     frame, scan = header.frame.body, header.segments[-1].body
-    count = frame[5]
+    count = header.components
     if (
         header.frame.marker not in (BASELINE, EXTENDED)
         or frame[0] != 8

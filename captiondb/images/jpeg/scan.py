@@ -1,32 +1,31 @@
-"""Checking a JPEG's scan from end to end, and noting where each MCU starts."""
+"""Checking a JPEG's scan from end to end, noting where each MCU starts, and removing restarts.
+
+A block's DC value is coded as the difference from the block before, and a restart sets that to 0.
+So the runs between restarts join into one, once the first differences of each are coded anew.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from captiondb.errors import BadImage
-from captiondb.images.jpeg.bits import SLACK, Buffer, put, stuff, take, unstuff
-from captiondb.images.jpeg.huffman import (
-    BAD,
-    JOIN_GROWTH,
-    Numbers,
-    Table,
-    join,
-    load_tables,
-    skip_mcu,
-)
+from captiondb.images.jpeg import huffman
+from captiondb.images.jpeg.bits import SLACK, Buffer, append, peek, put, stuff, take, unstuff
+from captiondb.images.jpeg.huffman import BLOCKS, DC_TABLE, END_OF_BLOCK, INVALID, Coding, Entries
 from captiondb.images.jpeg.markers import EOI, Scan
-from captiondb.runtime.native import INT, array, kernel, leaf
+from captiondb.runtime.native import INT, Ints, array, kernel, leaf
 
-_SOUND, _CUT_SHORT, _DAMAGED = range(3)
+_VALID, _CUT_SHORT, _DAMAGED = range(3)
 _FIRST_RESTART = 0xD0
+_BAD = 1 << 60  # the position after something that cannot be decoded: past the end of any data
+_JOIN_GROWTH = 3 * 4  # bytes by which new differences can lengthen a run
 
 
 class Walk(NamedTuple):
     """The state of a decoder before each MCU, and after the last."""
 
-    bits: Numbers  # from the start of the scan, stuffing included
-    dc: Numbers  # the DC value of each component's previous block
+    bits: Ints  # from the start of the scan, stuffing included
+    dc: Ints  # the DC value of each component's previous block
     joined: Buffer | None  # a scan with restart markers, coded again without them
 
 
@@ -50,8 +49,82 @@ def walk(data: bytes, start: int, scan: Scan, mcus: int) -> Walk:
 
 
 @leaf
+def _entry(entries: Entries, table: int, window: int) -> int:
+    entry = huffman.first_entry(entries, table, window)
+    is_long = huffman.length_of(entry) == huffman.LONG_CODE
+    return huffman.second_entry(entries, entry, window) if is_long else entry
+
+
+@leaf
+def _skip_mcu(
+    entries: Entries, tables: Ints, coding: Coding, data: Buffer, position: int, end: int, dc: Ints
+) -> int:
+    """The position after one MCU, or `_BAD`. Each component's last DC value is kept in `dc`."""
+    for component in range(len(coding)):
+        for _ in range(coding[component, BLOCKS]):
+            window = peek(data, position)
+            entry = _entry(entries, tables[component, 0], window)
+            dc[component] += huffman.value_of(entry, window)
+            position += huffman.length_of(entry)
+            table, count = tables[component, 1], 1
+            while count < 64 and entry != INVALID:
+                entry = _entry(entries, table, peek(data, position))
+                position += huffman.length_of(entry)
+                if huffman.run_of(entry) == END_OF_BLOCK:
+                    break
+                count += huffman.run_of(entry) + 1
+            if entry == INVALID or count > 64 or position > end:
+                return _BAD
+    return position
+
+
+@leaf
+def _put_dc(header: Buffer, table_at: int, out: Buffer, position: int, difference: int) -> int:
+    size = 0
+    while abs(difference) >> size:
+        size += 1
+    code, length = huffman.dc_code(header, table_at, size)
+    if size >= huffman.DC_SIZES or length == 0:
+        return _BAD
+    magnitude = (difference - (difference < 0)) & (1 << size) - 1
+    return put(out, position, code << size | magnitude, length + size)
+
+
+@leaf
+def _join(
+    entries: Entries,
+    tables: Ints,
+    coding: Coding,
+    header: Buffer,
+    out: Buffer,
+    position: int,
+    data: Buffer,
+    end: int,
+    dc: Ints,
+) -> int:
+    """Append a valid run of MCUs that follows the DC values `dc`, which it uses up.
+
+    Returns the next position in `out`, or `_BAD`.
+    """
+    start = 0
+    for component in range(len(coding)):
+        window = peek(data, start)
+        entry = _entry(entries, tables[component, 0], window)
+        difference = huffman.value_of(entry, window) - dc[component]
+        position = _put_dc(header, coding[component, DC_TABLE], out, position, difference)
+        if position == _BAD:
+            return _BAD
+        own, after = slice(component, component + 1), end
+        if component < len(coding) - 1:
+            after = _skip_mcu(entries, tables[own], coding[own], data, start, end, dc[own])
+        position = append(out, position, data, start + huffman.length_of(entry), after)
+        start = after
+    return position
+
+
+@leaf
 def _is_stray(
-    tables: Table, coding: Numbers, data: Buffer, position: int, end: int, dc: Numbers
+    entries: Entries, tables: Ints, coding: Coding, data: Buffer, position: int, end: int, dc: Ints
 ) -> bool:
     """Whether what follows the last MCU is harmless, as some encoders leave it.
 
@@ -65,16 +138,16 @@ def _is_stray(
     for at in range((position + 7) >> 3, end >> 3):
         filler &= data[at] == 0
     while position <= end - 8:
-        position = skip_mcu(tables, coding, data, position, end, dc)
+        position = _skip_mcu(entries, tables, coding, data, position, end, dc)
     return (
         filler
-        or position == BAD
+        or position == _BAD
         or take(data, position, end - position) + 1 != 1 << (end - position)
     )
 
 
 @leaf
-def _count_stuffing(bits: Numbers, data: Buffer) -> None:
+def _count_stuffing(bits: Ints, data: Buffer) -> None:
     """Turn positions in unstuffed `data` into positions in the file."""
     stuffing = at = 0
     for mcu in range(len(bits)):
@@ -97,18 +170,20 @@ def _walk(
     stream: Buffer,
     header: Buffer,
     strict_header: Buffer,
-    coding: Numbers,
+    coding: Coding,
     interval: int,
-    bits: Numbers,
-    dc: Numbers,
+    bits: Ints,
+    dc: Ints,
 ) -> tuple[int, int, Any]:
     mcus = len(bits) - 1
-    # A code that only the completed DC tables have is damage here, and for `join` to use.
-    tables, complete = load_tables(strict_header, coding), load_tables(header, coding)
+    # A code that only the completed DC tables have is damage here, and for `_join` to use.
+    entries = np.empty(huffman.ENTRIES, np.int32)
+    tables = huffman.load_tables(strict_header, coding, entries)
     data = np.zeros(len(stream) + SLACK, np.uint8)
     runs = -(-mcus // interval) if interval else 0
-    joined = np.empty(len(stream) + runs * JOIN_GROWTH + SLACK if runs else 0, np.uint8)
-    values, shift, unused = np.zeros(3, np.int64), np.zeros(3, np.int64), np.zeros(3, np.int64)
+    joined = np.empty(len(stream) + runs * _JOIN_GROWTH + SLACK if runs else 0, np.uint8)
+    values, before = np.zeros(3, np.int64), np.zeros(3, np.int64)
+    unused = np.zeros(3, np.int64)
     at = written = 0
 
     for run in range(max(runs, 1)):
@@ -120,27 +195,31 @@ def _walk(
             if stream[at + 1] != _FIRST_RESTART + (run - 1) % 8:
                 return _DAMAGED, at, data[:0]
             at += 2
-        count, at = unstuff(data, stream, at, len(stream))
+        count, at = unstuff(data, 0, stream, at, len(stream))
         for component in range(3):
-            shift[component], values[component] = -values[component], 0
+            before[component], values[component] = values[component], 0
         position = bits[0] = 0
         for mcu in range(run * interval, min((run + 1) * interval, mcus) if runs else mcus):
-            position = bits[mcu + 1] = skip_mcu(tables, coding, data, position, 8 * count, values)
-            if position == BAD:
+            position = bits[mcu + 1] = _skip_mcu(
+                entries, tables, coding, data, position, 8 * count, values
+            )
+            if position == _BAD:
                 return _CUT_SHORT if at + 1 >= len(stream) else _DAMAGED, at, data[:0]
             for component in range(3):
                 dc[mcu + 1, component] = values[component]
         if position <= 8 * count - 8 and not _is_stray(
-            tables, coding, data, position, 8 * count, unused
+            entries, tables, coding, data, position, 8 * count, unused
         ):
             return _DAMAGED, at, data[:0]
-        if runs and written != BAD:
-            written = join(complete, coding, joined, written, data, 0, position, shift)
+        if runs and written != _BAD:
+            written = _join(
+                entries, tables, coding, header, joined, written, data, position, before
+            )
 
     if not runs:
         _count_stuffing(bits, data)
-    if not runs or written == BAD:
-        return _SOUND, at, data[:0]
+    if not runs or written == _BAD:
+        return _VALID, at, data[:0]
     count = put(joined, written, -1, -written & 7) >> 3
     out = np.empty(2 * count + SLACK, np.uint8)
-    return _SOUND, at, out[: stuff(out, 0, joined, count)]
+    return _VALID, at, out[: stuff(out, joined, count)]

@@ -1,5 +1,3 @@
-import io
-
 import numpy as np
 import pytest
 import simplejpeg
@@ -8,33 +6,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from captiondb.images.encode import encode
-from captiondb.images.encoded import Blobs
 from captiondb.images.jpeg import tiles
-from captiondb.images.region import Facts, Regions
 from captiondb.images.settings import ImageSettings
+from tests.images.support import rendered
 from tests.support import image_bytes, picture, pillow_pixels
 
 SAMPLINGS = ["444", "422", "420", "440", "411", "Gray"]
-
-
-def rendered(image, top, bottom, left, right, size=None, flip=False):
-    """A box of a stored image, by the path that training takes."""
-    height, width = size or (bottom - top, right - left)
-    window = [
-        [top, bottom, top, (bottom - top) / height],
-        [left, right, left, (right - left) / width],
-    ]
-    regions = Regions(
-        Facts.of([image.form]),
-        np.array([window], float),
-        np.array([[height, width]]),
-        np.array([flip]),
-        bicubic=False,
-        exact=False,
-    )
-    out = np.empty(3 * height * width, np.uint8)
-    regions.render(0, Blobs.of([image.data]), out)
-    return out.reshape(3, height, width).transpose(1, 2, 0)
 
 
 def jpeg(pixels, sampling, orientation=1, quality=90):
@@ -120,10 +97,12 @@ def test_every_reference_jpeg_crops_exactly(data):
     assert tiled >= 35  # The rest are progressive, CMYK, in several scans, or a PNG.
 
 
-def test_a_small_crop_decodes_a_small_jpeg(data):
-    image = encode(data / "images/exif/Landscape_1.jpg", ImageSettings())
-    part = tiles.cut(image, (500, 600, 800, 900), 1)[0]
-    assert max(Image.open(io.BytesIO(part.tobytes())).size) <= 100 + 2 * 16
+def test_a_crop_reads_nothing_of_the_rows_below_it():
+    source = jpeg(picture(200, 200), "420")
+    image = encode(source, ImageSettings())
+    half = source[: len(source) // 2].ljust(len(source), b"\0")
+    blanked = image._replace(data=half + image.data[len(source) :])
+    assert np.array_equal(rendered(blanked, 5, 60, 9, 190), pillow_pixels(source)[5:60, 9:190])
 
 
 def test_tiling_keeps_the_source_file_as_it_is(data):
