@@ -8,12 +8,13 @@ import os
 import statistics
 import subprocess
 import sys
+from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import workloads
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import JOBS, WORKLOADS
 
 Speeds = dict[str, list[float]]  # for each tool, one per round
 
@@ -28,6 +29,7 @@ TOOLS = {
     "captiondb Loader": Tool("ours", workloads=tuple(WORKLOADS)),
     "captiondb + DataLoader": Tool("ours", "Stock", tuple(WORKLOADS)),
     "FFCV": Tool("ffcv", workloads=tuple(WORKLOADS)),
+    "DALI on the CPU": Tool("dali"),
     "LitData": Tool("litdata"),
     "WebDataset": Tool("webdataset"),
     "Files + torchvision": Tool("files"),
@@ -43,15 +45,22 @@ def _epoch(process: "subprocess.Popen[str]", expected: int) -> float:
     return expected / float(answer[1])
 
 
-def measure(name: str, folder: Path, tools: list[str], peers: str, rounds: int) -> Speeds:
+def measure(name: str, folder: Path, arguments: Namespace) -> Speeds:
     """After an epoch to warm up, the tools take turns, so that a slow minute hits them alike."""
-    workload, processes = WORKLOADS[name], {}
+    workload, processes = WORKLOADS[JOBS[name].workload], {}
+    tools = {title: (TOOLS[title], []) for title in arguments.tools}
+    if arguments.baseline:
+        ours = {title: tool for title, (tool, _) in tools.items() if tool.module == "ours"}
+        tools |= {
+            f"{title}, baseline": (tool, [arguments.baseline]) for title, tool in ours.items()
+        }
     with ExitStack() as stack:
         log = stack.enter_context((folder / "log.txt").open("w"))
-        for title in tools:
-            tool = TOOLS[title]
-            python = sys.executable if tool.module == "ours" else peers
-            command = [python, "-m", "benchmarks.contenders", *tool[:2], folder, str(workload.raw)]
+        for title, (tool, checkout) in tools.items():
+            if JOBS[name].workload not in tool.workloads:
+                continue
+            python = sys.executable if tool.module == "ours" else arguments.peers
+            command = [python, "-m", "benchmarks.contenders", *tool[:2], folder, name, *checkout]
             processes[title] = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
             )
@@ -59,17 +68,17 @@ def measure(name: str, folder: Path, tools: list[str], peers: str, rounds: int) 
             stack.callback(processes[title].terminate)
             _epoch(processes[title], workload.count)
         os.sync()
-        speeds: Speeds = {title: [] for title in tools}
-        for _ in range(rounds):
+        speeds: Speeds = {title: [] for title in processes}
+        for _ in range(arguments.rounds):
             for title, process in processes.items():
                 speeds[title].append(_epoch(process, workload.count))
     return speeds
 
 
 def _print(title: str, speeds: Speeds) -> None:
-    print(f"\n{title}\n{'':24}images/s   against FFCV (least to most)")
+    print(f"\n{title}\n{'':34}images/s   against FFCV (least to most)")
     for tool, values in speeds.items():
-        line = f"{tool:24}{statistics.median(values):8,.0f}"
+        line = f"{tool:34}{statistics.median(values):8,.0f}"
         if "FFCV" in speeds:
             ratios = [ours / theirs for ours, theirs in zip(values, speeds["FFCV"], strict=True)]
             line += f"   {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
@@ -79,17 +88,17 @@ def _print(title: str, speeds: Speeds) -> None:
 def main() -> None:
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--peers", required=True, help="The Python that has the peers installed.")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--baseline", help="A checkout of another version, to take turns too.")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="Draw the results into this picture.")
     arguments = parser.parse_args()
 
     results = {}
-    for name in arguments.workloads:
-        folder, title = workloads.prepared(name, arguments), WORKLOADS[name].title
-        tools = [tool for tool in arguments.tools if name in TOOLS[tool].workloads]
-        results[title] = measure(name, folder, tools, arguments.peers, arguments.rounds)
+    for name in arguments.jobs:
+        folder, title = workloads.prepared(JOBS[name].workload, arguments), JOBS[name].title
+        results[title] = measure(name, folder, arguments)
         _print(title, results[title])
     (arguments.work / "loaders.json").write_text(json.dumps(results))
     if arguments.chart:

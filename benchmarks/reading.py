@@ -42,7 +42,7 @@ def _opening(folder: Path, warm_up: Path) -> None:
 
 
 def _epochs(folder: Path) -> None:
-    loader, readings = ours.build(folder, raw=False), []
+    loader, readings = ours.build(folder, workloads.JOBS["original"]), []
     for _ in range(20):
         readings.append(max(private_megabytes() for _ in loader))
     print("Peak private MB in each of 20 epochs:", *(f"{reading:.0f}" for reading in readings))

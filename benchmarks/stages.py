@@ -19,16 +19,14 @@ from typing import Any
 import captiondb
 from benchmarks import workloads
 from benchmarks.contenders import ours
-from benchmarks.workloads import BATCH, WORKLOADS
+from benchmarks.workloads import BATCH, JOBS
 from captiondb.images import region
 from captiondb.store.read.file import FileStore
 
 _ROUNDS = 3
 _STAGES = {
     "read": [(FileStore, "heads"), (FileStore, "images")],
-    "cut": [(region, "_cut_all")],
-    "decode": [(region.Regions, "_decode")],
-    "resize": [(region, "_resize_all")],
+    "render": [(region.Regions, "render")],  # decoding and resizing
 }
 _spent: Counter[str] = Counter()
 
@@ -78,9 +76,9 @@ def main() -> None:
         for owner, name in functions:
             _time_calls(stage, owner, name)
 
-    print(f"{'':30}batch" + "".join(f"{name:>8}" for name in (*_STAGES, "rest", "total", "GIL")))
-    for name, workload in WORKLOADS.items():
-        dataset = ours.dataset(workloads.prepared(name, arguments), workload.raw)
+    print(f"{'':52}batch" + "".join(f"{name:>8}" for name in (*_STAGES, "rest", "total", "GIL")))
+    for job in JOBS.values():
+        dataset = ours.dataset(workloads.prepared(job.workload, arguments), job)
         for batch_size in (BATCH, 4 * BATCH):
             loader = captiondb.Loader(dataset, batch_size, num_workers=0)
             next(iter(loader))
@@ -89,7 +87,7 @@ def main() -> None:
             cells = "".join(
                 f"{statistics.median(r[part] for r in rounds):8.0f}" for part in rounds[0]
             )
-            print(f"{workload.title:30}{batch_size:5}{cells}", flush=True)
+            print(f"{job.title:52}{batch_size:5}{cells}", flush=True)
 
 
 if __name__ == "__main__":

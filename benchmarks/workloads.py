@@ -11,6 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 SIZE, BATCH, WORKERS = 224, 64, 2
+RATIO = 3 / 4, 4 / 3
 
 Photo = tuple[bytes, list[str]]
 Row = tuple[int, Path, list[str]]
@@ -27,14 +28,48 @@ WORKLOADS = {
     "original": Workload("Original COCO JPEGs", 3200),
     "256": Workload("Short edge 256, quality 90", 6400),
     "raw": Workload("Short edge 256, raw", 6400, raw=True),
-    "large": Workload("Photographs of 2 megapixels", 1280),
+    "large": Workload("Photographs of 1 to 5 megapixels", 1280),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is done to each image: a `RandomResizedCrop`, and then a flip."""
+
+    title: str
+    scale: tuple[float, float]
+    bicubic: bool = False
+    flip: float = 0.5
+
+
+IMAGENET = Recipe("ImageNet's crop", (0.08, 1.0))
+OPENCLIP = Recipe("OpenCLIP's crop", (0.9, 1.0), bicubic=True, flip=0)
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: str
+    recipe: Recipe = IMAGENET
+
+    @property
+    def raw(self) -> bool:
+        return WORKLOADS[self.workload].raw
+
+    @property
+    def title(self) -> str:
+        return f"{WORKLOADS[self.workload].title}: {self.recipe.title}"
+
+
+JOBS = {name: Job(name) for name in WORKLOADS} | {
+    "original-openclip": Job("original", OPENCLIP),
+    "256-openclip": Job("256", OPENCLIP),
 }
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("coco", type=Path, help="A COCO 2017 root, whole or in part.")
-    parser.add_argument("large", type=Path, help="A folder of JPEGs of 2 megapixels or more.")
+    parser.add_argument("large", type=Path, nargs="+", help="Folders of large JPEGs.")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="Takes 12 GB.")
     return parser
 
@@ -46,7 +81,7 @@ def prepared(name: str, arguments: argparse.Namespace) -> Path:
         return folder
     photos = _coco_photos(arguments.coco)
     if name == "large":
-        files = sorted(arguments.large.glob("*.jpg"))
+        files = [file for folder in arguments.large for file in sorted(folder.glob("*.jpg"))]
         photos = [(file.read_bytes(), photos[0][1]) for file in files]
     elif name != "original":
         photos = [(_shrunk(data), captions) for data, captions in photos]

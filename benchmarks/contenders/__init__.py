@@ -1,4 +1,4 @@
-"""One module per tool. `build(folder, raw)` stores a workload once and returns a loader of it.
+"""One module per tool. `build(folder, job)` stores a workload once and returns a loader of it.
 
-Every loader shuffles, applies RandomResizedCrop and a flip, and gives uint8 images with a caption.
+Every loader shuffles, applies the job's recipe, and gives uint8 images with a caption.
 """

@@ -6,14 +6,15 @@ import time
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.workloads import SIZE
+from benchmarks.workloads import JOBS, SIZE
 
 
-def main(module: str, function: str, folder: str, raw: str) -> None:
+def main(module: str, function: str, folder: str, job: str, *checkout: str) -> None:
+    sys.path[:0] = checkout  # of another version of captiondb
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Some tools print.
     loader = getattr(import_module(f"benchmarks.contenders.{module}"), function)(
-        Path(folder), raw == "True"
+        Path(folder), JOBS[job]
     )
     for _ in sys.stdin:
         count, started = 0, time.perf_counter()

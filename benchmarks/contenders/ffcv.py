@@ -1,4 +1,7 @@
-"""FFCV, with the pipeline of its ImageNet example. Its caption is a fixed one, left as bytes."""
+"""FFCV, with the pipeline of its ImageNet example. Its caption is a fixed one, left as bytes.
+
+It resizes with the area filter, whichever a recipe asks for.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ from ffcv.transforms import RandomHorizontalFlip, ToTensor, ToTorchImage
 from ffcv.writer import DatasetWriter
 from PIL import Image
 
-from benchmarks.workloads import BATCH, SIZE, WORKERS, rows
+from benchmarks.workloads import BATCH, SIZE, WORKERS, Job, rows
 
 
 def _store_file(destination: Any, path: Path, malloc: Any) -> None:
@@ -37,20 +40,20 @@ class _Source:
         return image, np.frombuffer(captions[0].encode(), np.uint8)
 
 
-def build(folder: Path, raw: bool) -> Loader:
+def build(folder: Path, job: Job) -> Loader:
     path = folder / "ffcv.beton"
     if not path.exists():
         field = RGBImageField(write_mode="raw")
-        if not raw:
+        if not job.raw:
             field.encode = _store_file
         writer = DatasetWriter(
             f"{path}.new", {"image": field, "caption": BytesField()}, num_workers=1
         )
-        writer.from_indexed_dataset(_Source(folder, raw))
+        writer.from_indexed_dataset(_Source(folder, job.raw))
         Path(f"{path}.new").rename(path)
     image = [
-        RandomResizedCropRGBImageDecoder((SIZE, SIZE)),
-        RandomHorizontalFlip(),
+        RandomResizedCropRGBImageDecoder((SIZE, SIZE), scale=job.recipe.scale),
+        *([RandomHorizontalFlip(job.recipe.flip)] if job.recipe.flip else []),
         ToTensor(),
         ToTorchImage(),
     ]

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 import captiondb
-from benchmarks.workloads import BATCH, SIZE, WORKERS
+from benchmarks.workloads import BATCH, SIZE, WORKERS, Job
 
 
 def packed(folder: Path, raw: bool) -> Path:
@@ -20,20 +20,22 @@ def packed(folder: Path, raw: bool) -> Path:
     return path
 
 
-def dataset(folder: Path, raw: bool) -> captiondb.CaptionDataset:
-    reader = captiondb.LmdbReader(packed(folder, raw))
-    return captiondb.CaptionDataset(reader, crop=captiondb.RandomResizedCrop(SIZE), flip=0.5)
+def dataset(folder: Path, job: Job) -> captiondb.CaptionDataset:
+    reader, recipe = captiondb.LmdbReader(packed(folder, job.raw)), job.recipe
+    interpolation = "bicubic" if recipe.bicubic else "bilinear"
+    crop = captiondb.RandomResizedCrop(SIZE, scale=recipe.scale, interpolation=interpolation)
+    return captiondb.CaptionDataset(reader, crop=crop, flip=recipe.flip)
 
 
-def build(folder: Path, raw: bool) -> captiondb.Loader:
-    return captiondb.Loader(dataset(folder, raw), BATCH, num_workers=WORKERS)
+def build(folder: Path, job: Job) -> captiondb.Loader:
+    return captiondb.Loader(dataset(folder, job), BATCH, num_workers=WORKERS)
 
 
 class Stock:
     """PyTorch's own DataLoader."""
 
-    def __init__(self, folder: Path, raw: bool) -> None:
-        self._dataset, self._epochs = dataset(folder, raw), count()
+    def __init__(self, folder: Path, job: Job) -> None:
+        self._dataset, self._epochs = dataset(folder, job), count()
         self._loader = DataLoader(
             self._dataset, BATCH, num_workers=WORKERS, persistent_workers=True
         )

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import RandomResizedCrop
 
 from benchmarks.contenders.files import OPTIONS
-from benchmarks.workloads import SIZE, WORKERS, rows
+from benchmarks.workloads import SIZE, WORKERS, Job, rows
 
 
 class _Decoded(Dataset[Any]):
@@ -59,7 +59,7 @@ class _Pickles(Dataset[Any]):
         return torch.from_numpy(image).permute(2, 0, 1), random.choice(captions)
 
 
-def build(folder: Path, raw: bool) -> DataLoader[Any]:
+def build(folder: Path, job: Job) -> DataLoader[Any]:
     cv2.setNumThreads(0)
     path = folder / "virtex.lmdb"
     if not path.exists():
