@@ -2,8 +2,10 @@
 
 import inspect
 import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,19 +14,46 @@ from captiondb.augment.recipe import Recipe, as_views
 from captiondb.augment.samples import Samples
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_choice, check_int, check_seed, parse_int, parse_number
+from captiondb.sampling import keys
 from captiondb.sampling.population import Ordered
-from captiondb.sampling.selection import percentage_of
+from captiondb.sampling.selection import Everything, Selection, percentage_of
+from captiondb.sampling.subsets import Subset
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.viewer.cards import Json
 from captiondb.viewer.records import data_url, png, read_each
 
 _LARGEST_SIDE = 2048
+_REMEMBERED = 8  # subsets
+
+
+class Members(NamedTuple):
+    """The records of a subset. One that goes by position has no digest, which would take a scan."""
+
+    selection: Selection
+    digest: str | None = None
+
+
+class Subsets:
+    """A store's subsets by key. Each takes a scan, so the latest few are kept."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self._lock = store, threading.Lock()
+        self._remembered = lru_cache(_REMEMBERED)(self._scan)
+
+    def members(self, subset: Subset) -> Members:
+        with self._lock:
+            return self._remembered(subset)
+
+    def _scan(self, subset: Subset) -> Members:
+        selection = subset.of(Everything(self.store)).selection
+        return Members(selection, keys.digest_of(selection))
 
 
 class EpochPreview:
     """One epoch of a reader and a dataset. `settings` holds their arguments, as text."""
 
-    def __init__(self, store: Store, settings: Mapping[str, str]) -> None:
+    def __init__(self, subsets: Subsets, settings: Mapping[str, str]) -> None:
+        store = subsets.store
         seed, subset_seed, self._epoch = (
             check_seed(name, parse_int(name, settings.get(name, "")))
             for name in ("seed", "subset_seed", "epoch")
@@ -36,15 +65,22 @@ class EpochPreview:
         shuffle = settings["shuffle"] == "true"
         crop, crop_code = _crop(settings)
         self._recipe = Recipe(as_views(crop), flip, "random", True, 0, ("flipped",))
-        self._population = Ordered(
-            percentage_of(store, percentage, subset_seed), shuffle, seed, None
+        opening = f"LmdbReader({store.name!r}, shuffle={shuffle}, seed={seed}"
+        if subset := _subset(settings, percentage, subset_seed):
+            members, reader_code = subsets.members(subset), f"{opening}).{subset}"
+        else:
+            members = Members(percentage_of(store, percentage, subset_seed))
+            reader_code = f"{opening}, percentage={percentage}, subset_seed={subset_seed})"
+        self._population = Ordered(members.selection, shuffle, seed, None)
+        self._store, self.count, self.digest = (
+            members.selection.store,
+            self._population.count,
+            members.digest,
         )
-        self._store, self.count = store, self._population.count
         names = ", ".join(sorted(["CaptionDataset", "LmdbReader", type(crop).__name__]))
         self.code = (
             f"from captiondb import {names}\n\n"
-            f"reader = LmdbReader({store.name!r}, shuffle={shuffle}, percentage={percentage}, "
-            f"seed={seed}, subset_seed={subset_seed})\n"
+            f"reader = {reader_code}\n"
             f"dataset = CaptionDataset(reader, crop={crop_code}, flip={flip})\n"
             f"dataset.set_epoch({self._epoch})"
         )
@@ -78,6 +114,19 @@ class EpochPreview:
                 samples.images["image"], *columns, strict=True
             )
         ]
+
+
+def _subset(settings: Mapping[str, str], percentage: float, seed: int) -> Subset | None:
+    """None unless a setting is given that only `reader.subset` has."""
+    given: dict[str, Any] = {
+        name: settings[name] for name in ("by", "stratify") if settings.get(name)
+    }
+    given |= {
+        name: parse_int(name, settings[name])
+        for name in ("count", "captions")
+        if settings.get(name)
+    }
+    return Subset(None if "count" in given else percentage, seed=seed, **given) if given else None
 
 
 def crop_options() -> dict[str, list[str]]:

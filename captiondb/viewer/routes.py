@@ -18,7 +18,7 @@ from captiondb.runtime.text import count_text, size_text
 from captiondb.store.base import Store
 from captiondb.viewer import cards, scans
 from captiondb.viewer.cards import Json
-from captiondb.viewer.model import EpochPreview, crop_options
+from captiondb.viewer.model import EpochPreview, Subsets, crop_options
 from captiondb.viewer.records import whole_png
 from captiondb.viewer.scans import BackgroundScan
 from captiondb.viewer.search import Searches
@@ -36,6 +36,7 @@ class Routes:
 
     def __init__(self, store: Store) -> None:
         self._store, self.searches = store, Searches(store)
+        self._subsets = Subsets(store)
         self._statistics = BackgroundScan(partial(scans.find_statistics, store))
         self._groups = BackgroundScan(partial(scans.find_groups, store))
 
@@ -93,12 +94,12 @@ class Routes:
         return Response(whole_png(self._store, position), media_type="image/png")
 
     def epoch(self, parameters: QueryParameters) -> Json:
-        epoch = EpochPreview(self._store, parameters)
-        return {"count": epoch.count, "code": epoch.code}
+        epoch = EpochPreview(self._subsets, parameters)
+        return {"count": epoch.count, "code": epoch.code, "digest": epoch.digest}
 
     def samples(self, parameters: QueryParameters) -> list[Json]:
         wanted = _range(parameters)
-        return EpochPreview(self._store, parameters).samples(wanted.start, wanted.stop)
+        return EpochPreview(self._subsets, parameters).samples(wanted.start, wanted.stop)
 
     def stats(self, parameters: QueryParameters) -> Json:
         if (found := self._statistics.result()) is None:

@@ -47,6 +47,31 @@ def test_samples_and_the_code_shown_equal_caption_datasets(demo, demo_file, chan
 
 
 @pytest.mark.parametrize(
+    ("changes", "arguments"),
+    [
+        ({"percentage": 10, "by": "image_id"}, {"percentage": 10}),
+        ({"count": 9, "captions": 1, "by": ""}, {"count": 9, "captions": 1}),
+        ({"percentage": 20, "by": "video"}, {"percentage": 20, "by": "video"}),
+        ({"count": 12, "stratify": "label"}, {"count": 12, "stratify": "label"}),
+    ],
+)
+def test_a_subset_by_key_shows_the_readers_samples_and_digest(
+    serve, labelled_file, changes, arguments
+):
+    given = SETTINGS | {"subset_seed": 3} | changes
+    subset = LmdbReader(labelled_file).subset(seed=3, **arguments)
+    url = serve(labelled_file)
+    epoch, shown = ask(url, "epoch", **given), ask(url, "samples", start=0, stop=24, **given)
+    exec(epoch["code"], names := {})
+    assert (epoch["count"], epoch["digest"]) == (len(subset), subset.digest())
+    for dataset in CaptionDataset(subset, crop=RandomResizedCrop(32), flip=0.5), names["dataset"]:
+        dataset.set_epoch(0)
+        for sample, due in zip(shown, dataset, strict=True):
+            assert (sample["id"], sample["caption"]) == (str(due["image_id"]), [due["caption"]])
+            assert np.array_equal(pixels_of(sample["picture"]), due["image"].permute(1, 2, 0))
+
+
+@pytest.mark.parametrize(
     ("query", "message"),
     [
         ("size=0", "size must be at least 1"),
@@ -57,6 +82,9 @@ def test_samples_and_the_code_shown_equal_caption_datasets(demo, demo_file, chan
         ("scale=1", "scale must be two numbers"),
         ("flip=nan", "flip must be from 0 to 1"),
         ("percentage=0.1", "leaves none"),
+        ("count=1000", "count=1000 is more than"),
+        ("by=vidoe", "no extra field 'vidoe'"),
+        ("captions=one", "captions must be a whole number"),
         ("seed=1.5", "seed must be a whole number"),
         (f"epoch={2**64}", "epoch must be at most"),
         ("shuffle=maybe", "shuffle must be one of"),

@@ -187,6 +187,16 @@ def test_a_damaged_record_shows_as_one_and_the_page_goes_on(visit, awkward):
     assert "1 damaged record not searched" in visit(awkward + "?q=dog").inner_text(".status")
 
 
+def test_the_model_page_shows_a_subset_by_id_and_its_digest(visit, demo, demo_file):
+    page = visit(demo + "model?size=8&shuffle=false&page=2")
+    page.fill("[name=count]", "5")
+    press(page, "Enter")
+    subset = LmdbReader(demo_file).subset(count=5)
+    status = f"5 samples in epoch 0, of 130 records, with the digest {subset.digest()}"
+    assert settled(page).inner_text(".status") == status
+    assert page.locator(".card .id").all_text_contents() == list(map(str, subset.ids()))
+
+
 def test_the_model_page_shows_what_caption_dataset_gives(visit, demo, demo_file):
     page = visit(demo + "model")
     for name, value in {"size": 48, "seed": 2**63 + 1, "epoch": 2, "percentage": 20}.items():

@@ -21,9 +21,16 @@ const SETTINGS = {
   seed: { initial: "0", field: SEED },
   epoch: { initial: "0", field: { type: "number" } },
   percentage: { initial: "100", field: { type: "number", min: 0, max: 100, step: "any" } },
+  count: { initial: "", field: { ...SEED, title: "In place of the percentage" } },
+  by: { initial: "", field: { title: "image_id, or an extra field whose groups stay whole" } },
+  stratify: { initial: "", field: { title: "An extra field whose classes keep their shares" } },
+  captions: { initial: "", field: { ...SEED, placeholder: "all" } },
   subset_seed: { initial: "0", field: SEED },
   shuffle: { initial: "true", choices: ["true", "false"] },
 };
+
+// The settings that change the number of pages.
+const SIZING = ["percentage", "count", "by", "stratify"];
 
 export function create(dataset) {
   const crops = new Map(Object.entries(dataset.crops));
@@ -50,7 +57,7 @@ export function create(dataset) {
     const pages = Math.ceil(epoch.count / PAGE);
     const grid = element("div.grid.samples", {}, slots.map(([, node]) => node));
     fill(code, epoch.code);
-    fill(status, members(epoch.count, dataset.count, settings));
+    fill(status, members(epoch, dataset.count, settings));
     if (kept) kept.update(pages);
     else fill(paging, pager().update(pages));
     if (length) fill(outlet, grid, pager().update(pages));
@@ -96,8 +103,9 @@ function settingsForm(crops) {
     const changed = Object.entries(values).filter(([name, value]) => {
       return value !== SETTINGS[name].initial && applies(name, crops.get(values.crop));
     });
-    // Only another percentage changes the number of pages.
-    const page = values.percentage === readSettings().percentage ? (parameters().page ?? "") : "";
+    const before = readSettings();
+    const resized = SIZING.some((name) => values[name] !== before[name]);
+    const page = resized ? "" : (parameters().page ?? "");
     if (form.isConnected) go(link("model", { ...Object.fromEntries(changed), page }));
   });
   return form;
@@ -108,9 +116,14 @@ function placeholder() {
   return element("div.card", {}, element("div.frame"), lines);
 }
 
-function members(count, total, { epoch, percentage }) {
-  const part = count < total && `: ${percentage}% of ${numberText(total)} records`;
-  return [element("strong", {}, countText(count, "sample")), ` in epoch ${epoch}`, part];
+function members({ count, digest }, total, settings) {
+  const share = settings.count ? ", of" : `: ${settings.percentage}% of`;
+  return [
+    element("strong", {}, countText(count, "sample")),
+    ` in epoch ${settings.epoch}`,
+    count < total && `${share} ${numberText(total)} records`,
+    digest && `, with the digest ${digest}`,
+  ];
 }
 
 function detail({ index, flipped }) {
