@@ -18,10 +18,10 @@ from benchmarks import workloads
 from benchmarks.contenders import ours, virtex
 from benchmarks.measuring import seconds
 from benchmarks.workloads import WORKERS
-from captiondb.editing.captions import recaption
 from captiondb.editing.copying import Target
+from captiondb.editing.edit import recaption
 from captiondb.editing.merge import merge
-from captiondb.editing.subset import subset
+from captiondb.editing.subset import SubsetFlags, subset
 from captiondb.sources.base import SourceOptions
 
 
@@ -84,7 +84,7 @@ def main() -> None:
             ),
             copy: lambda: _copy(packed, out),
             "subset of all, shuffled": lambda: subset(
-                str(packed), Target(str(out)), count=len(rows)
+                str(packed), Target(str(out)), SubsetFlags(count=len(rows))
             ),
             "merge of two halves": lambda: merge(halves, Target(str(out)), on_clash="error"),
         },

@@ -7,12 +7,13 @@ from typer import Argument, Option
 
 from captiondb.cli import flags
 from captiondb.cli.output import show
-from captiondb.errors import CaptionDBError
+from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.urls import shown
 from captiondb.runtime.text import count_text, progress_bar
 
 _SHOWN = 5  # of the damaged records that a warning lists
 _BAR = 40
+_CLASSES = 20  # that a comparison lists
 _TITLES = {
     "captions_per_image": "Captions per image",
     "caption_words": "Words per caption",
@@ -34,19 +35,90 @@ def stats(
     max_length: Annotated[
         int | None, Option(min=1, help="In tokens, with special ones. Default: the tokenizer's.")
     ] = None,
+    against: Annotated[
+        str | None, Option(metavar="WHOLE", help="Compare with this dataset.")
+    ] = None,
+    by: Annotated[
+        list[str] | None, Option(help="With --against: compare the classes of this extra field.")
+    ] = None,
     as_json: flags.JsonOption = False,
 ) -> None:
-    """Describe a dataset's captions and images."""
+    """Describe a dataset's captions and images, or compare a subset with the whole."""
+    from captiondb.audit.comparison import compare
     from captiondb.audit.statistics import statistics
     from captiondb.store.read.opening import open_store
 
-    store = open_store(file)
-    with progress_bar("Reading", store.count) as bar:
-        found = statistics(
-            store, pixels=pixels, tokenizer=tokenizer, max_length=max_length, progress=bar.update
+    if by and against is None:
+        raise UsageError("--by compares two datasets. Name the whole with --against.")
+    stores = [open_store(name) for name in (file, against) if name is not None]
+    classes = None if against is None else compare(stores[0], stores[1], by or [])
+    with progress_bar("Reading", sum(store.count for store in stores)) as bar:
+        described = [
+            statistics(
+                store,
+                pixels=pixels,
+                tokenizer=tokenizer,
+                max_length=max_length,
+                progress=bar.update,
+            )
+            for store in stores
+        ]
+    for one in described:
+        _warn_of_damage(one["file"], one["damaged"])
+    found = described[0]
+    if classes is None:
+        sections = _sections(found)
+    else:
+        found["comparison"] = {"whole": described[1], **classes}
+        sections = _comparison(found)
+    show(as_json, found, "\n\n".join("\n".join(lines) for lines in sections if lines))
+
+
+def _comparison(found: dict[str, Any]) -> list[list[str]]:
+    whole, outside, keys = (found["comparison"][part] for part in ("whole", "outside", "keys"))
+    facts = [
+        f"subset: {found['file']}, {count_text(found['count'], 'record')}",
+        f"whole:  {whole['file']}, {count_text(whole['count'], 'record')}",
+        *[f"Ids of the subset that the whole lacks: {outside:,}"] * bool(outside),
+    ]
+    own, theirs = _means(found), _means(whole)
+    means = [
+        _row(name, _number(own[name]), _number(theirs[name])) for name in own if name in theirs
+    ]
+    return [facts, [_row("Mean", "subset", "whole"), *means], *map(_classes, keys, keys.values())]
+
+
+def _means(found: dict[str, Any]) -> dict[str, float]:
+    means = {title: found[key]["mean"] for key, title in _TITLES.items() if found[key]}
+    if found["tokens"] and found["tokens"]["lengths"]:
+        means["Tokens per caption"] = found["tokens"]["lengths"]["mean"]
+    if found["pixels"]:
+        means |= zip(("Red", "Green", "Blue"), found["pixels"]["mean"], strict=True)
+    return means
+
+
+def _classes(key: str, shares: dict[str, Any]) -> list[str]:
+    classes = shares["classes"]
+    rows = [
+        _row(
+            "(no value)" if one["value"] is None else repr(one["value"][:28]),
+            f"{one['count']:,} ({one['share']:.1%})",
+            f"{one['whole_count']:,} ({one['whole_share']:.1%})",
         )
-    _warn_of_damage(store.name, found["damaged"])
-    show(as_json, found, "\n\n".join("\n".join(lines) for lines in _sections(found) if lines))
+        for one in classes[:_CLASSES]
+    ]
+    more = [f"... and {len(classes) - _CLASSES:,} more, which --json lists"] * (
+        len(classes) > _CLASSES
+    )
+    summary = (
+        f"Classes absent from the subset: {shares['absent']:,} of {len(classes):,}. "
+        f"Distance between the shares: {shares['distance']:.3f}."
+    )
+    return [_row(f"By {key!r}", "subset", "whole"), *rows, *more, summary]
+
+
+def _row(name: str, own: str, theirs: str) -> str:
+    return f"{name:32}{own:>20}{theirs:>22}"
 
 
 def _sections(found: dict[str, Any]) -> list[list[str]]:

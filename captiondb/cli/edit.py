@@ -35,10 +35,16 @@ def _written(result: dict[str, Any]) -> str:
 def subset(
     file: flags.DatasetArgument,
     output: flags.OutputOption,
-    percentage: Annotated[
-        float | None, Option(help="The subset that a reader takes with it.")
+    percentage: Annotated[float | None, Option(help="This share of the records.")] = None,
+    count: Annotated[int | None, Option(help="This many records.")] = None,
+    by: Annotated[
+        str | None,
+        Option(help="image_id, or an extra field whose groups stay whole. Default: by position."),
     ] = None,
-    count: Annotated[int | None, Option(help="This many records, chosen the same way.")] = None,
+    stratify: Annotated[
+        str | None, Option(help="An extra field whose classes keep their shares.")
+    ] = None,
+    captions: Annotated[int | None, Option(help="Keep this many captions of each image.")] = None,
     ids: Annotated[str | None, Option(help="A file of ids: one a line, or a JSON list.")] = None,
     exclude: Annotated[str | None, Option(help="Such a file, of the ids to leave out.")] = None,
     subset_seed: Annotated[int, Option("--subset-seed", "--seed", help="As a reader's.")] = 0,
@@ -47,18 +53,12 @@ def subset(
     as_json: flags.JsonOption = False,
 ) -> None:
     """Copy some of a dataset's records into a new one."""
+    from captiondb.editing.subset import SubsetFlags
     from captiondb.editing.subset import subset as run
 
-    result = run(
-        file,
-        _target(output, overwrite, shard_size),
-        percentage=percentage,
-        count=count,
-        ids=ids,
-        exclude=exclude,
-        subset_seed=subset_seed,
-    )
-    show(as_json, result, _written(result))
+    chosen = SubsetFlags(percentage, count, ids, exclude, by, stratify, captions, subset_seed)
+    result = run(file, _target(output, overwrite, shard_size), chosen)
+    show(as_json, result, f"{_written(result)} The digest of their ids is {result['digest']}.")
 
 
 def merge(
@@ -81,7 +81,10 @@ def merge(
 
 def edit(
     file: flags.DatasetArgument,
-    captions: Annotated[str, Option(help="New captions, in any annotation format.")],
+    captions: Annotated[str | None, Option(help="New captions, in any annotation format.")] = None,
+    fields: Annotated[
+        str | None, Option(metavar="TABLE", help="A table of ids and the extra fields to set.")
+    ] = None,
     append: Annotated[bool, Option("--append", help="Keep the old captions too.")] = False,
     output: Annotated[
         str | None, Option("--output", "-o", help="Write a new dataset, and leave FILE as it is.")
@@ -96,16 +99,26 @@ def edit(
     overwrite: flags.OverwriteOption = None,
     as_json: flags.JsonOption = False,
 ) -> None:
-    """Replace a dataset's captions, or add to them, without rewriting its images."""
-    from captiondb.editing.captions import recaption
+    """Change a dataset's captions or extra fields, without rewriting its images."""
+    from captiondb.editing.edit import recaption, set_fields
 
     options = SourceOptions(split, None, format, image_column, caption_column, id_column, encoding)
     if output is None and shard_size is not None:
         raise UsageError("--shard-size is for a new dataset. Name that with -o.")
     target = None if output is None else _target(output, overwrite, shard_size)
-    result = recaption(file, captions, options, append=append, target=target)
+    if captions is not None and fields is None:
+        result = recaption(file, captions, options, append=append, target=target)
+        table, done = captions, "Changed the captions of"
+    elif fields is not None and captions is None:
+        if append or split or caption_column:
+            raise UsageError("--append, --split and --caption-column go with --captions.")
+        result = set_fields(file, fields, options, target=target)
+        table, done = fields, f"Set {', '.join(map(repr, result['fields']))} on"
+    else:
+        raise UsageError("Say what to change with one of --captions and --fields.")
     unknown, skipped = result["unknown_ids"], result["skipped"]
     for noun, values in (
+        ("ignored column", [repr(name) for name in result.get("ignored_columns", ())]),
         ("unknown id", [repr(image_id) for image_id in unknown]),
         ("unusable row", [f"{skip['where']} ({skip['reason']})" for skip in skipped]),
     ):
@@ -113,12 +126,12 @@ def edit(
             more = "; --json lists them all" if len(values) > _SHOWN else ""
             listed = ", ".join(values[:_SHOWN])
             logger.warning(
-                "{} has {}: {}{}.", shown(captions), count_text(len(values), noun), listed, more
+                "{} has {}: {}{}.", shown(table), count_text(len(values), noun), listed, more
             )
     show(
         as_json,
         result,
-        f"Changed the captions of {count_text(result['updated'], 'record')} in {result['output']}, "
+        f"{done} {count_text(result['updated'], 'record')} in {result['output']}, "
         f"and left {result['unchanged']:,}. Unknown ids: {len(unknown):,}.",
     )
 

@@ -4,7 +4,7 @@ import gc
 import os
 import signal
 import threading
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -16,21 +16,54 @@ from captiondb.fs.urls import shown
 from captiondb.runtime.extras import require
 from captiondb.runtime.text import count_text, size_text
 
+if TYPE_CHECKING:
+    from captiondb.editing.provenance import SubsetStep
+
 _GRACE = 1.0  # seconds
 
 
-def info(file: flags.DatasetArgument, as_json: flags.JsonOption = False) -> None:
-    """Print a dataset's count, size, settings, extra fields and fingerprint."""
+def info(
+    file: flags.DatasetArgument,
+    digest: Annotated[
+        bool | None,
+        Option(
+            "--digest/--no-digest",
+            help="Read every id, for their digest. Default: only for what `subset` wrote.",
+        ),
+    ] = None,
+    as_json: flags.JsonOption = False,
+) -> None:
+    """Print a dataset's count, size, settings, extra fields, fingerprint and origin."""
+    from captiondb.editing.provenance import steps_in, without_steps
     from captiondb.store.read.opening import open_store
 
-    facts = open_store(file).info()
+    store = open_store(file)
+    facts = store.info()
+    steps = steps_in(facts["metadata"])
+    if bool(steps) if digest is None else digest:
+        from captiondb.sampling.keys import digest_of
+        from captiondb.sampling.selection import Everything
+
+        facts["digest"] = digest_of(Everything(store))
     lines = facts | {
         "size": size_text(facts["size"]),
         "settings": _listed(facts["settings"], "{}={}"),
         "extra_fields": _listed(facts["extra_fields"], "{} ({})"),
-        "metadata": _listed(facts["metadata"], "{}"),
+        "metadata": _listed(without_steps(facts["metadata"]), "{}"),
     }
-    show(as_json, facts, "\n".join(f"{name + ':':16}{value}" for name, value in lines.items()))
+    if steps and facts.get("digest", steps[-1].digest) != steps[-1].digest:
+        lines["digest"] += " (its ids have changed since the subset was made)"
+    rows = [*lines.items(), *(("subset", _step_text(step)) for step in steps)]
+    show(as_json, facts, "\n".join(f"{name + ':':16}{value}" for name, value in rows))
+
+
+def _step_text(step: "SubsetStep") -> str:
+    """A repr keeps escape codes off the terminal."""
+    given = " ".join(f"--{name} {value!r}" for name, value in step.flags.items())
+    return (
+        f"{step.count:,} of the {count_text(step.source_count, 'record')} of {step.source!r} "
+        f"(fingerprint {step.source_fingerprint}), by {given}"
+    )
 
 
 def _listed(values: dict[str, Any], pattern: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from captiondb.editing.provenance import SubsetStep, with_step, without_steps
 from captiondb.fs.resolve import as_path
 from captiondb.images.encoded import Encoded
 from captiondb.packing.report import SkipList
@@ -28,10 +29,16 @@ class Target:
 
 
 @contextmanager
-def building(target: Target, stores: list[Store]) -> Iterator[AnyBuilder]:
-    """A dataset with the stores' metadata and, if they agree, their settings."""
+def building(
+    target: Target, stores: list[Store], step: SubsetStep | None = None
+) -> Iterator[AnyBuilder]:
+    """A dataset with the stores' metadata and `step`, and their settings if they agree."""
     infos = [store.info() for store in stores]
     settings, metadata = ([info[part] for info in infos] for part in ("settings", "metadata"))
+    if step is not None:
+        metadata = [with_step(one, step) for one in metadata]
+    elif not _all_equal(metadata):  # Subsets of one dataset still share the rest of its metadata.
+        metadata = list(map(without_steps, metadata))
     builder = open_output(
         target.output,
         replace=target.overwrite,

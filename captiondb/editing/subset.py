@@ -3,56 +3,117 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from loguru import logger
 
 from captiondb.editing.copying import Target, building, copy_into, summary
+from captiondb.editing.provenance import SubsetStep
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_int, check_seed
+from captiondb.sampling.captions import with_fewer_captions
+from captiondb.sampling.keys import ID, digest_of
 from captiondb.sampling.order import Indices
-from captiondb.sampling.selection import Listed, percentage_of, sample
+from captiondb.sampling.selection import Everything, Listed, Selection, percentage_of, sample
+from captiondb.sampling.subsets import Subset
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.decoding import TextFile
 from captiondb.store.base import ImageId, Store
 from captiondb.store.read.opening import open_store
 
 
-def subset(
-    file: str,
-    target: Target,
-    *,
-    percentage: float | None = None,
-    count: int | None = None,
-    ids: str | None = None,
-    exclude: str | None = None,
-    subset_seed: int = 0,
-) -> dict[str, Any]:
-    if [percentage, count, ids, exclude].count(None) != 3:
-        raise UsageError(
-            "Choose the records with one of --percentage, --count, --ids and --exclude."
-        )
-    store, subset_seed = open_store(file), check_seed("subset_seed", subset_seed)
-    if percentage is not None:
-        selection = percentage_of(store, percentage, subset_seed)
-    elif ids is not None:
-        selection = Listed(store, _named(store, ids, "--ids"))
-        if not selection.count:
-            raise CaptionDBError(f"{shown(ids)} names no id. Give one a line, or a JSON list.")
-    elif exclude is not None:
-        selection = Listed(
-            store, np.delete(np.arange(store.count), _named(store, exclude, "--exclude"))
-        )
-        if not selection.count:
-            raise CaptionDBError(f"{shown(exclude)} leaves none of {store.name}. Check the list.")
-    else:
-        selection = sample(store, check_int("count", count, 1, store.count), subset_seed)
-    with building(target, [store]) as builder:
+@dataclass(frozen=True)
+class SubsetFlags:
+    """Which records to take. Without `by`, `stratify` or `captions`, a size goes by position."""
+
+    percentage: float | None = None
+    count: int | None = None
+    ids: str | None = None
+    exclude: str | None = None
+    by: str | None = None
+    stratify: str | None = None
+    captions: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        chosen = 4 - [self.percentage, self.count, self.ids, self.exclude].count(None)
+        if chosen > 1 or (not chosen and self.captions is None):
+            raise UsageError(
+                "Choose the records with one of --percentage, --count, --ids and --exclude."
+            )
+        if self.is_listed and (self.by, self.stratify) != (None, None):
+            raise UsageError("--by and --stratify go with --percentage or --count, not a list.")
+        if self.captions is not None:
+            check_int("captions", self.captions, 1)
+        check_seed("subset_seed", self.seed)
+
+    @property
+    def is_listed(self) -> bool:
+        return (self.ids, self.exclude) != (None, None)
+
+    def given(self) -> dict[str, int | float | str]:
+        """For the record. A URL loses its secrets."""
+        files = {
+            "ids": self.ids and shown(self.ids),
+            "exclude": self.exclude and shown(self.exclude),
+        }
+        return {name: value for name, value in (vars(self) | files).items() if value is not None}
+
+
+def subset(file: str, target: Target, flags: SubsetFlags) -> dict[str, Any]:
+    store = open_store(file)
+    selection = _chosen(store, flags)
+    digest = digest_of(selection)
+    step = SubsetStep(
+        store.name, store.count, store.fingerprint, flags.given(), selection.count, digest
+    )
+    with building(target, [store], step) as builder:
         copy_into(builder, selection)
-    return summary(builder)
+    return summary(builder) | {"digest": digest}
+
+
+def _chosen(store: Store, flags: SubsetFlags) -> Selection:
+    if flags.is_listed:
+        positions = _listed(store, flags)
+        if flags.captions is None:
+            return Listed(store, positions)
+        return with_fewer_captions(
+            Everything(store), positions, flags.captions, flags.seed
+        ).selection
+    if (flags.by, flags.stratify, flags.captions) != (None, None, None):
+        by = ID if flags.by is None else flags.by
+        by_key = Subset(
+            flags.percentage, flags.count, flags.seed, by, flags.stratify, flags.captions
+        )
+        return by_key.of(Everything(store)).selection
+    if flags.percentage is not None:
+        selection = percentage_of(store, flags.percentage, flags.seed)
+    else:
+        selection = sample(store, check_int("count", flags.count, 1, store.count), flags.seed)
+    if selection.count < store.count:
+        logger.warning(
+            "This subset goes by position, so a repack of {} or one missing image gives other "
+            "records. Add --by image_id to choose by id.",
+            store.name,
+        )
+    return selection
+
+
+def _listed(store: Store, flags: SubsetFlags) -> Indices:
+    if flags.exclude is not None:
+        positions = np.delete(np.arange(store.count), _named(store, flags.exclude, "--exclude"))
+        problem = f"{shown(flags.exclude)} leaves none of {store.name}. Check the list."
+    else:
+        positions = _named(store, str(flags.ids), "--ids")
+        problem = f"{shown(str(flags.ids))} names no id. Give one a line, or a JSON list."
+    if not len(positions):
+        raise CaptionDBError(problem)
+    return positions
 
 
 def _named(store: Store, file: str, flag: str) -> Indices:

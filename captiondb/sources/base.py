@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # The command line reads the options' defaults, and starts wi
     from captiondb.store.base import ImageId
 
 POSITION = "@position"  # the id column that numbers the records from 0
+NO_CAPTIONS = "@none"  # the caption column of a table that is read for its other fields
 
 
 class Item(NamedTuple):

@@ -13,7 +13,7 @@ from captiondb.fs.urls import shown
 from captiondb.fs.zips import unzipped
 from captiondb.runtime.arguments import check_choice
 from captiondb.sources import splits
-from captiondb.sources.base import Source, SourceOptions
+from captiondb.sources.base import NO_CAPTIONS, Source, SourceOptions
 from captiondb.sources.discovery import find_dataset
 from captiondb.sources.formats import (
     webdataset,
@@ -23,6 +23,7 @@ from captiondb.sources.formats.registry import FORMATS, REGISTERED
 from captiondb.sources.inputs import InputFiles, InputFormat
 from captiondb.sources.limits import limited
 
+_TABLES = frozenset(["csv", "json", "jsonl", "map", "parquet"])
 _NOT_DATASETS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch its content with `git lfs pull`",
     b"<!doctype html": "a web page. Download the file itself",
@@ -43,6 +44,18 @@ def open_source(source: Any, options: SourceOptions) -> Source:
 def open_captions(path: str | os.PathLike[str], options: SourceOptions) -> Source:
     """Ids and captions alone. An item's image is its name as written, or None."""
     return _open(os.fspath(path), options, with_images=False)
+
+
+def open_fields(path: str | os.PathLike[str], options: SourceOptions) -> Source:
+    """A table of ids, or of images' names, whose other columns are each item's extra fields."""
+    options = replace(options, caption_column=NO_CAPTIONS)
+    inputs, format = identify(os.fspath(path), options, with_images=False)
+    if not _TABLES.intersection(format.names):
+        raise CaptionDBError(
+            f"{inputs.name} is in the format {format.names[0]}, and is no table. Give a CSV, JSON "
+            "or Parquet file with a row for each image."
+        )
+    return read_as(inputs, format)
 
 
 def _open(name: str, options: SourceOptions, with_images: bool) -> Source:

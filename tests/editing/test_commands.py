@@ -8,23 +8,8 @@ import numpy as np
 import pytest
 
 from captiondb import CaptionDBError, LmdbReader, pack, verify
-from captiondb.cli import app
-from captiondb.images import decode
 from tests.store.read.test_virtex import write_lmdb
 from tests.support import make_records, picture
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(decode, "simplejpeg", None)  # Nothing may be decoded.
-            app([*map(str, arguments), "--json"], standalone_mode=False)
-        return json.loads(capsys.readouterr().out)
-
-    return run
 
 
 def fingerprint_of(records):

@@ -54,6 +54,11 @@ def _new_captions(session, name):
     Path(name).write_text(json.dumps([{"image_id": 1, "caption": "Two shapes."}]))
 
 
+@_prop("labels.csv")
+def _labels(session, name):
+    Path(name).write_text("image_id,label\n" + "".join(f"{i},{i % 3}\n" for i in range(1, 41)))
+
+
 @_prop("flickr30k")
 def _flickr(session, name):
     shutil.copytree(COCO / "val2017", f"{name}/images")

@@ -53,7 +53,7 @@ class Delimited:
         self.roles = choose_roles(
             inputs.name, named, inputs.options, with_images=inputs.with_images
         )
-        self._caption = self._columns.index(self.roles.captions[-1])
+        self._caption = self._columns.index((self.roles.captions or self._columns)[-1])
 
         self._padded = _is_padded(sample, self._caption)
         earlier = [cell for cells in sample for cell in cells[:-1] if cell.strip()]

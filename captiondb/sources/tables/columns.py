@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources.base import POSITION, SourceOptions
+from captiondb.sources.base import NO_CAPTIONS, POSITION, SourceOptions
 from captiondb.sources.finding.names import PICTURES
 from captiondb.sources.tables.fields import BadRow, ImageCell, is_absent, is_url, picture_of
 
@@ -97,6 +97,8 @@ class _Chooser:
         if told is None:
             ids = (name for known in _IDS for name in self._called(known) if self.values[name])
             image_id = next(ids, None)
+        if self.options.caption_column == NO_CAPTIONS and not with_images:
+            return self._naming_roles(image_id)
         image = self._image()
         if image is None and image_id is None and list(self.values) == ["1", "2"]:  # no header
             fits = self._mostly("2", _is_text) and not self._mostly("1", is_url)
@@ -127,6 +129,14 @@ class _Chooser:
             ),
             embedded=embedded,
         )
+
+    def _naming_roles(self, image_id: str | None) -> Roles:
+        """Of a table of fields: one column names the record, and all others are its fields."""
+        if image_id is not None and not self.options.image_column:
+            return Roles(None, (), image_id)
+        if (image := self._image()) is None:
+            self._refuse("has no id column", "id")
+        return Roles(image, (), image_id if self.options.id_column else None)
 
     def _image(self) -> str | None:
         if self.options.image_column:

@@ -80,7 +80,9 @@ def read_table(table: InputTable) -> Source:
         return Source(table.name, table.format, [], 0)
     source = Source(table.name, table.format, [], metadata=table.metadata, columns=str(roles))
     lines = _lines(chain(first, rows), roles)
-    if roles.embedded or table.lazy:
+    if not roles.captions:
+        source.items = _fields_by_record(lines)
+    elif roles.embedded or table.lazy:
         source.items, source.count = _streamed(table, roles, lines), table.count
     else:
         _Groups(table, roles, lines).fill(source)
@@ -285,6 +287,31 @@ class _Groups:
                 image = found.image() or None
                 where = str(image or lines[0].where)
                 yield Item(image_id, image, _captions(lines), _extra(lines, per_caption), where)
+
+
+def _fields_by_record(lines: Iterable[ParsedRow | Skip]) -> Iterator[Item | Skip]:
+    """Rows without captions. Those of one record may not disagree, and empty cells are left out."""
+    items: dict[str, Item] = {}
+    found: dict[str, dict[str, Any]] = {}
+    for line in lines:
+        if isinstance(line, Skip):
+            yield line
+            continue
+        name = line.picture.name and NameOnly().find(line.picture.name).name
+        if (image_id := name if line.image_id is None else line.image_id) is None:
+            yield Skip(None, line.where, "it has no id")
+            continue
+        known = found.setdefault(str(image_id), {})
+        first = items.setdefault(
+            str(image_id), Item(image_id, name or str(image_id), [], known, line.where)
+        )
+        for field_name, value in fields.merge_extra(line.fields).items():
+            if not fields.is_absent(value) and known.setdefault(field_name, value) != value:
+                raise CaptionDBError(
+                    f"{first.where} and {line.where} give {image_id!r} different values of "
+                    f"{field_name!r}. Keep one row for each image."
+                )
+    yield from items.values()
 
 
 def _streamed(

@@ -59,8 +59,8 @@ def with_notes(extra: dict[str, Any], notes: list[Any]) -> dict[str, Any] | None
     return extra
 
 
-def plain_extra(extra: Any) -> dict[str, Any]:
-    return {} if extra is None else load_extra(to_json("extra", extra))
+def plain_extra(extra: Any, name: str = "extra") -> dict[str, Any]:
+    return {} if extra is None else load_extra(to_json(name, extra))
 
 
 def plain_id(image_id: Any) -> ImageId:

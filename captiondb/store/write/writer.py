@@ -9,7 +9,7 @@ from typing import Any
 
 from loguru import logger
 
-from captiondb.errors import BadImage, CaptionDBError
+from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.fs.path import PathLike
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
@@ -60,7 +60,7 @@ class LmdbWriter:
         else:
             self._editor = InPlace(path, metadata)
         self._settings = ImageSettings(**self._editor.header.settings)
-        self._lock = threading.Lock()
+        self._lock, self._warned = threading.Lock(), False
         self._abandon = weakref.finalize(self, _abandon, self._editor)
 
     def add(
@@ -80,17 +80,38 @@ class LmdbWriter:
         image: Any = None,
         captions: Iterable[str] | None = None,
         extra: Mapping[str, Any] | None = None,
+        *,
+        fields: Mapping[str, Any] | None = None,
     ) -> None:
-        """Replace the parts that are given. New captions drop the old ones' `extra["captions"]`."""
+        """Replace the parts that are given. New captions drop the old ones' `extra["captions"]`.
+
+        `fields` sets some extra fields and keeps the others. `extra` replaces them all.
+        """
+        if extra is not None and fields is not None:
+            raise UsageError("Give update extra, to replace all fields, or fields, but not both.")
         encoded = None if image is None else self._encode(image_id, image)
         texts = None if captions is None else plain_captions(captions)
-        fields = None if extra is None else plain_extra(extra)
+        whole = None if extra is None else plain_extra(extra)
+        some = plain_extra(fields, "fields")
         with self._lock:
             old = self._editor.find(plain_id(image_id))
             texts = old.captions if texts is None else texts
-            if fields is None and texts != old.captions:
-                fields = with_notes(old.extra, [])
-            self._editor.update(old, texts, fields, encoded)
+            noteless = with_notes(old.extra, []) if texts != old.captions else None
+            kept = old.extra if noteless is None else noteless
+            if whole is None:
+                whole = kept | some if some else noteless
+            elif whole:  # An empty one can only be meant to erase.
+                self._warn_of_erased(old.image_id, kept.keys() - whole)
+            self._editor.update(old, texts, whole, encoded)
+
+    def _warn_of_erased(self, image_id: ImageId, names: set[str]) -> None:
+        if names and not self._warned:
+            self._warned = True
+            logger.warning(
+                "{}: update(extra=...) replaces all of a record's fields, so image_id {!r} loses "
+                "{}. update(fields=...) keeps the others.",
+                *(self._editor.name, image_id, ", ".join(map(repr, sorted(names)))),
+            )
 
     def remove(self, image_id: ImageId) -> None:
         """The last record moves into the gap."""

@@ -1,9 +1,10 @@
-"""`captiondb edit`: new captions for a dataset, in place or as it is copied."""
+"""`captiondb edit`: new captions or fields for a dataset, in place or as it is copied."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from loguru import logger
@@ -14,13 +15,19 @@ from captiondb.fs.path import split_name
 from captiondb.runtime.text import progress_bar
 from captiondb.sampling.selection import Everything
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
-from captiondb.sources.detect import open_captions
+from captiondb.sources.detect import open_captions, open_fields
 from captiondb.sources.tables.fields import respelled
 from captiondb.store.base import ImageId, Record, Store, UnknownId
 from captiondb.store.read.opening import open_store
 from captiondb.store.write.editor import CurrentRecord, Editor
 from captiondb.store.write.entry import plain_captions, plain_extra, with_notes
 from captiondb.store.write.inplace import InPlace
+
+# Given a record, its new captions, and its extra fields if those change.
+Change = Callable[[CurrentRecord | Record], tuple[list[str], dict[str, Any] | None]]
+
+# `to_dataframe` has these columns beside the extra fields.
+_NOT_FIELDS = frozenset(["captions", "width", "height", "original_size", "extra.captions"])
 
 
 class KnownId(NamedTuple):
@@ -31,7 +38,7 @@ class KnownId(NamedTuple):
 
 
 class InPlaceEdits:
-    """The new captions go straight to an editor, and take effect at its commit."""
+    """Changes go straight to an editor, and take effect at its commit."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor, self.count = editor, len(editor)
@@ -45,16 +52,16 @@ class InPlaceEdits:
         """Every record, or none if none has this extra field."""
         return self._editor if field in self._editor.header.extra_fields else ()
 
-    def change(self, old: Any, item: Item, append: bool) -> None:
-        self._editor.update(old, *_changed(old, item, append))
+    def change(self, old: Any, change: Change) -> None:
+        self._editor.update(old, *change(old))
 
 
 class DeferredEdits:
-    """The new captions wait in memory. About `lookups` ids will be looked for."""
+    """Changes wait in memory. About `lookups` ids will be looked for."""
 
     def __init__(self, store: Store, lookups: int) -> None:
         self._store, self.count, self._position_of = store, store.count, store.finder(lookups)
-        self._waiting: dict[ImageId, list[tuple[Item, bool]]] = defaultdict(list)
+        self._waiting: dict[ImageId, list[Change]] = defaultdict(list)
 
     def find(self, image_id: ImageId) -> KnownId | None:
         with suppress(OverflowError):  # No dataset holds an id of over 64 bits.
@@ -66,26 +73,43 @@ class DeferredEdits:
         has_it = field in self._store.info()["extra_fields"]
         return Everything(self._store).records() if has_it else ()
 
-    def change(self, old: Any, item: Item, append: bool) -> None:
-        notes = {"captions": (item.extra or {}).get("captions")}
-        self._waiting[old.image_id].append((Item(old.image_id, None, item.captions, notes), append))
+    def change(self, old: Any, change: Change) -> None:
+        self._waiting[old.image_id].append(change)
 
     def applied(self, record: Record) -> Record:
-        for item, append in self._waiting.pop(record.image_id, ()):
-            captions, extra = _changed(record, item, append)
+        for change in self._waiting.pop(record.image_id, ()):
+            captions, extra = change(record)
             record = replace(
                 record, captions=captions, extra=record.extra if extra is None else extra
             )
         return record
 
 
-def _changed(
-    old: CurrentRecord | Record, item: Item, append: bool
+class _NewCaptions:
+    """Each item's captions take the place of its record's, or with `append` follow them."""
+
+    noun = "caption"
+
+    def __init__(self, append: bool) -> None:
+        self._append = append
+
+    def usable(self, item: Item) -> Item | None:
+        return item if item.captions else None
+
+    def change_for(self, item: Item, again: bool) -> Change:
+        """`again` says that an earlier item has changed the same record."""
+        captions, notes = (
+            plain_captions(item.captions),
+            _notes(item.extra or {}, len(item.captions)),
+        )
+        if any(notes):
+            notes = plain_extra({"captions": notes})["captions"]
+        return partial(_with_captions, captions, notes, self._append or again)
+
+
+def _with_captions(
+    captions: list[str], notes: list[Any], append: bool, old: CurrentRecord | Record
 ) -> tuple[list[str], dict[str, Any] | None]:
-    """The new captions, and the extra fields if those change."""
-    captions, notes = plain_captions(item.captions), _notes(item.extra or {}, len(item.captions))
-    if any(notes):
-        notes = plain_extra({"captions": notes})["captions"]
     if append:
         captions, notes = old.captions + captions, _notes(old.extra, len(old.captions)) + notes
     return captions, with_notes(old.extra, notes)
@@ -97,25 +121,64 @@ def _notes(extra: dict[str, Any], count: int) -> list[Any]:
     return notes if isinstance(notes, list) and len(notes) == count else [{}] * count
 
 
+class _NewFields:
+    """Each item's fields join its record's. `names` and `ignored` collect the columns."""
+
+    noun = "field"
+
+    def __init__(self) -> None:
+        self.names: dict[str, None] = {}
+        self.ignored: dict[str, None] = {}
+
+    def usable(self, item: Item) -> Item | None:
+        fields = {}
+        for name, value in (item.extra or {}).items():
+            if name in _NOT_FIELDS or name.isdecimal():  # A column without a name has its number.
+                self.ignored[name] = None
+            else:
+                fields[name.removeprefix("extra.")] = value
+        return item._replace(extra=fields) if fields else None
+
+    def change_for(self, item: Item, again: bool) -> Change:
+        fields = plain_extra(item.extra)
+        self.names.update(dict.fromkeys(fields))
+        return lambda old: (old.captions, old.extra | fields)
+
+
 def recaption(
     file: str, captions: str, options: SourceOptions, *, append: bool, target: Target | None
 ) -> dict[str, Any]:
     """All or nothing. Records that get no new caption stay as they are."""
+    return _edit(file, partial(open_captions, captions, options), _NewCaptions(append), target)
+
+
+def set_fields(
+    file: str, table: str, options: SourceOptions, *, target: Target | None
+) -> dict[str, Any]:
+    """All or nothing. Records keep their other fields, and those whose cell is empty."""
+    new = _NewFields()
+    result = _edit(file, partial(open_fields, table, options), new, target)
+    return result | {"fields": list(new.names), "ignored_columns": list(new.ignored)}
+
+
+def _edit(
+    file: str, opening: Callable[[], Source], new: _NewCaptions | _NewFields, target: Target | None
+) -> dict[str, Any]:
     if target is not None:
         store = open_store(file)
         if target.shard_size is None and not target.output.endswith(".lmdb"):
             target = replace(target, shard_size=store.info().get("shard_size"))
         with building(target, [store]) as builder:
-            source = open_captions(captions, options)
+            source = opening()
             changes = DeferredEdits(store, source.count or store.count)
-            result = _apply(changes, source, append, store.name)
+            result = _apply(changes, source, new, store.name)
             for record, image in stored(Everything(store)):
                 builder.append(entry_of(changes.applied(record), image))
         return result | {"output": builder.name}
-    source = open_captions(captions, options)
+    source = opening()
     editor = InPlace(file)
     try:
-        result = _apply(InPlaceEdits(editor), source, append, editor.name)
+        result = _apply(InPlaceEdits(editor), source, new, editor.name)
         editor.finish()
     finally:
         editor.discard()
@@ -123,19 +186,19 @@ def recaption(
 
 
 def _apply(
-    changes: InPlaceEdits | DeferredEdits, source: Source, append: bool, name: str
+    changes: InPlaceEdits | DeferredEdits, source: Source, new: _NewCaptions | _NewFields, name: str
 ) -> dict[str, Any]:
     finder, done = _RecordFinder(changes), set()
     unknown: list[ImageId] = []
     skipped: list[Skip] = []
     named: dict[ImageId, list[Item]] = defaultdict(list)
-    for item in progress_bar("Editing", source.count, source.items):
-        if isinstance(item, Skip):
-            skipped.append(item)
-        elif not item.captions:
+    for row in progress_bar("Editing", source.count, source.items):
+        if isinstance(row, Skip):
+            skipped.append(row)
+        elif (item := new.usable(row)) is None:
             continue
         elif old := finder.by_id(item):
-            changes.change(old, item, append or old.position in done)
+            changes.change(old, new.change_for(item, old.position in done))
             done.add(old.position)
         elif old := finder.by_name(item):
             named[old.image_id].append(item)
@@ -147,15 +210,15 @@ def _apply(
         if not old or len(items) > 1 or old.position in done:
             unknown += [item.image_id for item in items]
         else:
-            changes.change(old, items[0], append)
+            changes.change(old, new.change_for(items[0], False))
             done.add(old.position)
     if len(done) > matched:
         logger.info("Matched {:,} by file name.", len(done) - matched)
     if not done:
         example = f", such as {unknown[0]!r}" if unknown else ""
         raise CaptionDBError(
-            f"{source.name} has no caption for any id of {name}: {len(unknown):,} are of other ids"
-            f"{example}. Check the file, and --id-column."
+            f"{source.name} has no {new.noun} for any id of {name}: {len(unknown):,} are of other "
+            f"ids{example}. Check the file, and --id-column."
         )
     return {
         "updated": len(done),
