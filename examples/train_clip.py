@@ -14,7 +14,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -53,10 +53,10 @@ def tokenize(caption: str) -> list[int]:
     return [1 + zlib.crc32(word.encode()) % (VOCABULARY - 1) for word in words]
 
 
-def make_loader(reader: LmdbReader, **augmentation: Any) -> Loader:
+def make_loader(reader: LmdbReader, steps: int | None = None, **augmentation: Any) -> Loader:
     dataset = CaptionDataset(reader, tokenizer=tokenize, max_length=WORDS, pad_id=0, **augmentation)
     ranks = dist.get_world_size() if dist.is_initialized() else 1
-    return Loader(dataset, BATCH_SIZE // ranks, mean=0.5, std=0.25)
+    return Loader(dataset, BATCH_SIZE // ranks, steps=steps, mean=0.5, std=0.25)
 
 
 def gathered(rows: Tensor) -> Tensor:
@@ -81,12 +81,27 @@ def contrastive_loss(images: Tensor, texts: Tensor) -> Tensor:
     return (functional.cross_entropy(logits, pairs) + functional.cross_entropy(logits.T, pairs)) / 2
 
 
+class Score(NamedTuple):
+    loss: float
+    accuracy: float  # how often an image ranks its own caption first among all of validation's
+    images: int
+
+    def __str__(self) -> str:
+        return f"validation loss {self.loss:.3f}  accuracy {self.accuracy:.1%} of {self.images}"
+
+
 class Training:
-    def __init__(self, train: LmdbReader, validation: LmdbReader) -> None:
+    """With `steps`, a pass over the loader is that many full batches, and not an epoch."""
+
+    def __init__(
+        self, train: LmdbReader, validation: LmdbReader, steps: int | None = None, seed: int = 0
+    ) -> None:
         # A flip swaps "left" and "right" in the caption too, so the caption stays true.
-        self.loader = make_loader(train, crop=RandomResizedCrop(SIZE, scale=(0.8, 1)), flip=0.5)
+        self.loader = make_loader(
+            train, steps, crop=RandomResizedCrop(SIZE, scale=(0.8, 1)), flip=0.5
+        )
         self.validation = make_loader(validation, crop=Resize(SIZE), caption="first")
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         self.clip = Clip()
         self.model: nn.Module = self.clip
         if dist.is_initialized():
@@ -95,7 +110,7 @@ class Training:
         self.step = 0
 
     def steps(self, until: int) -> Iterator[float]:
-        """Train up to that step, and give each loss. Every pass over the loader is a new epoch."""
+        """Train up to that step, and give each loss."""
         while self.step < until:
             for batch in self.loader:
                 self.model.train()
@@ -109,15 +124,13 @@ class Training:
                     return
 
     @torch.no_grad()
-    def score(self) -> str:
-        """Loss, and how often an image ranks its own caption first among all of validation's."""
+    def score(self) -> Score:
         self.model.eval()
         pairs = [embed(self.model, batch) for batch in self.validation]
         images, texts = (torch.cat(side) for side in zip(*pairs, strict=True))
         found = (images @ texts.T).argmax(1) == torch.arange(len(images))
-        return (
-            f"validation loss {contrastive_loss(images, texts):.3f}  "
-            f"accuracy {found.float().mean():.1%} of {len(images)}"
+        return Score(
+            contrastive_loss(images, texts).item(), found.float().mean().item(), len(found)
         )
 
     def _parts(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from PIL import Image
 
 import captiondb
 from tests.support import ROOT, run_cli, run_python
@@ -61,8 +62,14 @@ def test_two_ranks_learn_and_score_each_validation_image_once(files):
     assert_learns(lines(torchrun(TRAIN, *files)))
 
 
-def test_the_sweep_shows_that_more_data_gives_a_better_model(files, report):
-    little, everything = lines(run_python(SWEEP, *files, "--percentages", 4, 100))
-    assert " 20 images" in little and " 505 images" in everything
-    assert score(everything) == score(report[-1])
-    assert score(everything)[1] > 2 * score(little)[1]
+def test_the_sweep_shows_that_more_data_gives_a_better_model(files, tmp_path):
+    pytest.importorskip("matplotlib")
+    flags = "--percentages", 4, 100, "--seeds", 2, "--steps", 120, "--plot", tmp_path / "a.png"
+    *runs, _ = lines(run_python(SWEEP, *files, *flags))
+    reader = captiondb.LmdbReader(files[0])
+    for run, percentage, seed in zip(runs, [4, 4, 100, 100], [0, 1, 0, 1], strict=True):
+        subset = reader.subset(percentage, seed=seed)
+        assert f" {len(subset)} images" in run and subset.digest() in run
+    accuracies = [score(run)[1] for run in runs]
+    assert min(accuracies[2:]) > 1.5 * max(accuracies[:2])
+    assert Image.open(tmp_path / "a.png").convert("RGB").getcolors(8) is None
