@@ -25,7 +25,7 @@ from tests.services import free_port, wait_for_port
 
 _PORT = re.compile(r"(127\.0\.0\.1:|--port[ =])(\d+)")
 _ELSEWHERE = re.compile(r"\b(?:https?|gs)://(?!127\.0\.0\.1:)\S+")
-_VIEWER_PORT = inspect.signature(cli.view.view).parameters["port"].default
+_VIEWER_PORT = inspect.signature(cli.inspect.view).parameters["port"].default
 # Ray's own command, less the server that calls the cloud's metadata addresses and Ray's makers.
 _RAY = """
 from ray._private.node import Node
