@@ -6,6 +6,12 @@ from .augment.crops import CenterCrop as CenterCrop
 from .augment.crops import RandomCrop as RandomCrop
 from .augment.crops import RandomResizedCrop as RandomResizedCrop
 from .augment.crops import Resize as Resize
+from .augment.crops import ResizeAndPad as ResizeAndPad
+from .augment.steps import ColorJitter as ColorJitter
+from .augment.steps import GaussianBlur as GaussianBlur
+from .augment.steps import RandAugment as RandAugment
+from .augment.steps import RandomGrayscale as RandomGrayscale
+from .augment.steps import RandomSolarize as RandomSolarize
 from .errors import CaptionDBError as CaptionDBError
 from .exports.raydata import to_ray as to_ray
 from .exports.run import export as export

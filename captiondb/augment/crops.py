@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from captiondb.errors import UsageError
-from captiondb.images.resize import HIGH, LOW, START, STEP, Window
-from captiondb.runtime.arguments import check_choice, check_int, check_number
+from captiondb.images.resize import FILTERS, HIGH, LOW, START, STEP, Window
+from captiondb.runtime.arguments import check_choice, check_flag, check_int, check_number
 from captiondb.runtime.native import array, kernel, leaf
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices, RandomKeys
@@ -35,10 +35,11 @@ class Crop(ABC):
 
     exact = False  # Evaluation crops never let the decoder shrink the image.
     one_size = True  # Every result has the same height and width.
+    fill: tuple[int, ...] | None = None  # the colour of what a window shows beyond the image
 
     def __init__(self, interpolation: str) -> None:
         interpolation = getattr(interpolation, "value", interpolation)  # torchvision's enum
-        check_choice("interpolation", interpolation, ("bilinear", "bicubic"))
+        check_choice("interpolation", interpolation, FILTERS)
         self.interpolation = interpolation
 
     @abstractmethod
@@ -58,7 +59,7 @@ class Crop(ABC):
     ) -> Window:
         """Resize the whole, then crop: the filter reaches past the box."""
         step = sizes / scaled
-        reach = np.maximum(step, 1) * (2 if self.interpolation == "bicubic" else 1)
+        reach = np.maximum(step, 1) * FILTERS[self.interpolation]
         low = np.floor((corners + 0.5) * step - reach).clip(0)
         high = np.minimum(np.ceil((corners + targets - 0.5) * step + reach), sizes)
         return np.stack([low, high, corners * step, step], axis=-1)
@@ -101,6 +102,29 @@ class Resize(FixedSizeCrop):
 
     def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         return _whole(sizes, self.targets(sizes))
+
+
+class ResizeAndPad(FixedSizeCrop):
+    """The whole image in its own proportions, centred on `fill`: a level, or red, green and blue.
+
+    As in LLaVA, the picture is what padding first and resizing afterwards would give.
+    """
+
+    exact = True
+
+    def __init__(
+        self, size: CropSize, fill: int | Sequence[int] = 0, *, interpolation: str = "bilinear"
+    ) -> None:
+        super().__init__(size, interpolation=interpolation)
+        levels = np.ravel(fill).tolist()
+        if len(levels) not in (1, 3):
+            raise UsageError(f"fill must be a number or (red, green, blue), not {fill!r}")
+        self.fill = tuple(check_int("fill", level, 0, 255) for level in (levels * 3)[:3])
+
+    def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
+        targets = self.targets(sizes)
+        padded = _covering(targets, sizes)
+        return np.stack([0 * sizes, sizes, -((padded - sizes) // 2), padded / targets], axis=-1)
 
 
 class RandomResizedCrop(FixedSizeCrop):
@@ -196,7 +220,7 @@ class CenterCrop(_ResizeThenCrop):
 
     def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         scaled, targets = self._scaled_sizes(sizes), self.targets(sizes)
-        corners = np.rint((scaled - targets) / 2).astype(np.int64)
+        corners = _centred_corners(scaled - targets)
         return self._scaled(sizes, scaled, corners, targets)
 
 
@@ -204,41 +228,98 @@ class AspectBuckets(Crop):
     """Each image goes to the nearest of a set of shapes, and a batch holds one shape.
 
     The shapes have sides that are multiples of `step`, about `resolution` squared pixels and never
-    more, and proportions up to 4:1. An image is scaled to cover its shape, and cropped at random.
+    more, and proportions up to 4:1. `min_side` and `max_side` limit their sides. An image is scaled
+    to cover its shape, and cropped at random, or with `center` in the middle. Without `upscale`, an
+    image too small for its shape gets a smaller one, as far as `step` and `min_side` allow.
     """
 
     one_size = False
+    # An option is set on an instance only if it differs, so released checkpoints and pickles fit.
+    center, upscale = False, True
+    min_side: int | None = None
+    max_side: int | None = None
 
-    def __init__(self, resolution: int, step: int = 64, *, interpolation: str = "bilinear") -> None:
+    def __init__(
+        self,
+        resolution: int,
+        step: int = 64,
+        *,
+        center: bool = False,
+        upscale: bool = True,
+        min_side: int | None = None,
+        max_side: int | None = None,
+        interpolation: str = "bilinear",
+    ) -> None:
         super().__init__(interpolation)
         self.step = check_int("step", step, 1)
         self.resolution = check_int("resolution", resolution, self.step)
+        check_flag("center", center)
+        check_flag("upscale", upscale)
+        if center:
+            self.center = True
+        if not upscale:
+            self.upscale = False
+        if max_side is not None:
+            self.max_side = check_int("max_side", max_side, self.step)
+        if min_side is not None:
+            self.min_side = check_int("min_side", min_side, 1, self._square_side)
+
+    @property
+    def exact(self) -> bool:  # type: ignore[override]
+        return self.center
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """Crops that agree in this put every image in the same bucket."""
+        return self.resolution, self.step, self.upscale, self.min_side, self.max_side
+
+    def _stepped(self, side: int) -> int:
+        return min(side, self.max_side or side) // self.step * self.step
+
+    @property
+    def _square_side(self) -> int:
+        return self._stepped(self.resolution)
+
+    @property
+    def _least_side(self) -> int:
+        return -(-(self.min_side or 1) // self.step) * self.step
 
     @cached_property
     def _shapes(self) -> Indices:
         """From the tallest to the widest."""
-        shapes = set()
-        for short in range(self.step, self.resolution + 1, self.step):
-            long = self.resolution**2 // short // self.step * self.step
+        shapes = {(self._square_side, self._square_side)}
+        for short in range(self._least_side, self._square_side + 1, self.step):
+            long = self._stepped(self.resolution**2 // short)
             if long <= _WIDEST_BUCKET * short:
                 shapes |= {(short, long), (long, short)}
-        side = self.resolution // self.step * self.step
-        return np.array(sorted(shapes | {(side, side)}, key=lambda shape: shape[1] / shape[0]))
+        return np.array(sorted(shapes, key=lambda shape: shape[1] / shape[0]))
 
-    def buckets(self, sizes: Any) -> Indices:
-        """The number of each image's shape."""
+    def _nearest(self, sizes: Any) -> Indices:
         ratios = self._shapes[:, 1] / self._shapes[:, 0]
         return np.asarray(
             np.searchsorted(np.sqrt(ratios[1:] * ratios[:-1]), sizes[:, 1] / sizes[:, 0])
         )
 
+    def buckets(self, sizes: Any) -> Indices:
+        """A number for each image, which is the same for those of one shape."""
+        if self.upscale:
+            return self._nearest(sizes)
+        rows, columns = (self.targets(sizes) // self.step).T
+        return np.asarray(rows * (self._shapes.max() // self.step + 1) + columns)
+
     def targets(self, sizes: Indices) -> Indices:
-        return self._shapes[self.buckets(sizes)]
+        shapes = self._shapes[self._nearest(sizes)]
+        if self.upscale:
+            return shapes
+        return np.asarray(np.clip(sizes // self.step * self.step, self._least_side, shapes))
 
     def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         targets = self.targets(sizes)
         scaled = _covering(sizes, targets)
-        corners = _random_corners(scaled - targets, order.uniform(keys, "crop", 2))
+        if self.center:
+            corners = _centred_corners(scaled - targets)
+        else:
+            corners = _random_corners(scaled - targets, order.uniform(keys, "crop", 2))
         return self._scaled(sizes, scaled, corners, targets)
 
 
@@ -263,6 +344,10 @@ def _interval(name: str, pair: Sequence[float]) -> tuple[float, float]:
 
 def _whole(sizes: Indices, targets: Indices) -> Window:
     return np.stack([0 * sizes, sizes, 0 * sizes, sizes / targets], axis=-1)
+
+
+def _centred_corners(slack: Indices) -> Indices:
+    return np.rint(slack / 2).astype(np.int64)
 
 
 def _random_corners(slack: Indices, numbers: Window) -> Indices:

@@ -1,12 +1,13 @@
 """The settings that decide what a sample holds."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from captiondb.augment.crops import AspectBuckets, Crop, Whole
+from captiondb.augment.steps import PixelStep
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_choice, check_number
 
@@ -29,6 +30,7 @@ class Recipe:
     caption_dropout: float
     include: tuple[str, ...]
     caption_transform: Callable[[str, np.random.Generator], str] | None = None
+    augment: Mapping[str, tuple[PixelStep, ...]] | None = None  # for the views that have any
 
     def __post_init__(self) -> None:
         check_choice("caption", self.caption, ("random", "first", "all"))
@@ -37,8 +39,10 @@ class Recipe:
         dropout = check_number("caption_dropout", self.caption_dropout, 0, 1)
         object.__setattr__(self, "caption_dropout", dropout)
         object.__setattr__(self, "flip", self._checked_flip())
-        if len({(crop.resolution, crop.step) for crop in self._bucket_views()}) > 1:
-            raise UsageError("views with AspectBuckets must all have one resolution and step")
+        if len({crop.layout for crop in self._bucket_views()}) > 1:
+            raise UsageError(
+                "views with AspectBuckets must all have one resolution, step and limits"
+            )
 
     def _checked_flip(self) -> float | dict[str, float]:
         if not isinstance(self.flip, Mapping):
@@ -50,12 +54,23 @@ class Recipe:
     def flip_of(self, view: str) -> float:
         return self.flip[view] if isinstance(self.flip, Mapping) else self.flip
 
+    def steps_of(self, view: str) -> tuple[PixelStep, ...]:
+        return (self.augment or {}).get(view, ())
+
+    @property
+    def has_program(self) -> bool:
+        """Whether any pixel is changed after it is resized."""
+        return bool(self.augment) or any(crop.fill for crop in self.views.values())
+
     def arguments(self) -> dict[str, Any]:
         """As `CaptionDataset` takes them, for its repr. Those left at their defaults are None."""
         crops = {name: None if type(crop) is Whole else crop for name, crop in self.views.items()}
+        steps = {name: list(own) for name, own in (self.augment or {}).items()}
+        one_view = list(crops) == ["image"]
         return {
-            "crop": crops["image"] if list(crops) == ["image"] else crops,
+            "crop": crops["image"] if one_view else crops,
             "flip": self.flip or None,
+            "augment": steps.get("image") if one_view else steps or None,
             "caption": None if self.caption == "random" else self.caption,
             "swap_left_right": None if self.swap_left_right else False,
             "caption_dropout": self.caption_dropout or None,
@@ -71,13 +86,14 @@ class Recipe:
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint has to agree with. `include` changes no sample, so it is left out."""
+        steps = ", ".join(f"{name}: {list(own)}" for name, own in (self.augment or {}).items())
         return {
             "crop": ", ".join(f"{name}: {crop!r}" for name, crop in self.views.items()),
             "flip": self.flip,
             "caption": self.caption,
             "swap_left_right": self.swap_left_right,
             "caption_dropout": self.caption_dropout,
-        }
+        } | ({"augment": steps} if steps else {})
 
 
 def as_views(crop: Any) -> dict[str, Crop]:
@@ -93,6 +109,24 @@ def as_views(crop: Any) -> dict[str, Crop]:
                 f"{type(view).__module__}.{type(view).__name__}. Others go in transform=."
             )
     return {name: view or Whole() for name, view in views.items()}
+
+
+def as_steps(augment: Any, views: Collection[str]) -> dict[str, tuple[PixelStep, ...]] | None:
+    given = augment if isinstance(augment, Mapping) else dict.fromkeys(views, _listed(augment))
+    for name in given:
+        check_choice("a view in augment", name, views)
+    return {name: steps for name in views if (steps := _listed(given.get(name)))} or None
+
+
+def _listed(steps: Any) -> tuple[PixelStep, ...]:
+    listed = () if steps is None else tuple(steps) if isinstance(steps, Iterable) else (steps,)
+    for step in listed:
+        if not isinstance(step, PixelStep):
+            raise TypeError(
+                f"augment takes captiondb's own steps, such as ColorJitter, not a "
+                f"{type(step).__module__}.{type(step).__name__}. Others go in transform=."
+            )
+    return listed
 
 
 def as_names(include: str | Iterable[str]) -> tuple[str, ...]:

@@ -1,18 +1,21 @@
 """A batch of samples: planned at once from the records' small parts, then drawn image by image."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import captiondb.store.read.batches  # noqa: F401  (compiled now, so that forked workers inherit it)
 from captiondb.augment.captions import choose_captions
 from captiondb.augment.crops import Crop
 from captiondb.augment.recipe import Recipe
+from captiondb.augment.steps import PixelStep, programs
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Blobs, Pixels
+from captiondb.images.operations import program
 from captiondb.images.region import Facts, Regions
 from captiondb.images.resize import START, STEP
 from captiondb.sampling import order
@@ -30,8 +33,15 @@ def allocate(size: int) -> Pixels:
     return np.empty(size, np.uint8)
 
 
+class Levels(NamedTuple):
+    """Normalisation as a table, by which a view is given in a wider type than bytes."""
+
+    table: NDArray[Any]  # 3 x 256 integers, which hold the bits of what each level becomes
+    allocator: Allocator
+
+
 class _View:
-    """One crop of a batch: its windows and flips, and the buffer that its pixels go to."""
+    """One crop of a batch: its windows, flips and steps, and the buffer that its pixels go to."""
 
     def __init__(
         self,
@@ -40,26 +50,45 @@ class _View:
         facts: Facts,
         keys: RandomKeys,
         allocator: Allocator,
+        steps: Sequence[PixelStep] = (),
+        levels: Levels | None = None,
     ) -> None:
-        sizes = facts.sizes
-        self.sizes, self.targets, self.windows = (
-            sizes,
-            crop.targets(sizes),
-            crop.windows(sizes, keys),
-        )
+        self.sizes = sizes = facts.sizes
+        self.targets, self.windows = crop.targets(sizes), crop.windows(sizes, keys)
         self.flipped = order.uniform(keys, "flip", 1)[:, 0] < flip
-        bicubic = crop.interpolation == "bicubic"
         self.regions = Regions(
-            facts, self.windows, self.targets, self.flipped, bicubic=bicubic, exact=crop.exact
-        )
-        self.buffer = allocator(int(self.regions.ends[-1]))
+            facts, self.windows, self.targets, self.flipped,
+            interpolation=crop.interpolation, exact=crop.exact,
+        )  # fmt: skip
+        self.buffer = self._result = allocator(int(self.regions.ends[-1]))
+        self._table = None if levels is None else levels.table
+        if levels is not None:
+            self._result = levels.allocator(len(self.buffer) * levels.table.itemsize)
+        parts = ([self._margins(crop.fill)] if crop.fill else []) + programs(steps, keys)
+        self._program = program.joined(parts, len(sizes)) if parts or levels else None
+
+    def _margins(self, fill: Sequence[int]) -> program.Program:
+        """The resizer repeats the image's edge beyond it, and this paints over that."""
+        starts, steps = self.windows[..., START], self.windows[..., STEP]
+        edges = np.stack([-starts / steps, (self.sizes - starts) / steps])
+        edges[:, self.flipped, 1] = (self.targets - edges[::-1])[:, self.flipped, 1]
+        colour = int.from_bytes(bytes(fill), "little")
+        return program.instructions([program.FILL_ROWS, program.FILL_COLUMNS], *edges, colour)
+
+    def render(self, start: int, stop: int, images: Blobs) -> None:
+        self.regions.render(start, images, self.buffer)
+        if self._program is not None:
+            sizes, ends = self.targets[start:stop], self.regions.ends[start:stop]
+            own = self._program[start:stop]
+            program.run(own, self.buffer, sizes, ends, self._table, self._result)
 
     def pixels(self) -> Pixels | list[Pixels]:
         """One array for all, if they have one size."""
         sizes = self.targets.tolist()
+        result = self.buffer if self._table is None else self._result.view(self._table.dtype)
         if sizes.count(sizes[0]) == len(sizes):
-            return self.buffer.reshape(len(sizes), 3, *sizes[0])
-        parts = np.split(self.buffer, self.regions.ends[:-1])
+            return result.reshape(len(sizes), 3, *sizes[0])
+        parts = np.split(result, self.regions.ends[:-1])
         return [part.reshape(3, *size) for part, size in zip(parts, sizes, strict=True)]
 
     def corners(self) -> Indices:
@@ -68,7 +97,7 @@ class _View:
         corners = starts / steps
         mirrored = (self.sizes - starts) / steps - self.targets
         corners[self.flipped, 1] = mirrored[self.flipped, 1]
-        return np.rint(corners).astype(np.int64)
+        return np.rint(corners).astype(np.int64).clip(0)  # Padding cuts nothing off.
 
 
 class Samples:
@@ -85,6 +114,7 @@ class Samples:
         draws: Draws,
         randomness: int | list[int] | RandomKeys,
         allocator: Allocator = allocate,
+        levels: Levels | None = None,
     ) -> None:
         self._stores, self._sources = population.stores, draws.sources.tolist()
         self.heads: list[Head] = _by_store(
@@ -101,10 +131,11 @@ class Samples:
         self.keys = randomness
 
         facts = Facts.of(forms)
-        self._views = [
-            _View(crop, recipe.flip_of(name), facts, order.keys(self.keys, number), allocator)
-            for number, (name, crop) in enumerate(recipe.views.items())
-        ]
+        self._views = []
+        for number, (name, crop) in enumerate(recipe.views.items()):
+            flip, steps = recipe.flip_of(name), recipe.steps_of(name)
+            keys = order.keys(self.keys, number)
+            self._views.append(_View(crop, flip, facts, keys, allocator, steps, levels))
         self.images = {
             name: view.pixels() for name, view in zip(recipe.views, self._views, strict=True)
         }
@@ -140,7 +171,7 @@ class Samples:
         return list(pairwise(len(self) * part // count for part in range(count + 1)))
 
     def render(self, start: int, stop: int) -> None:
-        """Read, decode and resize some of the images. Threads may work on different ones."""
+        """Read, decode, resize and augment some of the images. Threads may take different ones."""
         sources, heads = self._sources[start:stop], self.heads[start:stop]
         store = self._stores[sources[0]]
         if len(set(sources)) == 1:
@@ -153,7 +184,7 @@ class Samples:
             )
         try:
             for view in self._views:
-                view.regions.render(start, images, view.buffer)
+                view.render(start, stop, images)
         except BadImage as error:
             if len(heads) == 1:
                 raise store.damaged(heads[0].position, error, heads[0].image_id) from None

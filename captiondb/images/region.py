@@ -15,8 +15,8 @@ from captiondb.errors import BadImage
 from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import ORIENTATIONS, Blobs, Encoded, Form, Pixels
 from captiondb.images.jpeg.decoder import decode_box
-from captiondb.images.resize import HIGH, LOW, START, STEP, Window, resize
-from captiondb.runtime.native import Ints, array, helper, kernel, leaf
+from captiondb.images.resize import FILTERS, HIGH, LOW, START, STEP, Window, resize
+from captiondb.runtime.native import INT, Ints, array, helper, kernel, leaf
 
 # The decoder shrinks by averaging blocks, which blurs more than the filter would. It is used only
 # as far as leaves the filter this much to do. At 1, the worst crops fall from 45 dB to 36.
@@ -57,12 +57,12 @@ class Regions:
         targets: Ints,
         flips: NDArray[np.bool_],
         *,
-        bicubic: bool,
+        interpolation: str,
         exact: bool,
     ) -> None:
         """`windows` are in upright pixels. With `exact`, the decoder never shrinks an image."""
         self._forms, self._targets = facts.forms, targets
-        self._flips, self._bicubic = flips, bicubic
+        self._flips, self._radius = flips, FILTERS[interpolation]
         # `ends` are those of the results, and `memory` is about what all take to decode, in bytes.
         self._table, self._windows, self.ends, self.memory = _plan(
             facts.columns, windows, targets, exact
@@ -87,7 +87,7 @@ class Regions:
         own = slice(start, start + len(images.bounds) - 1)
         return _render(
             images.data, images.bounds, decoded, self._table[own], self._windows[own],
-            self._targets[own], self._flips[own], self._bicubic, out, self.ends[own],
+            self._targets[own], self._flips[own], self._radius, out, self.ends[own],
         )  # fmt: skip
 
 
@@ -156,7 +156,7 @@ def _turned(pixels: Pixels, turn: Any) -> Pixels:
     array("float64", 3),
     array("int64", 2),
     array("boolean"),
-    types.boolean,
+    INT,
     array("uint8", writable=True),
     array("int64"),
 )
@@ -168,7 +168,7 @@ def _render(
     windows: Window,
     targets: Ints,
     flips: NDArray[np.bool_],
-    bicubic: bool,
+    radius: int,
     out: Pixels,
     ends: Ints,
 ) -> Ints:
@@ -199,5 +199,5 @@ def _render(
             pixels = _turned(pixels, turn)
         rows, columns = targets[i, 0], targets[i, 1]
         result = out[ends[i] - 3 * rows * columns : ends[i]].reshape(3, rows, columns)
-        resize(pixels, top, left, windows[i], flips[i], bicubic, result)
+        resize(pixels, top, left, windows[i], flips[i], radius, result)
     return left_over[:count]

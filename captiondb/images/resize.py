@@ -20,6 +20,9 @@ LOW, HIGH, START, STEP = range(4)
 Window = NDArray[np.float64]
 
 WEIGHT_BITS = 14
+# A filter goes by its radius, in pixels.
+_BILINEAR, _BICUBIC, _LANCZOS = 1, 2, 3
+FILTERS = {"bilinear": _BILINEAR, "bicubic": _BICUBIC, "lanczos": _LANCZOS}
 
 
 @simd.generated
@@ -71,22 +74,34 @@ def transpose(
 
 
 @leaf
-def _filter(distance: float, bicubic: bool) -> float:
+def _sinc(x: float) -> float:
+    """By the sine's series, as the maths library's last digit depends on the CPU."""
+    turns = int(x + 0.5)
+    angle, series = np.pi * (x - turns), 1.0
+    for n in range(12, 0, -2):
+        series = 1.0 - series * angle * angle * (1.0 / (n * (n + 1)))
+    return series * (1 - 2 * (turns & 1)) * (x - turns) / x if turns else series
+
+
+@leaf
+def _filter(distance: float, radius: int) -> float:
     x = abs(distance)
-    if not bicubic:
+    if radius == _BILINEAR:
         return max(0.0, 1.0 - x)
+    if radius == _LANCZOS:
+        return _sinc(x) * _sinc(x / 3.0) if x < 3.0 else 0.0
     if x < 1.0:
         return (1.5 * x - 2.5) * x * x + 1.0
     return -0.5 * (((x - 5.0) * x + 8.0) * x - 4.0) if x < 2.0 else 0.0
 
 
 @helper
-def _taps(axis: Window, count: int, bicubic: bool) -> tuple[Any, Any, Any, int]:
+def _taps(axis: Window, count: int, radius: int) -> tuple[Any, Any, Any, int]:
     """For each output pixel: its first source pixel, its pairs of taps, and their weights."""
     low, high = int(axis[LOW]), int(axis[HIGH])
     stretch = max(axis[STEP], 1.0)
     shrink = 1.0 / stretch
-    reach = stretch * (2.0 if bicubic else 1.0)
+    reach = stretch * radius
     most = 2 * int(reach) + 4
     firsts, pairs = np.empty(count, np.int64), np.empty(count, np.int64)
     weights, exact = np.zeros(count * most, np.int16), np.empty(most)
@@ -96,7 +111,7 @@ def _taps(axis: Window, count: int, bicubic: bool) -> tuple[Any, Any, Any, int]:
         taps = min(max(min(int(centre + reach + 0.5), high) - first, 1), most)
         total = 0.0
         for tap in range(taps):
-            total += _filter((first + tap + 0.5 - centre) * shrink, bicubic)
+            total += _filter((first + tap + 0.5 - centre) * shrink, radius)
             exact[tap] = total
         # Rounding the running total keeps the sum exact, and so flat colours too.
         scale, given = (1 << WEIGHT_BITS) / max(total, 1e-9), 0
@@ -124,7 +139,7 @@ def _roomy(pixels: Pixels) -> tuple[Any, int]:
 
 @helper
 def resize(
-    pixels: Pixels, top: int, left: int, window: Window, flip: bool, bicubic: bool, out: Pixels
+    pixels: Pixels, top: int, left: int, window: Window, flip: bool, radius: int, out: Pixels
 ) -> None:
     """Fill `out` (3 x height x width) with a window of an image.
 
@@ -149,7 +164,7 @@ def resize(
     block = np.empty(3 * HALF * VECTOR, np.uint8)
     middle = np.empty(3 * plane, np.uint8)
 
-    firsts, pairs, weights, most = _taps(window[1], width, bicubic)
+    firsts, pairs, weights, most = _taps(window[1], width, radius)
     for next_row in range(0, rows, VECTOR):
         row = min(next_row, rows - VECTOR)
         for next_byte in range(0, length, HALF):
@@ -170,7 +185,7 @@ def resize(
                     middle, at, pitch, HALF * pitch, block, channel * HALF * VECTOR, VECTOR, HALF
                 )
 
-    firsts, pairs, weights, most = _taps(window[0], height, bicubic)
+    firsts, pairs, weights, most = _taps(window[0], height, radius)
     target = out.reshape(3 * height * width)
     whole = width - width % VECTOR
     for channel in range(3):
@@ -187,7 +202,7 @@ def resize(
 
 @kernel(array("uint8", 3), array("float64", 2), array("uint8", 3, writable=True))
 def _resize_whole(pixels: Pixels, window: Window, out: Pixels) -> None:
-    resize(pixels, 0, 0, window, False, True, out)
+    resize(pixels, 0, 0, window, False, _BICUBIC, out)
 
 
 def resized(pixels: Pixels, height: int, width: int) -> Pixels:

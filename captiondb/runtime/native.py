@@ -30,11 +30,14 @@ _kernels: list["_Kernel"] = []
 class _Kernel:
     """A function of one signature, loaded from the cache or compiled when it is first needed."""
 
-    def __init__(self, arguments: tuple[Any, ...], function: Callable[..., Any]) -> None:
+    def __init__(
+        self, arguments: tuple[Any, ...], on_demand: bool, function: Callable[..., Any]
+    ) -> None:
         update_wrapper(self, function)
         self._arguments, self._function = arguments, function
         self._compiled: Callable[..., Any] | None = None
-        _kernels.append(self)
+        if not on_demand:
+            _kernels.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
         return (self._compiled or self.compile())(*arguments)
@@ -54,9 +57,12 @@ def array(dtype: str, dimensions: int = 1, *, writable: bool = False) -> Any:
     return types.Array(getattr(types, dtype), dimensions, "C", readonly=not writable)
 
 
-def kernel(*arguments: Any) -> Callable[[Function], Function]:
-    """A function that Python calls with arguments of these types. It runs without the GIL."""
-    return cast(Callable[[Function], Function], partial(_Kernel, arguments))
+def kernel(*arguments: Any, on_demand: bool = False) -> Callable[[Function], Function]:
+    """A function that Python calls with arguments of these types. It runs without the GIL.
+
+    `compile_kernels` leaves out one that is `on_demand`, so its first call compiles it.
+    """
+    return cast(Callable[[Function], Function], partial(_Kernel, arguments, on_demand))
 
 
 def compile_kernels() -> None:

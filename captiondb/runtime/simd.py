@@ -25,8 +25,7 @@ HALF_BYTES, HALF_SHORTS = ir.VectorType(I8, HALF), ir.VectorType(I16, HALF // 2)
 
 def _operator(name: str) -> Callable[["Register", "Register | int"], "Register"]:
     def apply(self: "Register", other: "Register | int") -> "Register":
-        other = other if isinstance(other, Register) else self.constant(other)
-        return self.apply(name, self.ir, other.ir)
+        return self.apply(name, self.ir, self.operand(other).ir)
 
     return apply
 
@@ -71,8 +70,12 @@ class Register:
         is_vector = isinstance(self.type, ir.VectorType)
         return ir.VectorType(element, self.type.count) if is_vector else element
 
-    def compare(self, comparison: str, number: int) -> "Register":
-        return self.apply("icmp_signed", comparison, self.ir, self.constant(number).ir)
+    def operand(self, other: "Register | int") -> "Register":
+        """A number becomes a constant of this register's type."""
+        return other if isinstance(other, Register) else self.constant(other)
+
+    def compare(self, comparison: str, other: "Register | int") -> "Register":
+        return self.apply("icmp_signed", comparison, self.ir, self.operand(other).ir)
 
     def shuffle(self, picks: Iterable[int], other: "Register | None" = None) -> "Register":
         """The elements of these numbers. Those of `other` are numbered after this one's."""
@@ -94,13 +97,14 @@ class Register:
         """The inverse of `halves`."""
         return self.shuffle(range(2 * self.type.count), other)
 
+    def minimum(self, other: "Register | int") -> "Register":
+        return self.compare(">", other).choose(self.operand(other), self)
+
+    def maximum(self, other: "Register | int") -> "Register":
+        return self.compare("<", other).choose(self.operand(other), self)
+
     def clipped(self, least: int, most: int) -> "Register":
-        value = self
-        for comparison, limit in ((">", most), ("<", least)):
-            bound = self.constant(limit).ir
-            beyond = self.builder.icmp_signed(comparison, value.ir, bound)
-            value = self.apply("select", beyond, bound, value.ir)
-        return value
+        return self.minimum(most).maximum(least)
 
     def __abs__(self) -> "Register":
         negative = self.builder.icmp_signed("<", self.ir, self.constant(0).ir)
@@ -271,8 +275,10 @@ def dot_pairs(shorts: Register, weights: Register) -> Register:
     return products.shuffle(range(0, 16, 2)) + products.shuffle(range(1, 16, 2))
 
 
-def multiply_high(shorts: Register, factor: int) -> Register:
+def multiply_high(shorts: Register, factor: Register | int) -> Register:
     """The high 16 bits of each product."""
-    if high := _avx2("pmulh.w", SHORTS, shorts, shorts.constant(factor)):
+    factors = shorts.operand(factor)
+    if high := _avx2("pmulh.w", SHORTS, shorts, factors):
         return high
-    return (shorts.widened(I32, signed=True) * factor).unsigned_shift(16).truncated(I16)
+    products = shorts.widened(I32, signed=True) * factors.widened(I32, signed=True)
+    return products.unsigned_shift(16).truncated(I16)

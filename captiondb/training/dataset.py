@@ -13,10 +13,12 @@ from loguru import logger
 from torch.utils.data import Dataset
 
 from captiondb.augment.crops import Crop
-from captiondb.augment.recipe import Recipe, as_names, as_views
-from captiondb.augment.samples import Allocator, Samples, allocate
+from captiondb.augment.recipe import Recipe, as_names, as_steps, as_views
+from captiondb.augment.samples import Allocator, Levels, Samples, allocate
+from captiondb.augment.steps import PixelStep
 from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import UsageError, naming
+from captiondb.images.operations.program import compile_program
 from captiondb.reader import LmdbReader
 from captiondb.runtime.arguments import check_index
 from captiondb.runtime.native import compile_kernels
@@ -40,9 +42,10 @@ class CaptionDataset(Dataset[Any]):
     Once an epoch is set, a sample depends on the reader's seed, the epoch and the record, and on
     nothing else. Until then it draws on torch's generator.
 
-    The image's steps are `crop` (or a dict of named crops), `flip` and `transform(image)`. The
-    caption's are the choice, left and right, `caption_transform(caption, rng)` and dropout. Then
-    come `process(sample, rng)`, which may return anything, and `tokenizer`.
+    The image's steps are `crop` (or a dict of named crops), `flip`, `augment` and
+    `transform(image)`. The caption's are the choice, left and right,
+    `caption_transform(caption, rng)` and dropout. Then come `process(sample, rng)`, which may
+    return anything, and `tokenizer`. `flip` and `augment` may be dicts too, by the views' names.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class CaptionDataset(Dataset[Any]):
         *,
         crop: Crop | Mapping[str, Crop | None] | None = None,
         flip: float | Mapping[str, float] = 0.0,
+        augment: Sequence[PixelStep] | Mapping[str, Sequence[PixelStep]] | None = None,
         caption: str = "random",
         swap_left_right: bool = True,
         caption_transform: Callable[[str, np.random.Generator], str] | None = None,
@@ -73,21 +77,24 @@ class CaptionDataset(Dataset[Any]):
                 raise TypeError(f"{name} must be callable, not {hook!r}")
         if tokenizer is None and (max_length, pad_id, padding) != (None, None, "max_length"):
             raise UsageError("max_length, pad_id and padding need a tokenizer")
-        self.reader = reader
+        self.reader, views = reader, as_views(crop)
         self._recipe = Recipe(
-            as_views(crop),
+            views,
             flip,
             caption,
             bool(swap_left_right),
             caption_dropout,
             as_names(include),
             caption_transform,
+            as_steps(augment, views),
         )
         self._transform, self._process = transform, process
         self._tokenizer = (
             None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id, padding)
         )
         self._uncaptioned, self._unmarked = Once(), Once()
+        if self._recipe.has_program:
+            compile_program()
 
     def __len__(self) -> int:
         return len(self.reader)
@@ -178,11 +185,17 @@ class CaptionDataset(Dataset[Any]):
         with nullcontext() if step.epoch is None else globals_restored():
             return self._hooked(made, samples, seeded=step.epoch is not None)
 
-    def _plan(self, population: Population, step: Step, allocator: Allocator = allocate) -> Samples:
+    def _plan(
+        self,
+        population: Population,
+        step: Step,
+        allocator: Allocator = allocate,
+        levels: Levels | None = None,
+    ) -> Samples:
         """Everything but the pixels and the hooks. Any thread may call it."""
         draws, count = step.draws(population), len(step.indices)
         randomness = _fresh_keys(count) if step.epoch is None else step.epochs or step.epoch
-        samples = Samples(self._recipe, population, draws, randomness, allocator)
+        samples = Samples(self._recipe, population, draws, randomness, allocator, levels)
         if step.valid is not None:
             samples.fields["valid"] = step.valid
         if self._process is None and self._tokenizer is not None:

@@ -10,15 +10,17 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from captiondb.augment.samples import Allocator
+from captiondb.augment.samples import Allocator, Levels
 from captiondb.errors import UsageError
 from captiondb.images.encoded import Pixels
+from captiondb.images.operations.program import compile_program
 from captiondb.runtime.arguments import check_choice
 
 Label = TypeVar("Label")
 Channels = float | Sequence[float]
 
 _SPARE_BLOCKS = 4
+_BITS = {2: torch.int16, 4: torch.int32}  # by a type's size in bytes
 
 
 class Delivery:
@@ -74,6 +76,15 @@ class Delivery:
 
         return pinned
 
+    def levels(self) -> Levels | None:
+        """What lets the threads normalise as they make a batch, if that is to stay on the CPU."""
+        on_cpu = self._device is None or self._device.type == "cpu"
+        if not (self._normalises and on_cpu and self._dtype.itemsize in _BITS):
+            return None
+        compile_program()
+        table = self._normalised(torch.arange(256, dtype=torch.uint8, device="cpu").repeat(3, 1, 1))
+        return Levels(table.view(_BITS[self._dtype.itemsize])[:, 0].numpy(), BufferPool())
+
     def pinned_for(self) -> torch.device | None:
         """The GPU that batches go to, by its number."""
         if self._device is None or not self.pins:
@@ -82,10 +93,13 @@ class Delivery:
             return torch.device("cuda", torch.cuda.current_device())
         return self._device
 
-    def deliver(self, batches: Iterator[tuple[Label, Any]]) -> Iterator[tuple[Label, Any]]:
+    def deliver(
+        self, batches: Iterator[tuple[Label, Any]], *, looked_up: bool
+    ) -> Iterator[tuple[Label, Any]]:
+        """`looked_up` says that the images have been through `levels` already."""
         if device := self.pinned_for():
             return self._overlapped(batches, device)
-        return ((label, self._finished(batch)) for label, batch in batches)
+        return ((label, self._finished(batch, looked_up)) for label, batch in batches)
 
     def _overlapped(
         self, batches: Iterator[tuple[Label, Any]], device: torch.device
@@ -117,7 +131,7 @@ class Delivery:
                 batch = map_tensors(batch, partial(_used_by, torch.cuda.current_stream(device)))
             yield label, batch
 
-    def _finished(self, batch: Any) -> Any:
+    def _finished(self, batch: Any, looked_up: bool = False) -> Any:
         if self._device is not None:
             batch = map_tensors(
                 batch, lambda tensor: tensor.to(self._device, non_blocking=self.pins)
@@ -129,7 +143,10 @@ class Delivery:
                     f"mean, std and dtype need a batch that is a dict with {self._views}"
                 )
             for name in views:
-                batch[name] = map_tensors(batch[name], self._normalised)
+                if looked_up:
+                    batch[name] = batch[name].view(self._dtype)
+                else:
+                    batch[name] = map_tensors(batch[name], self._normalised)
         return map_tensors(batch, torch.Tensor.numpy) if self._to_numpy else batch
 
     def _normalised(self, images: torch.Tensor) -> torch.Tensor:

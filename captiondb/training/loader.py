@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from loguru import logger
 
+from captiondb.augment.samples import Levels
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.text import call_text
 from captiondb.training.collate import collate
@@ -83,13 +84,16 @@ class Loader(Scheduled):
 
     def __iter__(self) -> Iterator[Any]:
         current = self._schedule.begin(skip_finished_epoch=True)
-        with closing(self._batches(current)) as batches:
-            for step, batch in self._delivery.deliver(batches):
+        # A hook or a `collate_fn` is given bytes, so the threads can normalise only without them.
+        plain = self._collate_fn is None and not self.dataset._runs_user_code
+        levels = self._delivery.levels() if plain else None
+        with closing(self._batches(current, levels)) as batches:
+            for step, batch in self._delivery.deliver(batches, looked_up=levels is not None):
                 self._schedule.progress.handed_out(current.generation, step)
                 yield batch
         self._schedule.progress.ended(current.generation, current.epoch)
 
-    def _batches(self, current: Pass) -> Batches:
+    def _batches(self, current: Pass, levels: Levels | None) -> Batches:
         dataset, delivery = self.dataset, self._delivery
         if dataset._runs_user_code:
             collate_fn, count = self._collate_fn or collate, self._count("processes")
@@ -97,7 +101,9 @@ class Loader(Scheduled):
                 dataset, current, collate_fn, count, delivery.pinned_for()
             )
         count, allocator = self._count("threads"), delivery.allocator()
-        return on_threads(dataset, current, self._collate_fn, count, self.batch_size, allocator)
+        return on_threads(
+            dataset, current, self._collate_fn, count, self.batch_size, allocator, levels
+        )
 
     def _count(self, kind: str) -> int:
         """The default is found on use: a trainer may start its ranks after the loader is made."""

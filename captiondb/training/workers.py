@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
-from captiondb.augment.samples import PART_IMAGES, Allocator, Samples
+from captiondb.augment.samples import PART_IMAGES, Allocator, Levels, Samples
 from captiondb.runtime.threads import Threads
 from captiondb.sampling import order
 from captiondb.training.batching import Step
@@ -30,6 +30,7 @@ def on_threads(
     threads: int,
     batch_size: int,
     allocator: Allocator,
+    levels: Levels | None,
 ) -> Batches:
     """Threads write straight into the batch. With none, the caller's own thread does."""
 
@@ -41,13 +42,13 @@ def on_threads(
 
     if threads == 0:
         for step in current.steps:
-            samples = dataset._plan(current.population, step, allocator)
+            samples = dataset._plan(current.population, step, allocator, levels)
             samples.render_all()
             yield finished(step, samples)
         return
 
     def start(step: Step) -> tuple[Samples, list[Future[None]]]:
-        samples = dataset._plan(current.population, step, allocator)
+        samples = dataset._plan(current.population, step, allocator, levels)
         return samples, [pool.submit(samples.render, *part) for part in samples.parts()]
 
     prefetch = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES

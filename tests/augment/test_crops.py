@@ -11,14 +11,16 @@ from captiondb import (
     CaptionDataset,
     CenterCrop,
     LmdbReader,
+    Loader,
     RandomCrop,
     RandomResizedCrop,
     Resize,
+    ResizeAndPad,
 )
 from captiondb.sampling import order
 from tests.support import pillow_image, psnr
 
-FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}
+FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC, "lanczos": Image.LANCZOS}
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +136,54 @@ def test_buckets_keep_to_the_area_the_step_and_the_nearest_shape():
     assert np.allclose(shapes[misfit.argmin(1)], np.log(targets[:, 1] / targets[:, 0]))
 
 
+def test_buckets_keep_to_the_limits_on_their_sides():
+    sizes = np.random.default_rng(0).integers(200, 3000, (500, 2))
+    targets = AspectBuckets(1024, min_side=700, max_side=1300).targets(sizes)
+    assert (targets.min(), targets.max()) == (704, 1280) and (targets % 64 == 0).all()
+    assert (targets.prod(1) <= 1024**2).all()
+
+
+def test_without_upscale_no_image_is_enlarged_and_a_batch_has_one_shape(photographs):
+    sizes = np.random.default_rng(0).integers(64, 3000, (500, 2))
+    crop = AspectBuckets(1024, upscale=False)
+    targets, usual = crop.targets(sizes), AspectBuckets(1024).targets(sizes)
+    assert (crop.windows(sizes, order.keys(1, np.arange(500)))[..., 3] >= 1).all()
+    large = (sizes >= usual).all(axis=1)
+    assert large.any() and (targets[large] == usual[large]).all()
+    assert crop.targets(np.array([[375, 500], [20, 100]])).tolist() == [[320, 448], [64, 64]]
+    dataset = CaptionDataset(photographs[0], crop=AspectBuckets(640, upscale=False))
+    ids = [batch["image_id"].tolist() for batch in Loader(dataset, 4)]
+    assert sorted(np.concatenate(ids)) == list(range(20)) and max(map(len, ids)) == 4
+
+
+def test_centred_buckets_reach_50_db_against_torchvision(photographs):
+    reader, images = photographs
+    dataset = CaptionDataset(reader, crop=AspectBuckets(256, 32, center=True))
+    for index, image in enumerate(images):
+        height, width, _ = (ours := pixels(dataset[index])).shape
+        scale = max(height / image.height, width / image.width)
+        covering = image.resize([int(side * scale + 1e-9) for side in image.size], Image.BILINEAR)
+        assert psnr(ours, transforms.CenterCrop((height, width))(covering)) > 50
+
+
+@pytest.mark.parametrize("name", FILTERS)
+@pytest.mark.parametrize(("size", "flip"), [((336, 336), 0), ((96, 160), 1)])
+def test_resize_and_pad_is_padding_and_then_resizing(photographs, size, flip, name):
+    (reader, images), fill = photographs, (122, 16, 204)
+    dataset = CaptionDataset(reader, crop=ResizeAndPad(size, fill, interpolation=name), flip=flip)
+    for index, image in enumerate(images):
+        width = max(image.width, image.height * size[1] // size[0])
+        height = max(image.height, image.width * size[0] // size[1])
+        padded = Image.new("RGB", (width, height), fill)
+        padded.paste(image, ((width - image.width) // 2, (height - image.height) // 2))
+        expected = np.asarray(padded.resize(size[::-1], FILTERS[name]))[:, :: -1 if flip else 1]
+        ours = pixels(dataset[index])
+        assert psnr(ours, expected) > 40
+        # Only the lines beside the picture's two edges may be off by more than rounding.
+        wrong = abs(ours.astype(int) - expected).max(axis=2) > 3
+        assert min(wrong.any(axis=0).sum(), wrong.any(axis=1).sum()) <= 10
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -146,6 +196,10 @@ def test_buckets_keep_to_the_area_the_step_and_the_nearest_shape():
         lambda: RandomResizedCrop(8, ratio=(0, 1)),
         lambda: RandomResizedCrop(8, scale=0.5),
         lambda: AspectBuckets(32, step=64),
+        lambda: AspectBuckets(512, min_side=600),
+        lambda: AspectBuckets(512, max_side=32),
+        lambda: ResizeAndPad(8, fill=(0.5, 0.5, 0.5)),
+        lambda: ResizeAndPad(8, fill=(1, 2)),
     ],
 )
 def test_wrong_arguments_are_refused(make):

@@ -11,7 +11,7 @@ from captiondb.images.region import Facts, Regions
 from tests.support import image_bytes
 
 
-def rendered(image, top, bottom, left, right, size=None, flip=False, bicubic=False):
+def rendered(image, top, bottom, left, right, size=None, flip=False, interpolation="bilinear"):
     height, width = size or (bottom - top, right - left)
     window = [
         [top, bottom, top, (bottom - top) / height],
@@ -22,7 +22,7 @@ def rendered(image, top, bottom, left, right, size=None, flip=False, bicubic=Fal
         np.array([window], float),
         np.array([[height, width]]),
         np.array([flip]),
-        bicubic=bicubic,
+        interpolation=interpolation,
         exact=False,
     )
     out = np.empty(3 * height * width, np.uint8)

@@ -11,27 +11,29 @@ from tests.support import picture
 SIDES = st.integers(1, 140)
 
 
-def ours(pixels, height, width, bicubic, flip=False):
+def ours(pixels, height, width, name, flip=False):
     image, (rows, columns, _) = encode(pixels, ImageSettings("raw")), pixels.shape
-    return rendered(image, 0, rows, 0, columns, (height, width), flip, bicubic)
+    return rendered(image, 0, rows, 0, columns, (height, width), flip, name)
 
 
 @settings(max_examples=400)
-@given(SIDES, SIDES, SIDES, SIDES, st.booleans(), st.booleans())
-def test_any_size_is_within_rounding_of_pillow(rows, columns, height, width, bicubic, flip):
+@given(
+    SIDES, SIDES, SIDES, SIDES, st.sampled_from(["bilinear", "bicubic", "lanczos"]), st.booleans()
+)
+def test_any_size_is_within_rounding_of_pillow(rows, columns, height, width, name, flip):
     pixels = np.random.default_rng(rows).integers(0, 256, (rows, columns, 3), np.uint8)
     expected = Image.fromarray(pixels)
     for size in ((width, rows), (width, height)):  # Pillow swaps its passes on very tall images.
-        expected = expected.resize(size, Image.BICUBIC if bicubic else Image.BILINEAR)
+        expected = expected.resize(size, Image.Resampling[name.upper()])
     expected = np.asarray(expected, int)[:, :: -1 if flip else 1]
-    assert abs(ours(pixels, height, width, bicubic, flip) - expected).max() <= 2
+    assert abs(ours(pixels, height, width, name, flip) - expected).max() <= 2
 
 
 def test_flat_colours_stay_flat_however_far_they_shrink():
     pixels = np.full((40, 9000, 3), (0, 131, 255), np.uint8)
-    assert (ours(pixels, 7, 3, bicubic=True) == (0, 131, 255)).all()
+    assert (ours(pixels, 7, 3, "lanczos") == (0, 131, 255)).all()
 
 
 def test_the_same_size_is_a_copy():
     pixels = picture(45, 70)
-    assert np.array_equal(ours(pixels, 45, 70, bicubic=True), pixels)
+    assert np.array_equal(ours(pixels, 45, 70, "lanczos"), pixels)

@@ -23,12 +23,13 @@ from tests.training.support import dataset_of, plain, samples, workers_alive
 
 HOOKS = [
     {},
+    {"augment": [captiondb.ColorJitter(0.4, hue=0.1), captiondb.RandAugment()]},
     {"transform": transforms.ColorJitter(0.4)},
     {"process": lambda s, rng: s | {"x": rng.random()}},
 ]
 
 
-@pytest.mark.parametrize("hooks", HOOKS, ids=["threads", "transform", "process"])
+@pytest.mark.parametrize("hooks", HOOKS, ids=["threads", "augment", "transform", "process"])
 def test_batches_equal_a_stock_dataloaders_for_any_workers(small_file, hooks, monkeypatch):
     monkeypatch.setattr(planning, "PART_IMAGES", 3)
     include = ["flipped", "crop_top_left", "original_size", "target_size"]
@@ -176,15 +177,19 @@ def test_mixed_sizes_without_a_crop_say_what_to_do(small_file):
         list(Loader(dataset_of(small_file, crop=None), 8))
 
 
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_normalising_equals_torchvisions(small_file, dtype):
-    mean, std, dataset = (0.48, 0.45, 0.4), (0.26, 0.27, 0.28), dataset_of(small_file)
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.half, torch.double])
+@pytest.mark.parametrize("hooks", [{}, {"transform": abs}], ids=["threads", "processes"])
+def test_normalising_equals_torchvisions(small_file, dtype, hooks):
+    mean, std, dataset = (0.48, 0.45, 0.4), (0.26, 0.27, 0.28), dataset_of(small_file, **hooks)
     (batch,), (raw,) = (
         Loader(dataset, 40, device="cpu", mean=mean, std=std, dtype=dtype),
         Loader(dataset, 40),
     )
     expected = transforms.Normalize(mean, std)(raw["image"] / 255)
-    assert batch["image"].equal(expected.to(dtype or torch.float32))
+    tolerance = 1e-6 if dtype == torch.double else 0
+    torch.testing.assert_close(
+        batch["image"], expected.to(dtype or torch.float32), rtol=0, atol=tolerance
+    )
     assert batch["image_id"].equal(raw["image_id"])
 
 

@@ -127,9 +127,9 @@ def digest_of_crops():
     for sampling, pixels in itertools.product(range(3), (picture(300, 411), noise(290, 300))):
         source = image_bytes(pixels, subsampling=sampling, quality=95)
         assert_exact(source)
-        for size, bicubic in itertools.product((20, 41, 80, 224, 333), (False, True)):
+        for size, name in itertools.product((20, 41, 80, 224, 333), ("bilinear", "bicubic")):
             image = encode(source, ImageSettings())
-            digest.update(rendered(image, 3, 281, 9, 298, (size, size), True, bicubic).tobytes())
+            digest.update(rendered(image, 3, 281, 9, 298, (size, size), True, name).tobytes())
     return digest.hexdigest()
 
 
