@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from captiondb.editing.provenance import SubsetStep, with_step, without_steps
 from captiondb.fs.resolve import as_path
@@ -60,7 +60,14 @@ def _all_equal(values: list[Any]) -> bool:
     return all(value == values[0] for value in values)
 
 
-def stored(selection: Selection) -> Iterator[tuple[Record, Encoded]]:
+class StoredImage(NamedTuple):
+    """An image's bytes, with their digest if that is known, so that they are hashed only once."""
+
+    encoded: Encoded
+    digest: int | None
+
+
+def stored(selection: Selection) -> Iterator[tuple[Record, StoredImage]]:
     """Each record with its image's bytes, read ahead on a thread."""
     store = selection.store
     size = _REMOTE_RUN if store.is_remote else _RUN
@@ -71,12 +78,15 @@ def stored(selection: Selection) -> Iterator[tuple[Record, Encoded]]:
             bar.update(len(run))
 
 
-def read_stored(store: Store, positions: list[int]) -> list[tuple[Record, Encoded]]:
-    return [(record_of(head, extra), image) for head, image, extra in store.whole(positions)]
+def read_stored(store: Store, positions: list[int]) -> list[tuple[Record, StoredImage]]:
+    return [
+        (record_of(head, extra), StoredImage(image, store.image_digest(head)))
+        for head, image, extra in store.whole(positions)
+    ]
 
 
-def entry_of(record: Record, image: Encoded) -> Entry:
-    return plain_entry(record.image_id, image, record.captions, record.extra)
+def entry_of(record: Record, image: StoredImage) -> Entry:
+    return plain_entry(record.image_id, image.encoded, record.captions, record.extra, image.digest)
 
 
 def copy_into(builder: AnyBuilder, selection: Selection) -> None:

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from captiondb.sampling.selection import Everything
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.detect import open_captions, open_fields
 from captiondb.sources.tables.fields import respelled
-from captiondb.store.base import ImageId, Record, Store, UnknownId
+from captiondb.store.base import ImageId, Record, Store
 from captiondb.store.read.opening import open_store
 from captiondb.store.write.editor import CurrentRecord, Editor
 from captiondb.store.write.entry import plain_captions, plain_extra, with_notes
@@ -37,23 +36,32 @@ class KnownId(NamedTuple):
     image_id: ImageId
 
 
+def _known(position_of: Callable[[ImageId], int | None], image_id: ImageId) -> KnownId | None:
+    if isinstance(image_id, int) and not -(2**63) <= image_id < 2**63:  # No dataset holds it.
+        return None
+    position = position_of(image_id)
+    return None if position is None else KnownId(position, image_id)
+
+
 class InPlaceEdits:
     """Changes go straight to an editor, and take effect at its commit."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor, self.count = editor, len(editor)
 
-    def find(self, image_id: ImageId) -> CurrentRecord | None:
-        with suppress(UnknownId):
-            return self._editor.find(image_id)
-        return None
+    def find(self, image_id: ImageId) -> KnownId | None:
+        return _known(self._editor.position_of, image_id)
 
     def having(self, field: str) -> Iterable[CurrentRecord]:
         """Every record, or none if none has this extra field."""
         return self._editor if field in self._editor.header.extra_fields else ()
 
-    def change(self, old: Any, change: Change) -> None:
-        self._editor.update(old, *change(old))
+    def change(self, old: KnownId, change: Change) -> None:
+        if isinstance(change, _CaptionChange) and not change.append:
+            self._editor.set_captions(old.position, change.captions, change.notes)
+        else:
+            record = self._editor.find(old.image_id)
+            self._editor.update(record, *change(record))
 
 
 class DeferredEdits:
@@ -64,16 +72,13 @@ class DeferredEdits:
         self._waiting: dict[ImageId, list[Change]] = defaultdict(list)
 
     def find(self, image_id: ImageId) -> KnownId | None:
-        with suppress(OverflowError):  # No dataset holds an id of over 64 bits.
-            if (position := self._position_of(image_id)) is not None:
-                return KnownId(position, image_id)
-        return None
+        return _known(self._position_of, image_id)
 
     def having(self, field: str) -> Iterable[Record]:
         has_it = field in self._store.info()["extra_fields"]
         return Everything(self._store).records() if has_it else ()
 
-    def change(self, old: Any, change: Change) -> None:
+    def change(self, old: KnownId, change: Change) -> None:
         self._waiting[old.image_id].append(change)
 
     def applied(self, record: Record) -> Record:
@@ -98,21 +103,25 @@ class _NewCaptions:
 
     def change_for(self, item: Item, again: bool) -> Change:
         """`again` says that an earlier item has changed the same record."""
-        captions, notes = (
-            plain_captions(item.captions),
-            _notes(item.extra or {}, len(item.captions)),
-        )
+        notes = _notes(item.extra or {}, len(item.captions))
         if any(notes):
             notes = plain_extra({"captions": notes})["captions"]
-        return partial(_with_captions, captions, notes, self._append or again)
+        return _CaptionChange(plain_captions(item.captions), notes, self._append or again)
 
 
-def _with_captions(
-    captions: list[str], notes: list[Any], append: bool, old: CurrentRecord | Record
-) -> tuple[list[str], dict[str, Any] | None]:
-    if append:
-        captions, notes = old.captions + captions, _notes(old.extra, len(old.captions)) + notes
-    return captions, with_notes(old.extra, notes)
+@dataclass(slots=True)
+class _CaptionChange:
+    """A `Change` to these captions, with the fields of each."""
+
+    captions: list[str]
+    notes: list[Any]
+    append: bool
+
+    def __call__(self, old: CurrentRecord | Record) -> tuple[list[str], dict[str, Any] | None]:
+        captions, notes = self.captions, self.notes
+        if self.append:
+            captions, notes = old.captions + captions, _notes(old.extra, len(old.captions)) + notes
+        return captions, with_notes(old.extra, notes)
 
 
 def _notes(extra: dict[str, Any], count: int) -> list[Any]:
@@ -235,10 +244,10 @@ class _RecordFinder:
         self._changes = changes
         self._by_name: dict[str, ImageId | None] | None = None
 
-    def by_id(self, item: Item) -> CurrentRecord | KnownId | None:
+    def by_id(self, item: Item) -> KnownId | None:
         return self._with_id(item.image_id) or self._with_id(respelled(item.image_id))
 
-    def by_name(self, item: Item) -> CurrentRecord | KnownId | None:
+    def by_name(self, item: Item) -> KnownId | None:
         if item.image is None or not isinstance(item.image_id, str):
             return None
         # The pack may have been given a shorter path to the same picture.
@@ -248,7 +257,7 @@ class _RecordFinder:
                 return found
         return None
 
-    def _with_id(self, image_id: ImageId | None) -> CurrentRecord | KnownId | None:
+    def _with_id(self, image_id: ImageId | None) -> KnownId | None:
         return None if image_id is None else self._changes.find(image_id)
 
     def _names(self) -> dict[str, ImageId | None]:

@@ -157,6 +157,10 @@ class Store(ABC):
     def info(self) -> dict[str, Any]:
         """Facts about the whole, as JSON."""
 
+    def image_digest(self, head: Head) -> int | None:
+        """The XXH3-64 of the image's bytes, if the record holds it."""
+        return None
+
     def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
         """Several at once. `images` says that those are about to be read too."""
         return [self.head(position) for position in positions]

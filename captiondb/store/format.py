@@ -25,6 +25,11 @@ def position_key(position: int) -> bytes:
     return position.to_bytes(8, "big")
 
 
+def position_keys(positions: Sequence[int] | NDArray[np.int64]) -> list[bytes]:
+    keys: list[bytes] = np.array(positions, ">u8").view("V8").tolist()
+    return keys
+
+
 # Checksums
 
 

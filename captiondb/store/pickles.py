@@ -35,6 +35,12 @@ _TEXT = struct.Struct("<cI").pack
 _NUMBERS = struct.Struct("<cicicicic" + "cici").pack
 _DIGESTS = struct.Struct("<cBQxcBQx").pack
 _BUFFER = pickle.NEXT_BUFFER + pickle.READONLY_BUFFER
+_LIST, _END = EMPTY_LIST + MARK, APPENDS + TUPLE3 + STOP
+
+_LENGTH = struct.Struct("<I").unpack_from
+_AFTER_CODEC = 31 + 1 + 11 + 2  # the form's numbers, its end, the image's digest, the next opcode
+_AFTER_DIGEST = b"\0" + _BUFFER + TUPLE
+_FROM_DIGEST = struct.Struct("<Q4s")
 
 
 def _text(text: str) -> bytes:
@@ -56,11 +62,37 @@ def dump(
             MARK + MARK + _text(codec),
             _NUMBERS(*sizes, BININT, orientation, BININT, tiles) + TUPLE,
             _DIGESTS(LONG1, 9, image_digest, LONG1, 9, extra_digest) + _BUFFER + TUPLE,
-            EMPTY_LIST + MARK,
-            *map(_text, captions),
-            APPENDS + TUPLE3 + STOP,
+            dump_captions(captions),
         ]
     )
+
+
+def dump_captions(captions: list[str]) -> bytes:
+    """The end of a record."""
+    parts = [_LIST]
+    for caption in captions:
+        data = caption.encode("utf-8", "surrogatepass")
+        parts += _TEXT(BINUNICODE, len(data)), data
+    parts.append(_END)
+    return b"".join(parts)
+
+
+def split(record: bytes) -> tuple[bytes, int, bytes]:
+    """What comes before the extra fields' digest, that digest, and the `dump_captions`."""
+    try:
+        codec_at = 14 if record[2:3] == LONG1 else 9 + _LENGTH(record, 3)[0]
+        at = codec_at + 5 + _LENGTH(record, codec_at + 1)[0] + _AFTER_CODEC
+        digest, after = _FROM_DIGEST.unpack_from(record, at)
+    except struct.error:
+        after = None
+    if after != _AFTER_DIGEST:
+        raise InvalidRecord("it is not laid out as captiondb lays out a record")
+    return record[:at], digest, record[at + _FROM_DIGEST.size :]
+
+
+def join(start: bytes, extra_digest: int, captions: bytes) -> bytes:
+    """The inverse of `split`."""
+    return start + _FROM_DIGEST.pack(extra_digest, _AFTER_DIGEST) + captions
 
 
 class InvalidRecord(ValueError):

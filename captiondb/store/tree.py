@@ -4,6 +4,7 @@ This knows the layout of LMDB 0.9 on a 64-bit machine. Pages have no checksums, 
 only a hint until the value's own checksum holds.
 """
 
+import json
 import os
 import struct
 from bisect import bisect_right
@@ -21,10 +22,15 @@ ROOT_AT = 40  # in a table's description
 BRANCH, LEAF = 0x01, 0x02  # of a page
 OWN_PAGES = 0x01  # of a node
 PAGE_SIZES = (4096, 8192, 16384, 32768)
+NEW_PAGE_SIZE = 4096  # of the files that captiondb makes, on any machine
 NO_ROOT = 0  # of an empty table
 
 _START = struct.Struct("<16x4s20xI")  # the magic number, the size of a page
+# A page's header; magic, version and map size; the free list and the table of tables; last page.
+_EMPTY_COMMIT = struct.Struct("<QxxH4x" + "4sI8xQ" + "IH34xq" + "40xq" + "Q")
+_META, _INTEGER_KEYS = 0x08, 0x08
 _DEEPEST = 16
+_LONGEST_HEADER = 1 << 26
 
 ReadAt = Callable[[int, int], bytes]  # from an offset, for a length
 ValueRange = tuple[int, int]  # offset, length
@@ -120,6 +126,12 @@ def _last_commit(read: ReadAt) -> tuple[int, int, int] | None:
     return None
 
 
+def empty_file(page_size: int) -> bytes:
+    """LMDB keeps a file's size of page, and would give a new one the machine's own."""
+    fields = (_META, fmt.LMDB_MAGIC, 1, 1 << 20, page_size, _INTEGER_KEYS, -1, -1, 1)
+    return b"".join(_EMPTY_COMMIT.pack(page, *fields).ljust(page_size, b"\0") for page in (0, 1))
+
+
 def extent(read: ReadAt) -> int:
     """How long the file must be. 0 if that cannot be told."""
     size, _, last_page = _last_commit(read) or (0, 0, 0)
@@ -140,29 +152,46 @@ def roots(read: ReadAt) -> tuple[int, list[int]] | None:
     return size, [max(int.from_bytes(root, "little", signed=True), NO_ROOT) for root in found]
 
 
-class AbsentIds:
-    """Proof that the last commit lacks an id which LMDB did not find.
-
-    A cursor could check the id's neighbours, but aborts the process if it steps onto a bad page.
-    """
+class LocalTree:
+    """The tree of an open file, as of its last commit. The file must not change meanwhile."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._layout = roots(self._read)
+        self.layout = roots(self._read)
 
     def _read(self, offset: int, length: int) -> bytes:
         with suppress(OSError, OverflowError):
             return os.pread(self._descriptor, length, offset)
         return b""
 
-    def __contains__(self, key: bytes) -> bool:
-        if self._layout is None:  # another layout, in which LMDB's word must do
-            return True
-        size, tables = self._layout
-        search = KeySearch(0, size, tables[fmt.TABLES.index(fmt.IDS)], fmt.IDS, key)
-        return find([search], lambda pages: [self._read(pages[0][1] * size, size)]) == [ABSENT]
+    def find(self, table: bytes, keys: Sequence[bytes]) -> list[ValueRange]:
+        """As the function `find`."""
+        if self.layout is None:
+            return [DAMAGED] * len(keys)
+        size, root = self.layout[0], self.layout[1][fmt.TABLES.index(table)]
+
+        def pages(wanted: list[tuple[int, int]]) -> list[bytes]:
+            read = {page: self._read(page[1] * size, size) for page in set(wanted)}
+            return [read[page] for page in wanted]
+
+        return find([KeySearch(0, size, root, table, key) for key in keys], pages)
+
+    def fingerprint(self) -> str | None:
+        """None if the file is not captiondb's, or its header cannot be read."""
+        ((offset, length),) = self.find(fmt.META, [fmt.HEADER_KEY])
+        value = self._read(offset, min(length, _LONGEST_HEADER))
+        header = fmt.checked_payload(fmt.META, fmt.HEADER_KEY, value)
+        return json.loads(bytes(header)).get("fingerprint") if header else None
+
+    def lacks_id(self, key: bytes) -> bool:
+        """Proof that an id which LMDB did not find is not there.
+
+        A cursor could check the id's neighbours, but aborts the process on a bad page.
+        """
+        # In another layout, LMDB's word must do.
+        return self.layout is None or self.find(fmt.IDS, [key]) == [ABSENT]
 
 
 def roots_of(path: Path) -> tuple[int, list[int]] | None:
     with path.open("rb") as file:
-        return roots(lambda offset, length: os.pread(file.fileno(), length, offset))
+        return LocalTree(file.fileno()).layout

@@ -1,12 +1,14 @@
 """Where shards' bytes come from: a local folder, or a URL behind the cache."""
 
+import errno
 import os
 import resource
 import weakref
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from captiondb.store.base import LostShard
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.cache import Cache
 from captiondb.store.read.handle import cut_short
+from captiondb.store.read.watch import Watch, stale
 
 _MOST = 640  # More would give other files descriptors above 1,023, which `select` refuses.
 _all_held: set[int] = set()
@@ -118,6 +121,9 @@ class ShardBackend(ABC):
     def held(self, shard: int) -> int:
         """A descriptor of the shard's local file that stays open, or -1."""
 
+    def check(self, shards: Iterable[int]) -> None:  # noqa: B027
+        """After records were read from these: raises if one has been overwritten."""
+
     def _check_size(self, shard: int, size: int | None) -> None:
         if size is not None and size < self.shards[shard].size:
             error = cut_short(self.name_of(shard), size, self.shards[shard].size)
@@ -154,6 +160,7 @@ class LocalBackend(ShardBackend):
             ) from None
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._open_files = OpenFiles(self.descriptor)
+        self._watches: dict[int, Watch] = {}
 
     def held(self, shard: int) -> int:
         return self._open_files.descriptor(self.shards[shard].name)
@@ -164,21 +171,42 @@ class LocalBackend(ShardBackend):
     def read(self, spans: Sequence[ShardRange]) -> list[Bytes]:
         return [self._read(*span) for span in spans]
 
+    def check(self, shards: Iterable[int]) -> None:
+        for shard in shards:
+            watch, held = self._watches.get(shard), self.held(shard)
+            if not (watch and held >= 0 and watch.is_unchanged(held)):
+                with self._checked(shard):
+                    pass
+
     def _read(self, shard: int, offset: int, length: int) -> bytes:
+        with self._checked(shard) as file:
+            return os.pread(file, length, offset)
+
+    @contextmanager
+    def _checked(self, shard: int) -> Iterator[int]:
+        """The shard's descriptor. Afterwards, the file is seen to be as it was first read."""
         try:
             file = held = self.held(shard)
             if held < 0:
                 flags = os.O_RDONLY | os.O_NONBLOCK
                 file = os.open(self.shards[shard].name, flags, dir_fd=self.descriptor)
             try:
-                self._check_size(shard, os.fstat(file).st_size)
-                return os.pread(file, length, offset)
+                if shard not in self._watches:
+                    self._check_size(shard, os.fstat(file).st_size)
+                    fingerprint = self.shards[shard].fingerprint
+                    self._watches.setdefault(shard, Watch(self.name_of(shard), file, fingerprint))
+                yield file
+                if not self._watches[shard].is_unchanged(file):
+                    self._check_size(shard, os.fstat(file).st_size)
+                    raise self.foreign(shard)
             finally:
                 if file != held:
                     os.close(file)
         except FileNotFoundError:
             raise self._missing(shard) from None
         except OSError as error:
+            if error.errno == errno.ESTALE:
+                raise stale(self.name_of(shard)) from None
             raise CaptionDBError(
                 f"{self.name_of(shard)} cannot be read: {error.strerror}. Check the disk, and the "
                 "file's permissions."

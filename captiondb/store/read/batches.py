@@ -106,6 +106,24 @@ class BatchReader:
         values, failed = self._read(IMAGES, positions, spans, list(digests))
         return None if failed else values
 
+    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]] | None:
+        """None unless all are valid."""
+        positions, digests = [head.position for head in heads], [head.locator[3] for head in heads]
+        if not any(digests):
+            return [{} for _ in heads]
+        return self._extras(positions, self._locate(positions, _EXTRA), digests)
+
+    def _extras(
+        self, positions: Sequence[int], spans: Int64s, digests: list[int]
+    ) -> list[dict[str, Any]] | None:
+        having = [number for number, digest in enumerate(digests) if digest]
+        due = [digests[number] for number in having]
+        values, failed = self._read(
+            EXTRAS, [positions[i] for i in having], spans[_EXTRA, having], due
+        )
+        fields = map(fmt.load_extra, values.views())
+        return None if failed else [next(fields) if digest else {} for digest in digests]
+
     def records(self, positions: Sequence[int]) -> list[Record] | None:
         """None unless all are valid."""
         spans = self._locate(positions, _EXTRA)
@@ -114,17 +132,12 @@ class BatchReader:
             loaded = [] if failed else pickles.load_all(values.data.data, len(positions))
         except pickles.InvalidRecord:
             return None
-        having = [number for number, (_, image, _) in enumerate(loaded) if image[2]]
-        digests = [loaded[number][1][2] for number in having]
-        values, failed = self._read(
-            EXTRAS, [positions[i] for i in having], spans[_EXTRA, having], digests
-        )
-        if failed or not loaded:
+        digests = [image[2] for _, image, _ in loaded]
+        if not (extras := self._extras(positions, spans, digests)):
             return None
-        extras = dict(zip(having, map(fmt.load_extra, values.views()), strict=True))
         return [
-            Record(image_id, captions, form[2], form[1], form[3], extras.get(number) or {})
-            for number, (image_id, (form, _, _, _), captions) in enumerate(loaded)
+            Record(image_id, captions, form[2], form[1], form[3], extra)
+            for (image_id, (form, _, _, _), captions), extra in zip(loaded, extras, strict=True)
         ]
 
     def payloads(
@@ -218,12 +231,6 @@ def _open(folder: int, names: Any, layout: Int64s, file: int) -> Any:
 def _release(opened: Any, layout: Int64s, file: int) -> None:
     if opened >= 0 and opened != layout[_DESCRIPTOR, file]:
         _close(opened)
-
-
-@kernel(types.MemoryView(types.uint8, 1, "C", readonly=True))
-def address_of(view: Any) -> int:
-    """Several times quicker than asking NumPy."""
-    return int(np.intp(np.frombuffer(view, np.uint8).ctypes.data))
 
 
 @kernel(*_FILES, array("int64"), array("int64"), INT)

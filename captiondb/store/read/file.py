@@ -1,7 +1,7 @@
 """Reading a captiondb file."""
 
+import errno
 import json
-import mmap
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,8 +29,9 @@ from captiondb.store.base import (
 )
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, IndexRow
 from captiondb.store.ids import id_key
-from captiondb.store.read.handle import Handle, offset_of
-from captiondb.store.tree import AbsentIds
+from captiondb.store.read.handle import Handle
+from captiondb.store.read.watch import stale
+from captiondb.store.tree import LocalTree
 
 if TYPE_CHECKING:
     from captiondb.store.read.batches import BatchReader
@@ -42,6 +43,9 @@ class FileStore(Store):
     """A local captiondb file, which cannot be edited while this is open.
 
     Values are read at the index's offsets, or else through LMDB, and every checksum is checked.
+    A checksum would hold for another dataset's record too, so after records are read the file is
+    seen to be unchanged. Images and extra fields are bound to their records by digests.
+
     It is apart from `ShardedStore` because LMDB's own map makes opening it, and reading one
     record, quicker.
     """
@@ -55,6 +59,7 @@ class FileStore(Store):
         except lmdb.Error as error:
             raise self._broken(f"its tables cannot be read ({error})") from None
         self.count, self.fingerprint = self.header.count, self.header.fingerprint
+        handle.watch.fingerprint = self.fingerprint
 
     def _json(self, key: bytes) -> Any:
         payload = self.find_payload(META, key)
@@ -86,6 +91,8 @@ class FileStore(Store):
             try:
                 value = os.pread(self._handle.descriptor, length, offset)
             except OSError as error:
+                if error.errno == errno.ESTALE:
+                    raise stale(self.name) from None
                 raise self.damaged(position, f"the disk answered '{error.strerror}'") from None
             if (payload := fmt.checked_payload(table, key, value, digest)) is not None:
                 return payload
@@ -102,11 +109,16 @@ class FileStore(Store):
     def head(self, position: int) -> Head:
         row = self.row(position) or _NO_HINTS
         payload = self._read(RECORDS, position, row.record_offset, row.record_length)
+        self._handle.check()
         return pickles.load_head(self, position, payload, (row.image_offset, row.image_length))
+
+    def image_digest(self, head: Head) -> int:
+        return int(head.locator[2])
 
     def image(self, head: Head) -> Encoded:
         payload = self._read(IMAGES, head.position, *head.locator[:3])
         if payload is None:
+            self._handle.check()
             raise self.damaged(head.position, BAD_IMAGE, head.image_id)
         return Encoded(head.form, payload)
 
@@ -114,18 +126,24 @@ class FileStore(Store):
     def _batches(self) -> "BatchReader":
         from captiondb.store.read.batches import BatchReader  # `info` has no need of Numba.
 
-        handle = self._handle
-        find = partial(_chunk_offsets, handle)
+        handle, find = self._handle, partial(_chunk_offsets, self._tree)
         return BatchReader(handle.descriptor, [], [self.count], [handle.size], find)
 
     def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
-        return self._batches.heads(positions, super().heads, images)
+        heads = self._batches.heads(positions, super().heads, images)
+        self._handle.check()
+        return heads
 
     def images(self, heads: Sequence[Head]) -> Blobs:
         return self._batches.images(heads) or super().images(heads)
 
+    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
+        return self._batches.extras(heads) or super().extras(heads)
+
     def records(self, positions: Sequence[int]) -> list[Record]:
-        return self._batches.records(positions) or super().records(positions)
+        records = self._batches.records(positions) or super().records(positions)
+        self._handle.check()
+        return records
 
     def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
         """Twice as quick as by hints. Each key is sought: stepping onto a bad page would abort."""
@@ -133,11 +151,12 @@ class FileStore(Store):
             suppress(lmdb.Error, MemoryError, pickles.InvalidRecord),
             self._handle.begin() as transaction,
         ):
-            keys = np.array(positions, ">u8").view("V8").tolist()
+            keys = fmt.position_keys(positions)
             values = list(map(transaction.cursor(self._tables[RECORDS]).get, keys, repeat(b"")))
             payloads = [value[: -fmt.CHECKSUM] for value in values]
             checksums = b"".join([value[-fmt.CHECKSUM :] for value in values])
             if not fmt.failed_checksums(RECORDS, positions, payloads, checksums):
+                self._handle.check()
                 loaded = pickles.load_all(b"".join(payloads), len(positions))
                 return [(image_id, captions) for image_id, _, captions in loaded]
         return super().captions(positions)
@@ -148,6 +167,7 @@ class FileStore(Store):
         row = self.row(head.position) or _NO_HINTS
         payload = self._read(EXTRAS, head.position, row.extra_offset, row.extra_length, digest)
         if payload is None:
+            self._handle.check()
             raise self.damaged(head.position, BAD_EXTRA, head.image_id)
         return fmt.load_extra(payload)
 
@@ -155,7 +175,8 @@ class FileStore(Store):
         if type(image_id).__name__ != self.header.id_type:
             return None
         key = id_key(image_id)
-        if (value := self._stored(IDS, key)) is None and key in self._absent_ids:
+        if (value := self._stored(IDS, key)) is None and self._tree.lacks_id(key):
+            self._handle.check()
             return None
         position = int.from_bytes(fmt.checked_payload(IDS, key, value) or b"\xff" * 8, "big")
         if position >= self.count or self.head(position).image_id != image_id:
@@ -163,8 +184,8 @@ class FileStore(Store):
         return position
 
     @cached_property
-    def _absent_ids(self) -> AbsentIds:
-        return AbsentIds(self._handle.descriptor)
+    def _tree(self) -> LocalTree:
+        return LocalTree(self._handle.descriptor)
 
     def indexed_ids(self) -> dict[int, int]:
         """Integer ids by position, from the id index alone. A bad page may abort the process."""
@@ -184,6 +205,7 @@ class FileStore(Store):
             if chunk is None:
                 return super().sizes()
             sizes[start : start + ROWS_PER_CHUNK] = fmt.sizes_in(chunk)
+        self._handle.check()
         return sizes
 
     def info(self) -> dict[str, Any]:
@@ -191,13 +213,6 @@ class FileStore(Store):
         return fmt.described(self.name, self.header, self._handle.size, metadata)
 
 
-def _chunk_offsets(handle: Handle, places: Sequence[tuple[int, int]]) -> list[int]:
-    """Where these parts of the index lie, or 0 if LMDB cannot say."""
-    offsets = [0] * len(places)
-    for at, (_, number) in enumerate(places):
-        with suppress(lmdb.Error), handle.begin(buffers=True) as transaction:
-            value = transaction.get(fmt.chunk_key(number), db=handle.table(META))
-            # The map starts on a page of this machine's, and the file's may be larger.
-            if value and handle.page <= mmap.PAGESIZE:
-                offsets[at] = offset_of(memoryview(value), handle.page)
-    return offsets
+def _chunk_offsets(tree: LocalTree, places: Sequence[tuple[int, int]]) -> list[int]:
+    """Where these parts of the index lie, or 0 if the tree does not say."""
+    return [offset for offset, _ in tree.find(META, [fmt.chunk_key(n) for _, n in places])]

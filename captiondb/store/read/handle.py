@@ -1,6 +1,5 @@
 """One read-only LMDB environment per file and process, since py-lmdb refuses a second."""
 
-import ctypes
 import fcntl
 import os
 import stat
@@ -11,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import lmdb
-import numpy as np
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.locks import is_at, try_lock
 from captiondb.runtime.text import size_text
+from captiondb.store import tree
 from captiondb.store.base import NotADataset
 from captiondb.store.format import LMDB_MAGIC, TABLES
+from captiondb.store.read.watch import Watch
 
 _OTHER_FILES = {
     b"\xff\xd8\xff": "a JPEG image",
@@ -38,12 +38,6 @@ def is_lmdb(start: bytes) -> bool:
     return LMDB_MAGIC in (start[16:20], start[24:28])  # LMDB 0.9 and 1.0
 
 
-def offset_of(value: memoryview, page: int) -> int:
-    """Where a value in LMDB's map lies in the file. Its page starts with the page's own number."""
-    address = np.frombuffer(value, np.uint8).ctypes.data
-    return int(ctypes.c_uint64.from_address(address - address % page).value * page + address % page)
-
-
 def does_not_exist(name: str) -> CaptionDBError:
     return CaptionDBError(
         f"{name} does not exist. Check the path, or make it with `captiondb pack`."
@@ -56,6 +50,13 @@ def cut_short(name: str, size: int, needed: int) -> CaptionDBError:
     )
 
 
+def _overwritten(name: str) -> CaptionDBError:
+    return CaptionDBError(
+        f"{name} was overwritten while it was open. Make a new reader. To replace a dataset that "
+        "is in use, copy to another name and then `mv` that over it."
+    )
+
+
 class Busy(CaptionDBError):
     """A writer holds the file."""
 
@@ -63,12 +64,12 @@ class Busy(CaptionDBError):
 class _SharedEnvironment:
     """A file's environment and lock, which are closed when its last `Handle` goes."""
 
-    def __init__(self, environment: lmdb.Environment, descriptor: int) -> None:
-        self.environment, self.descriptor = environment, descriptor
+    def __init__(self, environment: lmdb.Environment, descriptor: int, watch: Watch) -> None:
+        self.environment, self.descriptor, self.watch = environment, descriptor, watch
+        self.opener = os.getpid()
         self.tables: dict[bytes, Any] = {}
         self.users = 0
-        self.page: int = environment.stat()["psize"]
-        self.needed = (environment.info()["last_pgno"] + 1) * self.page
+        self.needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
 
 
 _open: dict[tuple[int, int], _SharedEnvironment] = {}
@@ -99,7 +100,7 @@ class Handle:
             while (shared := _acquire(name)) is None:
                 pass  # The file was replaced just then.
             self.environment, self.descriptor = shared.environment, shared.descriptor
-            self._shared, self.page = shared, shared.page
+            self._shared, self.watch = shared, shared.watch
             release = weakref.finalize(self, _release, shared)
             release.atexit = False  # Daemon threads may still be reading.
         self._name, self.size = name, os.fstat(self.descriptor).st_size
@@ -107,12 +108,18 @@ class Handle:
             release()
             raise cut_short(name, self.size, shared.needed)
 
-    def begin(self, *, buffers: bool = False) -> Any:
+    def check(self) -> None:
+        """Raises unless the file is as it was opened."""
+        if not self.watch.is_unchanged(self.descriptor):
+            size, needed = os.fstat(self.descriptor).st_size, self._shared.needed
+            if size < needed and size < tree.extent(lambda at, n: os.pread(self.descriptor, n, at)):
+                raise cut_short(self._name, size, needed)
+            raise _overwritten(self._name)
+
+    def begin(self) -> Any:
         """A transaction. LMDB maps the file, and a page that is not there kills the process."""
-        size = os.lseek(self.descriptor, 0, os.SEEK_END)
-        if size < self._shared.needed:
-            raise cut_short(self._name, size, self._shared.needed)
-        return self.environment.begin(buffers=True) if buffers else self.environment.begin()
+        self.check()
+        return self.environment.begin()
 
     def table(self, name: bytes) -> Any:
         with _lock:
@@ -127,15 +134,21 @@ def _acquire(name: str) -> _SharedEnvironment | None:
         status = os.fstat(descriptor)
         identity = status.st_dev, status.st_ino
         if shared := _open.get(identity):
-            shared.users += 1
-            return shared
+            if shared.watch.is_unchanged(shared.descriptor):
+                shared.users += 1
+                return shared
+            if shared.opener != os.getpid():  # It cannot be closed here, nor opened twice.
+                raise CaptionDBError(
+                    f"{name} was overwritten after this process's parent opened it. Start again."
+                )
+            _open.pop(identity).environment.close()
         if not try_lock(descriptor, fcntl.LOCK_SH):
             raise Busy(f"{name} is being written. Wait until that writer has finished.")
-        environment = _open_environment(name)
+        watch, environment = Watch(name, descriptor), _open_environment(name)
         if not is_at(descriptor, name):
             environment.close()
             return None
-        shared = _open[identity] = _SharedEnvironment(environment, descriptor)
+        shared = _open[identity] = _SharedEnvironment(environment, descriptor, watch)
         shared.users, kept = 1, True
         return shared
     finally:
@@ -147,8 +160,8 @@ def _release(shared: _SharedEnvironment) -> None:
     with _lock:
         shared.users -= 1
         if shared.users == 0:
-            status = os.fstat(shared.descriptor)
-            del _open[status.st_dev, status.st_ino]
+            for identity in [identity for identity, one in list(_open.items()) if one is shared]:
+                del _open[identity]
             shared.environment.close()
             os.close(shared.descriptor)  # Never LOCK_UN: a forked process shares the lock.
     if shared.users == 0:

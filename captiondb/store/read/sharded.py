@@ -131,13 +131,22 @@ class ShardedStore(Store):
         return self.heads([position], images=False)[0]
 
     def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
-        return self._batches.heads(positions, partial(self._load, [IMAGES] * images), images)
+        heads = self._batches.heads(positions, partial(self._load, [IMAGES] * images), images)
+        self._check_shards(positions)
+        return heads
+
+    def _check_shards(self, positions: Sequence[int]) -> None:
+        """A checksum would hold for the record of a file that was copied over a shard."""
+        self._backend.check({shard for shard, _ in self._places(positions)})
 
     def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:
         if self.is_remote and len(positions):
             with suppress(DamagedRecord):  # It is raised again for whoever reads that record.
                 heads = self._load((IMAGES, EXTRAS) if extras else (IMAGES,), positions)
                 self._prefetched.append(dict(zip(positions, heads, strict=True)))
+
+    def image_digest(self, head: Head) -> int:
+        return int(head.locator[_DIGEST[IMAGES]])
 
     def image(self, head: Head) -> Encoded:
         return Encoded(head.form, self.images([head])[0].toreadonly())
@@ -161,10 +170,11 @@ class ShardedStore(Store):
         return self.records([position])[0]
 
     def records(self, positions: Sequence[int]) -> list[Record]:
-        if records := self._batches.records(positions):
-            return records
-        heads = self._load([EXTRAS], positions)
-        return list(map(record_of, heads, self.extras(heads)))
+        if not (records := self._batches.records(positions)):
+            heads = self._load([EXTRAS], positions)
+            records = list(map(record_of, heads, self.extras(heads)))
+        self._check_shards(positions)
+        return records
 
     def position_of(self, image_id: ImageId) -> int | None:
         if type(image_id).__name__ != self.manifest.id_type:

@@ -54,6 +54,8 @@ class VirtexStore(Store):
                 return bytes(transaction.get(b"%d" % position) or b"")
         except (lmdb.Error, MemoryError) as error:
             raise self.damaged(position, f"LMDB cannot read it ({error})") from None
+        finally:
+            self._handle.check()
 
     def head(self, position: int) -> Head:
         value = self._value(position)

@@ -18,9 +18,11 @@ from captiondb.store import pickles
 from captiondb.store.base import ImageId, UnknownId
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS
 from captiondb.store.ids import id_key
-from captiondb.store.write.entry import Entry, types_of
+from captiondb.store.write.entry import Entry, types_of, with_notes
 from captiondb.store.write.staging import write_failure
 from captiondb.store.write.tables import DamagedIndex, IndexWriter, Tables
+
+_CAPTIONS_TOGETHER = 1024
 
 
 class CurrentRecord(NamedTuple):
@@ -74,6 +76,7 @@ class Editor(ABC):
         )
         self._digest_changes: dict[int, int] = defaultdict(int)
         self._field_changes: Counter[tuple[str, str]] = Counter()
+        self._new_captions: dict[int, tuple[list[str], list[Any] | None]] = {}
         self._guard = _Guard(self)
 
     def _close(self) -> None:
@@ -113,6 +116,11 @@ class Editor(ABC):
             raise self._damaged(f"the index entry of image_id {image_id!r}")
         return int.from_bytes(payload, "big")
 
+    def position_of(self, image_id: ImageId) -> int | None:
+        with self._guard:
+            self._reserve(0)
+            return self._position_of(image_id)
+
     def find(self, image_id: ImageId) -> CurrentRecord:
         with self._guard:
             self._reserve(0)
@@ -123,6 +131,7 @@ class Editor(ABC):
         return found
 
     def _at(self, position: int) -> CurrentRecord:
+        self._write_captions()
         key = fmt.position_key(position)
         record = self._tables.get(RECORDS, key)
         try:
@@ -197,14 +206,80 @@ class Editor(ABC):
                 row[6:8] = 0, put(EXTRAS, key, text, extra_digest) if text else 0
                 if not text:
                     self._tables.delete(EXTRAS, key)
-                for field in types_of(old.extra):
-                    self._field_changes[field] -= 1
-                for field in types_of(extra):
-                    self._field_changes[field] += 1
+                self._count_fields(old.extra, extra)
             record = pickles.dump(old.image_id, captions, form, image_digest, extra_digest)
             row[2:4] = 0, put(RECORDS, key, record)
             self._index.set(old.position, row)
             self._digest_changes[old.position] += fmt.record_digest(record) - old.digest
+
+    def set_captions(
+        self, position: int, captions: list[str], notes: list[Any] | None = None
+    ) -> None:
+        """At what `position_of` just gave. It is quicker than `update`, as it writes in batches.
+
+        `notes` become `extra["captions"]`. With None, the old ones stay if the captions do.
+        """
+        if position in self._new_captions or len(self._new_captions) >= _CAPTIONS_TOGETHER:
+            with self._guard:
+                self._write_captions()
+        self._new_captions[position] = captions, notes
+
+    def _write_captions(self) -> None:
+        if not self._new_captions:
+            return
+        waiting, self._new_captions = self._new_captions, {}
+        positions, self.header.edited = sorted(waiting), True
+        olds = self._payloads(RECORDS, positions)
+        try:
+            starts, digests, old_texts = zip(*map(pickles.split, olds), strict=True)
+        except pickles.InvalidRecord:
+            raise self._damaged("a record") from None
+        texts = [pickles.dump_captions(waiting[position][0]) for position in positions]
+        has_notes = "captions" in self.header.extra_fields or any(self._field_changes.values())
+        notes = {
+            position: new or []
+            for position, old_text, text in zip(positions, old_texts, texts, strict=True)
+            if ((new := waiting[position][1]) and any(new))
+            or (has_notes and (new is not None or text != old_text))
+        }
+        extra_digests = dict(zip(positions, digests, strict=True))
+        extra_digests |= self._write_notes(notes, extra_digests)
+        records = list(map(pickles.join, starts, extra_digests.values(), texts))
+        self._put_many(RECORDS, positions, records)
+        for position, old, record in zip(positions, olds, records, strict=True):
+            self._digest_changes[position] += fmt.record_digest(record) - fmt.record_digest(old)
+
+    def _write_notes(self, notes: dict[int, list[Any]], digests: dict[int, int]) -> dict[int, int]:
+        """By position. Returns the digests of the extra fields that changed."""
+        having = [position for position in notes if digests[position]]
+        olds, texts = dict(zip(having, self._payloads(EXTRAS, having), strict=True)), {}
+        for position, own in notes.items():
+            if fmt.extra_digest(payload := olds.get(position, b"")) != digests[position]:
+                raise self._damaged(f"record {position}")
+            old = fmt.load_extra(payload) if payload else {}
+            if (new := with_notes(old, own)) is not None:
+                self._count_fields(old, new)
+                texts[position] = fmt.dump_extra(new)
+        kept = {position: text for position, text in texts.items() if text}
+        self._put_many(EXTRAS, list(kept), list(kept.values()))
+        for position in sorted(texts.keys() - kept):
+            self._tables.delete(EXTRAS, fmt.position_key(position))
+            self._index.set_lengths(EXTRAS, [position], [0])
+        return {position: fmt.extra_digest(text) for position, text in texts.items()}
+
+    def _payloads(self, table: bytes, positions: list[int]) -> list[bytes]:
+        found = self._tables.get_many(table, positions)
+        return found or [bytes(self._payload(table, position)) for position in positions]
+
+    def _put_many(self, table: bytes, positions: list[int], payloads: list[bytes]) -> None:
+        self._tables.put_many(table, positions, payloads)
+        self._index.set_lengths(table, positions, [len(one) + fmt.CHECKSUM for one in payloads])
+
+    def _count_fields(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+        for field in types_of(old):
+            self._field_changes[field] -= 1
+        for field in types_of(new):
+            self._field_changes[field] += 1
 
     def remove(self, old: CurrentRecord) -> None:
         """The last record moves into the gap."""
@@ -242,6 +317,7 @@ class Editor(ABC):
         with self._guard:
             if not self._tables.in_transaction:
                 return
+            self._write_captions()
             self.header.fingerprint = fmt.changed(self.header.fingerprint, self._digest_changes)
             fmt.count_fields(self.header.extra_fields, self._field_changes)
             self._digest_changes.clear()

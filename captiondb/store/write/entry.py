@@ -34,10 +34,14 @@ def make_entry(image_id: Any, image: Encoded, captions: Any, extra: Any = None) 
 
 
 def plain_entry(
-    image_id: ImageId, image: Encoded, captions: list[str], extra: dict[str, Any]
+    image_id: ImageId,
+    image: Encoded,
+    captions: list[str],
+    extra: dict[str, Any],
+    image_digest: int | None = None,
 ) -> Entry:
     """From fields that are known to be plain, as those of a stored record are."""
-    text, image_digest = dump_extra(extra), xxh3_64_intdigest(image.data)
+    text, image_digest = dump_extra(extra), image_digest or xxh3_64_intdigest(image.data)
     record = pickles.dump(image_id, captions, image.form, image_digest, extra_digest(text))
     return Entry(image_id, image, image_digest, record, text, types_of(extra), len(captions))
 

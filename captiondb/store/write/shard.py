@@ -20,7 +20,7 @@ from captiondb.store.write.entry import Entry
 from captiondb.store.write.limits import WriteLimit
 from captiondb.store.write.staging import Scratch, scratch_root, writing
 
-_PAGE = 4096
+_PAGE = tree.NEW_PAGE_SIZE
 _PER_RECORD = 160  # bytes of index and ids
 _PER_FILE = 24 * _PAGE  # of roots, and pages that commits free
 

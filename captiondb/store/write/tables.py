@@ -1,8 +1,11 @@
 """The tables of a file that is being written, and the index of where their values lie."""
 
+import io
 import os
 import resource
+import struct
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import lmdb
@@ -10,22 +13,31 @@ import numpy as np
 
 from captiondb.images.encoded import Bytes
 from captiondb.store import format as fmt
+from captiondb.store import tree
 from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK
-from captiondb.store.read.batches import address_of
-from captiondb.store.read.handle import offset_of
-from captiondb.store.tree import AbsentIds
+from captiondb.store.write.committed import CommittedTree
 
 _SPARE = 1 << 20
+_CHUNKS_TOGETHER = 256
 
+_RANGE = struct.Struct("<QI")
 _COLUMNS = {RECORDS: "record", IMAGES: "image", EXTRAS: "extra"}
-_NEIGHBOURS = 2  # chunks on each side, whose small values may share a page with a changed one
+_PAGE_PER_NEIGHBOUR = 2048  # Small values of the chunks on each side share a changed one's page.
 
 
 class Tables:
-    """The caller holds the file's exclusive lock, on `descriptor`."""
+    """The caller holds the file's exclusive lock, on `descriptor`. An empty file is set up.
+
+    In a file that was there before, a damaged page is an `lmdb.CorruptedError` and no crash.
+    """
 
     def __init__(self, path: str, descriptor: int, *, sync: bool) -> None:
         self._descriptor, self._sync = descriptor, sync
+        self._checks_pages = os.fstat(descriptor).st_size > 0
+        if not self._checks_pages:
+            with open(descriptor, "wb", closefd=False) as file:
+                file.seek(0)
+                file.write(tree.empty_file(tree.NEW_PAGE_SIZE))
         # Version 0 is the format that every LMDB tool opens.
         self.environment = lmdb.open(
             os.fsencode(path),
@@ -40,13 +52,17 @@ class Tables:
         self.written = self._changes = 0
         self._large: set[tuple[bytes, bytes]] = set()  # put in this transaction
         self._removed_ids: set[bytes] = set()  # in this transaction
-        self._absent_ids: AbsentIds | None = None
+        self._tree: tree.LocalTree | None = None
         try:
             self.page: int = self.environment.stat()["psize"]
             # A page that is not there would kill the process.
             if os.fstat(descriptor).st_size < self.size:
                 raise lmdb.CorruptedError("it is cut short")
+            self.committed = CommittedTree(descriptor, self.page)
+            if self._checks_pages:
+                self.committed.check_file(fmt.TABLES)
             self.handles = {name: self.environment.open_db(name) for name in fmt.TABLES}
+            self.committed.reload()
         except BaseException:
             self.close()
             raise
@@ -70,23 +86,51 @@ class Tables:
         self._transaction = self.environment.begin(write=True)
         self._large.clear()
         self._removed_ids.clear()
-        self._absent_ids = None
+        self._tree = None
         self.written = self._changes = 0
 
     def stored(self, table: bytes, key: bytes) -> bytes | None:
+        if self._checks_pages:
+            self.committed.check(table, key)
         value: bytes | None = self._transaction.get(key, None, self.handles[table])
         return value
 
     def lacks_id(self, key: bytes) -> bool:
         """Whether an id that LMDB did not find is truly not there."""
-        self._absent_ids = self._absent_ids or AbsentIds(self._descriptor)
-        return key in self._removed_ids or key in self._absent_ids
+        self._tree = self._tree or tree.LocalTree(self._descriptor)
+        return key in self._removed_ids or self._tree.lacks_id(key)
 
     def read_at(self, offset: int, length: int) -> bytes:
         return os.pread(self._descriptor, length, offset)
 
     def get(self, table: bytes, key: bytes, digest: int | None = None) -> Bytes | None:
         return fmt.checked_payload(table, key, self.stored(table, key), digest)
+
+    def get_many(self, table: bytes, positions: list[int]) -> list[bytes] | None:
+        """`get` for ascending positions. None unless all are valid."""
+        keys = self._checked_keys(table, positions)
+        values = list(map(self._transaction.cursor(self.handles[table]).get, keys, repeat(b"")))
+        payloads = [value[: -fmt.CHECKSUM] for value in values]
+        checksums = b"".join([value[-fmt.CHECKSUM :] for value in values])
+        return None if fmt.failed_checksums(table, positions, payloads, checksums) else payloads
+
+    def _checked_keys(self, table: bytes, positions: list[int]) -> list[bytes]:
+        keys = fmt.position_keys(positions)
+        if self._checks_pages:
+            self.committed.check_all(table, keys)
+        return keys
+
+    def put_many(self, table: bytes, positions: list[int], payloads: list[bytes]) -> None:
+        """`put` for ascending positions."""
+        keys = self._checked_keys(table, positions)
+        if self._large or max(map(len, payloads), default=0) + fmt.CHECKSUM > self.page // 4:
+            for key, payload in zip(keys, payloads, strict=True):
+                self.put(table, key, payload)
+            return
+        values = list(map(fmt.add_checksum, repeat(table), keys, payloads))
+        self._transaction.cursor(self.handles[table]).putmulti(zip(keys, values, strict=True))
+        self.written += sum(map(len, values))
+        self._changes += len(values)
 
     def put(
         self,
@@ -98,6 +142,8 @@ class Tables:
     ) -> int:
         """Returns the value's length. `last` promises the highest key, which fills pages fully."""
         value = fmt.add_checksum(table, key, payload, digest)
+        if self._checks_pages:
+            self.committed.check(table, key)
         # LMDB would keep the longer run of pages, which py-lmdb's verifier takes for damage.
         if (table, key) in self._large:
             self.delete(table, key)
@@ -110,6 +156,8 @@ class Tables:
         return len(value)
 
     def delete(self, table: bytes, key: bytes) -> None:
+        if self._checks_pages:
+            self.committed.check_removal(table, key)
         self._transaction.delete(key, db=self.handles[table])
         if table == fmt.IDS:
             self._removed_ids.add(key)
@@ -131,6 +179,7 @@ class Tables:
             transaction.commit()
         finally:
             os.ftruncate(self._descriptor, self.size)
+        self.committed.reload()
         if not self._sync and self.size > size and hasattr(os, "posix_fadvise"):
             # This starts the writing out without waiting, which leaves the last sync little to do.
             os.posix_fadvise(self._descriptor, size, self.size - size, os.POSIX_FADV_DONTNEED)
@@ -180,6 +229,16 @@ class IndexWriter:
             ROW.pack(*row) if row else b""
         )
 
+    def set_lengths(self, table: bytes, positions: list[int], lengths: list[int]) -> None:
+        """Of values that were just put."""
+        column = 2 + 2 * list(_COLUMNS).index(table)
+        at = struct.calcsize(ROW.format[: column + 1])
+        for position, length in zip(positions, lengths, strict=True):
+            number, line = divmod(position, ROWS_PER_CHUNK)
+            if len(chunk := self._changed.get(number) or self._chunk(number)) <= line * ROW.size:
+                raise DamagedIndex(number)
+            _RANGE.pack_into(chunk, line * ROW.size + at, 0, length)
+
     def is_valid(self, count: int) -> bool:
         """Whether every value of the first `count` records passes its checksum."""
         for number in range(-(-count // ROWS_PER_CHUNK)):
@@ -206,37 +265,35 @@ class IndexWriter:
         self._changed = {}
 
     def note_moved(self, numbers: Iterable[int]) -> None:
+        reach = self._tables.page // _PAGE_PER_NEIGHBOUR
         for number in numbers:
-            self._moved.update(range(max(number - _NEIGHBOURS, 0), number + _NEIGHBOURS + 1))
+            self._moved.update(range(max(number - reach, 0), number + reach + 1))
 
     def note_offsets(self) -> None:
         """Look up where values lie now that they are committed, and commit that too."""
         if not self._moved:
             return
-        with self._tables.environment.begin(buffers=True) as transaction:
-            chunks = {number: self._located(transaction, number) for number in sorted(self._moved)}
-        self._moved.clear()
-        self._tables.begin(4 * self._tables.page * (len(chunks) + 1024))
-        for number, chunk in chunks.items():
-            if chunk:
-                self._tables.put(META, fmt.chunk_key(number), chunk)
+        numbers, self._moved = sorted(self._moved), set()
+        self._tables.begin(4 * self._tables.page * (len(numbers) + 1024))
+        for first in range(0, len(numbers), _CHUNKS_TOGETHER):
+            self._correct(numbers[first : first + _CHUNKS_TOGETHER])
         self._tables.commit()
 
-    def _located(self, transaction: Any, number: int) -> bytes | None:
-        """The chunk with its offsets corrected, or None if it needs no change."""
-        handles, page, key = self._tables.handles, self._tables.page, fmt.chunk_key(number)
-        value = transaction.get(key, db=handles[META])
-        old = value and fmt.checked_payload(META, key, bytes(value))
-        if not old:
-            return None
-        base = address_of(value) - offset_of(value, page)
-        rows = np.frombuffer(bytearray(old), fmt.ROW_DTYPE)
-        keys = [fmt.position_key(number * ROWS_PER_CHUNK + line) for line in range(len(rows))]
+    def _correct(self, numbers: list[int]) -> None:
+        tables = self._tables
+        chunks = {n: chunk for n in numbers if (chunk := tables.get(META, fmt.chunk_key(n)))}
+        if not chunks:
+            return
+        rows = np.frombuffer(bytearray().join(chunks.values()), fmt.ROW_DTYPE)
+        positions = np.concatenate(
+            [n * ROWS_PER_CHUNK + np.arange(len(chunk) // ROW.size) for n, chunk in chunks.items()]
+        )
         for table, column in _COLUMNS.items():
             offsets, lengths = rows[f"{column}_offset"], rows[f"{column}_length"]
-            # A value with pages of its own never moves, and looking it up would read it all.
-            lines = np.flatnonzero((lengths > 0) & ((offsets == 0) | (lengths < page // 2)))
-            get, handle = transaction.get, handles[table]
-            found = [get(keys[line], None, handle) for line in lines.tolist()]
-            offsets[lines] = [address_of(value) - base if value else 0 for value in found]
-        return None if rows.tobytes() == old else rows.tobytes()
+            # A value with pages of its own never moves.
+            unsure = (lengths > 0) & ((offsets == 0) | (lengths < tables.page // 2))
+            offsets[unsure] = tables.committed.offsets(table, fmt.position_keys(positions[unsure]))
+        corrected = io.BytesIO(rows.tobytes())
+        for number, old in chunks.items():
+            if (new := corrected.read(len(old))) != bytes(old):
+                tables.put(META, fmt.chunk_key(number), new)

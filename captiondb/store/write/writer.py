@@ -15,7 +15,7 @@ from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
 from captiondb.runtime.arguments import check_choice
-from captiondb.store.base import ImageId
+from captiondb.store.base import ImageId, UnknownId
 from captiondb.store.write.editor import Editor
 from captiondb.store.write.entry import (
     make_entry,
@@ -94,6 +94,11 @@ class LmdbWriter:
         whole = None if extra is None else plain_extra(extra)
         some = plain_extra(fields, "fields")
         with self._lock:
+            if texts is not None and encoded is None and whole is None and not some:
+                if (position := self._editor.position_of(plain_id(image_id))) is None:
+                    raise UnknownId(self._editor.name, plain_id(image_id))
+                self._editor.set_captions(position, texts)
+                return
             old = self._editor.find(plain_id(image_id))
             texts = old.captions if texts is None else texts
             noteless = with_notes(old.extra, []) if texts != old.captions else None

@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import os
 import pickle
@@ -21,7 +22,7 @@ from captiondb import CaptionDataset, CaptionDBError, LmdbReader, LmdbWriter
 from captiondb.store.read.file import FileStore
 from captiondb.store.read.opening import open_store
 from tests.store.read.test_virtex import write_lmdb
-from tests.support import image_bytes, make_records, picture, pillow_pixels, run_python
+from tests.support import ROOT, image_bytes, make_records, picture, pillow_pixels, run_python
 
 IMAGES = [image_bytes(picture(*size, seed=1)) for size in ((8, 8), (30, 20), (150, 200))]
 CAPTIONS = st.lists(st.sampled_from(["a", "é", "", "long " * 900]), max_size=3)
@@ -290,3 +291,32 @@ def test_absent_ids_stay_absent_as_the_index_splits_and_shrinks(tmp_path, kind):
         held, store = wanted, open_store(path)
         assert {one for one in ids if store.position_of(one) is not None} == held
         del store
+
+
+def test_an_edit_never_crashes_on_a_damaged_page(tmp_path):
+    result = run_python("-m", "tests.store.write.damage", tmp_path, 40, cwd=ROOT)
+    outcomes = json.loads(result.stdout)
+    assert not outcomes["failures"] and outcomes["refused"] and outcomes["edited"]
+
+
+def test_captions_written_in_batches_equal_a_fresh_pack(tmp_path):
+    def record(image_id, captions, notes):
+        extra = ({"n": image_id} if image_id % 2 else {}) | ({"captions": notes} if notes else {})
+        return f"id {image_id}", IMAGES[0], captions, extra
+
+    ids, notes = range(1100), [{"id": 5}]
+    captiondb.pack([record(i, ["old"], notes * (i % 3 > 0)) for i in ids], tmp_path / "a.lmdb")
+    new = {i: ["old"] if i % 5 == 0 else ["\ud83d é" * (i % 400), ""] for i in ids}
+    with LmdbWriter(tmp_path / "a.lmdb", "a") as writer:
+        writer.update("id 1", captions=["replaced again below"])
+        for image_id in reversed(ids):
+            writer.update(f"id {image_id}", captions=new[image_id])
+        with pytest.raises(KeyError):
+            writer.update("absent", captions=[])
+    expected = [record(i, new[i], notes * (i % 3 > 0 and i % 5 == 0)) for i in ids]
+    fresh = open_store(captiondb.pack(expected, tmp_path / "fresh.lmdb").output).info()
+    found = open_store(tmp_path / "a.lmdb").info()
+    assert [found[key] for key in ("fingerprint", "extra_fields")] == [
+        fresh[key] for key in ("fingerprint", "extra_fields")
+    ]
+    assert captiondb.verify(tmp_path / "a.lmdb").ok

@@ -1,0 +1,123 @@
+"""A file that is overwritten in place under its readers, as `cp` does."""
+
+import errno
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import captiondb
+from captiondb import CaptionDataset, CaptionDBError, LmdbReader
+from captiondb.store.base import DamagedRecord
+from tests.store.read.test_virtex import write_lmdb
+
+COUNT = 100
+
+
+def twin(path, shade, **options):
+    """Twins have files of one size and layout, so every offset leads to a valid value."""
+    records = [(i, np.full((40, 40, 3), shade, np.uint8), [f"{shade}"]) for i in range(COUNT)]
+    captiondb.pack(records, path, codec="raw", workers=0, **options)
+    return path
+
+
+READS = {
+    "item": lambda reader: reader[5][2],
+    "record": lambda reader: reader.record(5).captions,
+    "id": lambda reader: reader.by_id(5).captions,
+    "scan": lambda reader: next(reader.records()).captions,
+    "batch": lambda reader: [CaptionDataset(reader).__getitems__([5, 6])[0]["caption"]],
+}
+
+
+@pytest.fixture(params=["settled", "just written"])
+def files(request, tmp_path, monkeypatch):
+    monkeypatch.setattr("captiondb.store.read.watch._TICK", (request.param != "settled") * 10**12)
+    return twin(tmp_path / "train.lmdb", 1), twin(tmp_path / "new.lmdb", 2)
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_a_live_reader_fails_and_a_new_one_reads_the_new_dataset(files, read):
+    train, new = files
+    reader = LmdbReader(train, shuffle=False)
+    assert read(reader) == ["1"] and train.stat().st_size == new.stat().st_size
+    shutil.copyfile(new, train)
+    with pytest.raises(CaptionDBError, match=r"train\.lmdb was overwritten") as caught:
+        read(reader)
+    assert not isinstance(caught.value, DamagedRecord)  # which might be skipped
+    later = LmdbReader(train)
+    with pytest.raises(CaptionDBError, match="overwritten"):
+        read(reader)
+    reader.close()
+    assert read(later) == read(LmdbReader(train)) == ["2"]
+
+
+def test_a_copy_that_is_under_way_or_keeps_the_time_is_noticed(files):
+    train, new = files
+    reader, before = LmdbReader(train), train.stat()
+    with train.open("r+b") as file:
+        file.write(new.read_bytes()[: before.st_size // 2])
+    os.utime(train, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(CaptionDBError, match="overwritten"):
+        reader[0]
+
+
+def test_a_larger_dataset_opens_in_the_same_process(small_file, tmp_path):
+    train = shutil.copy(small_file, tmp_path / "train.lmdb")
+    reader = LmdbReader(train)
+    shutil.copyfile(twin(tmp_path / "new.lmdb", 2), train)
+    assert (len(reader), LmdbReader(train)[0][2]) == (40, ["2"])
+
+
+def test_touching_linking_and_moving_over_it_leave_a_reader_alone(files):
+    train, new = files
+    reader = LmdbReader(train)
+    for change in (
+        train.touch,
+        lambda: train.chmod(0o400),
+        lambda: os.link(train, train.with_name("link")),
+        lambda: new.replace(train),
+    ):
+        change()
+        assert [read(reader) for read in READS.values()] == [["1"]] * len(READS)
+
+
+@pytest.mark.parametrize("held_open", [0, 640])
+def test_a_shard_that_is_overwritten_is_an_error(tmp_path, monkeypatch, held_open):
+    monkeypatch.setattr("captiondb.store.read.backends._MOST", held_open)
+    ours, other = (
+        min(twin(tmp_path / f"{shade}", shade, shard_size="400kB").glob("shard-*"))
+        for shade in (1, 2)
+    )
+    reader = LmdbReader(ours.parent, shuffle=False)
+    ours.touch()
+    assert [read(reader) for read in READS.values()] == [["1"]] * len(READS)
+    shutil.copyfile(other, ours)
+    for read in READS.values():
+        with pytest.raises(CaptionDBError, match=f"{ours.name} is damaged, or is not the file"):
+            read(reader)
+
+
+def test_virtexs_file_is_watched_too(tmp_path):
+    train, new = (
+        write_lmdb(tmp_path / name, [pickle.dumps((1, np.zeros((4, 4, 3), np.uint8), [name]))])
+        for name in "ab"
+    )
+    reader = LmdbReader(train)
+    shutil.copyfile(new, train)
+    with pytest.raises(CaptionDBError, match="overwritten"):
+        reader[0]
+
+
+def test_a_stale_handle_of_nfs_says_what_happened(files, monkeypatch):
+    def stale(*arguments):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    reader = LmdbReader(files[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", stale)
+        with pytest.raises(CaptionDBError, match="replaced or removed from another machine"):
+            reader[0]
+        reader.close()
