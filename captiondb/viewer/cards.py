@@ -9,8 +9,9 @@ from typing import Any
 
 from captiondb.runtime.text import size_text
 from captiondb.store.base import DamagedRecord, Head, LostShard, Record, Store
+from captiondb.viewer.matching import Texts
+from captiondb.viewer.query import Query, fold
 from captiondb.viewer.records import previews, without_images
-from captiondb.viewer.search import Query, fold_all
 
 Json = dict[str, Any]
 
@@ -54,12 +55,17 @@ def _card(record: Record | Head | DamagedRecord, query: Query | None) -> Json:
 
 def _caption(captions: list[str], query: Query | None) -> list[str]:
     """The first that matches, in parts as `Query.marked` gives them, or else the first."""
-    if not (query and (found := query.in_captions(fold_all(captions)))):
+    if not (query and len(found := query.in_captions(Texts.of(map(fold, captions))))):
         return [caption[:_LONGEST_CAPTION] for caption in captions[:1]]
     lead, *parts = query.marked(captions[found[0]])
     if parts and len(lead) > 2 * _LEAD:
         lead = "…" + lead[-_LEAD:].split(" ", 1)[-1]
-    return [part[:_LONGEST_CAPTION] for part in (lead, *parts)]
+    shown, left = [], _LONGEST_CAPTION
+    for part in lead, *parts:
+        if left > 0:
+            shown.append(part[:left])
+            left -= len(part)
+    return shown
 
 
 def _picture(picture: str | DamagedRecord) -> Json:

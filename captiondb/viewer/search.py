@@ -1,142 +1,86 @@
-"""What a search asks for, and finding that in a store of any size, a moment at a time.
+"""Finding a query's records in a store of any size, a moment at a time.
 
 A search moves on only while a page keeps asking for it, so an abandoned one costs nothing.
 """
 
-import re
-import sys
 import threading
 import time
-import unicodedata
 from array import array
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import accumulate, chain
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
 from captiondb.errors import CaptionDBError
+from captiondb.runtime.native import Ints
 from captiondb.store.base import ImageId, Store
 from captiondb.store.read.virtex import VirtexStore
+from captiondb.viewer.matching import Texts
+from captiondb.viewer.query import Query, fold
 from captiondb.viewer.records import ids_and_captions
 
-_TERMS = re.compile(r'["“”]([^"“”]*)["“”]?|([^\s"“”]+)')
-_INTEGER = re.compile(r"-?[0-9]{1,30}")
-_ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u0640\u064b-\u065f\u0670]")
-# These marks are part of their letters, so no normal form takes them off.
-_STROKES = str.maketrans("\u0111\u0127\u0131\u0142\u00f8\u0167", "dhilot")
-_GAP = re.compile(r"[\s!'(),./:;?_\-\u02bc\u060c\u2010-\u2019\u3001\u3002]+")  # between words
-# Digits, Latin, Greek and Cyrillic. Chinese has no spaces, and Arabic joins articles to words.
-_LETTER = "[0-9a-z\u00df-\u00f6\u00f8-\u052f]"
-
-_BLOCK = 512  # records that are read together
-_KEPT_BYTES = 256 << 20  # of captions, for the next search
-_BYTES_PER_VALUE = 72  # what Python adds to each string or number
+_BLOCK = 1024  # records that are read together
+_KEPT_BYTES = 512 << 20  # of captions, for the next search
 _KEPT_SEARCHES = 8
-_KEPT_MATCHES = 600_000  # More are counted, but cannot be paged to.
+_KEPT_MATCHES = 1_000_000  # More are counted, but cannot be paged to.
 _MOMENT = 0.2  # seconds
 
 
-def fold(text: str) -> str:
-    """Without case, accents or vowel marks."""
-    if text.isascii():
-        return text.lower()
-    plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
-    return unicodedata.normalize("NFC", plain).translate(_STROKES)
-
-
-def fold_all(texts: list[str]) -> list[str]:
-    return list(map(str.lower if "".join(texts).isascii() else fold, texts))
-
-
-class Query:
-    """Terms that one caption must all hold, or else an id.
-
-    A bare term matches the start of a word, and one in quotes matches whole words in a row.
-    Punctuation only parts words, unless a term has nothing else.
-    """
-
-    def __init__(self, text: str) -> None:
-        self.text = text.strip()
-        self.number = int(self.text) if _INTEGER.fullmatch(self.text) else None
-        self._folded = fold(self.text)
-        terms = [
-            (words, bool(quoted))
-            for quoted, bare in _TERMS.findall(self._folded)
-            if (words := _GAP.sub(" ", quoted or bare).split() or (quoted or bare).split())
-        ]
-        self._patterns = [_pattern(words, whole) for words, whole in terms]
-        self._words = sorted({word for words, _ in terms for word in words}, key=len, reverse=True)
-
-    def in_captions(self, folded: Sequence[str]) -> Sequence[int]:
-        """Which of these match."""
-        found: Sequence[int] = range(len(folded) if self._words else 0)
-        for word in self._words:  # Many times quicker than the patterns.
-            found = [i for i in found if word in folded[i]]
-        for pattern in self._patterns:
-            found = [i for i in found if pattern.search(folded[i])]
-        return found
-
-    def in_ids(self, folded: Sequence[ImageId | None]) -> list[int]:
-        """Which of these match: a number as a whole, and text by any part."""
-        numbers = () if self.number is None else (self.number,)
-        return [
-            i
-            for i, one in enumerate(folded)
-            if (self._folded in one if isinstance(one, str) else one in numbers)
-        ]
-
-    def marked(self, caption: str) -> list[str]:
-        """The caption in parts, of which the second, fourth and so on match."""
-        letters = [fold(letter) for letter in caption]
-        origins = [i for i, folded in enumerate(letters) for _ in folded] + [len(caption)]
-        spans = (
-            (origins[match.start()], max(origins[match.end()], origins[match.end() - 1] + 1))
-            for pattern in self._patterns
-            for match in pattern.finditer("".join(letters))
-        )
-        parts, done = [], 0
-        for start, end in sorted(spans):
-            if end > done:
-                parts += [caption[done:start], caption[max(start, done) : end]]
-                done = end
-        return [*parts, caption[done:]]
-
-
-def _pattern(words: list[str], whole: bool) -> re.Pattern[str]:
-    first, *others = map(re.escape, words)
-    if re.match(_LETTER, words[0]):  # Looking back afterwards lets `re` search for a literal.
-        first += f"(?<!{_LETTER}{first})"
-    end = f"(?!{_LETTER})" if whole and re.match(_LETTER, words[-1][-1]) else ""
-    return re.compile(_GAP.pattern.join([first, *others]) + end)
-
-
 class _TextBlock(NamedTuple):
-    """Folded text. A record that cannot be read has None for its id."""
+    """The folded text of neighbouring records."""
 
-    ids: list[ImageId | None]
-    captions: list[str]
-    ends: "array[int]"  # of each record's captions
+    start: int
+    length: int
+    captions: Texts
+    owners: Ints  # the position of each caption's record
+    names: bytes  # the ids that are text, a line for each record
+    numbers: Ints  # the other ids, in rows with their positions
+    unreadable: list[int]  # positions
 
     @staticmethod
     def read(store: Store, positions: range) -> "_TextBlock":
         ids, captions = zip(*ids_and_captions(store, positions), strict=True)
+        numbered = list(zip(ids, positions, strict=True))
         return _TextBlock(
-            [fold(one) if isinstance(one, str) else one for one in ids],
-            fold_all(list(chain.from_iterable(captions))),
-            array("q", accumulate(map(len, captions))),
+            positions.start,
+            len(positions),
+            Texts.of(map(fold, chain.from_iterable(captions))),
+            np.repeat(positions, list(map(len, captions))),
+            b"\n".join(_line(fold(one)) if isinstance(one, str) else b"" for one in ids),
+            np.array([row for row in numbered if _is_number(row[0])], np.int64).reshape(-1, 2),
+            [position for image_id, position in numbered if image_id is None],
         )
 
-    def matches(self, query: Query) -> list[int]:
-        owners = (bisect_right(self.ends, i) for i in query.in_captions(self.captions))
-        return sorted({*owners, *query.in_ids(self.ids)})
+    def matches(self, query: Query) -> Ints:
+        """By a caption, by a number as a whole, or by any part of an id that is text."""
+        found = np.zeros(self.length, np.bool_)
+        found[self.owners[query.in_captions(self.captions)] - self.start] = True
+        if (part := _line(query.folded)) and part in self.names:
+            found |= [part in name for name in self.names.split(b"\n")]
+        if _is_number(query.number):
+            found[self.numbers[self.numbers[:, 0] == query.number, 1] - self.start] = True
+        return found.nonzero()[0] + self.start
 
     def size(self) -> int:
-        """About, in bytes."""
-        texts = self.captions, [one for one in self.ids if isinstance(one, str)]
-        values = len(self.ids) + len(self.captions)
-        return sum(sys.getsizeof("".join(part)) for part in texts) + _BYTES_PER_VALUE * values
+        arrays = *self.captions, self.owners, self.numbers
+        return len(self.names) + sum(one.nbytes for one in arrays)
+
+
+def _line(text: str) -> bytes:
+    return text.replace("\n", " ").encode(errors="surrogatepass")
+
+
+def _is_number(image_id: ImageId | None) -> bool:
+    return isinstance(image_id, int) and -(2**63) <= image_id < 2**63
+
+
+def _any_is_back(store: Store, unreadable: Sequence[int]) -> bool:
+    """A shard that could not be read may have returned."""
+    return any(ids_and_captions(store, range(at, at + 1))[0][0] is not None for at in unreadable)
 
 
 class SearchResults(NamedTuple):
@@ -149,6 +93,14 @@ class SearchResults(NamedTuple):
     unreadable: int
 
 
+class Neighbours(NamedTuple):
+    """The matches before and after a record, if there are any."""
+
+    number: int | None  # of the record among the matches, from 0
+    previous: int | None
+    next: int | None
+
+
 class Searches:
     """The latest searches of one store, and the text that they have read."""
 
@@ -156,20 +108,29 @@ class Searches:
         self.store = store
         self._blocks: dict[int, _TextBlock] = {}
         self._free_bytes = _KEPT_BYTES
-        self.of = lru_cache(_KEPT_SEARCHES)(partial(CaptionSearch, self))
+        self._kept = lru_cache(_KEPT_SEARCHES)(partial(CaptionSearch, self))
+
+    def of(self, text: str) -> "CaptionSearch":
+        """A finished search starts again if it missed records that can now be read."""
+        if self._kept(text).is_outdated():
+            self._kept.cache_clear()
+        return self._kept(text)
 
     def block(self, start: int) -> _TextBlock:
-        if block := self._blocks.get(start):
-            return block
+        kept = self._blocks.get(start)
+        if kept and not _any_is_back(self.store, _edges(kept.unreadable)):
+            return kept
         block = _TextBlock.read(self.store, range(start, min(start + _BLOCK, self.store.count)))
         # Scans all start at the top, so keeping the first blocks beats keeping the latest.
-        if self._free_bytes > 0:
-            self._free_bytes -= block.size()
+        if kept or self._free_bytes > 0:
+            self._free_bytes -= block.size() - (kept.size() if kept else 0)
             self._blocks[start] = block
         return block
 
     def prefetch(self) -> Iterator[None]:
         """Keep the first captions ready for a search, if that is cheap. Each step reads a few."""
+        Query("a").in_captions(Texts.of(["a"]))  # so that the first search finds the kernels loaded
+        Query("a").marked("a")
         if self.store.is_remote or isinstance(self.store, VirtexStore):
             return
         for start in range(0, self.store.count, _BLOCK):
@@ -179,38 +140,71 @@ class Searches:
             yield
 
 
+def _edges(unreadable: list[int]) -> list[int]:
+    return sorted({*unreadable[:1], *unreadable[-1:]})
+
+
 class CaptionSearch:
     """The record whose id is the text comes first, and then the other matches in order."""
 
     def __init__(self, searches: Searches, text: str) -> None:
-        self.query, self._searches = Query(text), searches
-        self._exact = _look_up(searches.store, self.query)
+        self.query, self._searches, self._store = Query(text), searches, searches.store
+        self._exact = _look_up(self._store, self.query)
         self._matches = array("q", [] if self._exact is None else [self._exact])
         self._count, self._scanned, self._unreadable = len(self._matches), 0, 0
+        self._missed: list[int] = []  # a sample of the unreadable positions
         self._lock = threading.Lock()
 
     def advance(self, start: int, stop: int) -> SearchResults:
         """Scan for a moment, and give matches `start` to `stop` as far as they are known."""
         with self._lock:
-            deadline = time.monotonic() + _MOMENT
             waiting = len(self._matches) < stop
-            while self._scanned < self._searches.store.count:
-                self._scan_block()
-                if time.monotonic() > deadline or (waiting and len(self._matches) >= stop):
-                    break
+            self._scan(lambda: waiting and len(self._matches) >= stop)
             positions = self._matches[start:stop].tolist()
             return SearchResults(
                 positions, self._count, len(self._matches), self._scanned, self._unreadable
             )
 
-    def _scan_block(self) -> None:
-        block = self._searches.block(self._scanned)
-        positions = (self._scanned + number for number in block.matches(self.query))
-        found = [position for position in positions if position != self._exact]
-        self._matches.extend(found[: _KEPT_MATCHES - len(self._matches)])
-        self._count += len(found)
-        self._unreadable += block.ids.count(None)
-        self._scanned += len(block.ids)
+    def around(self, position: int) -> Neighbours | None:
+        """Scan for a moment. None if the next match is not known yet."""
+        matches, first = self._matches, int(self._exact is not None)
+
+        def span() -> tuple[int, int]:
+            if position == self._exact:
+                return 0, 1
+            return bisect_left(matches, position, first), bisect_right(matches, position, first)
+
+        def is_known() -> bool:
+            return span()[1] < len(matches) or len(matches) == _KEPT_MATCHES
+
+        with self._lock:
+            self._scan(is_known)
+            if not is_known() and self._scanned < self._store.count:
+                return None
+            start, stop = span()
+            return Neighbours(
+                start if stop > start else None,
+                matches[start - 1] if start else None,
+                matches[stop] if stop < len(matches) else None,
+            )
+
+    def is_outdated(self) -> bool:
+        return self._scanned == self._store.count and _any_is_back(self._store, self._missed)
+
+    def _scan(self, is_enough: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _MOMENT
+        while self._scanned < self._store.count and not is_enough():
+            block = self._searches.block(self._scanned)
+            found = block.matches(self.query)
+            if self._exact is not None:
+                found = found[found != self._exact]
+            self._matches.frombytes(found[: _KEPT_MATCHES - len(self._matches)].tobytes())
+            self._count += len(found)
+            self._unreadable += len(block.unreadable)
+            self._missed += _edges(block.unreadable)
+            self._scanned += block.length
+            if time.monotonic() > deadline:
+                return
 
 
 def _look_up(store: Store, query: Query) -> int | None:
@@ -218,7 +212,7 @@ def _look_up(store: Store, query: Query) -> int | None:
     if isinstance(store, VirtexStore):
         return None
     candidates: list[ImageId] = [query.text]
-    if query.number is not None and -(2**63) <= query.number < 2**63:
+    if query.number is not None and _is_number(query.number):
         candidates.append(query.number)
     for image_id in candidates:
         with suppress(CaptionDBError):

@@ -1,12 +1,19 @@
 """Which records a search finds, and how much it reads to find them."""
 
+import re
+
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import captiondb
 from captiondb.store.read.opening import open_store
 from captiondb.viewer import search
-from captiondb.viewer.search import Query
-from tests.support import image_bytes, picture
+from captiondb.viewer.cards import cards
+from captiondb.viewer.matching import Term, Texts
+from captiondb.viewer.query import Query
+from tests.support import image_bytes, make_records, picture
 from tests.viewer.datasets import Endless, virtex_file
 
 CAPTIONS = {
@@ -20,6 +27,7 @@ CAPTIONS = {
         "The dog\u2019s black-and-white bowl",
         "Łódź?! Người đàn ông",
     ],
+    57: ['A toilet; a sign says "STOP"\u2014by the sink', "男人在玩滑板"],
     7: [],
     -(2**63): ["red\nbus"],
 }
@@ -60,6 +68,16 @@ def run(searches, text, stop=100):
         ('"black and white"', [56]),
         ("a-red-bus", [50]),
         ("?!", [56]),
+        ("sink,toilet", [57]),
+        ("sink & toilet", [57]),
+        ('"says stop"', [57]),
+        ("\u201cstop by\u201d", [57]),
+        ('"toilet a sign"', [57]),
+        ("男人\uff0c滑板", [57]),
+        ("滑板\u3001男人", [57]),
+        ('"sink 男人"', []),
+        ("обака", []),
+        ('"больш"', []),
         ("lodz nguoi dan", [56]),
         ('""', []),
         ("小狗", [54]),
@@ -96,6 +114,47 @@ def test_the_record_of_an_id_comes_before_others_that_mention_it(tmp_path):
 )
 def test_marks_fall_on_the_captions_own_letters(text, caption, parts):
     assert Query(text).marked(caption) == parts
+
+
+_SIGNS = st.sampled_from([*'aab  ,"\u2014я狗+\U0001f436\udce9'])
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(_SIGNS, max_size=9).map("".join)), st.data(), st.booleans())
+def test_the_compiled_search_finds_what_a_regular_expression_does(texts, data, whole):
+    words = data.draw(st.lists(st.text("abя狗+", min_size=1, max_size=3), min_size=1, max_size=2))
+    texts = ["+" * 8185, *texts, "--".join(words)]  # across the edge of the kernel's window
+    edge = "(?!(?<=[abя])[abя])"
+    pattern = edge + '[- ,"\u2014]+'.join(map(re.escape, words)) + edge * whole
+    found = np.ones(len(texts), bool)
+    Term(words, whole).narrow(Texts.of(texts), found)
+    assert found.tolist() == [bool(re.search(pattern, text)) for text in texts]
+
+
+def test_a_card_holds_only_the_start_of_a_very_long_captions_marks(tmp_path):
+    captiondb.pack([(1, picture(8, 8), ["é " * 9000 + "dog " * 20_000])], tmp_path / "a.lmdb")
+    [card] = cards(open_store(tmp_path / "a.lmdb"), [0], Query("dog"))
+    assert set(card["caption"][1::2]) == {"dog"} and len("".join(card["caption"])) <= 600
+
+
+def test_a_records_neighbours_are_the_matches_around_it():
+    searches = search.Searches(Endless(2001))
+    due = {0: (0, None, 500), 1000: (2, 500, 1500), 1001: (None, 1000, 1500), 2000: (4, 1500, None)}
+    for position, neighbours in due.items():
+        while not (found := searches.of("note").around(position)):
+            pass
+        assert found == neighbours
+
+
+def test_a_shard_that_is_back_is_searched_again(tmp_path):
+    captiondb.pack(make_records(24), tmp_path / "shards", shard_size="40kB")
+    shard = sorted((tmp_path / "shards").glob("shard-*"))[1]
+    shard.rename(tmp_path / "away")
+    searches = search.Searches(open_store(tmp_path / "shards"))
+    assert run(searches, "picture").unreadable > 0
+    (tmp_path / "away").rename(shard)
+    for text in ("picture", "pict"):
+        assert run(searches, text)[1:] == (24, 24, 24, 0)
 
 
 def test_damage_is_counted_and_hides_no_other_record(awkward_file):

@@ -1,0 +1,190 @@
+"""Finding a term in UTF-8 text, in compiled code. Searching and marking share this one rule.
+
+A term's words match in a row, with any gap of spaces and punctuation between them. In Latin, Greek
+and Cyrillic a term starts where a word does. Chinese has no spaces, and Arabic joins articles to
+words, so in other scripts it may start anywhere.
+"""
+
+import unicodedata
+from collections.abc import Iterable
+from functools import cache
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numba import types
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numpy.typing import NDArray
+
+from captiondb.runtime.native import INT, Ints, array, kernel, leaf, signed
+
+UInt8s = NDArray[np.uint8]
+
+_OTHER, _LETTER, _GAP = range(3)
+_CHARACTERS = 0x10000  # Those beyond are of no kind.
+_AFTER_CYRILLIC = 0x530
+_APOSTROPHE = "\u02bc"  # Unicode calls it a letter.
+_SPACE = ord(" ")
+_WINDOW = 1 << 13  # bytes that are sifted together
+_GATHER = np.uint64(0x0102040810204080)  # brings the low bits of eight bytes into the top byte
+
+
+class Texts(NamedTuple):
+    """Many texts' UTF-8, end to end."""
+
+    data: UInt8s
+    ends: Ints
+
+    @staticmethod
+    def of(texts: Iterable[str]) -> "Texts":
+        parts = [text.encode(errors="surrogatepass") for text in texts]
+        ends = np.fromiter(map(len, parts), np.int64, len(parts)).cumsum()
+        return Texts(np.frombuffer(b"".join(parts), np.uint8), ends)
+
+
+class Term:
+    """With `whole`, the last word must end where the text's does."""
+
+    def __init__(self, words: list[str], whole: bool) -> None:
+        self._arguments = Texts.of([" ".join(words)]).data, whole, _kinds()
+
+    def narrow(self, texts: Texts, wanted: NDArray[np.bool_]) -> None:
+        """Clears `wanted` for each text that does not hold the term."""
+        _narrow(texts.data, texts.ends, wanted, *self._arguments)
+
+    def spans(self, data: UInt8s, most: int) -> list[list[int]]:
+        """The start and end of its first matches in one text, in bytes."""
+        spans: list[list[int]] = _spans(data, most, *self._arguments).tolist()
+        return spans
+
+
+def words_of(text: str) -> list[str]:
+    runs = groupby(text, lambda character: _kind_of(character) == _GAP)
+    return ["".join(run) for is_gap, run in runs if not is_gap]
+
+
+def _kind_of(character: str) -> int:
+    if ord(character) >= _CHARACTERS:
+        return _OTHER
+    if character.isspace() or unicodedata.category(character)[0] == "P" or character == _APOSTROPHE:
+        return _GAP
+    return _LETTER if ord(character) < _AFTER_CYRILLIC and character.isalnum() else _OTHER
+
+
+@cache
+def _kinds() -> UInt8s:
+    return np.fromiter(map(_kind_of, map(chr, range(_CHARACTERS))), np.uint8)
+
+
+@leaf
+def _length(first_byte: int) -> int:
+    return 1 + (first_byte >= 0xC0) + (first_byte >= 0xE0) + (first_byte >= 0xF0)
+
+
+@leaf
+def _kind_at(text: UInt8s, at: int, end: int, kinds: UInt8s) -> int:
+    code = signed(text[at])
+    if code >= 0x80:
+        length = _length(code)
+        if length > min(3, end - at):
+            return _OTHER
+        code &= 0xFF >> length + 1
+        for following in range(at + 1, at + length):
+            code = code << 6 | text[following] & 0x3F
+    return signed(kinds[code])
+
+
+@leaf
+def _kind_before(text: UInt8s, start: int, at: int, kinds: UInt8s) -> int:
+    before = at - 1
+    while before > start and text[before] & 0xC0 == 0x80:
+        before -= 1
+    return _kind_at(text, before, at, kinds) if at > start else _GAP
+
+
+@leaf
+def _match_end(
+    text: UInt8s, start: int, at: int, end: int, term: UInt8s, whole: bool, kinds: UInt8s
+) -> int:
+    """Of a match that begins `at`, within the text from `start` to `end`. 0 if there is none."""
+    here = at
+    for i in range(len(term)):
+        before = here
+        if term[i] == _SPACE:
+            while here < end and _kind_at(text, here, end, kinds) == _GAP:
+                here += _length(text[here])
+        elif here < end and text[here] == term[i]:
+            here += 1
+        if here == before:
+            return 0
+    if _splits_word(text, start, at, end, kinds):
+        return 0
+    return 0 if whole and _splits_word(text, start, here, end, kinds) else here
+
+
+@leaf
+def _splits_word(text: UInt8s, start: int, at: int, end: int, kinds: UInt8s) -> bool:
+    return (
+        at < end
+        and _kind_before(text, start, at, kinds) == _LETTER
+        and _kind_at(text, at, end, kinds) == _LETTER
+    )
+
+
+@leaf
+def _sift(text: UInt8s, term: UInt8s, last: int, flags: UInt8s) -> None:
+    """Flags each place where three of the bytes up to `term[last]` fit, a vector at a time."""
+    middles, lasts = text[last // 2 :], text[last:]
+    one, two, three = term[0], term[last // 2], term[last]
+    count = min(len(flags), len(lasts))
+    for i in range(count):
+        flags[i] = (text[i] == one) & (middles[i] == two) & (lasts[i] == three)
+    for i in range(count, len(flags)):
+        flags[i] = 0
+
+
+_TERM = array("uint8"), types.boolean, array("uint8")
+
+
+@kernel(array("uint8"), array("int64"), array("boolean", writable=True), *_TERM)
+def _narrow(
+    text: UInt8s, ends: Ints, wanted: NDArray[np.bool_], term: UInt8s, whole: bool, kinds: UInt8s
+) -> None:
+    if len(wanted) != len(ends) or not len(term) or (len(ends) and ends[-1] != len(text)):
+        raise ValueError("the texts or the term are malformed")
+    last = 0  # of the first word, whose bytes have fixed places
+    while last + 1 < len(term) and term[last + 1] != _SPACE:
+        last += 1
+    found, eights = np.zeros_like(wanted), np.empty(_WINDOW // 8, np.uint64)
+    number = 0
+    for window in range(0, len(text), _WINDOW):
+        _sift(text[window:], term, last, eights.view(np.uint8))
+        for group in range(0, len(eights), 8):
+            places = np.uint64(0)
+            for i in range(8):
+                places |= eights[group + i] * _GATHER >> np.uint64(56) << np.uint64(8 * i)
+            while places:
+                at = window + 8 * group + signed(trailing_zeros(places))
+                places &= places - np.uint64(1)
+                while ends[number] <= at:
+                    number += 1
+                if wanted[number] > found[number]:
+                    start = ends[number - 1] if number else 0
+                    found[number] = (
+                        _match_end(text, start, at, ends[number], term, whole, kinds) > 0
+                    )
+    for number in range(len(wanted)):
+        wanted[number] = found[number]
+
+
+@kernel(array("uint8"), INT, *_TERM)
+def _spans(text: UInt8s, most: int, term: UInt8s, whole: bool, kinds: UInt8s) -> Ints:
+    spans, count = np.empty((most, 2), np.int64), 0
+    for at in range(len(text)):
+        if count == most:
+            break
+        end = _match_end(text, signed(0), at, len(text), term, whole, kinds)
+        if end > 0:
+            spans[count, 0], spans[count, 1] = at, end
+            count += 1
+    return spans[:count]
