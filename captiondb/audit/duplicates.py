@@ -4,11 +4,12 @@ It also writes the list of ids to drop, which `subset --exclude` reads.
 """
 
 import json
+import math
 import mmap
 import os
 import tempfile
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, NamedTuple
@@ -19,13 +20,19 @@ from loguru import logger
 from captiondb.audit.neighbours import NONE, Looks, matches, originals
 from captiondb.audit.scanning import OnProgress, measure_all
 from captiondb.audit.verify import Damage
-from captiondb.errors import CaptionDBError
+from captiondb.errors import BadImage, CaptionDBError
 from captiondb.fs.path import AnyPath, PathLike, reading
 from captiondb.fs.resolve import as_path
 from captiondb.images.perceptual import SKETCH_BYTES, Look, look_of
+from captiondb.runtime.arguments import check_choice
 from captiondb.sampling.order import Indices
-from captiondb.store.base import Head, ImageId, Store
+from captiondb.store.base import DamagedRecord, Head, ImageId, Store
 from captiondb.store.write.staging import writing
+
+KEEP_RULES = "best", "first"
+
+# A copy's merit is one number: these two flags, and below them its count of pixels.
+_UNDAMAGED, _CAPTIONED = 1 << 62, 1 << 61
 
 
 class GroupMember(NamedTuple):
@@ -36,28 +43,43 @@ class GroupMember(NamedTuple):
     image_id: ImageId
 
 
+class KeptCopy(NamedTuple):
+    """The member of a group that stays. Every other member matches it directly."""
+
+    member: GroupMember
+    reason: str  # such as "has the most pixels"
+
+
 @dataclass(frozen=True)
 class Duplicates:
     """Members are in order of store and position, and groups in order of their first members."""
 
     groups: list[list[GroupMember]]
-    damaged: list[list[Damage]]  # for each store, the records that could not be compared
+    damaged: list[list[Damage]]  # for each store, the records that cannot be read whole
+    kept: list[KeptCopy]  # for each group; none between two stores
 
-    def ids_to_drop(self) -> list[ImageId]:
-        """Of store 0, in its order: all but the first of each group, or all that the other has."""
-        kept = 1 if len(self.damaged) == 1 else 0
-        members = sorted(member for group in self.groups for member in group[kept:])
-        return [member.image_id for member in members if member.store == 0]
+    def ids_to_drop(self, spared: Collection[int] | None = None) -> list[ImageId]:
+        """The members in store 0, in its order, but for the kept copies or the positions given."""
+        if spared is None:
+            spared = {copy.member.position for copy in self.kept}
+        members = sorted(member for group in self.groups for member in group if member.store == 0)
+        return [member.image_id for member in members if member.position not in spared]
 
 
 def find_duplicates(
-    store: Store, other: Store | None = None, *, progress: OnProgress | None = None
+    store: Store,
+    other: Store | None = None,
+    *,
+    keep: str = "best",
+    progress: OnProgress | None = None,
 ) -> Duplicates:
     """The groups within `store` or, given `other`, only those with members in both.
 
+    The best copy is undamaged, then captioned, then of the most pixels, and then the first.
     `progress` is given the number of records just read, and then 0 now and again during the search.
     It may raise to stop the work.
     """
+    check_choice("--keep", keep, KEEP_RULES)
     stores = [store] if other is None else [store, other]
     if other is not None and store.count and other.fingerprint == store.fingerprint:
         logger.warning(
@@ -75,32 +97,59 @@ def find_duplicates(
         collector = _Collector(file)
         damaged = [measure_all(each, collector.add, look_of, progress) for each in stores[::-1]]
         damaged.reverse()
+        if other is None and keep == "best":
+            _add_damaged(collector, store, damaged[0])
         looks, positions = collector.looks(), np.frombuffer(collector.positions, np.int64)
-    known = 0 if other is None else other.count - len(damaged[1])
     if other is None:
-        labels = originals(looks, pause)
+        merits = np.frombuffer(collector.merits, np.int64) * (keep == "best")
+        labels = originals(looks, pause, np.argsort(-merits, kind="stable"))
         rows = np.flatnonzero(np.bincount(labels)[labels] > 1)
-    else:
-        own, found = originals(looks.part(0, known), pause), matches(looks, known, pause)
-        leaked = np.flatnonzero(found != NONE)
-        labels = np.concatenate([own, found])
-        labels[known + leaked] = own[found[leaked]]
-        rows = np.concatenate([known + leaked, np.flatnonzero(np.isin(own, labels[known:]))])
-    ours = rows >= known
-    members = _members(stores, [positions[rows[ours]], positions[rows[~ours]]])
-    return Duplicates(_grouped(members, labels[rows]), damaged)
+        members = _members(stores, [positions[rows]])
+        merit_of = dict(zip(members, merits[rows].tolist(), strict=True))
+        groups = _grouped(members, labels[rows])
+        return Duplicates(groups, damaged, [_kept(group, merit_of) for group in groups])
+    known = other.count - len(damaged[1])
+    own, found = originals(looks.part(0, known), pause), matches(looks, known, pause)
+    leaked = np.flatnonzero(found != NONE)
+    labels = own[found[leaked]]
+    theirs = np.flatnonzero(np.isin(own, labels))
+    members = _members(stores, [positions[known + leaked], positions[theirs]])
+    return Duplicates(_grouped(members, np.concatenate([labels, own[theirs]])), damaged, [])
+
+
+def _add_damaged(collector: "_Collector", store: Store, damaged: list[Damage]) -> None:
+    """A record whose picture can still be read is compared, so that a whole copy replaces it."""
+    for damage in damaged:
+        with suppress(DamagedRecord, BadImage):
+            [(head, image)] = store.with_images([damage.position])
+            collector.add([(head, look_of(image))], undamaged=False)
+
+
+def _merit(head: Head, undamaged: bool) -> int:
+    # Enlarging a picture adds nothing to it.
+    pixels = min(head.form.height * head.form.width, math.prod(head.form.original_size))
+    return _UNDAMAGED * undamaged + _CAPTIONED * any(map(str.strip, head.captions)) + pixels
+
+
+def _kept(group: list[GroupMember], merits: dict[GroupMember, int]) -> KeptCopy:
+    """The reason is what sets it above the next best."""
+    best, second, *_ = sorted(group, key=merits.__getitem__, reverse=True)
+    lead = merits[best] ^ merits[second]
+    reasons = {_UNDAMAGED: "is undamaged", _CAPTIONED: "has a caption", 1: "has the most pixels"}
+    return KeptCopy(best, next((reasons[bit] for bit in reasons if lead >= bit), "comes first"))
 
 
 class _Collector:
     """Sketches go to a file, since few of them are ever looked at again."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.positions = file, array("q")
+        self._file, self.positions, self.merits = file, array("q"), array("q")
         self._digests, self._hashes = array("Q"), array("Q")
 
-    def add(self, records: list[tuple[Head, Look]]) -> None:
+    def add(self, records: list[tuple[Head, Look]], undamaged: bool = True) -> None:
         digests, hashes, sketches = zip(*(look for _, look in records), strict=True)
         self.positions.extend(head.position for head, _ in records)
+        self.merits.extend(_merit(head, undamaged) for head, _ in records)
         self._digests.extend(digests)
         self._hashes.extend(hashes)
         data = b"".join(sketches)
@@ -131,7 +180,7 @@ def _members(stores: Sequence[Store], positions: Sequence[Indices]) -> list[Grou
 
 def _grouped(members: list[GroupMember], labels: Indices) -> list[list[GroupMember]]:
     groups: dict[int, list[GroupMember]] = {}
-    for member, label in zip(members, labels.tolist(), strict=True):
+    for member, label in sorted(zip(members, labels.tolist(), strict=True)):
         groups.setdefault(label, []).append(member)
     return list(groups.values())
 
@@ -155,13 +204,17 @@ def check_replaceable(name: PathLike) -> None:
                 )
 
 
+def list_bytes(image_ids: list[ImageId]) -> bytes:
+    return json.dumps(image_ids, indent=0).encode() + b"\n"
+
+
 def write_list(name: PathLike, image_ids: list[ImageId]) -> None:
     """The list is whole or absent: a part of one would leave duplicates in."""
     check_replaceable(name)
     target = as_path(name)
     with writing(str(target)):
         # A link stays a link.
-        target.resolve().write_bytes(json.dumps(image_ids, indent=0).encode() + b"\n")
+        target.resolve().write_bytes(list_bytes(image_ids))
 
 
 def _is_list(path: AnyPath) -> bool:

@@ -56,13 +56,15 @@ class Looks(NamedTuple):
         return Looks(self.digests[start:end], self.hashes[start:end], self.sketches[start:end])
 
 
-def originals(looks: Looks, pause: Callable[[], object]) -> Indices:
-    """For each picture, the earlier one that it is a copy of, or else itself.
+def originals(looks: Looks, pause: Callable[[], object], order: Indices | None = None) -> Indices:
+    """For each picture, the one earlier in `order` that it is a copy of, or else itself.
 
     A copy matches its original directly, so no chain of small changes joins unlike pictures.
     """
-    found = _first_identical(looks.digests)
-    distinct = _hashed(looks, found)
+    order = np.arange(len(looks.digests)) if order is None else order
+    found = np.empty_like(order)
+    found[order] = order[_first_identical(looks.digests[order])]
+    distinct = order[_is_searched(looks, found)[order]]
     _HashIndex(looks, distinct).search(distinct, found, pause, add=True, look_up=True)
     return found[found]
 
@@ -70,7 +72,7 @@ def originals(looks: Looks, pause: Callable[[], object]) -> Indices:
 def matches(looks: Looks, known: int, pause: Callable[[], object]) -> Indices:
     """For each picture after the first `known`, one of those that it matches, or else NONE."""
     found = _first_identical(looks.digests)
-    distinct = _hashed(looks, found)
+    distinct = np.flatnonzero(_is_searched(looks, found))
     entries, queries = np.split(distinct, [np.searchsorted(distinct, known)])
     index = _HashIndex(looks, entries)
     index.search(entries, found, pause, add=True, look_up=False)
@@ -87,8 +89,8 @@ def _first_identical(digests: Words) -> Indices:
     return first
 
 
-def _hashed(looks: Looks, first: Indices) -> Indices:
-    return np.flatnonzero((first == np.arange(len(first))) & (looks.hashes != FEATURELESS))
+def _is_searched(looks: Looks, first: Indices) -> NDArray[np.bool_]:
+    return np.asarray((first == np.arange(len(first))) & (looks.hashes != FEATURELESS))
 
 
 class _HashIndex:

@@ -43,7 +43,7 @@ def stats(
     ] = None,
     as_json: flags.JsonOption = False,
 ) -> None:
-    """Describe a dataset's captions and images, or compare a subset with the whole."""
+    """Describe captions and images, or compare two datasets."""
     from captiondb.audit.comparison import compare
     from captiondb.audit.statistics import statistics
     from captiondb.store.read.opening import open_store
@@ -127,7 +127,7 @@ def _sections(found: dict[str, Any]) -> list[list[str]]:
     facts = {
         "file": found["file"],
         "records": f"{found['count']:,} ({found['uncaptioned']:,} without a caption)",
-        "damaged": f"{len(found['damaged']):,}, left out" if found["damaged"] else None,
+        "damaged": _damage_text(found),
         "codecs": codecs or "none",
         "captions": f"{captions['count']:,}",
         "empty": _share(captions["empty"], captions["count"]),
@@ -150,6 +150,14 @@ def _sections(found: dict[str, Any]) -> list[list[str]]:
         _chart("Tokens per caption", tokens and tokens["lengths"]),
         repeated and ["Most repeated captions", *repeated],
     ]
+
+
+def _damage_text(found: dict[str, Any]) -> str | None:
+    if not (count := len(found["damaged"])):
+        return None
+    if found["pixels"]:
+        return f"{count:,}, left out"
+    return f"at least {count:,}, left out (--pixels also checks images and extra fields)"
 
 
 def _share(part: int, whole: int) -> str:
@@ -183,28 +191,45 @@ def duplicates(
         str | None,
         Option("--output", "-o", help="Write the ids to drop from FILE, for subset --exclude."),
     ] = None,
+    keep: Annotated[
+        str | None,
+        Option(
+            metavar="RULE",
+            help="The copy that stays: best (undamaged, captioned, then the largest) or first. "
+            "Default: best.",
+        ),
+    ] = None,
     check: Annotated[
         bool, Option("--check", help="Fail if there are any, or a record cannot be read.")
     ] = False,
     as_json: flags.JsonOption = False,
 ) -> None:
-    """Find identical and near-identical pictures, in a dataset or between two."""
+    """Find repeated pictures, in a dataset or between two."""
     from captiondb.audit.duplicates import check_replaceable, find_duplicates, write_list
     from captiondb.store.read.opening import open_store
 
+    if keep is not None and other is not None:
+        raise UsageError(
+            "--keep chooses among the copies in one dataset. With two, every picture that the "
+            "second has is dropped from the first, so leave it out."
+        )
     stores = [open_store(name) for name in (file, other) if name is not None]
     names = [store.name for store in stores]
     if output is not None:
         check_replaceable(output)  # before the hours of work, too
     with progress_bar("Hashing", sum(store.count for store in stores)) as bar:
-        found = find_duplicates(*stores, progress=bar.update)
+        found = find_duplicates(*stores, keep=keep or "best", progress=bar.update)
     for name, damaged in zip(names, found.damaged, strict=True):
         _warn_of_damage(name, [damage._asdict() for damage in damaged])
 
     surplus = found.ids_to_drop()
     pictures = count_text(len(surplus), "picture")
-    finding = f"{names[0]} has {pictures} found " + (f"in {names[1]}" if other else "earlier in it")
+    finding = f"{names[0]} has {pictures} found " + (
+        f"in {names[1]}" if other else "elsewhere in it"
+    )
     lines = [_group_text(group, names) for group in found.groups]
+    for number, (member, reason) in enumerate(found.kept):
+        lines[number] += f"  (keep {member.image_id!r}, which {reason})"
     lines.append(f"{finding}, in {count_text(len(lines), 'group')}." if lines else "No duplicates.")
     if output is not None:
         write_list(output, surplus)
@@ -214,7 +239,8 @@ def duplicates(
         [{"file": names[member.store], "image_id": member.image_id} for member in group]
         for group in (found.groups if as_json else ())
     ]
-    show(as_json, {"groups": groups}, "\n".join(lines))
+    kept = [{"image_id": member.image_id, "reason": reason} for member, reason in found.kept]
+    show(as_json, {"groups": groups} | ({} if other else {"kept": kept}), "\n".join(lines))
 
     if check and surplus:
         listed = f"Give {output}" if output else "List them with -o, and give that"

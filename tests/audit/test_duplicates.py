@@ -70,7 +70,22 @@ def test_a_copy_is_found_under_any_codec_size_or_shape(tmp_path):
     ]
     found = find_duplicates(packed(tmp_path / "a.lmdb", dict(enumerate([A, B, *copies, C]))))
     assert ids(found) == [[0, *range(2, 9)]]
-    assert found.ids_to_drop() == list(range(2, 9))
+    assert found.ids_to_drop() == [0, 2, 3, 4, 5, 7, 8]
+
+
+def test_the_copy_that_stays_is_undamaged_then_captioned_then_the_largest(tmp_path):
+    records = [
+        (1, A, ["a"], {"note": "a field to damage"}), (2, halved(A), []),
+        (3, B, [" "]), (4, halved(B), ["b"]),
+        (5, halved(C), []), (6, halved(C), ["c", "c"]), (7, C, ["c"]),
+        (8, D, ["d"]), (9, D, ["d", "d"]),
+    ]  # fmt: skip
+    found = find_duplicates(damaged(tmp_path / "a.lmdb", records, b"a field to damage"))
+    assert ids(found) == [[1, 2], [3, 4], [5, 6, 7], [8, 9]]
+    assert {member.image_id: reason for member, reason in found.kept} == {
+        2: "is undamaged", 4: "has a caption", 7: "has the most pixels", 8: "comes first",
+    }  # fmt: skip
+    assert found.ids_to_drop() == [1, 3, 5, 6, 9]
 
 
 def test_pictures_are_compared_upright(tmp_path):
@@ -138,7 +153,8 @@ def test_nearly_blank_pictures_match_only_if_their_pixels_are_identical(tmp_path
 def test_a_slow_fade_is_not_one_group_and_what_is_kept_has_no_duplicates(tmp_path):
     start, end = (picture(96, 96, seed).astype(float) for seed in (1, 2))
     frames = [(start + (end - start) * step / 60).astype(np.uint8) for step in range(61)]
-    found = find_duplicates(packed(tmp_path / "a.lmdb", dict(enumerate(frames))))
+    records = [(step, frame, ["a"] * (step % 7 == 3)) for step, frame in enumerate(frames)]
+    found = find_duplicates(packed(tmp_path / "a.lmdb", records))
     assert len(found.groups) > 3 and all(group[-1] - group[0] < 20 for group in ids(found))
     kept = {step: frames[step] for step in range(61) if step not in found.ids_to_drop()}
     assert not find_duplicates(packed(tmp_path / "b.lmdb", kept)).groups
@@ -222,6 +238,8 @@ def test_a_full_temporary_folder_is_named(small_file, monkeypatch):
 
 def test_a_record_that_cannot_be_copied_never_displaces_its_valid_duplicate(tmp_path):
     records = [(i, A, ["a"], {"note": f"the field of {i}."}) for i in range(3)]
-    found = find_duplicates(damaged(tmp_path / "a.lmdb", records, b"the field of 0."))
-    assert found.ids_to_drop() == [2]
+    store = damaged(tmp_path / "a.lmdb", records, b"the field of 0.")
+    found = find_duplicates(store)
+    assert found.ids_to_drop() == [0, 2]
+    assert find_duplicates(store, keep="first").ids_to_drop() == [2]
     assert [damage[:2] for damage in found.damaged[0]] == [(0, 0)]

@@ -62,7 +62,7 @@ def test_check_fails_on_a_leak_and_still_prints_it(folder):
 @pytest.mark.parametrize(
     ("files", "printed", "kept"),
     [
-        (["train.lmdb"], "'a', 'a, 小', '7'", ["a", "b", "c"]),
+        (["train.lmdb"], "'a', 'a, 小', '7'  (keep 'a', which comes first)", ["a", "b", "c"]),
         (["train.lmdb", "val.lmdb"], "train.lmdb: 'b' | val.lmdb: 1", ["a", "a, 小", "c", "7"]),
         (["val.lmdb"], "No duplicates.", [1]),
     ],
@@ -75,6 +75,29 @@ def test_subset_drops_the_listed_ids(folder, monkeypatch, capsys, files, printed
     run_here("duplicates", "new.lmdb", *files[1:], "--check")
     store = open_store(folder / "new.lmdb")
     assert [head.image_id for head in store.heads(range(store.count))] == kept
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept", "dropped"),
+    [
+        ([], {"image_id": 2, "reason": "has a caption"}, [1]),
+        (["--keep", "first"], {"image_id": 1, "reason": "comes first"}, [2]),
+    ],
+)
+def test_the_rule_decides_which_copy_stays(tmp_path, monkeypatch, capsys, flags, kept, dropped):
+    monkeypatch.chdir(tmp_path)
+    packed(tmp_path / "a.lmdb", [(1, halved(A), []), (2, A, ["a"])])
+    run_here("duplicates", "a.lmdb", "-o", "drop.json", "--json", *flags)
+    assert json.loads(capsys.readouterr().out)["kept"] == [kept]
+    assert json.loads((tmp_path / "drop.json").read_text()) == dropped
+
+
+def test_a_rule_that_is_unknown_or_cannot_apply_is_refused(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    with pytest.raises(ValueError, match="--keep must be one of best, first, not 'last'"):
+        run_here("duplicates", "train.lmdb", "--keep", "last")
+    with pytest.raises(ValueError, match="--keep chooses among the copies in one dataset"):
+        run_here("duplicates", "train.lmdb", "val.lmdb", "--keep", "first")
 
 
 def test_damage_is_a_warning_and_fails_the_check(tmp_path):
