@@ -99,7 +99,7 @@ def edit(
     overwrite: flags.OverwriteOption = None,
     as_json: flags.JsonOption = False,
 ) -> None:
-    """Change a dataset's captions or extra fields, without rewriting its images."""
+    """Change captions or extra fields, without rewriting images."""
     from captiondb.editing.edit import recaption, set_fields
 
     options = SourceOptions(split, None, format, image_column, caption_column, id_column, encoding)
@@ -141,7 +141,7 @@ def delete(
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
     as_json: flags.JsonOption = False,
 ) -> None:
-    """Delete a sharded dataset's manifest and the shards that it lists. Other files stay."""
+    """Delete a sharded dataset. Only its manifest and the shards that it lists are removed."""
     from captiondb.editing import delete as deletion
     from captiondb.fs.resolve import as_path
 

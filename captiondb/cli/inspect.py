@@ -33,7 +33,7 @@ def info(
     ] = None,
     as_json: flags.JsonOption = False,
 ) -> None:
-    """Print a dataset's count, size, settings, extra fields, fingerprint and origin."""
+    """Print a dataset's size, settings, fields and fingerprint."""
     from captiondb.editing.provenance import steps_in, without_steps
     from captiondb.store.read.opening import open_store
 

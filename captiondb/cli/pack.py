@@ -106,7 +106,7 @@ def demo(
     count: Annotated[int, Option(min=1, help="Training images. Validation gets a fifth.")] = 500,
     as_json: flags.JsonOption = False,
 ) -> None:
-    """Draw a small captioned dataset in COCO's layout, to try things on."""
+    """Draw a small dataset to try things on. It has COCO's layout."""
     from captiondb.sources.demo import draw_dataset
 
     counts = {"train": count, "val": max(1, count // 5)}

@@ -1,8 +1,10 @@
 import json
 
 import pytest
+from typer.main import get_command
 
 import captiondb
+from captiondb.cli import app
 from tests.support import ROOT, make_records, run_cli, run_python, write_coco
 
 
@@ -20,6 +22,12 @@ def test_demo_pack_info_and_verify_work_together(tmp_path):
     assert info["extra_fields"]["file_name"] == "str"
     result = run_cli("verify", path, "--json")
     assert result.returncode == 0 and json.loads(result.stdout)["ok"]
+
+
+def test_each_commands_summary_is_one_whole_line():
+    lines = run_cli("--help").stdout.partition("Commands:\n")[2].splitlines()
+    assert [line.split()[0] for line in lines] == list(get_command(app).commands)
+    assert [line for line in lines if not line.endswith(".") or line.endswith("...")] == []
 
 
 @pytest.mark.parametrize("command", ["--help", "info", "pack"])
