@@ -48,7 +48,7 @@ class _Tally:
         ids = [np.empty(0, np.uint64)]
         for run in store.scan(partial(each_or_damage, store.records)):
             records = [record for record in run if isinstance(record, Record)]
-            ids.append(keys.hashes("id", 0, keys.digests_of(str(r.image_id) for r in records)))
+            ids.append(keys.hashes("id", 0, keys.digests_of_ids([one.image_id for one in records])))
             for key, counts in self.counts.items():
                 counts.update(self._text(record, key) for record in records)
         self.ids = np.concatenate(ids)

@@ -104,6 +104,24 @@ def digests_of(texts: Iterable[str]) -> Digests:
     return np.frombuffer(joined, _DIGEST)
 
 
+def digests_of_ids(ids: Sequence[ImageId]) -> Digests:
+    if set(map(type, ids)) != {int}:
+        return digests_of(map(str, ids))
+    texts = (b"%d " * len(ids) % tuple(ids)).split()  # twice as quick as one by one
+    return np.frombuffer(b"".join(map(xxh3_128_digest, texts)), _DIGEST)
+
+
+def _digests_of_key(store: Store, records: list[Record], key: Key, role: str) -> Digests:
+    if isinstance(key, str):  # Labels repeat, and are mostly text or whole numbers.
+        values: list[Any] = [record.extra.get(key) for record in records]
+        if {int, str}.issuperset(map(type, values)) and "" not in (distinct := set(values)):
+            digests = dict(
+                zip(distinct, digests_of(map(str, distinct)).view("V16").tolist(), strict=True)
+            )
+            return np.frombuffer(b"".join(map(digests.__getitem__, values)), _DIGEST)
+    return digests_of([key_text(store, record, key, role) for record in records])
+
+
 def hashes(purpose: str, seed: int, digests: Digests) -> RandomKeys:
     """Purposes are independent, so that a subset and a split of one seed are unrelated."""
     prefix, result = f"{purpose}:{seed}:".encode(), np.empty(len(digests), np.uint64)
@@ -124,13 +142,12 @@ def caption_hashes(seed: int, image_id: ImageId, captions: Sequence[str]) -> lis
 
 
 def id_runs(selection: Selection) -> Iterator[list[ImageId]]:
-    for run in selection.store.scan(selection.store.captions, selection):
-        yield [image_id for image_id, _ in run]
+    return selection.store.scan(selection.store.ids_at, selection)
 
 
 def id_digests(selection: Selection) -> Digests:
     """One for each slot."""
-    return _joined(digests_of(map(str, ids)) for ids in id_runs(selection))
+    return _joined(map(digests_of_ids, id_runs(selection)))
 
 
 def key_digests(selection: Selection, **keys: Key | None) -> dict[str, Digests]:
@@ -140,9 +157,9 @@ def key_digests(selection: Selection, **keys: Key | None) -> dict[str, Digests]:
         store = selection.store
         runs: dict[str, list[Digests]] = {role: [] for role in [ID, *scanned]}
         for records in selection.record_runs():
-            runs[ID].append(digests_of([str(record.image_id) for record in records]))
+            runs[ID].append(digests_of_ids([record.image_id for record in records]))
             for role, key in scanned.items():
-                runs[role].append(digests_of([key_text(store, one, key, role) for one in records]))
+                runs[role].append(_digests_of_key(store, records, key, role))
         found = {role: _joined(parts) for role, parts in runs.items()}
     else:
         found = {ID: id_digests(selection)}
@@ -155,7 +172,12 @@ def _joined(parts: Iterable[Digests]) -> Digests:
 
 def digest_of(selection: Selection) -> str:
     """Of the set of its ids."""
-    return xxh3_64_hexdigest(np.unique(id_digests(selection)).tobytes())
+    digests = id_digests(selection)
+    low, high = digests.view(">u8")[1::2], digests.view(">u8")[::2]
+    digests = digests[np.lexsort((low, high))]  # much quicker than sorting them as text
+    return xxh3_64_hexdigest(
+        np.append(digests[:1], digests[1:][digests[1:] != digests[:-1]]).tobytes()
+    )
 
 
 def as_id(value: Any) -> ImageId:
@@ -177,7 +199,7 @@ def slots_of_ids(selection: Selection, ids: Sequence[ImageId], whose: str) -> In
         return np.array(found, np.int64)
     if selection.may_repeat:
         ids = list({str(image_id): image_id for image_id in ids}.values())
-    held, wanted = id_digests(selection), digests_of(map(str, ids))
+    held, wanted = id_digests(selection), digests_of_ids(ids)
     slots = np.argsort(held, kind="stable")
     held = held[slots]
     starts, stops = held.searchsorted(wanted), held.searchsorted(wanted, "right")

@@ -59,6 +59,9 @@ class WrappingStore(Store):
     def image(self, head: Head) -> Encoded:
         return self.inner.image(head.locator)
 
+    def image_digest(self, head: Head) -> int | None:
+        return self.inner.image_digest(head.locator)
+
     def images(self, heads: Sequence[Head]) -> Blobs:
         return self.inner.images([head.locator for head in heads])
 
@@ -73,6 +76,9 @@ class WrappingStore(Store):
 
     @abstractmethod
     def records(self, positions: Sequence[int]) -> list[Record]: ...
+
+    def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
+        return self.inner.ids_at(self._below(positions))
 
     def sizes(self) -> NDArray[np.uint32]:
         return self.inner.sizes()

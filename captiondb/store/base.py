@@ -244,9 +244,12 @@ class Store(ABC):
         """The ids and captions of neighbours."""
         return [(head.image_id, head.captions) for head in self.many_heads(positions)]
 
+    def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
+        return [image_id for image_id, _ in self.captions(positions)]
+
     def ids(self) -> Iterator[list[ImageId]]:
         """All of them, in order, a run at a time."""
-        return self.scan(lambda run: [image_id for image_id, _ in self.captions(run)])
+        return self.scan(self.ids_at)
 
     @cached_property
     def _id_index(self) -> IdIndex:

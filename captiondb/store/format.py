@@ -62,8 +62,9 @@ def failed_checksums(
 ) -> list[int]:
     """`checked_payload` for many values of a table at once: the numbers of those that fail."""
     found = list(map(xxh3_64_intdigest, payloads))
-    keys = [table + position.to_bytes(8, "big") for position in positions]
-    due = list(map(xxh3_64_digest, keys, found))
+    keys = np.empty(len(positions), [("table", f"S{len(table)}"), ("position", ">u8")])
+    keys["table"], keys["position"] = table, positions
+    due = list(map(xxh3_64_digest, keys.view(f"V{keys.itemsize}").tolist(), found))
     if b"".join(due) == checksums and digests in (None, found):
         return []
     return [

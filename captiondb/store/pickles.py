@@ -7,11 +7,14 @@ fingerprint rests on that.
 import io
 import pickle
 import struct
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import repeat
 from pickle import APPENDS, BININT, BINUNICODE, EMPTY_LIST, LONG1, MARK, STOP, TUPLE, TUPLE2, TUPLE3
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from captiondb.images.encoded import Bytes, Form
 from captiondb.store.base import BAD_RECORD, Head, ImageId, Store
@@ -31,6 +34,9 @@ class _LoadedRecords(msgspec.Struct, array_like=True):
 
 
 _START = pickle.PROTO + b"\x05"
+_BEFORE_NUMBER, _BEFORE_TEXT = _START + LONG1 + b"\x08", _START + BINUNICODE
+_NUMBER_FIRST = np.dtype([("opcodes", "S4"), ("id", "<i8")])
+_TEXT_FIRST = np.dtype([("opcodes", "S3"), ("length", "<u4"), ("rest", "S5")])
 _TEXT = struct.Struct("<cI").pack
 _NUMBERS = struct.Struct("<cicicicic" + "cici").pack
 _DIGESTS = struct.Struct("<cBQxcBQx").pack
@@ -115,6 +121,19 @@ def load_all(payloads: Bytes, count: int) -> list[Loaded]:
         return msgspec.convert([[load_next() for _ in range(count)]], _LoadedRecords).records
     except Exception as error:  # A pickle can raise almost anything, MemoryError included.
         raise InvalidRecord(f"it is not a valid record ({error or type(error).__name__})") from None
+
+
+def load_ids(payloads: Sequence[bytes]) -> list[ImageId]:
+    """Only the ids, which `dump` puts first. That is many times quicker than `load_all`."""
+    starts = np.array(payloads, "S12")
+    if (numbers := starts.view(_NUMBER_FIRST))["opcodes"].tobytes() == _BEFORE_NUMBER * len(starts):
+        ids: list[ImageId] = numbers["id"].tolist()
+        return ids
+    if (texts := starts.view(_TEXT_FIRST))["opcodes"].tobytes() == _BEFORE_TEXT * len(starts):
+        pairs = zip(payloads, texts["length"].tolist(), strict=True)
+        with suppress(UnicodeError):
+            return [one[7 : 7 + length].decode("utf-8", "surrogatepass") for one, length in pairs]
+    raise InvalidRecord("it does not start with an id")
 
 
 def load(payload: Bytes) -> tuple[ImageId, list[str], Form, int, int]:

@@ -111,6 +111,7 @@ def test_rows_without_ids_are_matched_by_file_name(cli, coco_file):
         ("id,label\n101,a\n102,b\n101,c\n", [], "line 2 and .*line 4 give 101 different values"),
         ("name,label\nx,a\n", [], "no id column .*--id-column"),
         ("id,label\n1,a\n", [], "no field for any id"),
+        ("id,label\n", [], "no fields to set"),
         ("101,a\n102,b\n", [], "no id column"),
         ('{"images": [{"id": 101, "file_name": "a.jpg"}], "annotations": []}', [], "is no table"),
         ("id,label\n101,a\n", ["--captions", "t.txt"], "one of --captions and --fields"),

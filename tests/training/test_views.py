@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import captiondb
 from captiondb import CaptionDataset, LmdbReader, Loader, Mix, RandomResizedCrop
+from tests.remote_datasets import epoch_of
 from tests.training.support import samples
 from tests.training.test_schedule import BUCKETS, ranks
 
@@ -129,3 +130,12 @@ def test_a_view_of_a_subclass_keeps_its_items(make, view, labelled_file, tmp_pat
 def test_blocks_of_a_view_hold_what_a_full_shuffle_does(make, view, labelled_file):
     blocked = make(LmdbReader(labelled_file, shuffle_block=4))
     assert sorted((one[0], one[2]) for one in blocked) == sorted((one[0], one[2]) for one in view)
+
+
+def test_views_at_a_url_give_the_batches_of_those_on_a_disk(url, packed):
+    def views(reader):
+        subset = reader.subset(10, stratify=lambda record: record.extra["n"] % 3, captions=1)
+        return [subset, subset.weighted("n"), subset.pairs(), reader.select_ids([7, 3])]
+
+    local = views(LmdbReader(packed / "one.lmdb"))
+    assert list(map(epoch_of, views(LmdbReader(url)))) == list(map(epoch_of, local))

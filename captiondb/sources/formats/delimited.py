@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources.base import Skip, Source
+from captiondb.sources.base import NO_CAPTIONS, Skip, Source
 from captiondb.sources.documents import loads
 from captiondb.sources.finding.names import mentions_picture
 from captiondb.sources.inputs import InputFiles, InputFormat, json_has_captions
@@ -38,6 +38,11 @@ class Delimited:
         dialect = find_dialect(_first_lines(inputs), inputs.options)
         if dialect is None or not dialect.rows:
             problem = "is not a table of images and captions" if dialect is None else "has no rows"
+            if inputs.options.caption_column == NO_CAPTIONS:
+                raise CaptionDBError(
+                    f"{inputs.name} has no fields to set. Give a table with a header, a column of "
+                    "ids, and a column for each field."
+                )
             raise CaptionDBError(
                 f"{inputs.name}: nothing to pack, as it {problem}. Give a file with an image and a "
                 "caption on each line, or the dataset's folder."

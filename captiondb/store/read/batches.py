@@ -21,7 +21,7 @@ from captiondb.images.encoded import Blobs, Bytes, Form
 from captiondb.runtime.native import INT, array, kernel, leaf
 from captiondb.store import format as fmt
 from captiondb.store import pickles
-from captiondb.store.base import Head, Record
+from captiondb.store.base import Head, ImageId, Record
 from captiondb.store.format import CHECKSUM, EXTRAS, IMAGES, RECORDS, ROW, ROWS_PER_CHUNK
 
 _RECORD, _IMAGE, _EXTRA = range(3)
@@ -139,6 +139,14 @@ class BatchReader:
             Record(image_id, captions, form[2], form[1], form[3], extra)
             for (image_id, (form, _, _, _), captions), extra in zip(loaded, extras, strict=True)
         ]
+
+    def ids(self, positions: Sequence[int]) -> list[ImageId] | None:
+        """None unless all are valid."""
+        values, failed = self._read(RECORDS, positions, self._locate(positions, _RECORD)[_RECORD])
+        try:
+            return None if failed else pickles.load_ids(list(map(bytes, values.views())))
+        except pickles.InvalidRecord:
+            return None
 
     def payloads(
         self, positions: Sequence[int], tables: Sequence[bytes]

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -145,21 +144,30 @@ class FileStore(Store):
         self._handle.check()
         return records
 
-    def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
+    def _record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
         """Twice as quick as by hints. Each key is sought: stepping onto a bad page would abort."""
-        with (
-            suppress(lmdb.Error, MemoryError, pickles.InvalidRecord),
-            self._handle.begin() as transaction,
-        ):
-            keys = fmt.position_keys(positions)
-            values = list(map(transaction.cursor(self._tables[RECORDS]).get, keys, repeat(b"")))
-            payloads = [value[: -fmt.CHECKSUM] for value in values]
-            checksums = b"".join([value[-fmt.CHECKSUM :] for value in values])
-            if not fmt.failed_checksums(RECORDS, positions, payloads, checksums):
+        with suppress(lmdb.Error, MemoryError), self._handle.begin() as transaction:
+            found = transaction.cursor(self._tables[RECORDS]).getmulti(fmt.position_keys(positions))
+            payloads = [value[: -fmt.CHECKSUM] for _, value in found]
+            checksums = b"".join([value[-fmt.CHECKSUM :] for _, value in found])
+            all_there = len(found) == len(positions)
+            if all_there and not fmt.failed_checksums(RECORDS, positions, payloads, checksums):
                 self._handle.check()
+                return payloads
+        return None
+
+    def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
+        if payloads := self._record_payloads(positions):
+            with suppress(pickles.InvalidRecord):
                 loaded = pickles.load_all(b"".join(payloads), len(positions))
                 return [(image_id, captions) for image_id, _, captions in loaded]
         return super().captions(positions)
+
+    def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
+        if payloads := self._record_payloads(positions):
+            with suppress(pickles.InvalidRecord):
+                return pickles.load_ids(payloads)
+        return super().ids_at(positions)
 
     def extra(self, head: Head) -> dict[str, Any]:
         if not (digest := head.locator[3]):

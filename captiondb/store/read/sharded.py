@@ -176,6 +176,11 @@ class ShardedStore(Store):
         self._check_shards(positions)
         return records
 
+    def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
+        ids = self._batches.ids(positions) or super().ids_at(positions)
+        self._check_shards(positions)
+        return ids
+
     def position_of(self, image_id: ImageId) -> int | None:
         if type(image_id).__name__ != self.manifest.id_type:
             return None
