@@ -5,6 +5,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.workloads import JOBS
+
+# Two to a row. Those that were not run are left out.
+_SHOWN = "original-virtex", "256-virtex", "original", "256", "large", "raw"
+
 
 def _colour(tool: str) -> str:
     if tool.startswith("captiondb"):
@@ -13,8 +18,9 @@ def _colour(tool: str) -> str:
 
 
 def draw(results: dict[str, dict[str, list[float]]], path: Path) -> None:
+    results = {title: results[title] for job in _SHOWN if (title := JOBS[job].title) in results}
     figure = Figure(figsize=(10, 2.5 * -(-len(results) // 2)), layout="constrained")
-    figure.suptitle("Images per second: random crops to 224 px, batch 64, 2 workers")
+    figure.suptitle("Images per second: 224 px, batch 64, 2 workers")
     for number, (title, speeds) in enumerate(results.items(), 1):
         medians = {tool: statistics.median(values) for tool, values in speeds.items()}
         tools = sorted(medians, key=medians.__getitem__)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import workloads
-from benchmarks.workloads import JOBS, WORKLOADS
+from benchmarks.workloads import JOBS, WORKLOADS, Job
 
 Speeds = dict[str, list[float]]  # for each tool, one per round
 
@@ -23,6 +23,10 @@ class Tool(NamedTuple):
     module: str
     function: str = "build"
     workloads: tuple[str, ...] = ("original", "256", "large")
+
+    def runs(self, job: Job) -> bool:
+        asked = job.peers is None or self.module in ("ours", *job.peers)
+        return asked and job.workload in self.workloads
 
 
 TOOLS = {
@@ -57,7 +61,7 @@ def measure(name: str, folder: Path, arguments: Namespace) -> Speeds:
     with ExitStack() as stack:
         log = stack.enter_context((folder / "log.txt").open("w"))
         for title, (tool, checkout) in tools.items():
-            if JOBS[name].workload not in tool.workloads:
+            if not tool.runs(JOBS[name]):
                 continue
             python = sys.executable if tool.module == "ours" else arguments.peers
             command = [python, "-m", "benchmarks.contenders", *tool[:2], folder, name, *checkout]
@@ -76,13 +80,17 @@ def measure(name: str, folder: Path, arguments: Namespace) -> Speeds:
 
 
 def _print(title: str, speeds: Speeds) -> None:
-    print(f"\n{title}\n{'':34}images/s   against FFCV (least to most)")
+    peers = [tool for tool in speeds if not tool.startswith("captiondb")]
+    fastest = max(peers, key=lambda tool: statistics.median(speeds[tool]), default=None)
+    against = [tool for tool in dict.fromkeys(["FFCV", fastest]) if tool in speeds]
+    print(f"\n{title}\n{'':34}images/s" + "".join(f"   {f'against {t}':28}" for t in against))
     for tool, values in speeds.items():
         line = f"{tool:34}{statistics.median(values):8,.0f}"
-        if "FFCV" in speeds:
-            ratios = [ours / theirs for ours, theirs in zip(values, speeds["FFCV"], strict=True)]
-            line += f"   {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(line, flush=True)
+        for peer in against:
+            ratios = [ours / theirs for ours, theirs in zip(values, speeds[peer], strict=True)]
+            cell = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+            line += f"   {cell:28}"
+        print(line.rstrip(), flush=True)
 
 
 def main() -> None:

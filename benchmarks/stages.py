@@ -21,12 +21,14 @@ from benchmarks import workloads
 from benchmarks.contenders import ours
 from benchmarks.workloads import BATCH, JOBS
 from captiondb.images import region
+from captiondb.images.operations import program
 from captiondb.store.read.file import FileStore
 
 _ROUNDS = 3
 _STAGES = {
     "read": [(FileStore, "heads"), (FileStore, "images")],
     "render": [(region.Regions, "render")],  # decoding and resizing
+    "augment": [(program, "run")],
 }
 _spent: Counter[str] = Counter()
 
@@ -60,7 +62,9 @@ def _epoch(loader: captiondb.Loader, released: ctypes.c_longlong) -> dict[str, f
 
 
 def main() -> None:
-    arguments = workloads.argument_parser(__doc__).parse_args()
+    parser = workloads.argument_parser(__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    arguments = parser.parse_args()
     library = arguments.work.resolve() / "gil.so"
     if os.environ.get("LD_PRELOAD") != str(library):
         library.parent.mkdir(parents=True, exist_ok=True)
@@ -77,7 +81,7 @@ def main() -> None:
             _time_calls(stage, owner, name)
 
     print(f"{'':52}batch" + "".join(f"{name:>8}" for name in (*_STAGES, "rest", "total", "GIL")))
-    for job in JOBS.values():
+    for job in map(JOBS.__getitem__, arguments.jobs):
         dataset = ours.dataset(workloads.prepared(job.workload, arguments), job)
         for batch_size in (BATCH, 4 * BATCH):
             loader = captiondb.Loader(dataset, batch_size, num_workers=0)

@@ -12,6 +12,10 @@ from PIL import Image
 
 SIZE, BATCH, WORKERS = 224, 64, 2
 RATIO = 3 / 4, 4 / 3
+JITTER = 0.4, 0.4, 0.4, 0.1  # brightness, contrast, saturation and hue
+SIGMA = 0.1, 2.0
+_MOVES = "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate"
+RANDAUGMENT = 2, 5, ("Identity", "AutoContrast", "Brightness", "Sharpness", "Equalize", *_MOVES)
 
 Photo = tuple[bytes, list[str]]
 Row = tuple[int, Path, list[str]]
@@ -34,22 +38,36 @@ WORKLOADS = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """What is done to each image: a `RandomResizedCrop`, and then a flip."""
+    """What is done to each image: a `RandomResizedCrop`, a flip, and then the steps given here."""
 
     title: str
     scale: tuple[float, float]
     bicubic: bool = False
     flip: float = 0.5
+    jitter: float = 0  # the chance of `JITTER`
+    grayscale: float = 0
+    blur: float = 0  # the chance of a sigma in `SIGMA`
+    randaugment: bool = False  # `RANDAUGMENT`
+    more_views: tuple["Recipe", ...] = ()
+
+    @property
+    def has_steps(self) -> bool:
+        return any((self.jitter, self.grayscale, self.blur, self.randaugment, self.more_views))
 
 
 IMAGENET = Recipe("ImageNet's crop", (0.08, 1.0))
 OPENCLIP = Recipe("OpenCLIP's crop", (0.9, 1.0), bicubic=True, flip=0)
+VIRTEX = Recipe("VirTex's recipe", (0.2, 1.0), jitter=0.8)
+_SIMCLR = Recipe("SimCLR's recipe", (0.08, 1.0), jitter=0.8, grayscale=0.2, blur=0.5)
+SLIP = Recipe("SLIP's three views", (0.5, 1.0), flip=0, more_views=(_SIMCLR, _SIMCLR))
+BLIP = Recipe("BLIP's RandAugment", (0.2, 1.0), bicubic=True, randaugment=True)
 
 
 @dataclass(frozen=True)
 class Job:
     workload: str
     recipe: Recipe = IMAGENET
+    peers: tuple[str, ...] | None = None  # the contenders' modules, if not all
 
     @property
     def raw(self) -> bool:
@@ -63,6 +81,12 @@ class Job:
 JOBS = {name: Job(name) for name in WORKLOADS} | {
     "original-openclip": Job("original", OPENCLIP),
     "256-openclip": Job("256", OPENCLIP),
+    "original-virtex": Job("original", VIRTEX),
+    "256-virtex": Job("256", VIRTEX),
+    "original-slip": Job("original", SLIP, ("files",)),
+    "256-slip": Job("256", SLIP, ("files",)),
+    "original-blip": Job("original", BLIP, ("files",)),
+    "256-blip": Job("256", BLIP, ("files",)),
 }
 
 

@@ -13,6 +13,7 @@ CORE = "not integration"  # the `-m` of `make test`
 _PATHS = [
     "images/test_fuzz.py",  # It compiles every kernel again, with bounds checks.
     "manual/test_examples.py",
+    "manual/test_recipes.py",
     "packing/ray",
     "test_benchmarks.py",
     "test_examples.py",

@@ -1,4 +1,7 @@
-"""DALI on the CPU, with its decoder of random crops. It has no captions: its label is a number."""
+"""DALI on the CPU, with its decoder of random crops. It has no captions: its label is a number.
+
+Its jitter is `color_twist`: one colour matrix, with contrast about mid-grey and not the mean.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,10 +10,18 @@ from typing import Any
 import torch
 from nvidia.dali import fn, pipeline_def, types
 
-from benchmarks.workloads import BATCH, RATIO, SIZE, WORKERS, Job, rows
+from benchmarks.workloads import BATCH, JITTER, RATIO, SIZE, WORKERS, Job, rows
 
 
-@pipeline_def(batch_size=BATCH, num_threads=WORKERS, device_id=None)
+def _jittered(images: Any) -> Any:
+    brightness, contrast, saturation = (fn.random.uniform(range=(1 - x, 1 + x)) for x in JITTER[:3])
+    hue = fn.random.uniform(range=(-360 * JITTER[3], 360 * JITTER[3]))
+    return fn.color_twist(
+        images, brightness=brightness, contrast=contrast, saturation=saturation, hue=hue
+    )
+
+
+@pipeline_def(batch_size=BATCH, num_threads=WORKERS, device_id=None, enable_conditionals=True)
 def _pipeline(files: list[str], job: Job) -> Any:
     data, labels = fn.readers.file(files=files, shuffle_after_epoch=True)
     images = fn.decoders.image_random_crop(
@@ -26,6 +37,9 @@ def _pipeline(files: list[str], job: Job) -> Any:
         interp_type=types.INTERP_CUBIC if job.recipe.bicubic else types.INTERP_LINEAR,
         mirror=fn.random.coin_flip(probability=job.recipe.flip),
     )
+    if job.recipe.jitter:  # noqa: SIM102 (DALI turns the inner condition into a split of the batch)
+        if fn.random.coin_flip(probability=job.recipe.jitter):
+            images = _jittered(images)
     return images, labels
 
 

@@ -1,6 +1,7 @@
 """FFCV, with the pipeline of its ImageNet example. Its caption is a fixed one, left as bytes.
 
-It resizes with the area filter, whichever a recipe asks for.
+It resizes with the area filter, whichever a recipe asks for. Its jitter has no hue, and its other
+three changes come in a fixed order.
 """
 
 from pathlib import Path
@@ -11,11 +12,18 @@ from ffcv.fields import BytesField, RGBImageField
 from ffcv.fields.decoders import BytesDecoder, RandomResizedCropRGBImageDecoder
 from ffcv.fields.rgb_image import IMAGE_MODES
 from ffcv.loader import Loader, OrderOption
-from ffcv.transforms import RandomHorizontalFlip, ToTensor, ToTorchImage
+from ffcv.transforms import (
+    RandomBrightness,
+    RandomContrast,
+    RandomHorizontalFlip,
+    RandomSaturation,
+    ToTensor,
+    ToTorchImage,
+)
 from ffcv.writer import DatasetWriter
 from PIL import Image
 
-from benchmarks.workloads import BATCH, SIZE, WORKERS, Job, rows
+from benchmarks.workloads import BATCH, JITTER, SIZE, WORKERS, Job, rows
 
 
 def _store_file(destination: Any, path: Path, malloc: Any) -> None:
@@ -51,9 +59,11 @@ def build(folder: Path, job: Job) -> Loader:
         )
         writer.from_indexed_dataset(_Source(folder, job.raw))
         Path(f"{path}.new").rename(path)
+    jitter = zip((RandomBrightness, RandomContrast, RandomSaturation), JITTER, strict=False)
     image = [
         RandomResizedCropRGBImageDecoder((SIZE, SIZE), scale=job.recipe.scale),
         *([RandomHorizontalFlip(job.recipe.flip)] if job.recipe.flip else []),
+        *(step(amount, job.recipe.jitter) for step, amount in jitter if job.recipe.jitter),
         ToTensor(),
         ToTorchImage(),
     ]

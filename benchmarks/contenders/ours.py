@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 import captiondb
-from benchmarks.workloads import BATCH, SIZE, WORKERS, Job
+from benchmarks.workloads import BATCH, JITTER, RANDAUGMENT, SIGMA, SIZE, WORKERS, Job, Recipe
 
 
 def packed(folder: Path, raw: bool) -> Path:
@@ -20,11 +20,32 @@ def packed(folder: Path, raw: bool) -> Path:
     return path
 
 
+def _crop(recipe: Recipe) -> captiondb.RandomResizedCrop:
+    interpolation = "bicubic" if recipe.bicubic else "bilinear"
+    return captiondb.RandomResizedCrop(SIZE, scale=recipe.scale, interpolation=interpolation)
+
+
+def _steps(recipe: Recipe) -> list[Any]:
+    steps = [
+        recipe.jitter and captiondb.ColorJitter(*JITTER, p=recipe.jitter),
+        recipe.grayscale and captiondb.RandomGrayscale(recipe.grayscale),
+        recipe.blur and captiondb.GaussianBlur(SIGMA, recipe.blur),
+        recipe.randaugment and captiondb.RandAugment(*RANDAUGMENT),
+    ]
+    return list(filter(None, steps))
+
+
 def dataset(folder: Path, job: Job) -> captiondb.CaptionDataset:
     reader, recipe = captiondb.LmdbReader(packed(folder, job.raw)), job.recipe
-    interpolation = "bicubic" if recipe.bicubic else "bilinear"
-    crop = captiondb.RandomResizedCrop(SIZE, scale=recipe.scale, interpolation=interpolation)
-    return captiondb.CaptionDataset(reader, crop=crop, flip=recipe.flip)
+    if not recipe.has_steps:  # A baseline may have no `augment`.
+        return captiondb.CaptionDataset(reader, crop=_crop(recipe), flip=recipe.flip)
+    views = {"image": recipe} | {f"view{n}": view for n, view in enumerate(recipe.more_views)}
+    return captiondb.CaptionDataset(
+        reader,
+        crop={name: _crop(view) for name, view in views.items()},
+        flip={name: view.flip for name, view in views.items()},
+        augment={name: _steps(view) for name, view in views.items()},
+    )
 
 
 def build(folder: Path, job: Job) -> captiondb.Loader:

@@ -28,6 +28,7 @@ from tests.support import ROOT
 MODULES = {
     "accelerate": "accelerate",
     "lightning": "lightning",
+    "open_clip": "open_clip",
     "pyarrow": "parquet",
     "ray": r"\bray\b",
     "s3fs": "s3://|https://",
