@@ -8,6 +8,7 @@ import re
 import statistics
 import time
 import tracemalloc
+import warnings
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -93,7 +94,7 @@ def _handing_over(path: Path) -> None:
         "pairs": subset.pairs(),
     }
     # Like spawn, forkserver pickles what it hands over. It need not import torch each time.
-    multiprocessing.set_forkserver_preload(["benchmarks.low_data"])
+    multiprocessing.set_forkserver_preload(["captiondb.reader", "captiondb.training.loader"])
     for method in "fork", "forkserver":
         for name, view in views.items():
             costs = DataLoader(
@@ -133,6 +134,7 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=1_000_000)
     arguments = parser.parse_args()
     logger.disable("captiondb")
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     folder = workloads.prepared("256", arguments)
     for count in arguments.records // 10, arguments.records:
         _making(_labelled(folder, count))
