@@ -4,6 +4,7 @@ python -m benchmarks.low_data COCO_ROOT LARGE_PHOTOS
 """
 
 import multiprocessing
+import os
 import re
 import statistics
 import time
@@ -94,7 +95,8 @@ def _handing_over(path: Path) -> None:
         "pairs": subset.pairs(),
     }
     # Like spawn, forkserver pickles what it hands over. It need not import torch each time.
-    multiprocessing.set_forkserver_preload(["captiondb.reader", "captiondb.training.loader"])
+    multiprocessing.set_forkserver_preload(["benchmarks.low_data"])
+    os.environ["PYTHONWARNINGS"] = "ignore::RuntimeWarning:runpy"  # that this module is preloaded
     for method in "fork", "forkserver":
         for name, view in views.items():
             costs = DataLoader(
