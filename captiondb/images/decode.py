@@ -39,7 +39,7 @@ def decode_stored(image: Encoded, shrink: int = 1) -> Pixels:
             raise BadImage(f"damaged JPEG: {error}") from None
         if len(pixels):
             return pixels
-    lossless = image.form.codec == "jpeg" and markers.read_header(bytes(image.file)).lossless
+    lossless = image.form.codec == "jpeg" and markers.read_header(image.file).lossless
     if image.form.codec == "jpeg" and not lossless and turbo_reads(image.file, height, width):
         return _decode_with_turbo(image.file, height, width, shrink)
     picture = open_image(image.file, height * width)

@@ -37,7 +37,7 @@ class Register:
         self.builder, self.ir, self.type = builder, value, value.type
 
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
-    __and__, __or__ = _operator("and_"), _operator("or_")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("ashr")
     unsigned_shift = _operator("lshr")
 

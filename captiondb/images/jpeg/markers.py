@@ -10,6 +10,7 @@ import numpy as np
 import simplejpeg
 
 from captiondb.errors import BadImage
+from captiondb.images.encoded import Bytes
 
 SOI, EOI = b"\xff\xd8", b"\xff\xd9"
 BASELINE, EXTENDED, DHT, SOS, DQT, DRI = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
@@ -64,7 +65,7 @@ class JpegHeader:
         return SOI + b"".join(map(bytes, self.segments))
 
 
-def read_header(data: bytes) -> JpegHeader:
+def read_header(data: Bytes) -> JpegHeader:
     segments: list[Segment] = []
     at = len(SOI)
     while not segments or segments[-1].marker != SOS:
@@ -75,7 +76,7 @@ def read_header(data: bytes) -> JpegHeader:
         at = found.end() + max(2, int.from_bytes(data[body - 2 : body], "big"))
         if at > len(data):
             raise BadImage("truncated JPEG: it ends inside its header")
-        segments.append(Segment(data[body - 3], data[body:at]))
+        segments.append(Segment(data[body - 3], bytes(data[body:at])))
     frames = [segment for segment in segments if segment.marker in _FRAMES]
     if len(frames) != 1 or len(frames[0].body) < 6:
         raise BadImage("damaged JPEG: it has no usable frame header")

@@ -23,6 +23,7 @@ from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import Head, ImageId, Record
 from captiondb.store.format import CHECKSUM, EXTRAS, IMAGES, RECORDS, ROW, ROWS_PER_CHUNK
+from captiondb.store.read.xxh3 import confirmed_digest
 
 _RECORD, _IMAGE, _EXTRA = range(3)
 _COLUMNS = {RECORDS: _RECORD, IMAGES: _IMAGE, EXTRAS: _EXTRA}
@@ -176,8 +177,11 @@ class BatchReader:
         digests: list[int] | None = None,
     ) -> tuple[Blobs, list[int]]:
         numbers = np.array(positions, np.int64)
-        data, bounds, checksums, keys = read_values(*self._files, numbers, spans)
-        values = Blobs(data, bounds)
+        name = int.from_bytes(table[:7], "little"), len(table)
+        data, bounds, checksums, keys, found = read_values(*self._files, numbers, spans, *name)
+        values, confirmed = Blobs(data, bounds), found.tolist()
+        if 0 not in confirmed and digests in (None, confirmed):
+            return values, []
         failed = fmt.failed_checksums(
             table, keys.tolist(), values.views(), checksums.tobytes(), digests
         )
@@ -277,12 +281,19 @@ def locate(
     return ranges
 
 
-@kernel(*_FILES, array("int64"), array("int64", 2))
+@kernel(*_FILES, array("int64"), array("int64", 2), INT, INT)
 def read_values(
-    folder: int, names: Any, layout: Int64s, positions: Int64s, ranges: Int64s
-) -> tuple[Any, Any, Any, Any]:
-    """The values' payloads end to end, the bounds between those, their checksums and their keys.
+    folder: int,
+    names: Any,
+    layout: Int64s,
+    positions: Int64s,
+    ranges: Int64s,
+    table: int,
+    table_length: int,
+) -> tuple[Any, Any, Any, Any, Any]:
+    """The payloads end to end, the bounds between them, their checksums, keys and digests.
 
+    Each is hashed while it is in the CPU's cache: see `confirmed_digest`.
     A range that cannot be read gets a checksum of zeros, which fails like any other damage.
     """
     if len(positions) != len(ranges):
@@ -296,6 +307,7 @@ def read_values(
         bounds[i + 1] = bounds[i] + (max(ranges[i, 1] - CHECKSUM, 0) if usable else 0)
     data = np.empty(bounds[-1] + CHECKSUM, np.uint8)
     checksums = np.zeros(len(ranges) * CHECKSUM, np.uint8)
+    digests = np.zeros(len(ranges), np.uint64)
     for i in range(len(ranges)):
         # Each checksum lands where the next payload will.
         length = bounds[i + 1] - bounds[i] + CHECKSUM
@@ -307,5 +319,8 @@ def read_values(
             ):
                 for j in range(CHECKSUM):
                     checksums[i * CHECKSUM + j] = data[bounds[i + 1] + j]
+                digests[i] = confirmed_digest(
+                    data, bounds[i], length - CHECKSUM, table, table_length, keys[i]
+                )
             _release(opened, layout, files[i])
-    return data[: bounds[-1]], bounds, checksums, keys
+    return data[: bounds[-1]], bounds, checksums, keys, digests
