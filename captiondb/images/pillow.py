@@ -2,8 +2,9 @@
 
 Pillow keeps its settings in module globals. Training scripts often set `LOAD_TRUNCATED_IMAGES`,
 which would let damaged files through, and `MAX_IMAGE_PIXELS` would overrule `max_pixels`. Changing
-them, however briefly, would change them for the user's other threads. So Pillow's Python modules
-are imported a second time under a private name, over the same compiled core.
+them, however briefly, would change them for the user's other threads, and Pillow has no
+setting for one call. So its Python modules are imported a second time under a private name, over
+the same compiled core.
 """
 
 import io
