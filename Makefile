@@ -50,6 +50,6 @@ $(VENV)/.dev: $(VENV)/.test
 .venv-peers/.ready:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --upgrade pip setuptools wheel
-	.venv-peers/bin/python -m pip install --quiet torch torchvision numba opencv-python-headless lmdb litdata webdataset
+	.venv-peers/bin/python -m pip install --quiet torch torchvision numba opencv-python-headless lmdb litdata webdataset nvidia-dali-cuda120
 	.venv-peers/bin/python -m pip install --quiet --no-build-isolation ffcv
 	touch $@
