@@ -55,13 +55,11 @@ class WorkerProcesses:
         if count == 0:
             yield from ((step, source[step]) for step in current.steps)
             return
-        state = user_state(dataset, collate_fn, dataset._hooks())
-        settings = state, os.getpid(), count, pin_for
         pool, self._idle = self._idle, None
-        if pool is None or pool.stale or state is None or pool.settings != settings:
+        if pool is None or not pool.fits(source, count, pin_for):
             if pool is not None:
                 pool.stop()
-            pool = _ProcessPool(source, count, self.context, pin_for, settings)
+            pool = _ProcessPool(source, count, self.context, pin_for)
         try:
             yield from pool.batches(current.steps)
         except GeneratorExit:
@@ -70,7 +68,7 @@ class WorkerProcesses:
             pool.stale = True
             raise
         finally:
-            if pool.stale or self._idle is not None or state is None:
+            if pool.stale or self._idle is not None:
                 pool.stop()  # A traceback may keep it, and so its workers, alive.
             else:
                 self._idle = pool
@@ -85,12 +83,12 @@ class _ProcessPool:
         count: int,
         context: str | BaseContext | None,
         pin_for: torch.device | None,
-        settings: tuple[Any, ...],
     ) -> None:
-        self.settings, self.stale, self.busy = settings, False, False
+        self.stale = self.busy = False
         self._source, self._pin_for, self._owner = source, pin_for, os.getpid()
         self._sampler = _StepSampler()
         self._running: Any = None
+        self._state: int | None = None  # of the user's objects, as the workers have them
         self._loader: DataLoader[Any] = DataLoader(
             source,
             batch_size=None,
@@ -104,12 +102,25 @@ class _ProcessPool:
         )
         _pools.add(self)
 
+    def fits(self, source: "_StepDataset", count: int, pin_for: torch.device | None) -> bool:
+        """Whether it would give what new workers would. Ctrl-C in a notebook ends idle ones too."""
+        own = self._owner, self._loader.num_workers, self._pin_for
+        return (
+            not self.stale
+            and own == (os.getpid(), count, pin_for)
+            and all(worker.is_alive() for worker in self._running._workers)
+            and source.state() == self._state
+        )
+
     def batches(self, steps: Iterator[Step]) -> Batches:
         self.busy = True
         ahead, steps = tee(steps)
         self._sampler.steps[:] = [ahead]
         try:
             self._start_pass()
+            if self._state is None:  # Only now, as pickling for the workers leaves traces.
+                self._state = self._source.state()
+                self.stale |= self._state is None
             for step in steps:
                 yield step, next(self._running)
                 check_not_forked(self._owner)
@@ -158,6 +169,9 @@ class _StepDataset(Dataset[Any]):
     def __getitem__(self, step: Any) -> Any:
         with seeded(self._seed, step):
             return self._collate(self._dataset.__getitems__(step.sample_indices()))
+
+    def state(self) -> int | None:
+        return user_state(self._dataset, self._dataset._hooks(), self._collate)
 
     def unpicklable(self) -> str | None:
         """The name of the first of the user's objects that pickle refuses."""

@@ -35,10 +35,17 @@ _LIBRARIES = (
 
 
 def user_state(*roots: Any) -> int | None:
-    """A digest of what these objects hold and their code names, or None if that is too much.
+    """A digest of what these objects hold and their code names, or None if that cannot be told.
 
-    It runs none of the user's code, keeps nothing alive, and does not look at libraries' globals.
+    It keeps nothing alive, and does not look at libraries' globals.
     """
+    try:
+        return _digest(roots)
+    except Exception:  # Some objects, such as lazy parameters, refuse to be looked at.
+        return None
+
+
+def _digest(roots: tuple[Any, ...]) -> int | None:
     digest, waiting, objects, size = xxh3_64(), list(roots), 0, 0
     seen: dict[int, Any] = {}
     while waiting:

@@ -184,6 +184,21 @@ def test_resize_and_pad_is_padding_and_then_resizing(photographs, size, flip, na
         assert min(wrong.any(axis=0).sum(), wrong.any(axis=1).sum()) <= 10
 
 
+@pytest.mark.parametrize("name", FILTERS)
+def test_resize_and_pad_keeps_a_flat_picture_of_any_shape_between_its_colour_and_the_fill(
+    tmp_path, name
+):
+    shapes = [(1, 1), (1, 5000), (3000, 2), (3, 7), (40, 41)]
+    flat = [(i, np.full((*shape, 3), 200, np.uint8), ["a"]) for i, shape in enumerate(shapes)]
+    captiondb.pack(flat, tmp_path / "flat.lmdb", codec="raw")
+    reader = LmdbReader(tmp_path / "flat.lmdb", shuffle=False)
+    dataset = CaptionDataset(reader, crop=ResizeAndPad(50, 100, interpolation=name))
+    for index, shape in enumerate(shapes):
+        ours = pixels(dataset[index])
+        assert ours.min() >= 100 and ours.max() <= 200
+        assert ours.mean() == pytest.approx(100 + 100 * min(shape) / max(shape), abs=0.1)
+
+
 @pytest.mark.parametrize(
     "make",
     [

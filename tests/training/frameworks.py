@@ -79,6 +79,15 @@ def test_buckets_extras_and_all_captions_come_through(tmp_path):
     assert seen == {record[0]: record[2:] for record in records}
 
 
+def test_tokens_padded_to_the_longest_differ_in_length_from_batch_to_batch(tmp_path):
+    pack([(i, picture(8, 8), ["a" * (i + 1)]) for i in range(4)], tmp_path / "a.lmdb")
+    tokens = {"tokenizer": lambda text: list(text.encode()), "pad_id": 0, "padding": "longest"}
+    for caption in ("first", "all"):
+        dataset = dataset_of(tmp_path / "a.lmdb", {"shuffle": False}, caption=caption, **tokens)
+        batches = to_tensorflow(dataset, 2)
+        assert [batch["input_ids"].numpy().shape[-1] for batch in batches] == [2, 4]
+
+
 def test_keras_learns_from_it(tmp_path):
     pack(
         [(i, picture(20, 20, i) // 2 + i % 2 * 127, ["dark", "light"][i % 2]) for i in range(64)],

@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import pickle
 import shutil
+import signal
 from itertools import islice
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import torch
 from torchvision import transforms
 
-from captiondb import LmdbReader, LmdbWriter, Loader
+from captiondb import LmdbReader, LmdbWriter, Loader, RandAugment
 from captiondb.training.user_state import user_state
 from tests.training.support import dataset_of, plain, workers_alive
 
@@ -34,6 +35,17 @@ def test_workers_last_from_pass_to_pass_and_end_with_the_loader(small_file):
     assert len(first) == 2 and pids(islice(loader, 2)) == pids(loader) == first
     del loader
     assert not workers_alive() - before
+
+
+def test_workers_that_ctrl_c_ended_between_passes_are_replaced(small_file):
+    loader = Loader(dataset_of(small_file, process=with_pid), 8, num_workers=1)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # The worker inherits it.
+    first = pids(loader)
+    signal.signal(signal.SIGINT, handler)
+    (worker,) = (child for child in multiprocessing.active_children() if child.pid in first)
+    os.kill(worker.pid, signal.SIGINT)
+    worker.join(30)
+    assert len(second := pids(loader)) == 1 and second != first
 
 
 def test_a_pass_after_a_break_or_inside_another_has_its_own_batches(small_file):
@@ -96,7 +108,7 @@ def test_idle_workers_do_not_keep_a_closed_file_from_an_editor(small_file, tmp_p
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 @pytest.mark.integration
 def test_every_start_method_gives_the_same_batches(small_file, method):
-    dataset = dataset_of(small_file, transform=transforms.ColorJitter(0.4))
+    dataset = dataset_of(small_file, transform=transforms.ColorJitter(0.4), augment=RandAugment())
     loader = Loader(dataset, 8, num_workers=1, multiprocessing_context=method)
     reference = Loader(dataset, 8, num_workers=0)
     assert plain(loader) == plain(reference)

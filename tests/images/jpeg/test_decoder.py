@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from captiondb.images import decode
 from captiondb.images.encode import encode
 from captiondb.images.jpeg import markers
+from captiondb.images.resize import FILTERS
 from captiondb.images.settings import ImageSettings
 from tests.images.support import cjpeg, rendered
 from tests.support import ROOT, image_bytes, picture, pillow_pixels, run_python
@@ -127,7 +128,7 @@ def digest_of_crops():
     for sampling, pixels in itertools.product(range(3), (picture(300, 411), noise(290, 300))):
         source = image_bytes(pixels, subsampling=sampling, quality=95)
         assert_exact(source)
-        for size, name in itertools.product((20, 41, 80, 224, 333), ("bilinear", "bicubic")):
+        for size, name in itertools.product((20, 41, 80, 224, 333), FILTERS):
             image = encode(source, ImageSettings())
             digest.update(rendered(image, 3, 281, 9, 298, (size, size), True, name).tobytes())
     return digest.hexdigest()
