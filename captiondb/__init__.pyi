@@ -20,6 +20,7 @@ from .packing.report import Report as Report
 from .reader import LmdbReader as LmdbReader
 from .reader import SimpleCocoCaptionsReader as SimpleCocoCaptionsReader
 from .store.base import Record as Record
+from .store.write.column_writer import ColumnWriter as ColumnWriter
 from .store.write.writer import LmdbWriter as LmdbWriter
 from .training.dataset import CaptionDataset as CaptionDataset
 from .training.loader import Loader as Loader

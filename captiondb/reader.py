@@ -15,19 +15,21 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
+import torch
 from loguru import logger
 from torch.utils.data import Dataset
 
 from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.exports.frame import to_dataframe
 from captiondb.fs.path import PathLike
-from captiondb.fs.urls import shown
+from captiondb.fs.urls import is_remote, is_web, origin, protocol_of, shown
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Pixels
 from captiondb.runtime.arguments import check_index, check_indices, check_int, check_seed
 from captiondb.runtime.native import compile_kernels
 from captiondb.runtime.shared_memory import HasEpoch, SharedEpoch
-from captiondb.sampling import captions, keys
+from captiondb.sampling import captions, joins, keys
+from captiondb.sampling.column_values import ColumnRecords
 from captiondb.sampling.keys import Key
 from captiondb.sampling.order import Indices
 from captiondb.sampling.overrides import Overridden, Slot
@@ -46,8 +48,9 @@ from captiondb.sampling.weights import Weights, weight_values
 from captiondb.sampling.wrapping import unwrapped
 from captiondb.sources.base import Item as SourceItem
 from captiondb.store.base import ImageId, Record, Store, UnknownId
+from captiondb.store.columns import Array
 from captiondb.store.read.cache_quota import CacheSettings
-from captiondb.store.read.opening import open_store
+from captiondb.store.read.opening import open_any, open_store
 from captiondb.store.write.entry import plain_id
 
 ReaderItem = tuple[ImageId, Pixels, list[str]]
@@ -75,6 +78,8 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     _percentage, _subset_seed = 100.0, 0  # as given, whatever `percentage` is set to later
     _was_listed = False  # The user has seen the order before the shuffle, and may count by it.
     _reunited: Selection | None = None  # of a view of pairs, made on first use
+    _storage_options: Mapping[str, Any] | None = None  # These two are for joined files too.
+    _cache: CacheSettings | None = None
 
     def __init__(
         self,
@@ -96,10 +101,12 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
             1 if shuffle_block is None else check_int("shuffle_block", shuffle_block, 1, 2**62)
         )
         self._name = shown(lmdb_path)
+        self._storage_options, self._cache = (
+            storage_options,
+            CacheSettings.of(cache_dir, cache_limit),
+        )
         self._selected: Selection | None = percentage_of(
-            open_store(lmdb_path, storage_options, CacheSettings.of(cache_dir, cache_limit)),
-            percentage,
-            self._subset_seed,
+            open_store(lmdb_path, storage_options, self._cache), percentage, self._subset_seed
         )
         self._shared = SharedEpoch()
         self._generation = 0
@@ -304,6 +311,43 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         """A view with an item for each caption. The items of one image get different crops."""
         return self._derived_view(".pairs()", captions.pairs_of(self._selection))
 
+    def join(self, *paths: PathLike, missing: str = "error", **images: PathLike) -> "LmdbReader":
+        """A view with the columns of these files, matched by id. No array or image is read.
+
+        Several files may each hold a part of one column. `missing="drop"` leaves out the records
+        that lack a value. A keyword joins a packed dataset, whose picture becomes that column.
+        """
+        files = [self._open_joined(path) for path in paths]
+        pictures = {name: self._open_joined(path) for name, path in images.items()}
+        selection, slots = joins.join(self._selection, files, pictures, missing)
+        given = [repr(store.name) for store in files]
+        given += [f"{name}={store.name!r}" for name, store in pictures.items()]
+        call = f".join({', '.join(given + ['missing=' + repr(missing)] * (missing != 'error'))})"
+        if slots is None:
+            return self._view(call, selection, self._settled, self._slot_weights)
+        return self._derived_view(call, Derived(selection.at_slots(slots), slots))
+
+    def _open_joined(self, path: PathLike) -> Store:
+        """This reader's `storage_options` may hold secrets, which go to no other service."""
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"join takes paths or URLs, each as an argument, not {path!r:.80}")
+        own, other = self._selection.store.path, os.fsdecode(path)
+        shares = not is_remote(own) or (
+            protocol_of(own) == protocol_of(other)
+            and (not is_web(own) or origin(own) == origin(other))
+        )
+        options = self._storage_options if shares else None
+        return open_any(path, options, self._cache or CacheSettings())
+
+    def columns(self, index: int) -> dict[str, Any]:
+        """The joined arrays and pictures of `reader[index]`. Its own image is not read.
+
+        They are NumPy's, but for a type that NumPy lacks, such as bfloat16, which is a tensor.
+        """
+        store = self._selection.store
+        values = ColumnRecords(store, [store.head(self._position(index))]).decoded(0)
+        return {name: _as_array(value) for name, value in values.items()}
+
     @property
     def shuffle_seed(self) -> int:
         return self._shared.shuffle_seed
@@ -474,6 +518,17 @@ def read_item(store: Store, position: int) -> ReaderItem:
     head = store.head(position)
     with store.decoding(head):
         return head.image_id, decode(store.image(head)), head.captions
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    tensor = torch.from_numpy(array.bits)
+    return tensor if array.is_numpy else tensor.view(getattr(torch, array.type))
+
+
+def _as_array(value: Array | list[Array]) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_array, value))
+    return value.bits if value.is_numpy else as_tensor(value)
 
 
 def _key_position(key: Any, store: Store) -> int:

@@ -24,7 +24,7 @@ from captiondb.store.base import DamagedRecord, Head, Store
 from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, position_key, record_digest
 from captiondb.store.ids import id_key
 from captiondb.store.read.file import FileStore
-from captiondb.store.read.opening import open_store
+from captiondb.store.read.opening import open_any
 
 CRASH = "reading it crashes LMDB"
 
@@ -167,7 +167,7 @@ def _say(message: dict[str, Any]) -> None:
 
 def _answer(path: str, start: int | None) -> None:
     """On the file, or on each record from `start`."""
-    store = open_store(path)
+    store = open_any(path)
     checker = _FileChecker(store)
     if start is None:
         _say(checker.check_file())

@@ -26,7 +26,7 @@ from captiondb.store.base import DamagedRecord, ImageId, Store
 from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, Header
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.file import FileStore
-from captiondb.store.read.opening import open_store
+from captiondb.store.read.opening import open_any
 from captiondb.store.read.pages import RecoveredValue, live_records, valid_values
 from captiondb.store.write.entry import Entry, plain_entry
 from captiondb.store.write.outputs import open_output
@@ -138,7 +138,7 @@ def _contents(part: CheckedFile) -> Iterator[_Contents | None]:
                 f"{part.file} cannot be read: {error.strerror}. Check its permissions."
             ) from None
         with file:
-            store, pages = open_store(path) if part.opens else None, _PageSearch(file.fileno())
+            store, pages = open_any(path) if part.opens else None, _PageSearch(file.fileno())
             if store is None and part.fingerprint and pages.is_other_than(part.fingerprint):
                 yield None
             else:
@@ -185,7 +185,7 @@ class _PageSearch:
     def description(self) -> tuple[Header, Any]:
         """Each commit leaves a header. The count is known if those of the finished file agree."""
         found = [json.loads(payload) for payload in self._payloads(META, fmt.HEADER_KEY)]
-        if any(fields["version"] > fmt.VERSION for fields in found):
+        if any(fields["version"] > fmt.NEWEST_VERSION for fields in found):
             raise CaptionDBError("This file is of a newer format. Upgrade captiondb.")
         counts = {fields["count"] for fields in found if fields["complete"]}
         header = Header(

@@ -23,7 +23,7 @@ from captiondb.store.base import ImageId, UnreadableDataset
 from captiondb.store.format import Header, changed
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.handle import does_not_exist
-from captiondb.store.read.opening import open_store
+from captiondb.store.read.opening import open_any
 
 
 class Damage(NamedTuple):
@@ -104,7 +104,7 @@ class _DatasetCheck:
                 if rescue and (names := shards_in(file)):
                     return self.unlisted(file, names, "it has no manifest", rescue)
                 # Opening it says best what is there instead.
-                open_store(*self._given)
+                open_any(*self._given)
                 raise does_not_exist(result.path)
             for latest in copies(file, copy):
                 part = CheckedFile(LocalPath(latest))

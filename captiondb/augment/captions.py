@@ -12,18 +12,27 @@ from captiondb.sampling.order import RandomKeys
 from captiondb.store.base import Head
 
 
+def caption_numbers(recipe: Recipe, heads: Sequence[Head], keys: RandomKeys) -> list[int] | None:
+    """Which caption each record gives, or -1 if it has none. None with `caption="all"`."""
+    if recipe.caption == "all":
+        return None
+    picks = order.uniform(keys, "caption", 2)[:, 0] * (recipe.caption == "random")
+    return [
+        int(pick * len(head.captions)) if head.captions else -1
+        for head, pick in zip(heads, picks.tolist(), strict=True)
+    ]
+
+
 def choose_captions(
     recipe: Recipe, heads: Sequence[Head], keys: RandomKeys, flipped: Sequence[bool]
 ) -> list[str] | list[list[str]]:
     """A caption for each record, or with `caption="all"` a list of them."""
-    picks, drops = order.uniform(keys, "caption", 2).T.tolist()
-    if recipe.caption == "all":
+    if (numbers := caption_numbers(recipe, heads, keys)) is None:
         chosen = [list(head.captions) for head in heads]
     else:
-        picks = picks if recipe.caption == "random" else [0] * len(heads)
         chosen = [
-            [head.captions[int(pick * len(head.captions))] if head.captions else ""]
-            for head, pick in zip(heads, picks, strict=True)
+            [head.captions[number] if head.captions else ""]
+            for head, number in zip(heads, numbers, strict=True)
         ]
     if recipe.swap_left_right:
         chosen = [
@@ -37,6 +46,7 @@ def choose_captions(
             for texts, head, seed in zip(chosen, heads, seeds, strict=True)
         ]
     if recipe.caption_dropout:
+        drops = order.uniform(keys, "caption", 2)[:, 1].tolist()
         chosen = [
             [""] * len(texts) if drop < recipe.caption_dropout else texts
             for texts, drop in zip(chosen, drops, strict=True)

@@ -11,7 +11,7 @@ from captiondb.augment.steps import PixelStep
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_choice, check_number
 
-INCLUDABLE = ("extra", "flipped", "original_size", "crop_top_left", "target_size")
+INCLUDABLE = ("extra", "flipped", "original_size", "crop_top_left", "target_size", "caption_index")
 _RESERVED = ("image_id", "caption", "source", "valid", "input_ids", "attention_mask", *INCLUDABLE)
 
 
@@ -31,11 +31,14 @@ class Recipe:
     include: tuple[str, ...]
     caption_transform: Callable[[str, np.random.Generator], str] | None = None
     augment: Mapping[str, tuple[PixelStep, ...]] | None = None  # for the views that have any
+    image: bool = True  # If not, the views' boxes and flips are chosen, and no pixel is read.
 
     def __post_init__(self) -> None:
         check_choice("caption", self.caption, ("random", "first", "all"))
-        for name in self.include:
-            check_choice("include", name, INCLUDABLE)
+        if self.caption == "all" and "caption_index" in self.include:
+            raise UsageError("caption='all' chooses no caption, so there is no caption_index")
+        if self.augment and not self.image:
+            raise UsageError("augment changes the image, which image=False leaves out")
         dropout = check_number("caption_dropout", self.caption_dropout, 0, 1)
         object.__setattr__(self, "caption_dropout", dropout)
         object.__setattr__(self, "flip", self._checked_flip())
@@ -68,6 +71,7 @@ class Recipe:
         steps = {name: list(own) for name, own in (self.augment or {}).items()}
         one_view = list(crops) == ["image"]
         return {
+            "image": None if self.image else False,
             "crop": crops["image"] if one_view else crops,
             "flip": self.flip or None,
             "augment": steps.get("image") if one_view else steps or None,

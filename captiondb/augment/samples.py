@@ -1,7 +1,7 @@
 """A batch of samples: planned at once from the records' small parts, then drawn image by image."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import captiondb.store.read.batches  # noqa: F401  (compiled now, so that forked workers inherit it)
-from captiondb.augment.captions import choose_captions
+from captiondb.augment.captions import caption_numbers, choose_captions
+from captiondb.augment.columns import BatchColumn, BatchColumns, included_columns
 from captiondb.augment.crops import Crop
 from captiondb.augment.recipe import Recipe
 from captiondb.augment.steps import PixelStep, programs
@@ -19,6 +20,7 @@ from captiondb.images.operations import program
 from captiondb.images.region import Facts, Regions
 from captiondb.images.resize import START, STEP
 from captiondb.sampling import order
+from captiondb.sampling.joined import Column
 from captiondb.sampling.order import Indices, RandomKeys
 from captiondb.sampling.population import Draws, Population
 from captiondb.store.base import Head, Store
@@ -31,6 +33,10 @@ PART_IMAGES, _PART_BYTES = 64, 28 << 20
 
 def allocate(size: int) -> Pixels:
     return np.empty(size, np.uint8)
+
+
+def _no_buffer(size: int) -> Pixels:
+    return allocate(0)
 
 
 class Levels(NamedTuple):
@@ -103,7 +109,8 @@ class _View:
 class Samples:
     """A batch being made. Each sample depends on its record and its key, not on its neighbours.
 
-    `fields` holds a column for everything but the pixels, which `render` puts in `images`.
+    `fields` holds a column for everything but the joined `columns` and the pixels, which `render`
+    puts in `images`.
     `randomness` is the epoch, a list of each sample's epoch, or else a random key for each.
     """
 
@@ -121,7 +128,7 @@ class Samples:
             self._stores,
             self._sources,
             draws.positions.tolist(),
-            lambda store, own: store.heads(own),
+            lambda store, own: store.heads(own, images=recipe.image),
         )
         ids, forms = [head.image_id for head in self.heads], [head.form for head in self.heads]
         if isinstance(randomness, int | list):
@@ -132,12 +139,15 @@ class Samples:
 
         facts = Facts.of(forms)
         self._views = []
+        buffers, levels = (allocator, levels) if recipe.image else (_no_buffer, None)
         for number, (name, crop) in enumerate(recipe.views.items()):
             flip, steps = recipe.flip_of(name), recipe.steps_of(name)
             keys = order.keys(self.keys, number)
-            self._views.append(_View(crop, flip, facts, keys, allocator, steps, levels))
+            self._views.append(_View(crop, flip, facts, keys, buffers, steps, levels))
         self.images = {
-            name: view.pixels() for name, view in zip(recipe.views, self._views, strict=True)
+            name: view.pixels()
+            for name, view in zip(recipe.views, self._views, strict=True)
+            if recipe.image
         }
         flipped = self._views[0].flipped.tolist()
         self.fields: dict[str, Any] = {
@@ -146,8 +156,33 @@ class Samples:
         }
         if population.is_mix:
             self.fields["source"] = draws.sources
+        self._columns: BatchColumns | None = None
+        joined = included_columns(self._stores, recipe.include)
+        if joined or "caption_index" in recipe.include:
+            self._columns = self._read_columns(recipe, joined.values(), allocator)
         for name in recipe.include:
-            self.fields[name] = self._included(name)
+            if name not in joined:
+                self.fields[name] = self._included(name)
+
+    def _read_columns(
+        self, recipe: Recipe, joined: Iterable[Column], allocator: Allocator
+    ) -> BatchColumns:
+        """A joined picture takes the first view's keys, and so its flips."""
+        name, crop = next(iter(recipe.views.items()))
+
+        def framing(following: Crop, facts: Facts) -> _View:
+            keys = order.keys(self.keys, 0)
+            return _View(following, recipe.flip_of(name), facts, keys, allocator)
+
+        chosen = caption_numbers(recipe, self.heads, self.keys)
+        columns = BatchColumns(self._stores, self._sources, self.heads, self._views[0], chosen)
+        for column in joined:
+            columns.read(column, allocator, crop, framing)
+        return columns
+
+    def columns(self) -> dict[str, BatchColumn]:
+        """The joined ones that are included, once all is rendered."""
+        return {} if self._columns is None else self._columns.values()
 
     def __len__(self) -> int:
         return len(self.heads)
@@ -158,6 +193,8 @@ class Samples:
             return _by_store(
                 self._stores, self._sources, self.heads, lambda store, own: store.extras(own)
             )
+        if name == "caption_index" and self._columns is not None:
+            return self._columns.caption_indices()
         if name == "original_size":
             return np.array([head.form.original_size for head in self.heads], np.int64)
         if name == "crop_top_left":
@@ -166,12 +203,20 @@ class Samples:
 
     def parts(self) -> list[tuple[int, int]]:
         """Runs of samples to render together."""
+        if not (self.images or (self._columns and self._columns.has_pictures)):
+            return [(0, len(self))]
         memory = self._views[0].regions.memory
         count = min(max(-(-len(self) // PART_IMAGES), -(-memory // _PART_BYTES)), len(self))
         return list(pairwise(len(self) * part // count for part in range(count + 1)))
 
     def render(self, start: int, stop: int) -> None:
         """Read, decode, resize and augment some of the images. Threads may take different ones."""
+        if self.images:
+            self._render_images(start, stop)
+        if self._columns is not None:
+            self._columns.render(start, stop)
+
+    def _render_images(self, start: int, stop: int) -> None:
         sources, heads = self._sources[start:stop], self.heads[start:stop]
         store = self._stores[sources[0]]
         if len(set(sources)) == 1:
@@ -189,7 +234,7 @@ class Samples:
             if len(heads) == 1:
                 raise store.damaged(heads[0].position, error, heads[0].image_id) from None
             for number in range(start, stop):  # to find out which
-                self.render(number, number + 1)
+                self._render_images(number, number + 1)
 
     def render_all(self) -> None:
         for start, stop in self.parts():

@@ -36,26 +36,31 @@ class _CaptionStore(WrappingStore):
             for position, head, numbers in zip(positions, heads, kept, strict=True)
         ]
 
+    def caption_numbers(self, heads: Sequence[Head]) -> list[list[int]]:
+        return self._numbers([head.position for head in heads], [head.locator for head in heads])
+
     def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        inner = [head.locator for head in heads]
-        kept = self._numbers([head.position for head in heads], inner)
-        return list(map(_with_notes_of, inner, self.inner.extras(inner), kept))
+        inner, names = [head.locator for head in heads], ["captions", *self.per_caption_fields]
+        rows = zip(inner, self.inner.extras(inner), self.caption_numbers(heads), strict=True)
+        return [_with_notes_of(*row, names) for row in rows]
 
     def records(self, positions: Sequence[int]) -> list[Record]:
         records = self.inner.records(self._below(positions))
+        names = ["captions", *self.per_caption_fields]
         for record, numbers in zip(records, self._numbers(positions, records), strict=True):
-            record.extra = _with_notes_of(record, record.extra, numbers)
+            record.extra = _with_notes_of(record, record.extra, numbers, names)
             record.captions = [record.captions[number] for number in numbers]
         return records
 
 
 def _with_notes_of(
-    record: Head | Record, extra: dict[str, Any], numbers: list[int]
+    record: Head | Record, extra: dict[str, Any], numbers: list[int], names: list[str]
 ) -> dict[str, Any]:
-    """`extra["captions"]` has the fields of each caption, if it is a list of as many."""
-    notes = extra.get("captions")
-    if isinstance(notes, list) and len(notes) == len(record.captions):
-        return extra | {"captions": [notes[number] for number in numbers]}
+    """A field of one of these `names` describes each caption, if it is a list of as many."""
+    for name in names:
+        notes = extra.get(name)
+        if isinstance(notes, list) and len(notes) == len(record.captions):
+            extra = extra | {name: [notes[number] for number in numbers]}
     return extra
 
 

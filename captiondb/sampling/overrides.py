@@ -20,7 +20,7 @@ class Overridden(Selection):
     """The slots of `base`, with the ids, pixels and captions that `get_item` gives for them."""
 
     def __init__(self, base: Selection, get_item: Callable[[int], Any]) -> None:
-        self.store, self._base = _OverriddenStore(base, get_item), base
+        self.store, self._base = OverriddenStore(base, get_item), base
         self.count, self.description = base.count, base.description
 
     def pick(self, slots: Indices) -> Picks:
@@ -30,11 +30,11 @@ class Overridden(Selection):
         return self._base.stored_order(slots)
 
 
-class _OverriddenStore(Store):
+class OverriddenStore(Store):
     """A store whose records come from `get_item`. Its positions are the slots of `base`."""
 
     def __init__(self, base: Selection, get_item: Callable[[int], Any]) -> None:
-        self._base, self._get_item = base, get_item
+        self._base, self._get_item, self.inner = base, get_item, base.store
         self.name, self.path, self.count = base.store.name, base.store.path, base.count
         self.fingerprint = f"{base.store.fingerprint}, {base.description}"
 
@@ -68,8 +68,11 @@ class _OverriddenStore(Store):
         return self.extras([head])[0]
 
     def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        store, slots = self._base.store, [head.position for head in heads]
-        return store.extras(store.heads(self._positions(slots), images=False))
+        return self.inner.extras(self.inner_heads(heads))
+
+    def inner_heads(self, heads: Sequence[Head]) -> list[Head]:
+        """These records as they are stored."""
+        return self.inner.heads(self._positions([head.position for head in heads]), images=False)
 
     def info(self) -> dict[str, Any]:
         return self._base.store.info()

@@ -35,6 +35,15 @@ class WrappingStore(Store):
     def inner_positions(self, positions: Indices) -> Indices:
         return positions
 
+    def caption_numbers(self, heads: Sequence[Head]) -> Sequence[Sequence[int]]:
+        """Which of its inner record's captions each of these has."""
+        return [range(len(head.captions)) for head in heads]
+
+    @property
+    def per_caption_fields(self) -> list[str]:
+        """Joined extra fields that are lists with a value for each caption."""
+        return self.inner.per_caption_fields if isinstance(self.inner, WrappingStore) else []
+
     def _below(self, positions: Sequence[int]) -> list[int]:
         below: list[int] = self.inner_positions(np.array(positions, np.int64)).tolist()
         return below

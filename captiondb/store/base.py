@@ -1,7 +1,7 @@
 """What every kind of stored dataset offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.encoded import Blobs, Encoded, Form
 from captiondb.runtime.threads import map_in_order
-from captiondb.store.ids import IdIndex
+from captiondb.store.ids import IdIndex, IdTable, scanned_id_table
 
 ImageId = int | str
 Keys = TypeVar("Keys", bound=Sequence[Any])
@@ -143,6 +143,8 @@ class Store(ABC):
     is_remote = False  # If so, each call may wait for the network: use those that take several.
     scan_size = 1024  # records that a scan reads together, if it reads no images
     read_whole = False  # A reader sets this if its epochs take in most of the records.
+    holds_columns = False  # If so, its records are those of `store.columns`, and have no images.
+    field_counts: Mapping[str, Mapping[str, int]] = {}  # as a header's `extra_fields`
 
     @abstractmethod
     def head(self, position: int) -> Head: ...
@@ -174,6 +176,16 @@ class Store(ABC):
     def images(self, heads: Sequence[Head]) -> Blobs:
         """Several images' bytes at once."""
         return Blobs.of([self.image(head).data for head in heads])
+
+    def read_slices(
+        self, heads: Sequence[Head], spans: NDArray[np.int64], out: NDArray[np.uint8]
+    ) -> list[int]:
+        """Copy a part of each image's bytes, given as `(start, length, place in out)`.
+
+        It goes by hints alone, and may skip a part or give wrong bytes. So it returns the XXH3-64
+        of each part as it now is in `out`, or 0 where it has not worked that out.
+        """
+        return [0] * len(heads)
 
     def with_images(self, positions: Sequence[int]) -> list[tuple[Head, Encoded]]:
         heads = self.heads(positions)
@@ -250,6 +262,17 @@ class Store(ABC):
     def ids(self) -> Iterator[list[ImageId]]:
         """All of them, in order, a run at a time."""
         return self.scan(self.ids_at)
+
+    @cached_property
+    def id_type(self) -> str | None:
+        """None if it is empty."""
+        return self.info().get("id_type") or (
+            type(self.head(0).image_id).__name__ if self.count else None
+        )
+
+    def id_table(self) -> IdTable:
+        """Every id's key with its position, in no fixed order."""
+        return scanned_id_table(self.ids(), self.id_type or "int")
 
     @cached_property
     def _id_index(self) -> IdIndex:

@@ -13,8 +13,10 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_intdigest
 
 from captiondb.images.encoded import Bytes
 from captiondb.store.base import UnreadableDataset
+from captiondb.store.columns import JSON, common_type, kind_of
 
-VERSION = 1
+VERSION, COLUMNS_VERSION = 1, 2  # of a dataset, and of a column file
+NEWEST_VERSION = COLUMNS_VERSION
 META, RECORDS, IMAGES, EXTRAS, IDS = TABLES = b"meta", b"records", b"images", b"extras", b"ids"
 HEADER_KEY, METADATA_KEY = b"header", b"metadata"
 LMDB_MAGIC = bytes.fromhex("dec0efbe")
@@ -94,6 +96,11 @@ class Header:
         return json.dumps(asdict(self)).encode()
 
 
+def version_for(settings: Mapping[str, Any]) -> int:
+    """Only a column file has these settings, so whatever copies them makes one."""
+    return COLUMNS_VERSION if "per_caption" in settings else VERSION
+
+
 def count_fields(totals: dict[str, dict[str, int]], changes: Mapping[tuple[str, str], int]) -> None:
     """Add to a header's or a manifest's `extra_fields`, by name and type. Zeros are dropped."""
     for (name, kind), change in changes.items():
@@ -108,8 +115,8 @@ def count_fields(totals: dict[str, dict[str, int]], changes: Mapping[tuple[str, 
 def finished_header(name: str, fields: Any) -> Header:
     """The header of a file that can be read."""
     try:
-        if fields["version"] > VERSION:
-            raise UnreadableDataset.newer(name, fields["version"], VERSION)
+        if fields["version"] > NEWEST_VERSION:
+            raise UnreadableDataset.newer(name, fields["version"], NEWEST_VERSION)
         header = Header(**fields)
     except (TypeError, KeyError):
         raise UnreadableDataset.broken(name, "its header is malformed") from None
@@ -122,6 +129,7 @@ def finished_header(name: str, fields: Any) -> Header:
 
 def described(name: str, header: Any, size: int, metadata: Any) -> dict[str, Any]:
     """What `captiondb info` says. `header` may be a manifest, which has the same fields."""
+    types = {name: common_type(counts) for name, counts in header.extra_fields.items()}
     return {
         "path": name,
         "format": "captiondb",
@@ -130,9 +138,8 @@ def described(name: str, header: Any, size: int, metadata: Any) -> dict[str, Any
         "size": size,
         "id_type": header.id_type,
         "settings": dict(header.settings),
-        "extra_fields": {
-            field: " | ".join(sorted(types)) for field, types in header.extra_fields.items()
-        },
+        "extra_fields": {name: text for name, text in types.items() if kind_of(text) == JSON},
+        **({"columns": types} if header.version == COLUMNS_VERSION else {}),
         "fingerprint": header.fingerprint,
         "metadata": metadata,
     }

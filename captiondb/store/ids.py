@@ -1,6 +1,10 @@
 """Ids as the keys that a file stores, and hundreds of millions of those keys in memory."""
 
+from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +29,31 @@ def _key_in_memory(image_id: int | str) -> bytes:
 
 def _keys(ids: Sequence[int | str]) -> NDArray[np.bytes_]:
     return np.array(list(map(_key_in_memory, ids)), "S16")
+
+
+class IdTable(NamedTuple):
+    """`id_key`s, as numbers for integer ids and as bytes for text, and the position of each."""
+
+    keys: NDArray[Any]
+    positions: NDArray[np.int64]
+
+
+def key_array(keys: bytes | NDArray[np.uint8], id_type: str) -> NDArray[Any]:
+    """Keys that lie end to end, as an `IdTable` holds them."""
+    if id_type == "int":
+        return np.frombuffer(keys, ">u8").astype(np.uint64)
+    return np.frombuffer(keys, "S16")
+
+
+def scanned_id_table(runs: Iterable[Sequence[int | str]], id_type: str) -> IdTable:
+    """Of those of this type: VirTex's files may hold both, and numbers that have no key."""
+    keys, positions = bytearray(), array("q")
+    for position, image_id in enumerate(chain.from_iterable(runs)):
+        if type(image_id).__name__ == id_type:
+            with suppress(OverflowError):
+                keys += id_key(image_id)
+                positions.append(position)
+    return IdTable(key_array(bytes(keys), id_type), np.array(positions, np.int64))
 
 
 class IdIndex:

@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
 from captiondb.store.base import ImageId, NotADataset, UnreadableDataset
-from captiondb.store.format import VERSION, Header, changed, count_fields
+from captiondb.store.format import NEWEST_VERSION, VERSION, Header, changed, count_fields
 
 MANIFEST = "manifest.json"
 # The end of a shard's name is a hash of its bytes, so a name never comes to mean other content.
@@ -110,8 +110,8 @@ def _read(folder: AnyPath) -> Manifest:
             f"{folder} is not a packed dataset: its {MANIFEST} is not captiondb's. Give a folder "
             "made by `captiondb pack --shard-size`."
         )
-    if int(start[1] or 0) > VERSION:
-        raise UnreadableDataset.newer(str(folder), int(start[1]), VERSION)
+    if int(start[1] or 0) > NEWEST_VERSION:
+        raise UnreadableDataset.newer(str(folder), int(start[1]), NEWEST_VERSION)
     with suppress(ValueError, RecursionError, msgspec.MsgspecError):
         manifest = _parse(data)
         if (

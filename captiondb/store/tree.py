@@ -176,6 +176,10 @@ class LocalTree:
 
         return find([KeySearch(0, size, root, table, key) for key in keys], pages)
 
+    def pages(self, numbers: Sequence[int]) -> list[bytes]:
+        size = self.layout[0] if self.layout else 0
+        return [self._read(number * size, size) for number in numbers]
+
     def fingerprint(self) -> str | None:
         """None if the file is not captiondb's, or its header cannot be read."""
         ((offset, length),) = self.find(fmt.META, [fmt.HEADER_KEY])

@@ -1,7 +1,7 @@
 """The two ways from planned samples to a batch, which give the same one."""
 
 import copy
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 from captiondb.augment.samples import Samples
 from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import UsageError
+from captiondb.training.columns import as_column, as_rows, stacked
 
 TOKEN_FIELDS = ("input_ids", "attention_mask")
 
@@ -22,10 +23,11 @@ def rows(samples: Samples) -> list[dict[str, Any]]:
         if isinstance(column, np.ndarray):
             column = column.tolist() if column.ndim == 1 else list(torch.from_numpy(column))
         columns[name] = column
+    columns |= {name: as_rows(column) for name, column in samples.columns().items()}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def collate(samples: Sequence[Any]) -> Any:
+def collate(samples: Sequence[Any], joined: Collection[str] = ()) -> Any:
     """PyTorch's default, except for what differs in length or keys from sample to sample."""
     first = samples[0]
     if not isinstance(first, Mapping):
@@ -36,6 +38,9 @@ def collate(samples: Sequence[Any]) -> Any:
     batch = {}
     for name in first:
         column = [sample[name] for sample in samples]
+        if name in joined:
+            batch[name] = stacked(column)
+            continue
         if name not in ragged and isinstance(column[0], torch.Tensor):
             _check_one_shape(name, column)
         batch[name] = column if name in ragged else default_collate(column)
@@ -56,8 +61,10 @@ def padded_alike(tokenizer: Tokenizer, samples: Sequence[Any]) -> list[Any]:
     return padded
 
 
-def collate_padded(tokenizer: Tokenizer, samples: Sequence[Any]) -> Any:
-    return collate(padded_alike(tokenizer, samples))
+def collate_padded(
+    tokenizer: Tokenizer, samples: Sequence[Any], joined: Collection[str] = ()
+) -> Any:
+    return collate(padded_alike(tokenizer, samples), joined)
 
 
 def _check_one_shape(name: str, tensors: list[torch.Tensor]) -> None:
@@ -81,11 +88,11 @@ def _same_kind(sample: Any, batch: dict[str, Any]) -> Any:
 def as_batch(samples: Samples) -> Any:
     """`collate(rows(samples))`, without copying the pixels."""
     if any(isinstance(pixels, list) for pixels in samples.images.values()):
-        return collate(rows(samples))
+        return collate(rows(samples), samples.columns())
     batch = {
         name: torch.from_numpy(column) if isinstance(column, np.ndarray) else column
         for name, column in (samples.images | samples.fields).items()
     }
     if isinstance(batch["image_id"][0], int):
         batch["image_id"] = torch.from_numpy(np.array(batch["image_id"], np.int64))
-    return batch
+    return batch | {name: as_column(column) for name, column in samples.columns().items()}

@@ -20,7 +20,7 @@ from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import UsageError, naming
 from captiondb.images.operations.program import compile_program
 from captiondb.reader import LmdbReader
-from captiondb.runtime.arguments import check_index
+from captiondb.runtime.arguments import check_flag, check_index
 from captiondb.runtime.native import compile_kernels
 from captiondb.runtime.shared_memory import Once
 from captiondb.runtime.text import call_text
@@ -28,6 +28,7 @@ from captiondb.sampling import order
 from captiondb.sampling.population import Population
 from captiondb.training.batching import SampleIndex, Step
 from captiondb.training.collate import TOKEN_FIELDS, collate, collate_padded, padded_alike, rows
+from captiondb.training.columns import checked_columns
 from captiondb.training.mix import Mix
 from captiondb.training.sampler import BatchSampler
 from captiondb.training.schedule import Schedule
@@ -46,7 +47,12 @@ class CaptionDataset(Dataset[Any]):
     `transform(image)`. The caption's are the choice, left and right,
     `caption_transform(caption, rng)` and dropout. Then come `process(sample, rng)`, which may
     return anything, and `tokenizer`. `flip` and `augment` may be dicts too, by the views' names.
+
+    `include` may name the columns of a joined reader, and only those are read. With `image=False`
+    no image is: the crop still decides the buckets, and the box of any joined picture.
     """
+
+    _joined: tuple[str, ...] = ()  # the names of the included columns
 
     def __init__(
         self,
@@ -60,6 +66,7 @@ class CaptionDataset(Dataset[Any]):
         caption_transform: Callable[[str, np.random.Generator], str] | None = None,
         caption_dropout: float = 0.0,
         include: Iterable[str] = (),
+        image: bool = True,
         transform: Callable[[torch.Tensor], Any] | None = None,
         process: Callable[[dict[str, Any], np.random.Generator], Any] | None = None,
         tokenizer: Any = None,
@@ -77,6 +84,9 @@ class CaptionDataset(Dataset[Any]):
                 raise TypeError(f"{name} must be callable, not {hook!r}")
         if tokenizer is None and (max_length, pad_id, padding) != (None, None, "max_length"):
             raise UsageError("max_length, pad_id and padding need a tokenizer")
+        check_flag("image", image)
+        if transform is not None and not image:
+            raise UsageError("transform is given the image, which image=False leaves out")
         self.reader, views = reader, as_views(crop)
         self._recipe = Recipe(
             views,
@@ -87,7 +97,11 @@ class CaptionDataset(Dataset[Any]):
             as_names(include),
             caption_transform,
             as_steps(augment, views),
+            image,
         )
+        if self._recipe.include:
+            tokens = () if tokenizer is None else TOKEN_FIELDS
+            self._joined = tuple(checked_columns(self._recipe, self._population(), tokens))
         self._transform, self._process = transform, process
         self._tokenizer = (
             None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id, padding)
@@ -135,8 +149,8 @@ class CaptionDataset(Dataset[Any]):
     def collate(self) -> Callable[[Sequence[Any]], Any]:
         """A `collate_fn` that leaves `extra` and `caption="all"` as lists, one entry per sample."""
         if self._tokenizer is not None and self._tokenizer.to_longest:
-            return partial(collate_padded, self._tokenizer)
-        return collate
+            return partial(collate_padded, self._tokenizer, joined=self._joined)
+        return partial(collate, joined=self._joined) if self._joined else collate
 
     def _hooks(self) -> dict[str, Any]:
         """The user's functions, by the names of their arguments."""

@@ -147,7 +147,7 @@ class Delivery:
                     batch[name] = batch[name].view(self._dtype)
                 else:
                     batch[name] = map_tensors(batch[name], self._normalised)
-        return map_tensors(batch, torch.Tensor.numpy) if self._to_numpy else batch
+        return map_tensors(batch, _as_numpy) if self._to_numpy else batch
 
     def _normalised(self, images: torch.Tensor) -> torch.Tensor:
         """As torchvision's ToTensor and Normalize do it, in at least 32 bits."""
@@ -159,6 +159,12 @@ class Delivery:
                 raise UsageError("mean and std are on a scale of 0 to 1: divide them by 255")
             values /= 255
         return values.sub_(self._mean).div_(self._std).to(self._dtype)
+
+
+def _as_numpy(tensor: torch.Tensor) -> Any:
+    """NumPy lacks bfloat16 and the 8-bit floats, all of whose values a float32 can hold."""
+    is_narrow = tensor.is_floating_point() and tensor.dtype.itemsize < 4
+    return (tensor.float() if is_narrow and tensor.dtype != torch.float16 else tensor).numpy()
 
 
 @cache

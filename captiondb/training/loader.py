@@ -11,7 +11,6 @@ from loguru import logger
 from captiondb.augment.samples import Levels
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.text import call_text
-from captiondb.training.collate import collate
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.delivery import Channels, Delivery
 from captiondb.training.processes import WorkerProcesses
@@ -96,7 +95,7 @@ class Loader(Scheduled):
     def _batches(self, current: Pass, levels: Levels | None) -> Batches:
         dataset, delivery = self.dataset, self._delivery
         if dataset._runs_user_code:
-            collate_fn, count = self._collate_fn or collate, self._count("processes")
+            collate_fn, count = self._collate_fn or dataset.collate, self._count("processes")
             return self._processes.batches(
                 dataset, current, collate_fn, count, delivery.pinned_for()
             )

@@ -1,6 +1,7 @@
 """`to_tensorflow`: a `Loader` as a `tf.data.Dataset`."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import count
@@ -9,9 +10,12 @@ from typing import Any
 import numpy as np
 from loguru import logger
 
+from captiondb.augment.columns import FLIPPED
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.extras import require
+from captiondb.sampling.joined import Column, columns_of
+from captiondb.store.columns import JSON, PICTURE, common_type
 from captiondb.training.collate import TOKEN_FIELDS
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.loader import Loader
@@ -43,22 +47,28 @@ def to_tensorflow(
     global_size = batch_size * loader._schedule.ranks()[1]
     full = drop_last or (recipe.buckets is None and len(dataset) % global_size == 0)
     one_size = all(crop.one_size for crop in recipe.views.values())
-    example = _for_tensorflow(tf, next(iter(Loader(dataset, 1, num_workers=0, output="numpy"))))
-    signature = tf.nest.map_structure(
-        lambda value: _spec(tf, value, batch_size if full else None, one_size), example
-    )
+    columns = _stored_columns(dataset)
+    first = next(iter(Loader(dataset, 1, num_workers=0, output="numpy")))
+    example = _with_columns(tf, first, columns)
+    rows = batch_size if full else None
+    signature = tf.nest.map_structure(lambda value: _spec(tf, value, rows, one_size), example)
+    for name in columns.keys() & (signature if isinstance(signature, dict) else ()):
+        signature[name] = _column_spec(tf, example[name], rows, columns[name])
     if isinstance(signature, dict) and dataset._tokenizer and dataset._tokenizer.to_longest:
         signature |= {name: _of_any_length(tf, signature[name]) for name in TOKEN_FIELDS}
 
     def channels_last(*parts: Any) -> Any:
         """TensorFlow does this without the GIL. It spreads a tuple over the arguments."""
-        return tf.nest.map_structure(
-            lambda value: tf.transpose(value, (0, 2, 3, 1)) if _is_planar(value) else value,
-            parts if isinstance(example, tuple) else parts[0],
+        batch = parts if isinstance(example, tuple) else parts[0]
+        turned = tf.nest.map_structure(
+            lambda value: tf.transpose(value, (0, 2, 3, 1)) if _is_planar(value) else value, batch
         )
+        if isinstance(batch, dict):
+            turned |= {name: batch[name] for name in columns if name in batch}
+        return turned
 
     result = tf.data.Dataset.from_generator(
-        lambda: (_for_tensorflow(tf, batch) for batch in passes.batches()),
+        lambda: (_with_columns(tf, batch, columns) for batch in passes.batches()),
         output_signature=signature,
     ).map(channels_last)
     if epochs is None:
@@ -93,6 +103,50 @@ class _Passes:
                 yield from loader
         finally:
             self._running -= 1
+
+
+def _stored_columns(dataset: CaptionDataset) -> dict[str, list[Column]]:
+    """The included arrays and JSON, as each reader has them. Their axes stay as they are."""
+    joined = [columns_of(store) for store in dataset._population().stores]
+    return {
+        name: [own[one] for own in joined for one in (name, name + FLIPPED) if one in own]
+        for name in dataset._joined
+        if joined[0][name].kind != PICTURE
+    }
+
+
+def _with_columns(tf: Any, batch: Any, columns: dict[str, list[Column]]) -> Any:
+    """JSON that is not numbers throughout, or text throughout, comes as JSON text."""
+    for name in columns.keys() & (batch if isinstance(batch, dict) else ()):
+        values, types = batch[name], _types(columns[name])
+        if columns[name][0].kind == JSON and not columns[name][0].per_caption:
+            if types == {"int", "float"}:
+                batch[name] = np.asarray(values, np.float64)
+            elif types not in ({"int"}, {"float"}, {"bool"}, {"str"}):
+                listed = values if isinstance(values, list) else values.tolist()
+                batch[name] = list(map(json.dumps, listed))
+        elif isinstance(values, list) and isinstance(values[0], np.ndarray):
+            raise UsageError(
+                f"{name} has several shapes in one batch, which make no tensor. Give the dataset "
+                "the AspectBuckets that it was made with, or store it padded."
+            )
+        elif isinstance(values, list) and not all(isinstance(one, str) for one in values):
+            batch[name] = list(map(json.dumps, values))
+    return _for_tensorflow(tf, batch)
+
+
+def _types(columns: list[Column]) -> set[str]:
+    return {one for column in columns for one in column.type.split(" | ")}
+
+
+def _column_spec(tf: Any, value: Any, batch_size: int | None, columns: list[Column]) -> Any:
+    """A side is static if the files' headers show that it never differs."""
+    sides = common_type(_types(columns)).partition("[")[2][:-1].split(",")
+    shape = [batch_size] + [None] * (value.ndim - 1)
+    if len(sides) < len(shape) and all(re.fullmatch(r"\d+|\*", side) for side in sides):
+        for axis in range(-len(sides), 0):
+            shape[axis] = None if sides[axis] == "*" else value.shape[axis]
+    return tf.TensorSpec(shape, tf.string if value.dtype == object else value.dtype)
 
 
 def _is_planar(value: Any) -> bool:

@@ -88,7 +88,7 @@ def test_a_batch_owns_its_memory(small_file):
 def test_prefetch_is_bounded(small_file, monkeypatch):
     read, heads = [], FileStore.heads
     monkeypatch.setattr(
-        FileStore, "heads", lambda store, at: (read.extend(at), heads(store, at))[1]
+        FileStore, "heads", lambda store, at, images: (read.extend(at), heads(store, at))[1]
     )
     batches = iter(Loader(dataset_of(small_file), 1, num_workers=2))
     next(batches)

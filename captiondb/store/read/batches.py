@@ -23,7 +23,7 @@ from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import Head, ImageId, Record
 from captiondb.store.format import CHECKSUM, EXTRAS, IMAGES, RECORDS, ROW, ROWS_PER_CHUNK
-from captiondb.store.read.xxh3 import confirmed_digest
+from captiondb.store.read.xxh3 import confirmed_digest, digest_of_range
 
 _RECORD, _IMAGE, _EXTRA = range(3)
 _COLUMNS = {RECORDS: _RECORD, IMAGES: _IMAGE, EXTRAS: _EXTRA}
@@ -148,6 +148,12 @@ class BatchReader:
             return None if failed else pickles.load_ids(list(map(bytes, values.views())))
         except pickles.InvalidRecord:
             return None
+
+    def read_slices(self, heads: Sequence[Head], spans: Int64s, out: Any) -> list[int]:
+        """As `Store.read_slices`."""
+        images = np.array([(head.position, *head.locator[:2]) for head in heads], np.int64)
+        digests: list[int] = read_slices(*self._files, images, spans, out).tolist()
+        return digests
 
     def payloads(
         self, positions: Sequence[int], tables: Sequence[bytes]
@@ -324,3 +330,27 @@ def read_values(
                 )
             _release(opened, layout, files[i])
     return data[: bounds[-1]], bounds, checksums, keys, digests
+
+
+@kernel(
+    *_FILES, array("int64", 2), array("int64", 2), array("uint8", writable=True), on_demand=True
+)
+def read_slices(
+    folder: int, names: Any, layout: Int64s, values: Int64s, spans: Int64s, out: Any
+) -> Any:
+    """Of each `(position, offset, length)`, the `(start, length, place in out)`, if it can.
+
+    The disk is told of them all before the first is read. Returns the digests of what was read.
+    """
+    digests = np.zeros(len(spans), np.uint64)
+    for reading in (False, True):
+        for i in range(min(len(values), len(spans))):
+            file, length, place = _file_of(layout, values[i, 0]), spans[i, 1], spans[i, 2]
+            if values[i, 1] > 0 and length > 0 and 0 <= place <= len(out) - length:
+                opened, offset = _open(folder, names, layout, file), values[i, 1] + spans[i, 0]
+                if not reading:
+                    _advise(opened, offset, length, np.int32(_WILL_NEED))
+                elif _pread(opened, np.intp(out.ctypes.data) + place, length, offset) == length:
+                    digests[i] = digest_of_range(out, place, length)
+                _release(opened, layout, file)
+    return digests

@@ -27,7 +27,8 @@ from captiondb.store.base import (
     UnreadableDataset,
 )
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, IndexRow
-from captiondb.store.ids import id_key
+from captiondb.store.id_table import read_id_table
+from captiondb.store.ids import IdTable, id_key
 from captiondb.store.read.handle import Handle
 from captiondb.store.read.watch import stale
 from captiondb.store.tree import LocalTree
@@ -59,6 +60,8 @@ class FileStore(Store):
             raise self._broken(f"its tables cannot be read ({error})") from None
         self.count, self.fingerprint = self.header.count, self.header.fingerprint
         handle.watch.fingerprint = self.fingerprint
+        self.holds_columns = self.header.version == fmt.COLUMNS_VERSION
+        self.field_counts = self.header.extra_fields
 
     def _json(self, key: bytes) -> Any:
         payload = self.find_payload(META, key)
@@ -205,6 +208,18 @@ class FileStore(Store):
                 for key, value in transaction.cursor(self._tables[IDS])
                 if (payload := fmt.checked_payload(IDS, bytes(key), bytes(value))) is not None
             }
+
+    def read_slices(
+        self, heads: Sequence[Head], spans: NDArray[np.int64], out: NDArray[np.uint8]
+    ) -> list[int]:
+        return self._batches.read_slices(heads, spans, out)
+
+    def id_table(self) -> IdTable:
+        table = self._tree.layout and read_id_table(
+            self._tree.pages, *self._tree.layout, self.count, self.header.id_type
+        )
+        self._handle.check()
+        return table or super().id_table()
 
     def sizes(self) -> NDArray[np.uint32]:
         sizes = np.empty((self.count, 2), np.uint32)

@@ -164,6 +164,11 @@ class Lookup:
             searches.append(tree.KeySearch(number, shard.page_size, root, table, key))
         return tree.find(searches, self._read_pages)
 
+    def pages(self, shard: int, numbers: Sequence[int]) -> list[bytes]:
+        """Unchecked, and empty for one beyond the shard's end."""
+        self._check([shard])
+        return self._read_pages([(shard, number) for number in numbers])
+
     def _read_pages(self, places: list[ShardOrdinal]) -> list[bytes]:
         remembered = self._pages
         found = {place: remembered.get(place, b"") for place in places}

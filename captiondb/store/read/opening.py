@@ -40,14 +40,29 @@ _FIRST_READ = 8192
 def open_store(
     path: PathLike, storage_options: StorageOptions = None, cache: CacheSettings | None = None
 ) -> Store:
-    """Without `cache`, as suits a single pass, nothing from a URL is kept."""
+    """A dataset of images. Without `cache`, as suits a single pass, nothing from a URL is kept."""
+    store = open_any(path, storage_options, cache)
+    if not store.holds_columns:
+        return store
+    name = store.name
+    del store  # A traceback would keep the file open.
+    raise CaptionDBError(
+        f"{name} is a column file, which has no images of its own. Open its dataset, and join it "
+        "to that with reader.join(...) or --join."
+    )
+
+
+def open_any(
+    path: PathLike, storage_options: StorageOptions = None, cache: CacheSettings | None = None
+) -> Store:
+    """A dataset or a column file."""
     location = as_path(path, storage_options)
     if isinstance(location, RemotePath):
         store = _open_remote(location, cache)
-        store.reopen = partial(open_store, location.full_name, location.address.options, cache)
+        store.reopen = partial(open_any, location.full_name, location.address.options, cache)
     else:
         store = _open_local(local_path(path))
-        store.reopen = partial(open_store, store.path)
+        store.reopen = partial(open_any, store.path)
     return store
 
 
@@ -143,7 +158,7 @@ def _open_file(name: str) -> Store:
 def is_dataset(path: PathLike, storage_options: StorageOptions = None) -> bool:
     """Whether the file is known to be captiondb's or VirTex's, usable or not."""
     try:
-        open_store(path, storage_options)
+        open_any(path, storage_options)
     except (Busy, Unreachable):
         raise
     except CaptionDBError as error:
@@ -191,6 +206,7 @@ class SingleFile:
         key = xxh3_128(f"{size} {header.fingerprint} {roots}".encode())
         key.update(self._blocks[0][1])
         return Manifest(
+            version=header.version,
             count=header.count,
             fingerprint=header.fingerprint,
             id_type=header.id_type,

@@ -26,7 +26,8 @@ from captiondb.store.base import (
     record_of,
 )
 from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, ROWS_PER_CHUNK
-from captiondb.store.ids import IdIndex, id_key
+from captiondb.store.id_table import read_id_table
+from captiondb.store.ids import IdIndex, IdTable, id_key
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.backends import RemoteBackend, ShardBackend
 from captiondb.store.read.cache import CHUNK_BYTES, ROWS_AT, Cache
@@ -56,6 +57,8 @@ class ShardedStore(Store):
     def __init__(self, name: str, path: str, manifest: Manifest, backend: ShardBackend) -> None:
         self.name, self.path, self.manifest, self._backend = name, path, manifest, backend
         self.count, self.fingerprint = manifest.count, manifest.fingerprint
+        self.holds_columns = manifest.version == fmt.COLUMNS_VERSION
+        self.field_counts = manifest.extra_fields
         self.is_remote = isinstance(backend, RemoteBackend)
         self._lookup = Lookup(backend, _REMOTE_TRIES if self.is_remote else 1)
         self._readahead = Readahead(manifest, backend.cache, self._lookup)
@@ -203,6 +206,22 @@ class ShardedStore(Store):
         """A look-up may search every shard, or wait for the network, and a scan does neither."""
         cost = len(self.manifest.shards) + _REMOTE_LOOKUP * self.is_remote
         return self.position_of if lookups * cost < self.count else IdIndex(self.ids()).position_of
+
+    def read_slices(
+        self, heads: Sequence[Head], spans: NDArray[np.int64], out: NDArray[np.uint8]
+    ) -> list[int]:
+        return self._batches.read_slices(heads, spans, out)
+
+    def id_table(self) -> IdTable:
+        tables = []
+        for number, shard in enumerate(self.manifest.shards):
+            pages, layout = partial(self._lookup.pages, number), (shard.page_size, shard.roots)
+            if not (table := read_id_table(pages, *layout, shard.count, self.manifest.id_type)):
+                return super().id_table()
+            tables.append((table.keys, table.positions + self._starts[number]))
+        if not tables:
+            return super().id_table()
+        return IdTable(*map(np.concatenate, zip(*tables, strict=True)))
 
     def sizes(self) -> NDArray[np.uint32]:
         sizes = np.empty((self.count, 2), np.uint32)

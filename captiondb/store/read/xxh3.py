@@ -115,6 +115,18 @@ def _long(secret: Memory, data: Memory, start: Register, length: Register) -> Re
 
 
 @leaf
+def digest_of_range(data: NDArray[np.uint8], start: int, length: int) -> int:
+    """0 for a very short one."""
+    if length < _SHORTEST:
+        return 0
+    if length > _LONGEST_MEDIUM:
+        digest: int = _long(_SECRET, data, start, length)
+    else:
+        digest = _medium(_SECRET, data, start, length)
+    return digest
+
+
+@leaf
 def confirmed_digest(
     data: NDArray[np.uint8], start: int, length: int, table: int, table_length: int, position: int
 ) -> int:

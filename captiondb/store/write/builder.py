@@ -42,6 +42,7 @@ class Builder(Editor):
         super().__init__()
         self._metadata, self._settings = to_json("metadata", metadata), settings
         self._progress, self._limit = progress, WriteLimit(_COMMIT_BYTES, _COMMIT_RECORDS)
+        self._version = fmt.version_for(settings)
         self.earlier: list[Any] = []
         self._notes = self._committed = self.size = 0
         self._staging = Staging(path, replace=replace)
@@ -69,7 +70,7 @@ class Builder(Editor):
             # It may have stopped between its last commit and the noting of that one's offsets.
             first = max(len(self) - _COMMIT_RECORDS, 0)
             self._index.note_moved(range(first // ROWS_PER_CHUNK, len(self) // ROWS_PER_CHUNK + 1))
-            resumable = bool(self.earlier) and self.header.version == fmt.VERSION
+            resumable = bool(self.earlier) and self.header.version == self._version
             return resumable and self._index.is_valid(len(self))
         return False
 
@@ -79,7 +80,7 @@ class Builder(Editor):
         self.earlier, self._notes, self._committed = [], 0, 0
         try:
             self._staging.empty()
-            self._open(fmt.Header(settings=self._settings))
+            self._open(fmt.Header(self._version, settings=self._settings))
         except (OSError, lmdb.Error) as error:
             self.discard()
             raise write_failure(self.name, error) from None

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import UsageError
 from captiondb.images.encoded import Encoded
-from captiondb.store import pickles
+from captiondb.store import columns, pickles
 from captiondb.store.base import ImageId
 from captiondb.store.format import dump_extra, extra_digest, load_extra
 
@@ -43,7 +43,10 @@ def plain_entry(
     """From fields that are known to be plain, as those of a stored record are."""
     text, image_digest = dump_extra(extra), image_digest or xxh3_64_intdigest(image.data)
     record = pickles.dump(image_id, captions, image.form, image_digest, extra_digest(text))
-    return Entry(image_id, image, image_digest, record, text, types_of(extra), len(captions))
+    types = types_of(extra)
+    if image.form.codec == columns.FORM.codec:
+        types += columns.types_in(columns.load_directory(captions))
+    return Entry(image_id, image, image_digest, record, text, types, len(captions))
 
 
 def types_of(extra: dict[str, Any]) -> list[tuple[str, str]]:

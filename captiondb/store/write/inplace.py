@@ -19,7 +19,7 @@ from captiondb.fs.urls import is_remote, local_path, shown
 from captiondb.store import format as fmt
 from captiondb.store.manifest import MANIFEST, is_shard
 from captiondb.store.read.file import FileStore
-from captiondb.store.read.opening import open_store
+from captiondb.store.read.opening import open_any, open_store
 from captiondb.store.write.editor import Editor
 from captiondb.store.write.entry import to_json
 from captiondb.store.write.staging import write_failure
@@ -32,6 +32,7 @@ class InPlace(Editor):
     """Holds the file's exclusive lock, so that it never changes under a reader."""
 
     _trusts_ids = False
+    _edits_columns = False
 
     def __init__(self, path: PathLike, metadata: Any = None) -> None:
         """`metadata`, if given, replaces the file's."""
@@ -39,7 +40,7 @@ class InPlace(Editor):
         text = None if metadata is None else to_json("metadata", metadata)
         self.name, self._path = shown(local_path(path)), Path(local_path(path)).resolve()
         self._check_editable()
-        if not isinstance(open_store(path), FileStore):
+        if not isinstance((open_any if self._edits_columns else open_store)(path), FileStore):
             raise CaptionDBError(
                 f"{self.name} is one of VirTex's files, which cannot be edited. Pack it first: "
                 f"captiondb pack {self.name} -o NEW."

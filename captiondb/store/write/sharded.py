@@ -21,6 +21,7 @@ from captiondb.fs.locks import lock_folder, unlock
 from captiondb.fs.path import AnyPath
 from captiondb.fs.transfers import unlink_all
 from captiondb.runtime.threads import Threads
+from captiondb.store.format import version_for
 from captiondb.store.ids import IdSet
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, Manifest, is_manifest, read_manifest
 from captiondb.store.write.editor import check_id_type
@@ -85,7 +86,10 @@ class Draft:
     def _start(self) -> None:
         self._ids = IdSet()
         self.manifest = Manifest(
-            shard_size=self.plan.shard_size, settings=self.plan.settings, metadata=self._metadata
+            version=version_for(self.plan.settings),
+            shard_size=self.plan.shard_size,
+            settings=self.plan.settings,
+            metadata=self._metadata,
         )
 
     def _check_target(self) -> dict[str, int | None]:

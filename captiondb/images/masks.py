@@ -1,0 +1,70 @@
+"""Pictures whose values are labels: stored, decoded and resized without changing any."""
+
+import io
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from captiondb.errors import BadImage
+from captiondb.images.decode import decode, orientation_of
+from captiondb.images.encoded import ORIENTATIONS, Encoded
+from captiondb.images.pillow import open_image
+from captiondb.images.resize import HIGH, LOW, START, STEP, Window
+
+_NAME = re.compile("mask(?!ed)|seg|label", re.IGNORECASE)
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_INVERSE_TURN = {6: 8, 8: 6}
+
+
+def names_a_mask(name: str) -> bool:
+    return _NAME.search(name) is not None
+
+
+def lossless_file(picture: Image.Image) -> bytes:
+    """The picture in its own mode, with its EXIF orientation."""
+    file, exif = io.BytesIO(), Image.Exif()
+    picture.load()
+    if (orientation := orientation_of(picture)) != 1:
+        exif[0x0112] = orientation
+    picture.save(file, "PNG" if picture.mode in _PNG_MODES else "TIFF", exif=exif)
+    return file.getvalue()
+
+
+def mask_values(image: Encoded) -> NDArray[Any]:
+    """Upright, in the file's own channels and depth. A palette gives its indices."""
+    form = image.form
+    if form.codec == "raw":
+        return decode(image)
+    picture = open_image(image.file, form.height * form.width)
+    try:
+        before = orientation_of(picture) if picture.format == "TIFF" else 1
+        values = np.array(picture)
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise BadImage(f"damaged {picture.format or 'image'}: {error}") from None
+    if before != 1 and orientation_of(picture) == 1:  # Pillow turns a TIFF as it loads it.
+        values = _turned(values, _INVERSE_TURN.get(before, before))
+    if values.shape[:2] != form.stored_size:
+        raise BadImage(f"it has {picture.width} x {picture.height} pixels")
+    dtype = np.uint8 if values.dtype == bool else values.dtype.newbyteorder("=")
+    return np.ascontiguousarray(_turned(values, form.orientation), dtype)
+
+
+def _turned(values: NDArray[Any], orientation: int) -> NDArray[Any]:
+    mirror_y, mirror_x, transposed = ORIENTATIONS[orientation]
+    values = values[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
+    return values.swapaxes(0, 1) if transposed else values
+
+
+def nearest(values: NDArray[Any], window: Window, target: list[int], flip: bool) -> NDArray[Any]:
+    """Channels first: the value under each output pixel's centre, and 0 beyond the mask."""
+    planes = np.atleast_3d(values).transpose(2, 0, 1)
+    for axis, (edges, count) in enumerate(zip(window, target, strict=True), 1):
+        centres = edges[START] + (np.arange(count) + 0.5) * edges[STEP]
+        centres = centres[::-1] if flip and axis == 2 else centres
+        outside = (centres < 0) | (centres >= planes.shape[axis])
+        planes = planes.take(centres.clip(edges[LOW], edges[HIGH] - 1).astype(np.int64), axis)
+        planes.swapaxes(0, axis)[outside] = 0
+    return planes

@@ -1,0 +1,177 @@
+"""Reading the arrays and pictures of a join: only the pieces asked for, straight into a buffer."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from captiondb.errors import BadImage, CaptionDBError
+from captiondb.images.decode import decode
+from captiondb.images.encoded import ORIENTATIONS, Blobs, Encoded, Form, Pixels
+from captiondb.images.masks import mask_values, names_a_mask
+from captiondb.sampling.joined import JoinedStore, Placement, check_same_ids, origins
+from captiondb.store.base import DamagedRecord, Head, Store
+from captiondb.store.columns import ARRAY, DTYPES, PICTURE, Array, Directory, Piece, directory_of
+
+_ALIGNMENT = 16
+
+
+class Located(NamedTuple):
+    """A value that has not been read. Without a piece, it is the image of that record."""
+
+    part: Store
+    head: Head
+    piece: Piece | None
+
+
+class ColumnRecords:
+    """Finds the values of some records of a view. Each file's record is read once."""
+
+    def __init__(self, store: Store, heads: Sequence[Head]) -> None:
+        self.store, self.heads, self.caption_numbers = origins(store, heads)
+        self.columns = self.store.columns if isinstance(self.store, JoinedStore) else {}
+        self._found: dict[Placement, list[tuple[Store, Head, Directory]]] = {}
+
+    def _records(self, name: str) -> list[tuple[Store, Head, Directory]]:
+        placement, heads = self.columns[name].placement, self.heads
+        if placement not in self._found:
+            found: list[Any] = [None] * len(heads)
+            for part, numbers, rows in placement.by_part(heads, [h.position for h in heads], name):
+                own = part.heads(rows, images=not part.holds_columns)
+                check_same_ids(part, own, [heads[number].image_id for number in numbers])
+                for number, head in zip(numbers, own, strict=True):
+                    directory = (
+                        directory_of(part, head.position, head) if part.holds_columns else {}
+                    )
+                    found[number] = part, head, directory
+            self._found[placement] = found
+        return self._found[placement]
+
+    def pieces(self, name: str, number: int) -> list[Located]:
+        """One, or for a `per_caption` column one for each caption that the view shows."""
+        part, head, directory = self._records(name)[number]
+        if not part.holds_columns:
+            return [Located(part, head, None)]
+        pieces = directory.get(name, [])
+        if self.columns[name].per_caption:
+            pieces = self.of_captions(name, number, pieces)
+        return [Located(part, head, piece) for piece in pieces]
+
+    def of_captions(self, name: str, number: int, rows: list[Any]) -> list[Any]:
+        """The rows of the captions that the view shows."""
+        kept = self.caption_numbers[number]
+        if not all(0 <= row < len(rows) for row in kept):
+            raise CaptionDBError(
+                f"{self.store.name}: the per_caption column {name!r} has fewer rows than image_id "
+                f"{self.heads[number].image_id!r} has captions. Write it again from those."
+            )
+        return [rows[row] for row in kept]
+
+    def picture_form(self, number: int, picture: Located) -> Form:
+        """A picture that lies on its side as the image was stored is turned as the image is."""
+        form = picture.head.form if picture.piece is None else Form(*picture.piece.form or ())
+        image = self.heads[number].form
+        crossed = (form.height - form.width) * (image.height - image.width) < 0
+        if crossed and form.orientation == 1 and ORIENTATIONS[image.orientation][2]:
+            return form._replace(
+                height=form.width, width=form.height, orientation=image.orientation
+            )
+        return form
+
+    def picture(self, name: str, number: int) -> Encoded:
+        (located,) = self.pieces(name, number)
+        return Encoded(self.picture_form(number, located), read_pictures([located])[0])
+
+    def arrays(self, name: str, number: int) -> Array | list[Array]:
+        """A `per_caption` column's rows are stacked where their shapes agree."""
+        arrays = read_arrays(self.pieces(name, number))
+        return arrays if self.columns[name].per_caption else unstacked(arrays)[0]
+
+    def decoded(self, number: int) -> dict[str, Array | list[Array]]:
+        """All of one record's arrays and pictures."""
+        values = {}
+        for name, column in self.columns.items():
+            if column.kind == ARRAY:
+                values[name] = self.arrays(name, number)
+            elif column.kind == PICTURE:
+                with decoding(self.pieces(name, number)[0]):
+                    read = mask_values if names_a_mask(name) else decode
+                    pixels = read(self.picture(name, number))
+                values[name] = Array(pixels, pixels.dtype.name)
+        return values
+
+
+@contextmanager
+def decoding(picture: Located) -> Iterator[None]:
+    try:
+        yield
+    except BadImage as error:
+        raise picture.part.damaged(picture.head.position, error, picture.head.image_id) from None
+
+
+def unstacked(arrays: Array | list[Array]) -> list[Array]:
+    if isinstance(arrays, list):
+        return arrays
+    return [Array(arrays.bits[number, ...], arrays.type) for number in range(len(arrays.bits))]
+
+
+def _empty(size: int) -> Pixels:
+    return np.empty(size, np.uint8)
+
+
+def read_arrays(
+    wanted: Sequence[Located], allocator: Callable[[int], Pixels] = _empty
+) -> Array | list[Array]:
+    """One array for all, if they have one type and shape."""
+    pieces = [one.piece for one in wanted if one.piece is not None]
+    alike = len({(piece.type, piece.shape) for piece in pieces}) == 1
+    sizes = [piece.length + (0 if alike else -piece.length % _ALIGNMENT) for piece in pieces]
+    *places, size = accumulate(sizes, initial=0)
+    _read_into(buffer := allocator(size), places, wanted)
+    if alike:
+        first = pieces[0]
+        return Array(buffer.view(DTYPES[first.type]).reshape(len(pieces), *first.shape), first.type)
+    return [one.array(buffer[at : at + one.length]) for one, at in zip(pieces, places, strict=True)]
+
+
+def read_pictures(wanted: Sequence[Located]) -> Blobs:
+    if all(one.piece for one in wanted):
+        bounds = np.cumsum([0, *(one.piece.length for one in wanted if one.piece)])
+        _read_into(buffer := _empty(bounds[-1]), bounds[:-1].tolist(), wanted)
+        return Blobs(buffer, bounds)
+    if all(one.part is wanted[0].part for one in wanted):
+        return wanted[0].part.images([one.head for one in wanted])
+    return Blobs.of([read_pictures([one])[0] for one in wanted])  # from the readers of a mix
+
+
+def _read_into(buffer: Pixels, places: list[int], wanted: Sequence[Located]) -> None:
+    """By the index's hints. What fails its checksum there is read the slow way, with its record."""
+    by_part, view = defaultdict(list), buffer.data
+    for place, (part, head, piece) in zip(places, wanted, strict=True):
+        assert piece is not None
+        by_part[part].append((head, piece, place))
+    for part, own in by_part.items():
+        spans = np.array([(piece.start, piece.length, place) for _, piece, place in own], np.int64)
+        digests = part.read_slices([head for head, _, _ in own], spans, buffer)
+        failed = [
+            (head, piece, place)
+            for (head, piece, place), digest in zip(own, digests, strict=True)
+            if digest != piece.digest
+            and xxh3_64_intdigest(view[place : place + piece.length]) != piece.digest
+        ]
+        if not failed:
+            continue
+        payloads = part.images([head for head, _, _ in failed]).views()
+        for (head, piece, place), payload in zip(failed, payloads, strict=True):
+            data = payload[piece.start : piece.start + piece.length]
+            if len(data) != piece.length or xxh3_64_intdigest(data) != piece.digest:
+                raise _damaged(part, head)
+            view[place : place + piece.length] = data
+
+
+def _damaged(part: Store, head: Head) -> DamagedRecord:
+    return part.damaged(head.position, "an array fails its checksum", head.image_id)

@@ -1,0 +1,295 @@
+"""Joining by id: which row of which file holds each record's values, and all that can be amiss."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from loguru import logger
+from numpy.typing import NDArray
+
+from captiondb.errors import CaptionDBError, UsageError
+from captiondb.images.masks import names_a_mask
+from captiondb.runtime.arguments import check_choice
+from captiondb.runtime.text import count_text
+from captiondb.sampling.captions import holds_pairs
+from captiondb.sampling.joined import Column, JoinedStore, Placement, columns_of
+from captiondb.sampling.order import Indices
+from captiondb.sampling.selection import Everything, Picks, Selection
+from captiondb.sampling.wrapping import WrappingStore, unwrapped
+from captiondb.store import columns as stored
+from captiondb.store.base import Head, Store
+from captiondb.store.columns import CAPTIONS, JSON, PICTURE, directory_of
+from captiondb.store.ids import IdTable
+from captiondb.store.write.values import check_name
+
+_ID_WORDS = {"int": "numbers", "str": "text"}
+
+
+class Rebound(Selection):
+    """The slots of `base`, in another store that has the same positions."""
+
+    def __init__(self, base: Selection, store: Store) -> None:
+        self._base, self.store, self.count = base, store, base.count
+        self.description, self.may_repeat = base.description, base.may_repeat
+
+    def pick(self, slots: Indices) -> Picks:
+        return self._base.pick(slots)
+
+    def holds(self, position: int) -> bool:
+        return self._base.holds(position)
+
+    def stored_order(self, slots: Indices) -> Indices:
+        return self._base.stored_order(slots)
+
+
+def join(
+    selection: Selection, files: Sequence[Store], pictures: Mapping[str, Store], missing: str
+) -> tuple[Selection, Indices | None]:
+    """The selection with the files' columns, and the slots that have them all, unless all do.
+
+    It reads no array and no image.
+    """
+    check_choice("missing", missing, ("error", "drop"))
+    if not files and not pictures:
+        raise UsageError("join needs a column file, or a dataset of pictures as name=path")
+    dataset, positions = unwrapped(selection.store, selection.positions())
+    old, ids = columns_of(selection.store), _Ids(dataset)
+    taken = {name: column.placement.parts[0] for name, column in old.items()}
+    taken |= {name: dataset for name in dataset.info()["extra_fields"] if name != CAPTIONS}
+    new = _file_columns(ids, files, taken)
+    taken |= {name: column.placement.parts[0] for name, column in new.items()}
+    new |= {name: _picture_column(ids, name, store, taken) for name, store in pictures.items()}
+    if CAPTIONS in new and holds_pairs(selection):
+        raise UsageError("new captions make other pairs: join them first, and then call pairs()")
+
+    whole = _have_values(dataset, positions, new, missing)
+    joined = JoinedStore(dataset, old | new)
+    unchecked = joined.columns if CAPTIONS in new else new
+    if per_caption := [column for column in unchecked.values() if column.per_caption]:
+        _check_rows(joined, np.unique(positions[whole]), per_caption)
+    store = _over(selection.store, joined)
+    rebound = Everything(store) if type(selection) is Everything else Rebound(selection, store)
+    return rebound, None if whole.all() else np.flatnonzero(whole)
+
+
+def _over(store: Store, joined: JoinedStore) -> Store:
+    """`store`, with `joined` in place of the dataset and any earlier join under it."""
+    if isinstance(store, JoinedStore) or not isinstance(store, WrappingStore):
+        return joined
+    moved, inner = copy.copy(store), _over(store.inner, joined)
+    moved.fingerprint = inner.fingerprint + store.fingerprint.removeprefix(store.inner.fingerprint)
+    moved.inner, moved.is_remote = inner, inner.is_remote
+    return moved
+
+
+class _Ids:
+    """Matches files with a dataset. Each one's ids are read once."""
+
+    def __init__(self, dataset: Store) -> None:
+        self.dataset, self.table_of = dataset, cache(lambda store: store.id_table())
+
+    def check_type(self, part: Store) -> None:
+        own, theirs = self.dataset.id_type, part.id_type
+        if own and theirs and own != theirs:
+            raise CaptionDBError(
+                f"{part.name} has {_ID_WORDS[theirs]} for ids, and {self.dataset.name} has "
+                f"{_ID_WORDS[own]}. Write it again with the dataset's own ids."
+            )
+
+    def having(self, part: Store, name: str) -> IdTable:
+        """The ids of a column file's records that have this column."""
+        table: IdTable = self.table_of(part)
+        if _is_complete(part, name):
+            return table
+        runs = part.scan(partial(_values_in, part, name))
+        has = np.array([value is not _ABSENT for value in chain.from_iterable(runs)], bool)
+        return IdTable(*(array[has[table.positions]] for array in table))
+
+    def placement(self, names: list[str], parts: list[Store], tables: list[IdTable]) -> Placement:
+        ends = np.cumsum([part.count for part in parts])
+        rows: NDArray[Any] = np.full(
+            self.dataset.count, -1, np.int32 if ends[-1] < 2**31 else np.int64
+        )
+        placement = Placement(parts, rows)
+        if not (ends[-1] and self.dataset.count):
+            return placement
+        keys = np.concatenate([table.keys for table in tables if len(table.keys)])
+        starts = zip(tables, placement.starts, strict=True)
+        held = np.concatenate([table.positions + start for table, start in starts])
+        by_key = np.argsort(keys, kind="stable")
+        keys, held = keys[by_key], held[by_key]
+        if len(repeats := np.flatnonzero(keys[1:] == keys[:-1])):
+            for name in names:
+                _check_repeats(name, placement, held[repeats], held[repeats + 1], tables)
+        wanted = self.table_of(self.dataset)
+        at = keys.searchsorted(wanted.keys).clip(max=len(keys) - 1)
+        rows[wanted.positions] = np.where(keys[at] == wanted.keys, held[at], -1)
+        return placement
+
+
+def _is_complete(part: Store, name: str) -> bool:
+    return sum(part.field_counts[name].values()) == part.count
+
+
+_ABSENT = object()
+
+
+def _values_in(part: Store, name: str, rows: list[int]) -> list[Any]:
+    """JSON values, or for arrays and pictures what tells them apart."""
+    values = []
+    for row, record in zip(rows, part.records(rows), strict=True):
+        if pieces := directory_of(part, row, record).get(name):
+            values.append(tuple((piece.type, piece.shape, piece.digest) for piece in pieces))
+        else:
+            values.append(record.extra.get(name, _ABSENT))
+    return values
+
+
+def _check_repeats(
+    name: str, placement: Placement, firsts: Indices, seconds: Indices, tables: list[IdTable]
+) -> None:
+    """Ranks pad their last batches with a few of each other's records. More is a mistake."""
+    parts, starts = placement.parts, placement.starts
+    owners = starts.searchsorted(np.stack([firsts, seconds], axis=1), "right") - 1
+    pairs = owners[:, 0] * len(parts) + owners[:, 1]
+    for pair in np.unique(pairs).tolist():
+        (one, other), own = divmod(pair, len(parts)), pairs == pair
+        rows = {one: firsts[own] - starts[one], other: seconds[own] - starts[other]}
+        count, sizes = len(rows[one]), [len(tables[number].keys) for number in rows]
+        if one == other:  # Only VirTex's files can repeat an id.
+            raise CaptionDBError(f"{parts[one].name} has a duplicate image_id. Pack it again.")
+        differing = np.arange(count)
+        if count < max(sizes):
+            old, new = (
+                chain.from_iterable(parts[n].scan(partial(_values_in, parts[n], name), rows[n]))
+                for n in rows
+            )
+            differing = np.flatnonzero([repr(a) != repr(b) for a, b in zip(old, new, strict=True)])
+        if not len(differing):
+            continue
+        image_id = parts[one].head(int(rows[one][differing[0]])).image_id
+        both = f"{parts[one].name} and {parts[other].name} both have"
+        if 2 * len(differing) > min(sizes):
+            raise CaptionDBError(
+                f"{both} a column named {name!r} for {count_text(count, 'duplicate id')}, such as "
+                f"{image_id!r}. Join one of them, or give the columns different names."
+            )
+        logger.warning(
+            "{} {} for {}, such as {!r}, with different values. That is taken for padding, and "
+            "the values of the first are used.",
+            *(both, name, count_text(len(differing), "duplicate id"), image_id),
+        )
+
+
+def _file_columns(ids: _Ids, files: Sequence[Store], taken: dict[str, Store]) -> dict[str, Column]:
+    holders = defaultdict(list)
+    # The order in which a glob lists the parts must change no value, and no checkpoint.
+    for part in sorted(files, key=lambda part: part.fingerprint):
+        if not part.holds_columns:
+            raise CaptionDBError(
+                f"{part.name} is a dataset of images, and no column file. Give its pictures a "
+                f"name, as in join(control={part.name!r})."
+            )
+        ids.check_type(part)
+        for name in part.field_counts:
+            holders[name].append(part)
+    if files and not holders:
+        raise CaptionDBError(f"{files[0].name} holds no values. Finish the job that writes it.")
+    alike = defaultdict(list)  # Columns that the same records have lie in the same rows.
+    for name, parts in sorted(holders.items()):
+        _check_unused(name, parts[0], taken)
+        alike[tuple(parts), all(_is_complete(part, name) for part in parts) or name].append(name)
+    columns: dict[str, Column] = {}
+    for names in alike.values():
+        parts = holders[names[0]]
+        placement = ids.placement(names, parts, [ids.having(part, names[0]) for part in parts])
+        columns |= {name: _file_column(name, placement) for name in names}
+    return columns
+
+
+def _file_column(name: str, placement: Placement) -> Column:
+    parts = placement.parts
+    per_caption = {name in stored.per_caption_in(part.info()["settings"]) for part in parts}
+    types = {type_name for part in parts for type_name in part.field_counts[name]}
+    kind, *others = stored.kinds_of(types, any(per_caption))
+    if others or len(per_caption) > 1:
+        raise CaptionDBError(
+            f"{', '.join(part.name for part in parts)} disagree on the column {name!r}: on its "
+            "kind, or on whether it is per_caption. Give the columns different names."
+        )
+    shown = stored.common_type(one for one in types if stored.kind_of(one) == kind)
+    return Column(name, kind, shown, all(per_caption), placement)
+
+
+def _picture_column(ids: _Ids, name: str, store: Store, taken: dict[str, Store]) -> Column:
+    check_name(name)
+    _check_unused(name, store, taken)
+    if store.holds_columns or name == CAPTIONS:
+        raise UsageError(
+            f"join({name}=...) takes a dataset of pictures. Give a column file without a keyword, "
+            f"as in join({store.name!r})."
+        )
+    ids.check_type(store)
+    settings = store.info()["settings"]
+    if names_a_mask(name) and (
+        settings.get("codec") in ("jpeg", "webp") or settings.get("short_edge_size")
+    ):
+        raise CaptionDBError(
+            f"{store.name} was resized or compressed as it was packed, which blends a mask's "
+            "values. Pack the masks again without --codec and --short-edge-size."
+        )
+    return Column(name, PICTURE, PICTURE, False, ids.placement([name], [store], [store.id_table()]))
+
+
+def _check_unused(name: str, store: Store, taken: dict[str, Store]) -> None:
+    if name in taken:
+        raise CaptionDBError(
+            f"The name {name!r} is used twice: by {taken[name].name} and by {store.name}. Give "
+            "the column another name. The parts of one column go in one call of join."
+        )
+
+
+def _have_values(
+    dataset: Store, positions: Indices, columns: dict[str, Column], missing: str
+) -> NDArray[np.bool_]:
+    whole = np.ones(len(positions), bool)
+    for name, column in columns.items():
+        has = column.placement.rows[positions] >= 0
+        whole &= has
+        if not has.all() and (missing == "error" or not whole.any()):
+            lacking, parts = np.unique(positions[~has]), column.placement.parts
+            ids = ", ".join(repr(dataset.head(at).image_id) for at in lacking[:3].tolist())
+            others = f" (with {count_text(len(parts) - 1, 'other part')})" * (len(parts) > 1)
+            cure = "leave those records out with missing='drop'"
+            raise CaptionDBError(
+                f"{parts[0].name}{others} is missing {name} for "
+                f"{count_text(len(lacking), 'record')} of {dataset.name}, such as image_id {ids}. "
+                f"Write the rest, or {cure if whole.any() else 'check that it is of this dataset'}."
+            )
+    return whole
+
+
+def _check_rows(joined: JoinedStore, positions: Indices, columns: list[Column]) -> None:
+    def check(run: list[int]) -> None:
+        heads = joined.heads(run, images=False)
+        for column in columns:
+            for part, numbers, rows in column.placement.by_part(heads, run, column.name):
+                for number, row, record in zip(numbers, rows, part.records(rows), strict=True):
+                    held = record.extra if column.kind == JSON else directory_of(part, row, record)
+                    check_row_count(part, column, heads[number], len(held.get(column.name, ())))
+
+    for _ in joined.scan(check, positions):
+        pass
+
+
+def check_row_count(part: Store, column: Column, head: Head, count: int) -> None:
+    if count != len(head.captions):
+        raise CaptionDBError(
+            f"{part.name}: the per_caption column {column.name!r} has {count_text(count, 'row')} "
+            f"for image_id {head.image_id!r}, which has "
+            f"{count_text(len(head.captions), 'caption')}. Write it again from these captions."
+        )

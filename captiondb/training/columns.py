@@ -1,0 +1,68 @@
+"""Joined columns in samples and batches: tensors where they can be, and lists otherwise."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from loguru import logger
+
+from captiondb.augment.columns import FLIPPED, BatchColumn, JsonValues, included_columns
+from captiondb.augment.recipe import INCLUDABLE, Recipe
+from captiondb.errors import UsageError
+from captiondb.reader import as_tensor
+from captiondb.runtime.arguments import check_choice
+from captiondb.sampling.joined import Column, columns_of
+from captiondb.sampling.population import Population
+from captiondb.store.columns import ARRAY, PICTURE, Array
+
+
+def checked_columns(
+    recipe: Recipe, population: Population, others: Sequence[str]
+) -> dict[str, Column]:
+    """The included ones. `others` are fields that the dataset will add to each sample."""
+    columns = included_columns(population.stores, recipe.include)
+    joined = columns_of(population.stores[0])
+    for name in recipe.include:
+        check_choice("include", name, [*INCLUDABLE, *(joined | columns)])
+    taken = [*others, *["source"] * population.is_mix, *(recipe.views if recipe.image else ())]
+    if clashing := [name for name in columns if name in taken]:
+        raise UsageError(
+            f"the name {clashing[0]!r} is used twice: by a column, and by a view or another field "
+            "of the samples. Give one of them another name."
+        )
+    kinds = {column.kind for column in columns.values()}
+    mirrored = PICTURE in kinds or any(name + FLIPPED in joined for name in columns)
+    flips = recipe.flip_of(next(iter(recipe.views)))
+    if flips and not recipe.image and ARRAY in kinds and not mirrored:
+        logger.warning(
+            "flip changes no array, as no column named NAME{} is joined. Captions still have "
+            "their left and right swapped.",
+            FLIPPED,
+        )
+    return columns
+
+
+def as_rows(column: BatchColumn) -> list[Any]:
+    """Each sample's value."""
+    return column.values if isinstance(column, JsonValues) else list(_tensors(column))
+
+
+def as_column(column: BatchColumn) -> Any:
+    """`stacked(as_rows(column))`, without a copy."""
+    return as_tensor(column) if isinstance(column, Array) else stacked(as_rows(column))
+
+
+def _tensors(arrays: Any) -> Any:
+    return as_tensor(arrays) if isinstance(arrays, Array) else list(map(_tensors, arrays))
+
+
+def stacked(values: list[Any]) -> Any:
+    """A tensor of numbers, or of tensors of one type and shape. Anything else stays a list."""
+    kinds = set(map(type, values))
+    if kinds == {torch.Tensor} and len({(one.dtype, one.shape) for one in values}) == 1:
+        return torch.utils.data.default_collate(values)
+    if kinds <= {int, float} or kinds == {bool}:
+        numbers = np.array(values)
+        return torch.from_numpy(numbers) if numbers.dtype != object else values
+    return values
