@@ -21,7 +21,7 @@ _PATHS = [
     "training/trainers",
     "viewer/test_pages.py",
 ]
-_FIXTURES = {"browser", "cluster", "datasets", "load_dataset", "s3"}
+_FIXTURES = {"browser", "cluster", "datasets", "kernel", "load_dataset", "s3"}
 
 
 def is_integration_path(path):

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import threading
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -104,6 +105,9 @@ def verify(
 
 def view(
     file: flags.DatasetArgument,
+    against: Annotated[
+        str | None, Option(metavar="OTHER", help="A second dataset: show the pictures in both.")
+    ] = None,
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8765,
     host: Annotated[
         str, Option(help="The address to listen on. The viewer has no password.")
@@ -115,15 +119,18 @@ def view(
         require(module, "view")
     from captiondb.store.read.cache_quota import CacheSettings
     from captiondb.store.read.opening import open_store
+    from captiondb.viewer.watching import WatchedStore
 
-    store = open_store(file, cache=CacheSettings())
+    names = [name for name in (file, against) if name is not None]
+    datasets = [WatchedStore(partial(open_store, name, cache=CacheSettings())) for name in names]
     from captiondb.viewer.server import Viewer  # It may compile, so a bad file is told first.
 
-    viewer = Viewer(store, host, port)
+    viewer = Viewer(datasets, host, port)
     gc.freeze()  # Or a search's many small lists have every loaded module walked again.
     for number in (signal.SIGINT, signal.SIGTERM):  # A server's ordinary end, and no failure.
         signal.signal(number, viewer.handle_exit)
-    show(as_json, {"url": viewer.url}, f"{store.name} is at {viewer.url} (Ctrl-C to stop)")
+    name = datasets[0].store.name
+    show(as_json, {"url": viewer.url}, f"{name} is at {viewer.url} (Ctrl-C to stop)")
     viewer.run()
     # Python's exit waits for threads, and one may be stuck on a slow disk or server.
     watchdog = threading.Timer(_GRACE, os._exit, [0])

@@ -1,19 +1,22 @@
 """Samples as a model sees them, made by the code that makes `CaptionDataset`'s."""
 
-import inspect
-import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from captiondb.augment import crops
-from captiondb.augment.recipe import Recipe, as_views
+from captiondb.augment.recipe import Recipe, as_steps, as_views
 from captiondb.augment.samples import Samples
-from captiondb.errors import UsageError
-from captiondb.runtime.arguments import check_choice, check_int, check_seed, parse_int, parse_number
+from captiondb.runtime.arguments import (
+    check_choice,
+    check_int,
+    check_number,
+    check_seed,
+    parse_int,
+    parse_number,
+)
 from captiondb.sampling import keys
 from captiondb.sampling.population import Ordered
 from captiondb.sampling.selection import Everything, Selection, percentage_of
@@ -21,8 +24,8 @@ from captiondb.sampling.subsets import Subset
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.viewer.cards import Json
 from captiondb.viewer.records import data_url, png, read_each
+from captiondb.viewer.settings import Settings, as_text, parse_flag, parse_steps, read_crop
 
-_LARGEST_SIDE = 2048
 _REMEMBERED = 8  # subsets
 
 
@@ -50,38 +53,33 @@ class Subsets:
 
 
 class EpochPreview:
-    """One epoch of a reader and a dataset. `settings` holds their arguments, as text."""
+    """One epoch of a reader and a dataset, whose arguments are `texts`. Raises `BadSettings`."""
 
-    def __init__(self, subsets: Subsets, settings: Mapping[str, str]) -> None:
-        store = subsets.store
-        seed, subset_seed, self._epoch = (
-            check_seed(name, parse_int(name, settings.get(name, "")))
-            for name in ("seed", "subset_seed", "epoch")
+    def __init__(self, subsets: Subsets, texts: Mapping[str, str]) -> None:
+        settings = Settings(texts)
+        cropping, steps = read_crop(settings), dict(settings.read("augment", parse_steps) or [])
+        flip, shuffle = settings.read("flip", _chance), settings.read("shuffle", parse_flag)
+        seed, self._epoch = settings.read("seed", _seed), settings.read("epoch", _seed)
+        chosen = _members(subsets, settings)
+        settings.check()
+        assert cropping and chosen
+        (crop, crop_code), (members, subset_code) = cropping, chosen
+
+        views = as_views(crop)
+        self._recipe = Recipe(
+            views, flip, "random", True, 0, ("flipped",), augment=as_steps(list(steps), views)
         )
-        percentage, flip = (
-            parse_number(name, settings.get(name, "")) for name in ("percentage", "flip")
-        )
-        check_choice("shuffle", settings.get("shuffle"), ("true", "false"))
-        shuffle = settings["shuffle"] == "true"
-        crop, crop_code = _crop(settings)
-        self._recipe = Recipe(as_views(crop), flip, "random", True, 0, ("flipped",))
-        opening = f"LmdbReader({store.name!r}, shuffle={shuffle}, seed={seed}"
-        if subset := _subset(settings, percentage, subset_seed):
-            members, reader_code = subsets.members(subset), f"{opening}).{subset}"
-        else:
-            members = Members(percentage_of(store, percentage, subset_seed))
-            reader_code = f"{opening}, percentage={percentage}, subset_seed={subset_seed})"
         self._population = Ordered(members.selection, shuffle, seed, None)
-        self._store, self.count, self.digest = (
-            members.selection.store,
-            self._population.count,
-            members.digest,
-        )
-        names = ", ".join(sorted(["CaptionDataset", "LmdbReader", type(crop).__name__]))
+        self._store, self.digest = members.selection.store, members.digest
+        self.count = self._population.count
+        names = {"CaptionDataset", "LmdbReader", *(type(one).__name__ for one in (crop, *steps))}
+        arguments = ["reader", f"crop={crop_code}", f"flip={flip}"]
+        arguments += [f"augment=[{', '.join(steps.values())}]"] if steps else []
         self.code = (
-            f"from captiondb import {names}\n\n"
-            f"reader = {reader_code}\n"
-            f"dataset = CaptionDataset(reader, crop={crop_code}, flip={flip})\n"
+            f"from captiondb import {', '.join(sorted(names))}\n\n"
+            f"reader = LmdbReader({subsets.store.name!r}, shuffle={shuffle}, seed={seed}"
+            f"{subset_code}\n"
+            f"dataset = CaptionDataset({', '.join(arguments)})\n"
             f"dataset.set_epoch({self._epoch})"
         )
 
@@ -116,45 +114,46 @@ class EpochPreview:
         ]
 
 
-def _subset(settings: Mapping[str, str], percentage: float, seed: int) -> Subset | None:
-    """None unless a setting is given that only `reader.subset` has."""
-    given: dict[str, Any] = {
-        name: settings[name] for name in ("by", "stratify") if settings.get(name)
-    }
-    given |= {
-        name: parse_int(name, settings[name])
-        for name in ("count", "captions")
-        if settings.get(name)
-    }
-    return Subset(None if "count" in given else percentage, seed=seed, **given) if given else None
+def _members(subsets: Subsets, settings: Settings) -> tuple[Members, str] | None:
+    """The subset and the end of the reader's code, or None if a field is wrong."""
+    store, seed = subsets.store, settings.read("subset_seed", _seed)
+    percentage = settings.read("percentage", _percentage)
+    given = settings.given(
+        {"count": _count, "captions": _count, "by": as_text, "stratify": as_text}
+    )
+    if seed is None or percentage is None:
+        return None
+    for name in given.keys() & {"by", "stratify"}:
+        with settings.blaming(name):
+            check_choice(name, given[name], [keys.ID, *store.info()["extra_fields"]])
+    if "count" in given and percentage != 100:
+        settings.blame("count", "count takes the place of percentage. Clear one of the two")
+    with settings.blaming("count"):
+        check_int("count", given.get("count", store.count), most=store.count)
+    with settings.blaming("percentage"):
+        members = Members(percentage_of(store, percentage, seed))
+        if not given:  # Only `reader.subset` has those arguments.
+            return members, f", percentage={percentage}, subset_seed={seed})"
+    settings.check()  # before a scan
+    with settings.blaming([*given][-1]):
+        subset = Subset(None if "count" in given else percentage, seed=seed, **given)
+        return subsets.members(subset), f").{subset}"
+    return None
 
 
-def crop_options() -> dict[str, list[str]]:
-    """The names of each crop's arguments, by which the page shows the fields that apply."""
-    kinds = crops.public_crops()
-    return {name: list(inspect.signature(kind).parameters) for name, kind in kinds.items()}
+def _seed(name: str, text: str) -> int:
+    return check_seed(name, parse_int(name, text))
 
 
-def _crop(settings: Mapping[str, str]) -> tuple[crops.Crop, str]:
-    """The crop, and the Python that makes it."""
-    name = settings.get("crop", "")
-    check_choice("crop", name, kinds := crops.public_crops())
-    takes = crop_options()[name]
-    sides = [_side("size", side) for side in re.split("[x,]", settings.get("size", ""))]
-    size = sides[0] if len(sides) == 1 else tuple(sides)
-    if "size" not in takes and len(sides) > 1:
-        raise UsageError(f"size must be one number for {name}, not {size}")
-    options: dict[str, Any] = {}
-    if "scale" in takes and (scale := settings.get("scale")):
-        options["scale"] = tuple(parse_number("scale", part) for part in scale.split(","))
-        if len(options["scale"]) != 2:
-            raise UsageError(f"scale must be two numbers, such as 0.2,1, not {scale!r}")
-    if "resize" in takes and (resize := settings.get("resize")):
-        options["resize"] = _side("resize", resize)
-    keywords = "".join(f", {keyword}={value}" for keyword, value in options.items())
-    make: Callable[..., crops.Crop] = kinds[name]
-    return make(size, **options), f"{name}({size}{keywords})"
+def _count(name: str, text: str) -> int:
+    return check_int(name, parse_int(name, text), 1)
 
 
-def _side(name: str, text: str) -> int:
-    return check_int(name, parse_int(name, text), 1, _LARGEST_SIDE)
+def _chance(name: str, text: str) -> float:
+    check_number(name, chance := parse_number(name, text), 0, 1)
+    return chance
+
+
+def _percentage(name: str, text: str) -> float:
+    check_number(name, percentage := parse_number(name, text), 0, 100)
+    return percentage

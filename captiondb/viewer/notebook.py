@@ -14,7 +14,7 @@ _SURROGATES = re.compile("[\ud800-\udfff]")  # A notebook is saved as UTF-8, whi
 # Colours are the notebook's own, or translucent, so that they suit light and dark themes.
 _GRID = "display:grid;grid-template-columns:repeat(auto-fill,minmax(160px,1fr));gap:14px"
 _FRAME = "width:100%;height:130px;margin:0 0 5px;border-radius:6px;background:rgba(128,128,128,.12)"
-_ID = "opacity:.6;white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
+_ID = "opacity:.6;max-height:4.2em;overflow-y:auto"
 _DAMAGE = "display:grid;place-items:center;color:#d6453d;font-weight:600"
 
 
@@ -42,7 +42,7 @@ def _figure(head: Head | DamagedRecord, picture: str | DamagedRecord) -> str:
     else:
         text = (
             f'<div dir="auto">{_text(head.captions[0]) if head.captions else ""}</div>'
-            f'<div style="{_ID}">{_text(str(head.image_id))}</div>'
+            f'<div style="{_ID}">{_text(str(head.image_id), None)}</div>'
         )
     return (
         '<figure style="margin:0;font-size:12px;line-height:1.4;overflow-wrap:anywhere">'
@@ -50,6 +50,6 @@ def _figure(head: Head | DamagedRecord, picture: str | DamagedRecord) -> str:
     )
 
 
-def _text(text: str) -> str:
-    short = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
+def _text(text: str, longest: int | None = _LONGEST_TEXT) -> str:
+    short = text if text[:longest] == text else text[:longest] + "…"
     return html.escape(_SURROGATES.sub("\ufffd", short))

@@ -1,71 +1,68 @@
-"""The pages, and the JSON behind them, which is private to the files in `static`."""
+"""The JSON that the pages ask for."""
 
-import json
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 
-from loguru import logger
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
-from starlette.routing import Mount, Route
-from starlette.staticfiles import StaticFiles
+from starlette.responses import Response
+from xxhash import xxh3_64_hexdigest
 
-from captiondb.errors import CaptionDBError, UsageError
-from captiondb.runtime.arguments import check_int, parse_int
+from captiondb.errors import UsageError
+from captiondb.runtime.arguments import check_choice, check_int, parse_int
 from captiondb.runtime.text import count_text, size_text
 from captiondb.store.base import Store
-from captiondb.viewer import cards, scans
+from captiondb.viewer import cards, scans, settings
 from captiondb.viewer.cards import Json
-from captiondb.viewer.model import EpochPreview, Subsets, crop_options
+from captiondb.viewer.cleaning import Choices, Cleaning
+from captiondb.viewer.model import EpochPreview, Subsets
 from captiondb.viewer.records import whole_png
-from captiondb.viewer.scans import BackgroundScan
+from captiondb.viewer.scans import BackgroundScan, Result
 from captiondb.viewer.search import Searches
 
 QueryParameters = Mapping[str, str]
-RouteHandler = Callable[[QueryParameters], Json | list[Json] | Response]
 
 _MOST = 100  # records in one answer
-_STATIC = Path(__file__).parent / "static"
-_PAGES = ("", "record", "model", "stats", "duplicates")
 
 
 class Routes:
-    """One store's handlers. None writes, and a wrong parameter gets a 400 that names it."""
+    """The handlers of one store, and perhaps of another that it is compared with.
 
-    def __init__(self, store: Store) -> None:
-        self._store, self.searches = store, Searches(store)
-        self._subsets = Subsets(store)
-        self._statistics = BackgroundScan(partial(scans.find_statistics, store))
-        self._groups = BackgroundScan(partial(scans.find_groups, store))
+    None writes, and a wrong parameter raises a `UsageError` that names it.
+    """
 
-    def app(self) -> Starlette:
-        handlers: list[RouteHandler] = [
-            self.dataset, self.records, self.thumbnails, self.record, self.picture,
-            self.epoch, self.samples, self.stats, self.duplicates,
-        ]  # fmt: skip
-        app = Starlette(
-            routes=[
-                *(Route(f"/{page}", _page) for page in _PAGES),
-                *(Route(f"/api/{each.__name__}", partial(_answer, each)) for each in handlers),
-                Mount("/static", StaticFiles(directory=_STATIC, follow_symlink=True)),
-            ]
-        )
-        app.router.redirect_slashes = False  # Its redirects are absolute, which a proxy breaks.
-        return app
+    def __init__(self, stores: list[Store]) -> None:
+        self.stores, self._store = stores, stores[0]
+        self.version = xxh3_64_hexdigest(" ".join(one.fingerprint for one in stores).encode())
+        self.replaced_at: float | None = None
+        self.searches, self._subsets = Searches(self._store), Subsets(self._store)
+        self._statistics = BackgroundScan(partial(scans.find_statistics, self._store))
+        self._damage = BackgroundScan(partial(scans.find_damage, self._store))
+        self._cleanings = {
+            kind: BackgroundScan(partial(Cleaning, stores[:count]))
+            for count, kind in enumerate(("duplicates", "leaks")[: len(stores)], 1)
+        }
 
     def stop(self) -> None:
         self._statistics.stop()
-        self._groups.stop()
+        self._damage.stop()
+        for scan in self._cleanings.values():
+            scan.stop()
 
     def dataset(self, parameters: QueryParameters) -> Json:
-        store = self._store
+        store, *others = self.stores
         info = store.info()
         facts = [count_text(store.count, "record"), size_text(info["size"])]
         facts += [count_text(info["shards"], "shard")] if "shards" in info else []
         facts += ["VirTex"] if info["format"] == "virtex" else []
-        return {"name": store.name, "count": store.count, "facts": facts, "crops": crop_options()}
+        return {
+            "name": store.name,
+            "count": store.count,
+            "facts": facts,
+            "remote": store.is_remote,
+            "version": self.version,
+            "replaced_at": self.replaced_at,
+            "other": next(({"name": one.name, "count": one.count} for one in others), None),
+            **settings.offered(),
+        }
 
     def records(self, parameters: QueryParameters) -> Json:
         store, wanted = self._store, _range(parameters)
@@ -80,18 +77,25 @@ class Routes:
             "done": found.scanned == store.count,
         }
 
+    def neighbours(self, parameters: QueryParameters) -> Json:
+        position = _position(self._store, parameters.get("position", ""))
+        found = self.searches.of(parameters.get("q", "").strip()).around(position)
+        return {"done": False} if found is None else {"done": True, **found._asdict()}
+
     def thumbnails(self, parameters: QueryParameters) -> list[Json]:
-        texts = parameters.get("positions", "").split(",")
+        store, texts = self._chosen(parameters), parameters.get("positions", "").split(",")
         check_int("the number of positions", len(texts), 1, _MOST)
         side = check_int("side", parse_int("side", parameters.get("side", "")), 1, 1024)
-        return cards.thumbnails(self._store, list(map(self._position, texts)), side)
+        return cards.thumbnails(store, [_position(store, text) for text in texts], side)
 
     def record(self, parameters: QueryParameters) -> Json:
-        return cards.details(self._store, self._position(parameters.get("position", "")))
+        store = self._chosen(parameters)
+        return cards.details(store, _position(store, parameters.get("position", "")))
 
     def picture(self, parameters: QueryParameters) -> Response:
-        position = self._position(parameters.get("position", ""))
-        return Response(whole_png(self._store, position), media_type="image/png")
+        store = self._chosen(parameters)
+        position = _position(store, parameters.get("position", ""))
+        return Response(whole_png(store, position), media_type="image/png")
 
     def epoch(self, parameters: QueryParameters) -> Json:
         epoch = EpochPreview(self._subsets, parameters)
@@ -102,52 +106,56 @@ class Routes:
         return EpochPreview(self._subsets, parameters).samples(wanted.start, wanted.stop)
 
     def stats(self, parameters: QueryParameters) -> Json:
-        if (found := self._statistics.result()) is None:
-            return {"done": False, "scanned": self._statistics.scanned}
-        return {"done": True, **found}
+        return _so_far(self._statistics, lambda found: found)
+
+    def damage(self, parameters: QueryParameters) -> Json:
+        return _so_far(self._damage, lambda found: found)
 
     def duplicates(self, parameters: QueryParameters) -> Json:
         numbers, members = _range(parameters), _range(parameters, ("member_start", "member_stop"))
-        if (groups := self._groups.result()) is None:
-            return {"done": False, "scanned": self._groups.scanned}
-        return {"done": True, **scans.shown_groups(self._store, groups, numbers, members)}
+        return _so_far(
+            self._cleaning(parameters),
+            lambda found: found.shown(numbers, members, self._choices(found, parameters)),
+        )
 
-    def _position(self, text: str) -> int:
-        store, position = self._store, parse_int("position", text)
-        if not 0 <= position < store.count:
-            raise UsageError(
-                f"{store.name} has {count_text(store.count, 'record')}, numbered from 0, and so "
-                f"none at position {position}."
-            )
-        return position
+    def dropped(self, parameters: QueryParameters) -> Response:
+        if (found := self._cleaning(parameters).result()) is None:
+            raise UsageError("The pictures are still being compared. Reload the page.")
+        listed = found.dropped(self._choices(found, parameters))
+        return Response(listed, media_type="application/json")
+
+    def _cleaning(self, parameters: QueryParameters) -> BackgroundScan[Cleaning]:
+        check_choice("kind", kind := parameters.get("kind", "duplicates"), self._cleanings)
+        return self._cleanings[kind]
+
+    def _choices(self, cleaning: Cleaning, parameters: QueryParameters) -> Choices:
+        if parameters.get("version", self.version) != self.version:
+            raise UsageError("These choices were made for another dataset. Choose again.")
+        return cleaning.choices(parameters.get("keep", ""))
+
+    def _chosen(self, parameters: QueryParameters) -> Store:
+        if "other" in parameters and len(self.stores) == 1:
+            raise UsageError("There is no other dataset. Start the viewer with --against.")
+        return self.stores["other" in parameters]
+
+
+def _so_far(scan: BackgroundScan[Result], shown: Callable[[Result], Json]) -> Json:
+    if (found := scan.result()) is None:
+        return {"done": False, "scanned": scan.scanned}
+    return {"done": True, **shown(found)}
+
+
+def _position(store: Store, text: str) -> int:
+    position = parse_int("position", text)
+    if not 0 <= position < store.count:
+        raise UsageError(
+            f"{store.name} has {count_text(store.count, 'record')}, numbered from 0, and so "
+            f"none at position {position}."
+        )
+    return position
 
 
 def _range(parameters: QueryParameters, names: tuple[str, str] = ("start", "stop")) -> range:
     """Part of a list, and no more of it than one answer should hold."""
     start, stop = (parse_int(name, parameters.get(name, "")) for name in names)
     return range(check_int(names[0], start, 0), check_int(names[1], stop, start, start + _MOST))
-
-
-async def _page(request: Request) -> Response:
-    return FileResponse(_STATIC / "index.html")
-
-
-def _answer(handler: RouteHandler, request: Request) -> Response:
-    """It runs on a thread. A failure is a line of text for the page, and a bug is logged too."""
-    try:
-        result = handler(request.query_params)
-    except UsageError as error:
-        return _failure(str(error), 400)
-    except (CaptionDBError, OSError) as error:
-        return _failure(str(error), 503)
-    except Exception as error:
-        logger.exception("{} failed: {!r}", request.url.path, error)
-        return _failure(f"The viewer failed: {error!r}", 500)
-    if isinstance(result, Response):
-        return result
-    # As ASCII, since UTF-8 has no lone surrogates.
-    return Response(json.dumps(result), media_type="application/json")
-
-
-def _failure(message: str, status: int) -> Response:
-    return PlainTextResponse(message.encode(errors="backslashreplace"), status)

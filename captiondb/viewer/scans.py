@@ -1,17 +1,16 @@
-"""Statistics and duplicates: passes over the whole dataset, in the background, as the page's JSON.
-
-Their modules are imported on use: they may have kernels to compile, and the first page needs none.
-"""
+"""Passes over the whole dataset, which run in the background, and their results as JSON."""
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
+from captiondb.audit.scanning import measure_all
+from captiondb.audit.statistics import statistics
+from captiondb.audit.verify import Damage
 from captiondb.errors import CaptionDBError
 from captiondb.store.base import Store
-from captiondb.viewer.cards import Json, cards
+from captiondb.viewer.cards import Json
 
 Result = TypeVar("Result")
 
@@ -57,49 +56,19 @@ class BackgroundScan(Generic[Result]):
 
     def _progress(self, count: int) -> None:
         if self._stopped:
-            raise CaptionDBError("The viewer has stopped.")
+            raise CaptionDBError("The viewer has stopped, or its dataset has changed. Reload.")
         self.scanned += count
 
 
-class DuplicateGroups(NamedTuple):
-    """The positions in each group of duplicates, kept so that the page can be turned."""
-
-    positions: list[list[int]]
-    surplus: int  # all but the first of each group
-    damaged: Json
-
-
 def find_statistics(store: Store, progress: Callable[[int], None]) -> Json:
-    from captiondb.audit.statistics import statistics
-
     found = statistics(store, progress=progress)
-    return found | {"damaged": _damage([damage["position"] for damage in found["damaged"]])}
+    return found | {"damaged": damage_summary([Damage(**one) for one in found["damaged"]])}
 
 
-def find_groups(store: Store, progress: Callable[[int], None]) -> DuplicateGroups:
-    from captiondb.audit.duplicates import find_duplicates
-
-    found = find_duplicates(store, progress=progress)
-    positions = [[member.position for member in group] for group in found.groups]
-    damaged = _damage([damage.position for damage in found.damaged[0]])
-    return DuplicateGroups(positions, sum(map(len, positions)) - len(positions), damaged)
+def find_damage(store: Store, progress: Callable[[int], None]) -> Json:
+    """By every checksum, those of images and extra fields too, which the statistics never read."""
+    return damage_summary(measure_all(store, lambda valid: None, lambda image: None, progress))
 
 
-def shown_groups(store: Store, groups: DuplicateGroups, numbers: range, members: range) -> Json:
-    """Some members of some groups, from one batch of reads."""
-    chosen = groups.positions[numbers.start : numbers.stop]
-    parts = [group[members.start : members.stop] for group in chosen]
-    read = iter(cards(store, [position for part in parts for position in part]))
-    return {
-        "count": len(groups.positions),
-        "surplus": groups.surplus,
-        "damaged": groups.damaged,
-        "groups": [
-            {"size": len(group), "cards": list(islice(read, len(part)))}
-            for group, part in zip(chosen, parts, strict=True)
-        ],
-    }
-
-
-def _damage(positions: Sequence[int]) -> Json:
-    return {"count": len(positions), "positions": positions[:_LISTED_DAMAGE]}
+def damage_summary(damaged: Sequence[Damage]) -> Json:
+    return {"count": len(damaged), "positions": [one.position for one in damaged[:_LISTED_DAMAGE]]}

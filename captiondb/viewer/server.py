@@ -15,8 +15,8 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from captiondb.errors import CaptionDBError
-from captiondb.store.base import Store
-from captiondb.viewer.routes import Routes
+from captiondb.viewer.app import Site
+from captiondb.viewer.watching import WatchedStore
 
 _PORT_ERRORS = {errno.EADDRINUSE: "taken", errno.EACCES: "reserved"}
 _IDLE = 0.2  # seconds
@@ -38,8 +38,9 @@ _HEADERS = {
 class Viewer(uvicorn.Server):
     """It listens at `url` once it is made, and `run` answers until Ctrl-C."""
 
-    def __init__(self, store: Store, host: str, port: int) -> None:
-        self._listener, self._routes = _listen(store.name, host, port), Routes(store)
+    def __init__(self, datasets: list[WatchedStore], host: str, port: int) -> None:
+        store = datasets[0].store
+        self._listener, self._site = _listen(store.name, host, port), Site(datasets)
         bound, port, *_ = self._listener.getsockname()
         address = ipaddress.ip_address(bound)
         if not address.is_loopback:
@@ -47,7 +48,7 @@ class Viewer(uvicorn.Server):
         name = socket.gethostname() if address.is_unspecified else host
         self.url = f"http://[{name}]:{port}/" if ":" in name else f"http://{name}:{port}/"
         config = uvicorn.Config(
-            RequestGuard(self._routes.app(), host, address.is_loopback),
+            RequestGuard(self._site.app(), host, address.is_loopback),
             lifespan="off",
             ws="none",
             proxy_headers=False,
@@ -66,14 +67,14 @@ class Viewer(uvicorn.Server):
             super().run([self._listener])
         finally:
             self._stopped.set()
-            self._routes.stop()
+            self._site.routes.stop()
             self._listener.close()
 
     def _prefetch(self) -> None:
         """Only while no request has come for a moment, so that no page waits for it."""
         state, answered = self.server_state, 0
         with suppress(CaptionDBError, OSError):  # A search will meet it again, and report it.
-            for _ in self._routes.searches.prefetch():
+            for _ in self._site.routes.searches.prefetch():
                 while state.tasks or state.total_requests > answered:
                     answered = state.total_requests
                     if self._stopped.wait(_IDLE):

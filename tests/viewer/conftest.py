@@ -1,6 +1,7 @@
 import shutil
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
@@ -8,7 +9,9 @@ import pytest
 import captiondb
 from captiondb.sources.demo import draw_dataset
 from captiondb.store.base import Store
+from captiondb.store.read.cache_quota import CacheSettings
 from captiondb.store.read.opening import open_store
+from captiondb.viewer.watching import WatchedStore
 from tests.viewer import datasets
 from tests.viewer.support import chromium, settled
 
@@ -19,12 +22,16 @@ def view_extra():
         pytest.importorskip(module, reason="the view extra is not installed")
 
 
+def _opened(source):
+    return source if isinstance(source, Store) else open_store(source, cache=CacheSettings())
+
+
 @contextmanager
-def _serving(store):
+def _serving(*sources):
     """On a thread, which starts much sooner than the command does."""
     from captiondb.viewer.server import Viewer
 
-    viewer = Viewer(store, "127.0.0.1", 0)
+    viewer = Viewer([WatchedStore(partial(_opened, one)) for one in sources], "127.0.0.1", 0)
     thread = threading.Thread(target=viewer.run)
     thread.start()
     try:
@@ -36,11 +43,9 @@ def _serving(store):
 
 @pytest.fixture
 def serve(view_extra):
-    """Takes a path or a store, and gives the URL of a viewer of it."""
+    """Takes a path or a store, and perhaps a second for leaks, and gives the URL of a viewer."""
     with ExitStack() as stack:
-        yield lambda source: stack.enter_context(
-            _serving(source if isinstance(source, Store) else open_store(source))
-        )
+        yield lambda *sources: stack.enter_context(_serving(*sources))
 
 
 @pytest.fixture(scope="session")
@@ -59,13 +64,13 @@ def awkward_file(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def demo(view_extra, demo_file):
-    with _serving(open_store(demo_file)) as url:
+    with _serving(demo_file) as url:
         yield url
 
 
 @pytest.fixture(scope="module")
 def awkward(view_extra, awkward_file):
-    with _serving(open_store(awkward_file)) as url:
+    with _serving(awkward_file) as url:
         yield url
 
 

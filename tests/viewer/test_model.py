@@ -1,5 +1,9 @@
 """'As the model sees it', against what a model is really given."""
 
+import json
+import re
+from urllib.parse import urlencode
+
 import numpy as np
 import pytest
 
@@ -25,6 +29,15 @@ SETTINGS = {
         ({"crop": "CenterCrop", "flip": 0, "epoch": -1}, captiondb.CenterCrop(32)),
         ({"crop": "Resize", "flip": 1, "percentage": 10}, captiondb.Resize(32)),
         ({"crop": "AspectBuckets", "size": 192}, captiondb.AspectBuckets(192)),
+        ({"size": "(24, 40)", "ratio": "1,2"}, RandomResizedCrop((24, 40), ratio=(1, 2))),
+        (
+            {"crop": "ResizeAndPad", "size": "24x40", "fill": "9,8,7", "interpolation": "lanczos"},
+            captiondb.ResizeAndPad((24, 40), (9, 8, 7), interpolation="lanczos"),
+        ),
+        (
+            {"crop": "AspectBuckets", "step": 8, "center": "true", "max_side": 24, "min_side": 16},
+            captiondb.AspectBuckets(32, 8, center=True, min_side=16, max_side=24),
+        ),
     ],
 )
 def test_samples_and_the_code_shown_equal_caption_datasets(demo, demo_file, changes, crop):
@@ -44,6 +57,22 @@ def test_samples_and_the_code_shown_equal_caption_datasets(demo, demo_file, chan
             assert (sample["id"], sample["caption"]) == (str(due["image_id"]), [due["caption"]])
             assert np.array_equal(pixels_of(sample["picture"]), due["image"].permute(1, 2, 0))
         assert sample["flipped"] == dataset[sample["index"]]["flipped"]
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]", "{},"])
+def test_steps_give_caption_datasets_pixels_and_so_does_the_code(demo, demo_file, form):
+    typed = (
+        "ColorJitter(0.4, hue=(-0.1, 0.2), p=0.8), RandomGrayscale(0.3), GaussianBlur(), "
+        "RandomSolarize(), RandAugment(ops=['Rotate', 'Equalize']), GaussianBlur()"
+    )
+    steps = eval(typed, {name: getattr(captiondb, name) for name in re.findall(r"(\w+)\(", typed)})
+    own = CaptionDataset(LmdbReader(demo_file), crop=RandomResizedCrop(32), flip=0.5, augment=steps)
+    own.set_epoch(0)
+    given = SETTINGS | {"augment": form.format(typed)}
+    exec(ask(demo, "epoch", **given)["code"], names := {})
+    for index, sample in enumerate(ask(demo, "samples", start=0, stop=8, **given)):
+        for due in (own[index], names["dataset"][index]):
+            assert np.array_equal(pixels_of(sample["picture"]), due["image"].permute(1, 2, 0))
 
 
 @pytest.mark.parametrize(
@@ -76,14 +105,31 @@ def test_a_subset_by_key_shows_the_readers_samples_and_digest(
     [
         ("size=0", "size must be at least 1"),
         ("size=99999", "size must be at most"),
-        ("size=1x2x3", "size must be a number or"),
+        ("size=1x2x3", "such as 224x320, not '1x2x3'"),
         ("crop=Whole", "crop must be one of"),
         ("crop=AspectBuckets&size=64x64", "one number"),
         ("scale=1", "scale must be two numbers"),
+        ("size=224x", "such as 224x320, not '224x'"),
+        ("scale=20,100", "share of the area, from 0 to 1"),
+        ("scale=1,0.2", "smaller number first: 0.2,1"),
+        ("scale=a,1", "each end of scale must be a number"),
+        ("ratio=0,1", "ratio must be above 0"),
+        ("crop=CenterCrop&resize=8", "resize must be at least 32"),
+        ("crop=ResizeAndPad&fill=1,2", "fill must be a number or"),
+        ("crop=AspectBuckets&size=128&min_side=512", "min_side must be at most"),
+        ("interpolation=cubic", "interpolation must be one of"),
+        ("augment=ColorJitter(", "steps with commas between"),
+        ("augment=ColorJitter", "its name and brackets"),
+        ("augment=Blur()", "a step must be one of ColorJitter, "),
+        ("augment=ColorJitter(hue=2)", "ColorJitter: hue must be from 0 to 0.5"),
+        ("augment=ColorJitter(hu=2)", "ColorJitter: got an unexpected keyword argument 'hu'"),
+        ("augment=ColorJitter(p=1,p=0)", "twice"),
+        ("augment=ColorJitter(abs(1))", "plain values"),
+        ("percentage=50&count=3", "Clear one of the two"),
         ("flip=nan", "flip must be from 0 to 1"),
         ("percentage=0.1", "leaves none"),
-        ("count=1000", "count=1000 is more than"),
-        ("by=vidoe", "no extra field 'vidoe'"),
+        ("count=1000", "count must be at most 130"),
+        ("by=vidoe", "by must be one of image_id, "),
         ("captions=one", "captions must be a whole number"),
         ("seed=1.5", "seed must be a whole number"),
         (f"epoch={2**64}", "epoch must be at most"),
@@ -91,9 +137,10 @@ def test_a_subset_by_key_shows_the_readers_samples_and_digest(
     ],
 )
 def test_a_bad_setting_is_named(demo, query, message):
-    usual = "&".join(f"{name}={value}" for name, value in SETTINGS.items())
-    status, _, body = fetch(f"{demo}api/epoch?{usual}&{query}")
-    assert status == 400 and message in body.decode()
+    changes = dict(pair.split("=", 1) for pair in query.split("&"))
+    status, _, body = fetch(f"{demo}api/epoch?{urlencode(SETTINGS | changes)}")
+    [(name, problem)] = json.loads(body)["problems"].items()
+    assert (status, name) == (400, [*changes][-1]) and message in problem
 
 
 def test_a_bug_is_not_shown_as_a_bad_setting(demo, monkeypatch, logs):

@@ -1,6 +1,7 @@
 """The pages, in Chromium."""
 
 import json
+import shlex
 import socket
 import socketserver
 import threading
@@ -13,8 +14,8 @@ import pytest
 
 import captiondb
 from captiondb import CaptionDataset, CaptionDBError, LmdbReader, RandomResizedCrop
-from captiondb.store.read.cache_quota import CacheSettings
-from captiondb.store.read.opening import open_store
+from captiondb.cli import app
+from tests.audit.datasets import halved, packed
 from tests.support import image_bytes, make_records, picture, pillow_pixels
 from tests.viewer import datasets
 from tests.viewer.datasets import ARABIC, AWKWARD, CHINESE, MARKUP, Endless
@@ -111,7 +112,7 @@ def test_it_works_by_keyboard_alone(visit, demo, captions):
     assert tops[:5] == sorted(set(tops)) and tops[5] == tops[3]
     position, scroll = focused(page), page.evaluate("scrollY")
     press(page, "Enter")
-    assert page.url == f"{demo}record?position={position}"
+    assert page.url == f"{demo}record?position={position}&q=back"
     assert texts(page, ".captions .text") == captions[str(int(position) + 1)]
     assert focused(go_back(page)) == position and page.evaluate("scrollY") == scroll > 0
 
@@ -223,13 +224,53 @@ def test_the_model_page_shows_what_caption_dataset_gives(visit, demo, demo_file)
         assert np.array_equal(pixels_of(source), due["image"].permute(1, 2, 0))
 
 
-def test_a_bad_setting_is_explained_and_can_be_mended(visit, demo):
-    page = visit(demo + "model?size=big")
-    assert "size must be a whole number, not 'big'" in page.inner_text("[role=alert]")
-    assert "400" in visit.errors.pop()
-    page.fill("[name=size]", "16")
+def problems(page):
+    script = """nodes => nodes.map(node => [
+        node.name, [node.value, node.closest(".setting").querySelector(".problem").textContent],
+    ])"""
+    return dict(page.eval_on_selector_all("[aria-invalid]", script))
+
+
+def test_wrong_values_stay_as_typed_and_are_explained_beside_their_fields(visit, demo):
+    page = visit(demo + "model?size=big&crop=RandomCorp&scale=0.5,1")
+    page.fill("[name=flip]", "0,5")
     press(page, "Enter")
-    assert pictures(page) == 24
+    wrong = problems(page)
+    assert wrong["flip"] == ["0,5", "flip must be a number, not '0,5'"]
+    assert wrong["size"][0] == "big" and "such as 224" in wrong["size"][1]
+    assert wrong["crop"][0] == "RandomCorp" and "one of Resize, " in wrong["crop"][1]
+    assert len(wrong) == 3 and pictures(page) == 0
+    page.select_option("[name=crop]", "RandomResizedCrop")
+    for name, value in {"size": "16", "flip": "1"}.items():
+        page.fill(f"[name={name}]", value)
+        press(page, "Enter")
+    assert pictures(page) == 24 and not problems(page)
+    assert page.url == demo + "model?size=16&scale=0.5%2C1&flip=1"
+    assert "no setting named sise" in visit(demo + "model?size=8&sise=9").inner_text(".status")
+    visit.errors[:] = [error for error in visit.errors if "400" not in error]
+
+
+def test_the_wheel_scrolls_and_changes_no_field(visit, demo):
+    page = visit(demo + "model?size=8")
+    for selector in ("[name=epoch]", "[name=flip]", ".paging input"):
+        page.click(selector)
+        before, scroll = page.input_value(selector), page.evaluate("scrollY")
+        page.mouse.wheel(0, 20)
+        page.wait_for_function("before => scrollY > before", arg=scroll)
+        assert page.input_value(selector) == before
+
+
+def test_a_step_is_added_from_the_list_and_the_python_gives_what_shows(visit, demo):
+    page = visit(demo + "model?size=16&crop=ResizeAndPad&fill=255")
+    for step in ("ColorJitter", "GaussianBlur"):
+        page.select_option(".adder", step)
+    code = settled(page).text_content(".code code")
+    assert "fill=255" in code and "p=0.8), GaussianBlur()]" in code
+    exec(code, names := {})
+    sources = page.eval_on_selector_all(".card img", "nodes => nodes.map(node => node.src)")
+    assert len(sources) == 24
+    for index, source in enumerate(sources):
+        assert np.array_equal(pixels_of(source), names["dataset"][index]["image"].permute(1, 2, 0))
 
 
 def test_the_charts_count_what_the_annotations_hold(visit, demo, captions):
@@ -256,6 +297,60 @@ def test_duplicates_stand_side_by_side(visit, awkward):
         assert group.locator(".id").all_inner_texts() == [AWKWARD[i][0] for i in due]
         assert len({image.bounding_box()["y"] for image in group.locator("img").all()}) == 1
     assert pictures(page) == 5 and texts(page, ".left-out a") == ["7", "9", "11"]
+
+
+def cleaned(page, folder, monkeypatch):
+    """The ids that remain once the page's list is saved and its command is run."""
+    with page.expect_download() as saved:
+        page.click(".cleaning a[download]")
+    saved.value.save_as(folder / saved.value.suggested_filename)
+    monkeypatch.chdir(folder)
+    _, *arguments = shlex.split(page.inner_text(".command"))
+    app([*arguments, "--overwrite"], standalone_mode=False)
+    return LmdbReader(arguments[-1]).ids()
+
+
+def test_the_copy_that_stays_can_be_changed_and_the_command_writes_the_result(
+    visit, serve, tmp_path, monkeypatch
+):
+    a, b = (image_bytes(picture(160, 200, seed)) for seed in range(2))
+    records = [(1, halved(a), []), (2, a, ["a"]), (3, halved(b), ["b"]), (4, b, ["b"])]
+    captiondb.pack(records, path := tmp_path / "it's mine.lmdb")
+    page = visit(serve(path) + "duplicates")
+    assert texts(page, ".stays .id") == ["2", "4"]
+    assert texts(page, ".stays .choice") == ["Kepthas a caption", "Kepthas the most pixels"]
+    assert cleaned(page, tmp_path, monkeypatch) == [2, 4]
+    page.click("#keep-0")
+    settled(page).click("#all-2")
+    assert settled(page).evaluate("document.activeElement.id") == "all-2"
+    for tab in ("Statistics", "Duplicates"):
+        page.click(f"nav >> text={tab}")
+        settled(page)
+    assert page.inner_text(".cleaning h2") == "1 record to drop"
+    assert cleaned(page, tmp_path, monkeypatch) == [1, 3, 4]
+    assert "another dataset" in visit(page.url + "0").inner_text(".notice")
+
+
+def test_leaks_show_beside_the_other_datasets_pictures(visit, serve, tmp_path, monkeypatch):
+    a, b, c = (image_bytes(picture(160, 200, seed)) for seed in range(3))
+    packed(tmp_path / "train.lmdb", {1: a, 2: b, 3: c})
+    packed(tmp_path / "val.lmdb", {"b": halved(b), "a": a})
+    page = visit(serve(tmp_path / "train.lmdb", tmp_path / "val.lmdb"))
+    page.click("nav >> text=Leaks")
+    assert texts(settled(page), ".copy .id") == ["a", "1", "b", "2"]
+    script = "nodes => nodes.map(node => node.naturalWidth)"
+    assert pictures(page) and page.eval_on_selector_all(".copy img", script) == [200, 200, 100, 200]
+    assert cleaned(page, tmp_path, monkeypatch) == [3]
+    page.click("#all-1")
+    assert cleaned(settled(page), tmp_path, monkeypatch) == [1, 3]
+    page.click(".other .card")
+    assert texts(settled(page), "h2.id") == ["a"] and "val.lmdb" in page.inner_text(".origin")
+    assert "--against" in visit(serve(tmp_path / "val.lmdb") + "leaks").inner_text(".notice")
+
+
+def test_the_statistics_count_damaged_images_and_fields_too(visit, awkward):
+    page = visit(awkward + "stats")
+    assert page.inner_text(".left-out") == "3 damaged records, at positions 7, 9, 11"
 
 
 def test_many_groups_and_large_ones_are_paged(visit, serve, tmp_path):
@@ -291,7 +386,7 @@ def test_every_page_shows_a_virtex_file(visit, serve, tmp_path):
 def test_every_page_shows_a_dataset_at_a_url(visit, serve, s3, shard_size):
     records = [(i, image_bytes(picture(seed=i % 11)), [f"number {i}"]) for i in range(12)]
     captiondb.pack(records, s3.folder / "a.lmdb", shard_size=shard_size)
-    url = serve(open_store(f"{s3.url}/a.lmdb", cache=CacheSettings()))
+    url = serve(f"{s3.url}/a.lmdb")
     assert [pictures(visit(url + path)) for path in PAGES] == [12, 1, 12, 0, 2]
     page = visit(url + "?q=1")
     assert texts(page, ".card .id") == ["1", "10", "11"] and texts(page, "h1") == [
@@ -404,7 +499,8 @@ def test_a_lost_shards_records_show_as_damaged_among_the_others(
     first, second, *_ = sorted(folder.glob("shard-*"))
     start = len(LmdbReader(first))
     lost = [*range(start, start + len(LmdbReader(second)))]
-    second.write_bytes(second.read_bytes()[:9000]) if loss == "cut short" else second.unlink()
+    content = second.read_bytes()
+    second.write_bytes(content[:9000]) if loss == "cut short" else second.unlink()
     source = f"{s3.url}/shards" if s3 else folder
     url = serve(source)
     for path in ("", "model"):
@@ -418,6 +514,30 @@ def test_a_lost_shards_records_show_as_damaged_among_the_others(
     grid = LmdbReader(source, shuffle=False)[start - 1 : start + 1]._repr_html_()
     assert (grid.count("<img"), grid.count("Damaged record")) == (1, 1)
 
+    (folder / "back").write_bytes(content)
+    (folder / "back").replace(second)
+    for path in ("", "?q=picture", "model"):
+        assert pictures(visit(url + path)) == 24
+
+
+@pytest.mark.parametrize("how", ["moved", "copied", "shards", "s3"])
+def test_an_open_page_notices_that_its_dataset_was_replaced(
+    visit, serve, tmp_path, request, monkeypatch, how
+):
+    monkeypatch.setattr("captiondb.viewer.watching._REMOTE_PAUSE", 0)
+    s3 = request.getfixturevalue("s3") if how == "s3" else None
+    path = (s3.folder if s3 else tmp_path) / "a.lmdb"
+    shard_size = "40kB" if how == "shards" else None
+    captiondb.pack(make_records(5), path, shard_size=shard_size)
+    page = visit(serve(f"{s3.url}/a.lmdb" if s3 else path) + "?q=picture")
+    new = tmp_path / "new.lmdb" if how == "copied" else path
+    captiondb.pack(make_records(3, 100), new, shard_size=shard_size, overwrite=True)
+    path.write_bytes(new.read_bytes()) if how == "copied" else None
+    with page.expect_event("load"):
+        page.click("nav >> text=Records")
+    assert texts(settled(page), ".card .id") == [str(one[0]) for one in make_records(3, 100)]
+    assert "replaced, and opened again" in page.inner_text("#facts")
+
 
 def test_next_follows_a_field_that_was_just_edited(visit, demo):
     page = visit(demo + "model")
@@ -429,11 +549,42 @@ def test_next_follows_a_field_that_was_just_edited(visit, demo):
     assert settled(page).url == demo + "model?epoch=5&page=2"
 
 
-def test_a_slash_reaches_the_search_from_any_page(visit, demo):
-    page = visit(demo + "record?position=3")
-    press(page, "/")
-    page.wait_for_selector("[type=search]:focus")
-    assert page.url == demo
+@pytest.mark.parametrize("path", ["record?position=3", "stats", ""])
+def test_keys_typed_straight_after_a_slash_are_searched_for(visit, demo, path):
+    page, held = visit(demo + "record?position=3"), []
+    if path:
+        visit(demo + path)
+    page.route("**/api/**", lambda route: held.append(route))  # as a slow server would
+    if not path:
+        visit(demo, wait=False)
+    page.keyboard.type("/green")
+    assert page.input_value("[type=search]") == "green"
+    page.unroute("**/api/**")
+    page.wait_for_url(demo + "?q=green")
+
+
+def test_next_and_previous_stay_among_a_searchs_results(visit, demo):
+    page = visit(demo + "?q=%22red+circle%22")
+    found = texts(page, ".card .id")
+    page.click(".card")
+    seen = []
+    for _ in found:
+        seen += texts(settled(page), "h2.id")
+        press(page, "n")
+    assert seen == found and page.inner_text(".origin") == f'Match {len(found)} for "red circle"'
+    press(page, "p")
+    assert texts(page, "h2.id") == [found[-2]]
+
+
+def test_a_long_id_can_be_read_on_its_card(visit, serve, tmp_path):
+    ids = ["train2017/part-00017/000000391895.jpg", "x" * 400]
+    captiondb.pack([(one, picture(), ["a"]) for one in ids], tmp_path / "a.lmdb")
+    page = visit(serve(tmp_path / "a.lmdb"))
+    script = """nodes => nodes.map(node =>
+        node.scrollWidth <= node.clientWidth && node.scrollHeight <= node.clientHeight)"""
+    assert page.eval_on_selector_all(".id", script) == [True, False]
+    page.hover(".id >> nth=1")
+    assert page.eval_on_selector_all(".id", script) == [True, True]
 
 
 def test_a_flipped_samples_id_is_whole_in_a_narrow_window(visit, serve, tmp_path):

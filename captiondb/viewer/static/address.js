@@ -23,13 +23,13 @@ export function pageLink(number) {
   return link(pageName(), { ...parameters(), page: number > 1 ? number : "" });
 }
 
-/** Notes where the reader is, for when they come back, and settles once the new URL shows. */
-export function go(url, { replace = false } = {}) {
-  const card = document.activeElement.dataset.position;
-  if (!replace) history.replaceState({ scroll: scrollY, card }, "");
-  history[replace ? "replaceState" : "pushState"](null, "", url);
-  return new Promise((resolve) => {
-    addEventListener("drawn", resolve, { once: true });
-    dispatchEvent(new PopStateEvent("popstate"));
-  });
+/**
+ * Notes where the reader is, for when they come back. With `stay`, the new URL takes the place of
+ * this one, and the reader keeps their place on the page.
+ */
+export function go(url, { stay = false, replace = stay } = {}) {
+  const here = { scroll: scrollY, focus: document.activeElement.id };
+  if (!replace) history.replaceState(here, "");
+  history[replace ? "replaceState" : "pushState"](stay ? here : null, "", url);
+  dispatchEvent(new PopStateEvent("popstate"));
 }

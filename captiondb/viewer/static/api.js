@@ -1,6 +1,6 @@
 // Asking the server.
 
-let run;
+let source;
 
 export async function ask(route, parameters, signal) {
   let response;
@@ -10,11 +10,17 @@ export async function ask(route, parameters, signal) {
     signal.throwIfAborted();
     throw new Error("The viewer does not answer. Start captiondb view again, then reload.");
   }
-  if (!response.ok) throw new Error(await response.text());
-  // Another viewer has the port now. Its pictures must not meet this one's captions.
-  if ((run ??= response.headers.get("Viewer-Run")) !== response.headers.get("Viewer-Run")) {
+  // Another viewer has the port, or the dataset was replaced. Its pictures must not meet the old
+  // captions.
+  const now = ["Viewer-Run", "Dataset-Version"].map((name) => response.headers.get(name));
+  if (now.every(Boolean) && (source ??= String(now)) !== String(now)) {
     location.reload();
-    throw new Error("The viewer was restarted.");
+    throw new Error("The dataset has changed.");
+  }
+  if (!response.ok) {
+    const text = await response.text();
+    const isJson = response.headers.get("Content-Type") === "application/json";
+    throw Object.assign(new Error(text), isJson && JSON.parse(text));
   }
   const answer = await response.json();
   signal.throwIfAborted();

@@ -7,14 +7,21 @@ import { sizeText } from "./text.js";
 
 const SIDE = devicePixelRatio > 1.25 ? 512 : 320; // pixels
 const KEPT_THUMBNAILS = 600;
-const thumbnails = new Map(); // by position, the oldest first
+const thumbnails = new Map(); // by the id of the card, the oldest first
 
+/** `record.q` is the search that found it, and `record.other` says that it is of --against. */
 export function card(record, detail = record.size && sizeText(record.size)) {
-  const { position, id, caption, size = [3, 4], damaged } = record;
+  const { position, id, caption, size = [3, 4], damaged, other, q = "" } = record;
   const ratio = size[1] / size[0];
   const node = element(
     "a.card",
-    { href: link("record", { position }), "data-position": position, style: { "--ratio": ratio } },
+    {
+      id: `${other ? "other" : "record"}-${position}`,
+      href: link("record", { position, q, other: other ?? "" }),
+      "data-position": position,
+      "data-other": other,
+      style: { "--ratio": ratio },
+    },
     element("div.frame"),
     caption ? captionOf(caption) : element("p.caption.absent", {}, "Its captions cannot be read"),
     element(
@@ -50,17 +57,20 @@ export async function loadThumbnails(cards, signal) {
   const waiting = [];
   for (const node of cards) {
     if (node.matches(".damaged")) continue;
-    const known = thumbnails.get(node.dataset.position);
+    const known = thumbnails.get(node.id);
     if (known) paint(node, known);
     else waiting.push(node);
   }
-  await inBatches(waiting, 10, async (nodes) => {
+  const load = (which) => async (nodes) => {
     const positions = nodes.map((node) => node.dataset.position);
-    const answer = await ask("thumbnails", { positions, side: SIDE }, signal);
+    const answer = await ask("thumbnails", { positions, side: SIDE, ...which }, signal);
     for (const [i, thumbnail] of answer.entries()) {
       paint(nodes[i], thumbnail);
-      if (thumbnail.picture) thumbnails.set(positions[i], thumbnail);
+      if (thumbnail.picture) thumbnails.set(nodes[i].id, thumbnail);
       if (thumbnails.size > KEPT_THUMBNAILS) thumbnails.delete(thumbnails.keys().next().value);
     }
-  });
+  };
+  const isOther = (node) => "other" in node.dataset;
+  await inBatches(waiting.filter((node) => !isOther(node)), 10, load({}));
+  await inBatches(waiting.filter(isOther), 10, load({ other: true }));
 }

@@ -1,6 +1,6 @@
 // Shortcuts: / to search, arrows among cards, n and p for the next and the previous page.
 
-import { go } from "./address.js";
+import { go, link, parameters } from "./address.js";
 
 const ARROWS = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -1, ArrowDown: 1 };
 const RELATIONS = { n: "next", p: "prev" };
@@ -10,7 +10,7 @@ export function onKey(event) {
   const { key, target } = event;
   const cards = [...document.querySelectorAll("a.card")];
   let action;
-  if (target.matches("input, select")) {
+  if (target.matches("input:not([type=radio], [type=checkbox]), select")) {
     if (key === "ArrowDown" && target.type === "search") action = () => cards[0]?.focus();
   } else if (key === "/") {
     action = search;
@@ -27,10 +27,11 @@ export function onKey(event) {
   }
 }
 
-async function search() {
+/** From a record, it goes back to the search that led there. */
+function search() {
   const field = () => document.querySelector("[type=search]");
-  if (!field()) await go("./");
-  field()?.select();
+  if (!field()) go(link("", { q: parameters().q ?? "" }));
+  field().select();
 }
 
 /** Rows hold different numbers of cards, so up and down go by where those lie. */

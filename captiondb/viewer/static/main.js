@@ -4,10 +4,12 @@ import { go, pageName } from "./address.js";
 import { ask } from "./api.js";
 import { element, fill, notice } from "./dom.js";
 import { onKey } from "./keyboard.js";
+import * as records from "./records.js";
 
 const main = document.querySelector("main");
 const outlet = element("div.outlet");
-let dataset, page, name, showing;
+const dataset = {}; // filled in by the first answer
+let page, name, showing;
 
 async function show(event) {
   showing?.abort();
@@ -15,11 +17,18 @@ async function show(event) {
   const { rel } = document.activeElement;
   main.setAttribute("aria-busy", "true");
   try {
-    if (name !== pageName()) await open(pageName(), signal);
+    // The search field is there before any answer is, so that no key is lost.
+    if (name !== pageName() && !pageName()) open(records);
+    if (!dataset.name) introduce(Object.assign(dataset, await ask("dataset", {}, signal)));
+    if (name !== pageName()) {
+      const module = await import(`./${pageName()}.js`);
+      signal.throwIfAborted();
+      open(module);
+    }
+    document.title = `${page.title} · ${dataset.name}`;
     const drawing = page.show(outlet, signal);
     await drawing.next();
     if (event || history.state) settle(history.state, rel);
-    dispatchEvent(new Event("drawn"));
     while (!(await drawing.next()).done);
   } catch (error) {
     if (signal.aborted) return;
@@ -33,9 +42,12 @@ async function show(event) {
   main.setAttribute("aria-busy", "false");
 }
 
-function introduce({ name, facts }) {
+function introduce({ name, facts, replaced_at, other }) {
+  const time = replaced_at && new Date(replaced_at * 1000).toLocaleTimeString();
+  const note = element("strong.warning", {}, ` · replaced, and opened again at ${time}`);
   fill(document.querySelector("#name"), element("bdi", {}, name)).title = name;
-  fill(document.querySelector("#facts"), facts.join(" · "));
+  fill(document.querySelector("#facts"), facts.join(" · "), time && note);
+  document.querySelector("a[href^=leaks]").hidden = !other;
 }
 
 /**
@@ -43,15 +55,8 @@ function introduce({ name, facts }) {
  * The controls stay while only the query changes, and so keep the focus. `show(outlet, signal)`
  * yields whenever it has drawn.
  */
-async function open(next, signal) {
-  const [{ create }, known] = await Promise.all([
-    import(`./${next || "records"}.js`),
-    dataset ?? ask("dataset", {}, signal),
-  ]);
-  signal.throwIfAborted();
-  introduce((dataset = known));
-  [name, page] = [next, create(dataset)];
-  document.title = `${page.title} · ${dataset.name}`;
+function open({ create }) {
+  [name, page] = [pageName(), create(dataset)];
   fill(main, page.controls, fill(outlet));
   for (const tab of document.querySelectorAll(".top nav a")) {
     tab.ariaCurrent = pageName(tab) === (name === "record" ? "" : name) ? "page" : null;
@@ -60,10 +65,10 @@ async function open(next, signal) {
 
 /** Back to where the reader left this URL, or else to the top, with the focus somewhere useful. */
 function settle(left, rel) {
-  const card = left?.card && main.querySelector(`[data-position="${left.card}"]`);
+  const before = left?.focus && document.getElementById(left.focus);
   const step = rel && main.querySelector(`a[rel=${rel}]`);
   const lost = document.activeElement === document.body;
-  if (card || lost) (card || step || main).focus({ preventScroll: true });
+  if (before || lost) (before || step || main).focus({ preventScroll: true });
   scrollTo(0, left?.scroll ?? 0);
 }
 

@@ -17,22 +17,28 @@ export function step(rel, href) {
  */
 export function pager() {
   const number = pageNumber();
-  const field = element("input", { type: "number", min: 1, value: number, required: true });
+  // A field for numbers would change under the mouse wheel.
+  const field = element("input", { inputmode: "numeric", value: number });
+  let last = 1;
   const total = element("span");
   const form = element("form", {}, element("label", {}, "Page", field), total);
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    go(pageLink(field.valueAsNumber));
+    const typed = Number(field.value.replaceAll(",", ""));
+    if (Number.isInteger(typed) && typed >= 1 && typed <= last) return go(pageLink(typed));
+    field.setCustomValidity(`Give a page from 1 to ${numberText(last)}.`);
+    field.reportValidity();
   });
+  field.addEventListener("input", () => field.setCustomValidity(""));
   const next = element("span", {}, step("next"));
   const previous = step("prev", number > 1 && pageLink(number - 1));
   const node = element("nav.pager", { "aria-label": "Paging" }, previous, form, next);
   node.number = number;
-  node.update = (pages = Number(field.max)) => {
+  node.update = (pages = last) => {
     node.hidden = pages < 2 && number === 1;
-    field.max = Math.max(pages, 1);
-    field.style.setProperty("--digits", field.max.length);
-    fill(total, `of ${numberText(Math.max(pages, 1))}`);
+    last = Math.max(pages, 1);
+    field.style.setProperty("--digits", String(last).length);
+    fill(total, `of ${numberText(last)}`);
     const [link, href] = [next.querySelector("[rel]"), number < pages && pageLink(number + 1)];
     if (link && href) link.setAttribute("href", href);
     else fill(next, step("next", href));

@@ -1,26 +1,50 @@
 // One record, in full.
 
 import { link, parameters } from "./address.js";
-import { ask } from "./api.js";
+import { ask, follow } from "./api.js";
 import { damage } from "./cards.js";
 import { element, fieldList, fill } from "./dom.js";
 import { step } from "./pager.js";
+import { PAGE } from "./records.js";
 import { countText, numberText, sizeText } from "./text.js";
 
 export function create(dataset) {
   async function* show(outlet, signal) {
-    const record = await ask("record", { position: parameters().position ?? "" }, signal);
+    const { position = "", q, other } = parameters();
+    const which = { position, ...(other && { other }) };
+    const record = await ask("record", which, signal);
+    const { name, count } = other ? dataset.other : dataset;
+    const steps = element("nav.pager", { "aria-label": "Records" });
+    const origin = element("p.origin", {}, other && ["In ", element("bdi", {}, name)]);
     const sections = [captions(record), image(record), extras(record)];
-    const side = element("div.about", {}, heading(record, dataset), sections);
-    fill(outlet, element("article.record", {}, stage(record), side));
-    document.title = `${record.id ?? "Damaged record"} · ${dataset.name}`;
-    yield;
+    const side = element("div.about", {}, heading(record, origin, steps), sections);
+    const article = element("article.record", {}, stage(record, which), side);
+    const to = (at) =>
+      at !== null && at >= 0 && at < count && link("record", { ...parameters(), position: at });
+    const draw = ({ previous = null, next = null }) => {
+      fill(steps, step("prev", to(previous)), step("next", to(next)));
+      if (!article.isConnected) fill(outlet, article);
+    };
+    document.title = `${record.id ?? "Damaged record"} · ${name}`;
+    if (!q) return draw({ previous: record.position - 1, next: record.position + 1 });
+    for await (const found of follow("neighbours", { position, q }, signal)) {
+      fill(origin, amongMatches(found, q));
+      draw(found);
+      yield;
+    }
   }
   return { title: "Record", show };
 }
 
-function heading({ id, position }, { count }) {
-  const to = (other) => other >= 0 && other < count && link("record", { position: other });
+function amongMatches({ number, done }, q) {
+  const page = number >= PAGE ? Math.floor(number / PAGE) + 1 : "";
+  const search = element("a", { href: link("", { q, page }), dir: "auto" }, q);
+  if (!done) return ["Looking for the next match for ", search];
+  return [number === null ? "Not a match for " : `Match ${numberText(number + 1)} for `, search];
+}
+
+function heading({ id, position }, origin, steps) {
+  const title = element("bdi", {}, id ?? numberText(position));
   return element(
     "header",
     {},
@@ -28,24 +52,20 @@ function heading({ id, position }, { count }) {
       "div",
       {},
       element("p.label", {}, id === undefined ? "Position" : "Image id"),
-      element(id?.length > 20 ? "h2.id.long" : "h2.id", {}, element("bdi", {}, id ?? numberText(position))),
+      element(id?.length > 20 ? "h2.id.long" : "h2.id", {}, title),
+      origin,
     ),
-    element(
-      "nav.pager",
-      { "aria-label": "Records" },
-      step("prev", to(position - 1)),
-      step("next", to(position + 1)),
-    ),
+    steps,
   );
 }
 
-function stage({ picture, damaged, captions, position, size }) {
+function stage({ picture, damaged, captions, position, size }, which) {
   if (!picture) {
     const cure = "Copy or pack the file again. captiondb verify lists every damaged record.";
     return element("figure.stage.damaged", {}, damage([damaged, element("p", {}, cure)]));
   }
   const style = { "--width": size[1], "--height": size[0] };
-  const exact = { href: `api/picture?position=${position}`, download: `record-${position}.png` };
+  const exact = { href: link("api/picture", which), download: `record-${position}.png` };
   return element(
     "figure.stage",
     {},

@@ -7,11 +7,12 @@ import { element, fill, notice } from "./dom.js";
 import { pager, pastTheEnd } from "./pager.js";
 import { countText, numberText, shareText } from "./text.js";
 
-const PAGE = 60;
+export const PAGE = 60;
 const TYPING_PAUSE = 200; // milliseconds
 
 export function create(dataset) {
   const field = element("input", {
+    value: parameters().q,
     type: "search",
     dir: "auto",
     maxlength: 1000,
@@ -20,12 +21,13 @@ export function create(dataset) {
     placeholder: "Search captions, or an id",
     "aria-label": "Search captions, or an id",
   });
+  const form = searchForm(field);
   const status = element("p.status", { role: "status" });
   const paging = element("div.paging");
 
   async function* show(outlet, signal) {
     const q = (parameters().q ?? "").trim();
-    if (field.value.trim() !== q) field.value = q;
+    if (!form.isTyping() && field.value.trim() !== q) field.value = q;
     const start = (pageNumber() - 1) * PAGE;
     const grid = element("div.grid.rows");
     const pagers = [pager(), pager()];
@@ -36,7 +38,7 @@ export function create(dataset) {
         fill(paging, pagers[0]);
         fill(outlet, grid, pagers[1]);
       }
-      const cards = found.cards.map((record) => card(record));
+      const cards = found.cards.map((record) => card({ ...record, q }));
       grid.append(...cards);
       request.start += found.cards.length;
       for (const each of pagers) each.update(Math.ceil(found.listed / PAGE));
@@ -47,7 +49,7 @@ export function create(dataset) {
     }
   }
 
-  const controls = element("div.toolbar", {}, searchForm(field), status, paging);
+  const controls = element("div.toolbar", {}, form, status, paging);
   return { title: "Records", controls, show };
 }
 
@@ -56,7 +58,7 @@ function searchForm(field) {
   const form = element("form.search", { role: "search" }, field, element("kbd", {}, "/"));
   let timer, typedUrl;
   function search() {
-    clearTimeout(timer);
+    timer = clearTimeout(timer);
     const q = field.value.trim();
     if (!form.isConnected || q === (parameters().q ?? "")) return;
     go(link("", { q }), { replace: location.href === typedUrl });
@@ -71,6 +73,7 @@ function searchForm(field) {
     search();
     typedUrl = undefined;
   });
+  form.isTyping = () => timer !== undefined;
   return form;
 }
 

@@ -20,12 +20,14 @@ export async function scan(route, parameters, { title, count }, outlet, signal) 
   }
 }
 
-export function leftOut({ count, positions }) {
-  const links = positions.map((position, i) => [
-    i > 0 && ", ",
-    element("a", { href: link("record", { position }) }, String(position)),
-  ]);
+/** Links to the first of them. They are of the dataset `other`, if that is given. */
+export function damaged({ count, positions }, other) {
+  const links = positions.map((position, i) => {
+    const href = link("record", { position, other: other ? true : "" });
+    return [i > 0 && ", ", element("a", { href }, String(position))];
+  });
   const lead = element("strong", {}, countText(count, "damaged record"));
-  const where = ` left out, at ${count === 1 ? "position" : "positions"} `;
-  return count > 0 && element("p.left-out", {}, lead, where, links, count > links.length && ", …");
+  const where = [other && ` in ${other.name}`, count === 1 ? ", at position " : ", at positions "];
+  const more = count > links.length && ", …";
+  return count > 0 && element("p.left-out", {}, lead, where, links, more);
 }

@@ -1,31 +1,45 @@
 // What `captiondb stats` prints, as charts.
 
-import { link } from "./address.js";
+import { link, parameters } from "./address.js";
+import { follow } from "./api.js";
 import { bars, chart, histogram } from "./charts.js";
 import { element, fill } from "./dom.js";
-import { leftOut, scan } from "./scans.js";
+import { damaged, scan } from "./scans.js";
 import { numberText, shareText } from "./text.js";
 
-export function create({ count }) {
+export function create({ count, remote }) {
   async function* show(outlet, signal) {
     const found = await scan("stats", {}, { title: "Counting", count }, outlet, signal);
-    fill(outlet, leftOut(found.damaged), totals(found), charts(found));
+    const damage = element("div", {}, damaged(found.damaged));
+    const checking = element("p.checking");
+    fill(outlet, damage, checking, totals(found), charts(found));
+    // The figures need only the captions. Finding all damage takes every image too.
+    if (remote && !parameters().check) {
+      const check = element("a", { href: link("stats", { check: true }) }, "Check them");
+      fill(checking, "Damaged images are not counted yet. ", check, ", which downloads them all.");
+      return;
+    }
     yield;
+    for await (const answer of follow("damage", {}, signal)) {
+      if (answer.done) fill(damage, damaged(answer));
+      else fill(checking, `Checking the images for damage: ${shareText(answer.scanned, count)}`);
+    }
+    checking.remove();
   }
   return { title: "Statistics", show };
 }
 
 function charts(found) {
-  const sound = found.count - found.damaged.count;
+  const valid = found.count - found.damaged.count;
   const spread = (name, title, kind) => found[name] && chart(title, histogram(found[name]), kind);
   const short = [
     spread("captions_per_image", "Captions per image"),
-    chart("Codecs", bars(Object.entries(found.codecs), sound), "of-images"),
+    chart("Codecs", bars(Object.entries(found.codecs), valid), "of-images"),
   ];
   return element(
     "div.charts",
     {},
-    sound > 0 && element("div.stack", {}, short),
+    valid > 0 && element("div.stack", {}, short),
     spread("caption_words", "Words per caption"),
     spread("caption_characters", "Characters per caption"),
     spread("width", "Width", "of-images"),
