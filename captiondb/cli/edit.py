@@ -93,6 +93,7 @@ def edit(
     split: flags.SplitOption = None,
     image_column: flags.ImageColumnOption = None,
     caption_column: flags.CaptionColumnOption = None,
+    caption_lines: flags.CaptionLinesOption = None,
     id_column: flags.IdColumnOption = None,
     encoding: flags.EncodingOption = None,
     shard_size: flags.ShardSizeOption = None,
@@ -102,7 +103,10 @@ def edit(
     """Change captions or extra fields, without rewriting images."""
     from captiondb.editing.edit import recaption, set_fields
 
-    options = SourceOptions(split, None, format, image_column, caption_column, id_column, encoding)
+    columns = image_column, caption_column, id_column
+    options = SourceOptions(
+        split, None, format, *columns, encoding, caption_lines=bool(caption_lines)
+    )
     if output is None and shard_size is not None:
         raise UsageError("--shard-size is for a new dataset. Name that with -o.")
     target = None if output is None else _target(output, overwrite, shard_size)

@@ -22,7 +22,11 @@ FormatOption = Annotated[
 SplitOption = Annotated[str | None, Option(help="The split to take, such as train.")]
 ImageColumnOption = Annotated[str | None, Option(help="The column that holds the image.")]
 CaptionColumnOption = Annotated[
-    str | None, Option(help="The column of captions, or several with commas between.")
+    str | None,
+    Option(help="The column, dotted name or file suffix of the captions, or several with commas."),
+]
+CaptionLinesOption = Annotated[
+    bool | None, Option("--caption-lines", help="Take each line of a text as a caption.")
 ]
 IdColumnOption = Annotated[
     str | None, Option(help=f"The column of ids, or {POSITION} to number the records.")

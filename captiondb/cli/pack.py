@@ -23,13 +23,16 @@ def pack(
         str,
         Argument(help="A dataset's folder, annotation file, zip, tars or Parquet: a path or URL."),
     ],
-    output: flags.OutputOption,
+    output: Annotated[
+        str | None, Option("--output", "-o", help="The file, folder or URL to write.")
+    ] = None,
     shard_size: flags.ShardSizeOption = None,
     format: flags.FormatOption = None,
     split: flags.SplitOption = None,
     images: Annotated[str | None, Option(help="The folder or zip of the images.")] = None,
     image_column: flags.ImageColumnOption = None,
     caption_column: flags.CaptionColumnOption = None,
+    caption_lines: flags.CaptionLinesOption = None,
     id_column: flags.IdColumnOption = None,
     encoding: flags.EncodingOption = None,
     short_edge_size: Annotated[
@@ -70,6 +73,9 @@ def pack(
         bool | None, Option("--strict", help="Stop at a bad image instead of skipping it.")
     ] = None,
     overwrite: flags.OverwriteOption = None,
+    dry_run: Annotated[
+        bool | None, Option("--dry-run", help="Show how the first records are read. Write nothing.")
+    ] = None,
     config: Annotated[Path | None, Option(help="A TOML file of these flags. Flags win.")] = None,
     as_json: flags.JsonOption = False,
 ) -> None:
@@ -91,13 +97,27 @@ def export(
     max_size: Annotated[
         str | None, Option(metavar="SIZE", help="Bytes per WebDataset shard, such as 500MB.")
     ] = None,
+    split: Annotated[
+        str | None, Option(help="What COCO's layout calls it, such as val. Default: as packed.")
+    ] = None,
+    annotations_only: Annotated[
+        bool, Option("--annotations-only", help="Write just COCO's captions file, as the output.")
+    ] = False,
     as_json: flags.JsonOption = False,
 ) -> None:
     """Write a dataset in another format. Nothing is ever overwritten."""
     from captiondb.exports import run
 
     size = None if max_size is None else check_bytes("--max-size", max_size, 1)
-    result = run.export(file, output, format=format, max_count=max_count, max_size=size)
+    result = run.export(
+        file,
+        output,
+        format=format,
+        max_count=max_count,
+        max_size=size,
+        split=split,
+        annotations_only=annotations_only,
+    )
     show(as_json, asdict(result), str(result))
 
 

@@ -38,7 +38,10 @@ def building(
     if step is not None:
         metadata = [with_step(one, step) for one in metadata]
     elif not _all_equal(metadata):  # Subsets of one dataset still share the rest of its metadata.
-        metadata = list(map(without_steps, metadata))
+        metadata = [without_steps(one) for one in metadata]
+        shared = [{name: one[name] for name in one if name != "split"} for one in metadata]
+        if _all_equal(shared) and not _all_equal(metadata):  # So do its splits.
+            metadata = shared
     builder = open_output(
         target.output,
         replace=target.overwrite,

@@ -1,49 +1,92 @@
-"""COCO Captions: annotations/captions_train2017.json and train2017/."""
+"""COCO Captions: annotations/captions_train2017.json and train2017/, or the annotations alone."""
 
+import re
 import shutil
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from captiondb.errors import UsageError
 from captiondb.exports.destination import Destination
-from captiondb.exports.records import ExportRow, ImageFile, Records, divided, json_text
+from captiondb.exports.records import ExportRow, Records, divided, json_text
+from captiondb.sources.finding.names import is_picture
+from captiondb.sources.splits import canonical, is_split, split_in
 
-_SPLIT = "train2017"
+_YEAR = "2017"
 _IMAGE_FIELDS = ("id", "file_name", "height", "width", "captions", "extra")
 
 
-def write(records: Records, destination: Destination) -> str:
-    metadata = records.info["metadata"]
+def write(
+    records: Records,
+    destination: Destination,
+    split: str | None = None,
+    annotations_only: bool = False,
+) -> str:
+    if annotations_only:
+        with destination.file() as file:
+            named = ((row, _name_of(row)) for row in records.without_images())
+            _write_annotations(records, file, named)
+        return destination.name
+    split = _folder_name(records, split)
     with destination.folder() as root:
-        (root / _SPLIT).mkdir()
+        (root / split).mkdir()
         (root / "annotations").mkdir()
-        ids = _AnnotationIds(records)
-        with (
-            (root / "annotations" / f"captions_{_SPLIT}.json").open("w") as out,
-            tempfile.TemporaryFile("w+", dir=root) as annotations,
-        ):
-            # pycocotools' loadRes fails without "info".
-            out.write(f'{{"info":{json_text(metadata.get("info", {}))},')
-            out.write(f'"licenses":{json_text(metadata.get("licenses", []))},"images":[')
-            comma = ""
+
+        def written() -> Iterator[tuple[ExportRow[Any], str]]:
             for row in records.files():
-                name = f"{row.stem}.{row.image.suffix}"
-                (root / _SPLIT / name).write_bytes(row.image.data)
-                destination.done(root / _SPLIT / name)
-                image, notes = _entries(row, name, ids)
-                out.write(("," if row.number else "") + "\n" + json_text(image))
-                for note in notes:
-                    annotations.write(f"{comma}\n{json_text(note)}")
-                    comma = ","
-            out.write('\n],"annotations":[')
-            annotations.seek(0)
-            shutil.copyfileobj(annotations, out)
-            out.write("\n]}\n")
+                file = root / split / f"{row.stem}.{row.image.suffix}"
+                file.write_bytes(row.image.data)
+                destination.done(file)
+                yield row, file.name
+
+        _write_annotations(records, root / "annotations" / f"captions_{split}.json", written())
     return destination.name
+
+
+def _folder_name(records: Records, split: str | None) -> str:
+    """By the flag, by what the pack noted, by a field that all records share, or by the name."""
+    if split is not None:
+        if not re.fullmatch(r"(?!annotations$)\w[\w.-]{0,63}", split):
+            raise UsageError(f"split must be a plain name such as val or val2014, not {split!r}")
+        return canonical(split) + _YEAR if is_split(split) else split
+    noted = records.info["metadata"].get("split")
+    if noted is None and "split" in records.info["extra_fields"]:
+        found = {canonical(str(extra.get("split"))) for extra in records.extras()}
+        noted = found.pop() if len(found) == 1 else None
+    own = split_in(str(noted or "")) or split_in(records.store.name.rstrip("/").rpartition("/")[2])
+    return canonical(own or "train") + _YEAR
+
+
+def _name_of(row: ExportRow[str]) -> str:
+    """The file that the image came from, if that is known."""
+    name = row.extra.get("file_name", row.image_id)
+    return name if isinstance(name, str) and is_picture(name) else f"{row.stem}.{row.image}"
+
+
+def _write_annotations(
+    records: Records, file: Path, rows: Iterable[tuple[ExportRow[Any], str]]
+) -> None:
+    metadata, ids = records.info["metadata"], _AnnotationIds(records)
+    with file.open("w") as out, tempfile.TemporaryFile("w+", dir=file.parent) as annotations:
+        # pycocotools' loadRes fails without "info".
+        out.write(f'{{"info":{json_text(metadata.get("info", {}))},')
+        out.write(f'"licenses":{json_text(metadata.get("licenses", []))},"images":[')
+        comma = ""
+        for row, name in rows:
+            image, notes = _entries(row, name, ids)
+            out.write(("," if row.number else "") + "\n" + json_text(image))
+            for note in notes:
+                annotations.write(f"{comma}\n{json_text(note)}")
+                comma = ","
+        out.write('\n],"annotations":[')
+        annotations.seek(0)
+        shutil.copyfileobj(annotations, out)
+        out.write("\n]}\n")
 
 
 def _caption_fields(extra: dict[str, Any]) -> list[dict[str, Any]]:
@@ -73,7 +116,7 @@ class _AnnotationIds:
 
 
 def _entries(
-    row: ExportRow[ImageFile], name: str, ids: _AnnotationIds
+    row: ExportRow[Any], name: str, ids: _AnnotationIds
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The image's entry, and its annotations."""
     notes = _caption_fields(row.extra)

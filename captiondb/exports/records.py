@@ -106,6 +106,14 @@ class Records:
     def arrays(self) -> Iterator[ExportRow[Pixels]]:
         return self._rows(decode)
 
+    def without_images(self) -> Iterator[ExportRow[str]]:
+        """No image is read. In its place is the suffix of its format."""
+        for number, position in enumerate(self._shown(self._positions, "Exporting")):
+            head = self.store.head(int(position))
+            self.captions += len(head.captions)
+            suffix, extra = _SUFFIXES.get(head.form.codec, "png"), self.store.extra(head)
+            yield ExportRow(number, head.image_id, head.captions, extra, head.form, suffix)
+
     def require_unicode(self, row: ExportRow[ImageFile]) -> None:
         """Arrow refuses a whole table for half a surrogate pair, as a cut-off emoji leaves."""
         try:

@@ -17,7 +17,7 @@ from captiondb.exports.records import Records
 from captiondb.fs.path import PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import local_path, shown
-from captiondb.runtime.arguments import check_choice, check_int
+from captiondb.runtime.arguments import check_choice, check_flag, check_int
 from captiondb.runtime.text import count_text, size_text
 from captiondb.sampling.protocols import HasSelection
 from captiondb.store.read.opening import open_store
@@ -50,6 +50,8 @@ def export(
     format: str,
     max_count: int | None = None,
     max_size: int | None = None,
+    split: str | None = None,
+    annotations_only: bool = False,
     storage_options: StorageOptions = None,
 ) -> Exported:
     """Write a dataset as `coco`, `folder`, `webdataset`, `parquet` or `virtex`.
@@ -58,6 +60,9 @@ def export(
     and `max_size` limit a WebDataset shard, in records and bytes. The output appears whole or not
     at all, and never in place of anything that is already there. Source and output may be URLs,
     for which fsspec is given `storage_options`.
+
+    For `coco`, `split` names the folder and the captions file, and `annotations_only` writes just
+    that file, as `output`.
     """
     started = time.perf_counter()
     check_choice("format", format, FORMATS)
@@ -65,6 +70,10 @@ def export(
     limits = {name: check_int(name, value, 1) for name, value in given.items() if value is not None}
     if limits and format != "webdataset":
         raise UsageError(f"{next(iter(limits))} limits a webdataset's shards; {format} has none")
+    check_flag("annotations_only", annotations_only)
+    layout = {"split": split, "annotations_only": annotations_only} if format == "coco" else {}
+    if not layout and (split is not None or annotations_only):
+        raise UsageError(f"split and annotations_only are for coco, not for {format}")
     name = os.fsdecode(output)
     if not name:
         raise UsageError("output must name a file or a folder, not ''")
@@ -76,7 +85,7 @@ def export(
             raise CaptionDBError(f"{records.store.name} has no records to export. Check the file.")
         try:
             destination = AtUrl(path) if path.is_remote else OnDisk(local_path(name))
-            written = write(records, destination, **limits)
+            written = write(records, destination, **limits, **layout)
         except (OSError, lmdb.Error) as error:
             folder = "TMPDIR" if path.is_remote else "the folder"
             raise CaptionDBError(

@@ -36,6 +36,8 @@ def encode(image: Any, settings: ImageSettings) -> Encoded:
 
     found = probe(bytes(image), exif=settings.exif, max_pixels=settings.max_pixels)
     form = found.plain.form
+    if form.codec == "ppm":  # It is not compressed, and few programs show it.
+        return _from_pixels(found.upright_pixels(), settings)
     if settings.codec == "copy":
         return found.plain
     if settings.codec == "auto" and _size(form.height, form.width, settings) == form.original_size:

@@ -21,7 +21,7 @@ from captiondb.errors import BadImage
 from captiondb.images.encoded import Bytes
 
 # Pillow knows many more, some of which start other programs.
-_PLUGINS = ("Jpeg", "Png", "WebP", "Tiff", "Bmp", "Gif", "Avif")
+_PLUGINS = ("Jpeg", "Png", "WebP", "Tiff", "Bmp", "Gif", "Avif", "Ppm")
 _FORMATS = [plugin.upper() for plugin in _PLUGINS]
 _PACKAGE = "_captiondb_pillow"
 

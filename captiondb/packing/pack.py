@@ -9,11 +9,12 @@ from typing import Any
 
 from loguru import logger
 
-from captiondb.errors import CaptionDBError
+from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.retries import Unreachable
 from captiondb.packing.checkpoint import PackCheckpoint
+from captiondb.packing.dry_run import preview
 from captiondb.packing.prepare import Prepared, prepare_all
 from captiondb.packing.ray.cluster import connected
 from captiondb.packing.ray.driver import spread
@@ -28,12 +29,14 @@ from captiondb.packing.report import (
     note_kept,
     refusal,
 )
+from captiondb.packing.review import Review
 from captiondb.packing.settings import USUAL_SHARD_SIZE, PackSettings, make_settings
 from captiondb.runtime.text import count_text, progress_bar
 from captiondb.sources.base import Item, Skip, Source
 from captiondb.sources.detect import open_source
 from captiondb.sources.formats import ray_dataset
 from captiondb.sources.partitions.divide import divide
+from captiondb.sources.splits import canonical, split_in
 from captiondb.store.write.entry import Entry
 from captiondb.store.write.outputs import AnyBuilder, open_output
 from captiondb.store.write.shard import ShardPlan
@@ -41,13 +44,14 @@ from captiondb.store.write.shard import ShardPlan
 
 def pack(
     source: Any,
-    output: PathLike,
+    output: PathLike | None = None,
     *,
     format: str | None = None,
     split: str | None = None,
     images: PathLike | None = None,
     image_column: str | None = None,
     caption_column: str | None = None,
+    caption_lines: bool | None = None,
     id_column: str | None = None,
     encoding: str | None = None,
     short_edge_size: int | None = None,
@@ -65,6 +69,7 @@ def pack(
     ray: str | None = None,
     strict: bool | None = None,
     overwrite: bool | None = None,
+    dry_run: bool | None = None,
     config: PathLike | None = None,
     storage_options: StorageOptions = None,
     transform: Callable[[dict[str, Any]], Any] | None = None,
@@ -74,7 +79,7 @@ def pack(
     The keywords are the flags of `captiondb pack`. One that is None takes its value from the
     `config` file, or else the flag's default. `storage_options` are for fsspec. `transform` gets
     each record as a dict of `image_id`, `image`, `captions` and `extra`, on several threads, and
-    returns it or None.
+    returns it or None. A `dry_run` reports on the first records, and needs no `output`.
 
     The result does not depend on `workers` or `ray`. If packing fails or is stopped, whatever was
     at `output` stays as it was, and the same call goes on from the last commit.
@@ -82,6 +87,10 @@ def pack(
     keywords = {name: value for name, value in locals().items() if name not in ("source", "output")}
     started = time.perf_counter()
     chosen = make_settings(**keywords)
+    if chosen.source.dry_run:
+        return preview(open_source(source, chosen.source), started)
+    if output is None:
+        raise UsageError("Name the output with --output, or add --dry-run.")
     path = as_path(output, chosen.source.storage_options)
     with closing(SkipList(path)) as skips:
         if chosen.ray is None:
@@ -129,6 +138,13 @@ def _is_resumable(source: Any, settings: PackSettings) -> bool:
     return rereadable and settings.transform is None and not ray_dataset.is_dataset(source)
 
 
+def _metadata(source: Source) -> dict[str, Any]:
+    """It names a split that is held out, so that no export takes that for training data."""
+    split = split_in(source.split or "")
+    is_held_out = split and canonical(split) in ("val", "test", "eval")
+    return {"split": source.split} | source.metadata if is_held_out else source.metadata
+
+
 def _pack_on_ray(
     source: Any, output: PathLike, settings: PackSettings, skips: SkipList
 ) -> tuple[Source, PackResult]:
@@ -142,7 +158,7 @@ def _pack_on_ray(
             partitioned = divide(source, settings.source, workers, shard_size)
             if not isinstance(partitioned, Source):
                 opened = partitioned.source
-                plan = ShardPlan(path, shard_size, asdict(settings.image), opened.metadata)
+                plan = ShardPlan(path, shard_size, asdict(settings.image), _metadata(opened))
                 resumable = _is_resumable(source, settings)
                 job = PackJob(
                     opened.name, replace(settings, workers=workers.cores), plan, resumable
@@ -159,7 +175,7 @@ def _pack_here(
         output,
         replace=settings.overwrite,
         settings=asdict(settings.image),
-        metadata=opened.metadata,
+        metadata=_metadata(opened),
         progress=checkpoint.note if resumable else None,
         shard_size=settings.shard_size,
         storage_options=settings.source.storage_options,
@@ -169,7 +185,8 @@ def _pack_here(
             builder, checkpoint, opened, lambda: open_source(source, settings.source)
         )
         resumed = len(builder)
-        results = prepare_all(opened.name, settings, items, stamped=resumable)
+        review = Review(opened)
+        results = prepare_all(opened.name, settings, review.watch(items), stamped=resumable)
         with closing(results):
             _fill(builder, checkpoint, results, opened, settings.strict)
         builder.finish()
@@ -178,6 +195,7 @@ def _pack_here(
         if builder.kept:
             note_kept(builder.kept)
     tally = checkpoint.tally
+    review.judge_counts(len(builder), tally.uncaptioned)
     counts = resumed, tally.captions, tally.uncaptioned, tally.dropped
     return PackResult(builder.name, len(builder), builder.size, builder.fingerprint, *counts)
 

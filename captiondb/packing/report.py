@@ -90,7 +90,7 @@ class SkipList:
 
 def refusal(skip: Skip) -> CaptionDBError:
     """For a strict pack."""
-    return CaptionDBError(f"{_described(skip)}. Fix it, or drop --strict to skip it.")
+    return CaptionDBError(f"{described(skip)}. Fix it, or drop --strict to skip it.")
 
 
 def check_not_empty(source: str, count: int, dropped: int, skips: SkipList) -> None:
@@ -101,12 +101,12 @@ def check_not_empty(source: str, count: int, dropped: int, skips: SkipList) -> N
     if skips.first:
         raise CaptionDBError(
             f"{source}: nothing to pack, as all {skips.count:,} were skipped. The first is "
-            f"{_described(skips.first)}. Check the images, and --images."
+            f"{described(skips.first)}. Check the images, and --images."
         )
     raise CaptionDBError(f"{source}: nothing to pack, as it has no images. Check the source.")
 
 
-def _described(skip: Skip) -> str:
+def described(skip: Skip) -> str:
     which = "" if skip.image_id is None else f" (image_id {skip.image_id!r})"
     return f"{skip.where}{which}: {skip.reason}"
 

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from captiondb.errors import UsageError
 from captiondb.fs.urls import is_remote, local_path, shown
-from captiondb.runtime.arguments import check_int, check_storage_options
+from captiondb.runtime.arguments import check_flag, check_int, check_storage_options
 
 if TYPE_CHECKING:  # The command line reads the options' defaults, and starts without NumPy.
     from captiondb.store.base import ImageId
 
 POSITION = "@position"  # the id column that numbers the records from 0
 NO_CAPTIONS = "@none"  # the caption column of a table that is read for its other fields
+PREVIEWED = 1000  # rows or records, by which a source is judged before it is packed
 
 
 class Item(NamedTuple):
@@ -56,8 +57,12 @@ class SourceOptions:
     max_caption_length: int = 100_000  # characters
     max_nesting: int = 64  # levels of lists and objects in a record's other fields
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    caption_lines: bool = field(default=False, repr=False)  # whether each line is a caption
+    dry_run: bool = field(default=False, repr=False)  # A table may then stop at `PREVIEWED` rows.
 
     def __post_init__(self) -> None:
+        check_flag("caption_lines", self.caption_lines)
+        check_flag("dry_run", self.dry_run)
         check_storage_options(self.storage_options)
         if not isinstance(self.images, str | os.PathLike | None):
             raise TypeError(f"images must be a path or a URL, not {self.images!r}")
@@ -79,7 +84,8 @@ class SourceOptions:
     @property
     def identity(self) -> str:
         """Equal for options that read a source alike. It holds no secret."""
-        return ascii((self, self.images and shown(self.images)))
+        lines = " lines" if self.caption_lines else ""
+        return ascii((self, self.images and shown(self.images))) + lines
 
 
 @dataclass
@@ -95,6 +101,12 @@ class Source:
     unlisted: list[str] = field(default_factory=list)
     columns: str = ""  # which ones were taken for what, for the log
     within_limits: bool = False  # whether all captions and fields are known to be, and to be JSON
+    other_texts: tuple[str, ...] = ()  # the columns that might have been the captions
+    other_pictures: tuple[str, ...] = ()  # the columns that might have been the image
+    unread: list[str] | None = None  # files that may hold captions, if its format knows best
+    split: str | None = None  # that was asked for, or that its files are named after
+    # Slow work that sets `items`, `count` and `unlisted`. It waits until the choices are announced.
+    index: Callable[[], None] | None = None
 
     @property
     def unlisted_files(self) -> int:

@@ -3,10 +3,12 @@
 import codecs
 import gzip
 import io
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import IO, Any
 
 from loguru import logger
@@ -20,57 +22,53 @@ _HEAD = 1 << 16
 _CHUNK = 1 << 20
 _GZIP = b"\x1f\x8b"
 _MOST_GZIP_EXPANDS = 1032
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-# With `surrogateescape`, a byte that is not UTF-8 becomes one of these code points.
-_STRAY = re.compile("[\udc80-\udcff]")
-_WINDOWS_1252 = {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)
-}
-# Western text has an accent here and there. Cyrillic, Greek and Asian encodings have runs.
-_OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}")
+_JUDGED_LINES = 1000
+# Short French or Finnish scores up to 0.75. Polish, Cyrillic and Chinese score 0.8 or more.
+_MOST_CHAOS = 0.78
+# Among long paths and URLs, the few bytes in question would count for nothing.
+_IN_QUESTION = re.compile(rb".{0,8}(?:[\x80-\xff].{0,8})+")
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte
 
 
 class Decoder:
-    """Decodes the text files of one source, and says so once if it has to guess."""
+    """Decodes the text of one source. Valid Unicode is never declined, and a guess is said once."""
 
     def __init__(self, encoding: str | None) -> None:
-        self._encoding, self._warned = encoding, False
+        self._told, self._warned = encoding, False
 
     def encoding(self, head: bytes) -> str:
-        for mark, encoding in _MARKS:
-            if head.startswith(mark):
-                return encoding
-        if self._encoding:
-            return self._encoding
-        even, odd = head[0:400:2].count(0), head[1:400:2].count(0)
-        if max(even, odd) > max(len(head[:400]) // 10, 4 * min(even, odd)):
-            return "utf-16-le" if odd > even else "utf-16-be"
-        return "utf-8"
+        """What a byte order mark declares, or else --encoding, or else UTF-8."""
+        declared = json.detect_encoding(head[:4])
+        if declared in ("utf-8-sig", "utf-16", "utf-32"):
+            return declared
+        # With no mark, UTF-16 goes by its zeros. It may also be valid UTF-8.
+        return self._told or (declared if 10 * head.count(0) > len(head) else "utf-8")
+
+    def guess(self, data: bytes, name: object) -> str:
+        """For text that is not in that encoding. Raises `UnicodeError` if it is no Western text."""
+        from charset_normalizer import from_bytes
+
+        if self._told:
+            raise UnicodeError(f"it is not {self._told} text")
+        sample = b"\n".join(_IN_QUESTION.findall(data[:_CHUNK])) or data
+        best = from_bytes(sample, cp_isolation=["cp1252"], threshold=_MOST_CHAOS).best()
+        if best is None:
+            raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text")
+        if not self._warned:
+            self._warned = True
+            logger.bind(kind="encoding").warning(  # Of Ray's workers, only the first is heard.
+                "{} is not UTF-8, so it is read as Windows-1252: {!r}. If that looks wrong, give "
+                "its --encoding, such as cp1250 for Central European text.",
+                name,
+                str(best)[:80].replace("\n", " ... "),
+            )
+        return best.encoding
 
     def decode(self, data: bytes, name: object) -> str:
-        """Raises `UnicodeError` for text that is damaged or in an encoding that cannot be told."""
-        return self.repair(data.decode(self.encoding(data), "surrogateescape"), name)
-
-    def repair(self, text: str, name: object) -> str:
-        """Reads as Windows-1252 the bytes that were not UTF-8."""
-        if text.isascii() or not _STRAY.search(text):
-            return text
-        if self._encoding:
-            raise UnicodeError(f"it is not {self._encoding} text")
-        for run in _OTHER_SCRIPT.finditer(text.encode("utf-8", "surrogateescape")):
-            if _STRAY.search(run.string[run.start() :][:8].decode("utf-8", "surrogateescape")[:2]):
-                raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text")
-        if not self._warned:
-            once = logger.bind(kind="encoding")  # Of Ray's workers, only the first is heard.
-            once.warning("{} is not UTF-8: read as Windows-1252. See --encoding.", name)
-            self._warned = True
-        return text.translate(_WINDOWS_1252)
+        try:
+            return data.decode(self.encoding(data))
+        except UnicodeError:
+            return data.decode(self.guess(data, name))
 
 
 class TextFile:
@@ -89,14 +87,18 @@ class TextFile:
             self._gzipped = file.read(2) == _GZIP
             file.seek(0)
             unpacked: Any = gzip.GzipFile(fileobj=file) if self._gzipped else file
-            try:
+            with self._decoding():
                 yield unpacked
-            except UnicodeError as error:
-                cause = getattr(error, "reason", None) or error
-                raise CaptionDBError(
-                    f"{self} cannot be decoded: {cause}. Save it as UTF-8, or give `pack` or "
-                    "`edit` its --encoding, such as cp1251 or gbk."
-                ) from None
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError as error:
+            raise CaptionDBError(
+                f"{self} cannot be decoded: {getattr(error, 'reason', None) or error}. Save it as "
+                "UTF-8, or give `pack` or `edit` its --encoding, such as cp1250, cp1251 or gbk."
+            ) from None
 
     @cached_property
     def first_bytes(self) -> bytes:
@@ -125,10 +127,8 @@ class TextFile:
             )
         return size
 
-    def lines(self) -> Iterator[str]:
-        """Each line, without its end."""
-        longest = min(self._size, max(1 << 24, 100 * self._options.max_caption_length))
-        encoding, repair = self._decoder.encoding(self.first_bytes), self._decoder.repair
+    def _escaped_lines(self, longest: int) -> Iterator[str]:
+        encoding = self._decoder.encoding(self.first_bytes)
         with self._opened() as file, io.TextIOWrapper(file, encoding, "surrogateescape") as text:
             while line := text.readline(longest + 1):
                 if len(line) > longest:
@@ -136,17 +136,33 @@ class TextFile:
                         f"{self} has a line of over {longest:,} characters. If that is right, "
                         "raise --max-caption-length: a line may be 100 times as long."
                     )
-                # Joining files leaves a byte order mark at the start of a line.
-                yield repair(line, self).removeprefix("\ufeff").removesuffix("\n")
+                yield line
+
+    @cached_property
+    def _guess(self) -> str:
+        """For the lines that are not UTF-8. Joined files may have both kinds."""
+        lines = islice(filter(_UNDECODED.search, self._escaped_lines(self._size)), _JUDGED_LINES)
+        return self._decoder.guess("".join(lines).encode("utf-8", "surrogateescape"), self)
+
+    def _lines(self, longest: int) -> Iterator[str]:
+        for line in self._escaped_lines(longest):
+            if not line.isascii() and _UNDECODED.search(line):
+                with self._decoding():
+                    line = line.encode("utf-8", "surrogateescape").decode(self._guess)
+            # Joining files leaves a byte order mark at the start of a line.
+            yield line.removeprefix("\ufeff").removesuffix("\n")
+
+    def lines(self) -> Iterator[str]:
+        """Each line, without its end."""
+        return self._lines(min(self._size, max(1 << 24, 100 * self._options.max_caption_length)))
 
     def utf8(self) -> bytes:
         """The whole text."""
-        encoding = self._decoder.encoding(self.first_bytes)
-        with self._opened() as file:
-            data = file.read() if self._size else b""
-            if encoding.startswith("utf-8") and _is_utf8(data):
-                return data.removeprefix(codecs.BOM_UTF8)
-            return self._decoder.decode(data, self).encode()
+        if self._decoder.encoding(self.first_bytes) in ("utf-8", "utf-8-sig"):
+            with self._opened() as file:
+                if _is_utf8(data := file.read() if self._size else b""):
+                    return data.removeprefix(codecs.BOM_UTF8)
+        return "\n".join(self._lines(self._size)).encode()
 
 
 def _is_utf8(data: bytes) -> bool:

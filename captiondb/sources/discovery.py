@@ -8,21 +8,31 @@ from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
 from captiondb.fs.retries import Unreachable
 from captiondb.fs.zips import unzipped
+from captiondb.runtime.text import progress_bar
 from captiondb.sources import splits
+from captiondb.sources.announce import files_text
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.decoding import TextFile
+from captiondb.sources.finding.names import is_picture
+from captiondb.sources.finding.pairing import pair
 from captiondb.sources.formats import coco, imagefolder, packed, sidecars
 from captiondb.sources.formats.registry import FORMATS, REGISTERED
-from captiondb.sources.formats.sidecars import CAPTION_SUFFIXES
+from captiondb.sources.image_splits import SplitClues, find_lists
 from captiondb.sources.inputs import InputFiles, InputFormat
+from captiondb.sources.sidecar_reader import CAPTION_SUFFIXES, is_about_the_dataset, told_suffixes
 from captiondb.store.manifest import MANIFEST
 
 _DEEPEST_ANNOTATION = 2  # folders down
+_DEEPEST_LIST = 3
 _MOST_TRIED = 200
 _USUAL = re.compile(r"(captions|annotations|results)\.\w+(\.gz)?|flickr8k\.token\.txt")
 _NOT_CAPTIONS = re.compile(
     r"(instances|person_keypoints|panoptic|stuff)_.*|.*(\.skipped\.jsonl|\.unlisted\.jsonl|"
-    r"_stats\.json)|(dataset_infos?|state|package)\.json"
+    r"_stats\.json)|(dataset_(infos?|dict)|state|package)\.json|cache-.*\.arrow|lock\.mdb|~\$.*"
+)
+_NEVER_CAPTIONS = re.compile(
+    r".*\.(md|rst|py|pyc|sh|bat|ipynb|log|lock|toml|ini|cfg|npz|safetensors|ckpt|mp4|mov|svg|ico|"
+    r"html?|css|js|pdf)|[^.]*"
 )
 _AROUND_NAMES = re.compile(r'["/\\,;|#\t\r\n]')
 
@@ -34,9 +44,19 @@ def find_dataset(folder: AnyPath, options: SourceOptions, with_images: bool) -> 
         return InputFiles(str(folder), [folder / MANIFEST], options, with_images)
     if options.format in (None, "coco") and (found := coco.split_files(folder)):
         file = coco.split_file(folder, found, options.split)
-        return InputFiles(str(file), [file], replace(options, split=None), with_images, folder)
-    whole = InputFiles(str(folder), [folder], options, with_images, folder, list(folder.walk()))
-    return _FolderSearch(whole, folder).choose()
+        inputs = InputFiles(str(file), [file], replace(options, split=None), with_images, folder)
+        inputs.clues = SplitClues(next(split for split in found if found[split] is file))
+        inputs.unread = [f"annotations/{other.name}" for other in found.values() if other != file]
+        return inputs
+    contents = list(progress_bar("Listing", None, folder.walk()))
+    whole = InputFiles(str(folder), [folder], options, with_images, folder, contents)
+    return _FolderSearch(whole, folder).find()
+
+
+def _may_hold_captions(name: str) -> bool:
+    own = name.rpartition("/")[2].lower()
+    is_known = _NOT_CAPTIONS.fullmatch(own) or _NEVER_CAPTIONS.fullmatch(own)
+    return not (is_known or is_about_the_dataset(own))
 
 
 class _FolderSearch:
@@ -44,10 +64,27 @@ class _FolderSearch:
 
     def __init__(self, whole: InputFiles, folder: AnyPath) -> None:
         self._whole, self._folder, self._options = whole, folder, whole.options
-        self._pictures, self._loose = sidecars.pair(whole.contents)
+        self._pairing = pair(whole.contents)
+        self._pictures, self._sidecars = self._pairing.pictures, self._pairing.sidecars
+        self._others = [n for n in whole.contents if not is_picture(n) and _may_hold_captions(n)]
+        near = [name for name in self._pairing.loose if name.count("/") <= _DEEPEST_LIST]
+        self._lists = find_lists(folder, near, whole.options)
+        self._loose = [name for name in self._pairing.loose if name not in self._lists]
+        whole.clues = SplitClues(lists=tuple(folder / name for name in self._lists))
         self._refusal: CaptionDBError | None = None  # of a file that may be meant as annotations
 
-    def choose(self) -> InputFiles:
+    def find(self) -> InputFiles:
+        inputs = self._choose()
+        if inputs.folder == self._folder:
+            read = {*inputs.paths, *inputs.clues.lists}
+            inputs.unread = [
+                name
+                for name in self._others
+                if self._folder / name not in read and not name.lower().endswith(".zip")
+            ]
+        return inputs
+
+    def _choose(self) -> InputFiles:
         format = self._options.format
         if format == "sidecars":
             return self._whole
@@ -55,7 +92,8 @@ class _FolderSearch:
         if format in (None, "folder") and names:
             return self._shards(self._one_per_folder(names))
         formats = REGISTERED if format is None else (FORMATS[format],)
-        names = list(self._annotations([one for one in formats if not one.sharded]))
+        single = [one for one in formats if not one.sharded]
+        names = list(self._annotations([one for one in single if not one.last_resort]))
         if names and not (format is None and self._sidecars_prevail(names)):
             return self._one(self._shards(names))
         if format is None and self._has_sidecars():
@@ -63,6 +101,10 @@ class _FolderSearch:
         for one in formats:
             if one.sharded and (names := self._ending(*one.suffixes)):
                 return self._shards(names)
+        if names := list(self._annotations([one for one in single if one.last_resort])):
+            return self._one(self._shards(names))
+        if format is None and sidecars.SidecarFolder(self._whole, self._pairing).parallel:
+            return self._whole
         if self._refusal:
             raise self._refusal
         if format is None and (self._pictures or self._only_captions()):
@@ -76,19 +118,22 @@ class _FolderSearch:
         raise CaptionDBError(
             f"{self._folder}: nothing to pack, as it holds {wanted}. Give the dataset's folder, "
             "or its annotation file."
+            + (f" Not read: {files_text(self._others)}." if self._others else "")
         )
 
     def _ending(self, *suffixes: str) -> list[str]:
-        return [name for name in self._whole.contents if name.lower().endswith(suffixes)]
+        return [name for name in self._others if name.lower().endswith(suffixes)]
 
     def _has_sidecars(self) -> bool:
-        wanted = {*CAPTION_SUFFIXES, "json", (self._options.caption_column or "txt").lstrip(".")}
-        return any(not wanted.isdisjoint(files) for files in self._pictures.values())
+        told = (name.lower().lstrip("_-") for name in told_suffixes(self._options))
+        wanted = {*CAPTION_SUFFIXES, "json", *told}
+        suffixes = {suffix for own in self._sidecars.values() for suffix in own}
+        return any(suffix in wanted or suffix.rpartition(".")[2] in wanted for suffix in suffixes)
 
     def _sidecars_prevail(self, annotations: list[str]) -> bool:
         """Over files that name none of the pictures, such as a trainer's settings."""
         captioned = sum(
-            not own.keys().isdisjoint(CAPTION_SUFFIXES) for own in self._pictures.values()
+            not own.keys().isdisjoint(CAPTION_SUFFIXES) for own in self._sidecars.values()
         )
         if 2 * captioned <= len(self._pictures):
             return False
@@ -112,8 +157,7 @@ class _FolderSearch:
             for name in self._loose
             if name.lower().removesuffix(".gz").endswith(suffixes)
             and name.count("/") <= _DEEPEST_ANNOTATION
-            and not _NOT_CAPTIONS.fullmatch(name.rpartition("/")[2])
-            and not sidecars.is_about_the_dataset(name)
+            and _may_hold_captions(name)
         ]
         for name in sorted(names, key=lambda n: (n.count("/"), n.endswith(".txt")))[:_MOST_TRIED]:
             path = self._folder / name
@@ -136,13 +180,16 @@ class _FolderSearch:
 
     def _shards(self, names: list[str]) -> InputFiles:
         """The files of the wanted split."""
-        split = self._options.split
-        chosen = splits.choose_files(str(self._folder), names, split)
+        chosen, named = splits.choose_files(str(self._folder), names, self._options.split)
         files = [self._folder / name for name in chosen]
-        settled = split is not None and splits.names_split(chosen[0], split)
-        options = replace(self._options, split=None) if settled else self._options
-        name = str(files[0] if len(files) == 1 else self._folder)
-        return replace(self._whole, name=name, paths=files, options=options, contents=[])
+        return replace(
+            self._whole,
+            name=str(files[0] if len(files) == 1 else self._folder),
+            paths=files,
+            options=replace(self._options, split=None) if named else self._options,
+            contents=[],
+            clues=replace(self._whole.clues, named=named),
+        )
 
     def _one(self, inputs: InputFiles) -> InputFiles:
         usual = [file for file in inputs.paths if _USUAL.fullmatch(file.name.lower())]

@@ -71,9 +71,14 @@ def first_of(raw: Any) -> dict[str, Any]:
     return first if isinstance(first, dict) else {}
 
 
-def read_document(file: TextFile) -> Any:
-    with parsing(file):
-        return children_of(msgspec.Raw(file.utf8()))
+def start_of(raw: Any) -> str:
+    """The first characters of a value's JSON that are not white space. It decodes nothing."""
+    text = raw if isinstance(raw, msgspec.Raw) else json_of(raw)
+    return "".join(bytes(memoryview(text)[:4096]).decode(errors="replace").split())
+
+
+def json_of(raw: Any) -> bytes:
+    return bytes(raw) if isinstance(raw, msgspec.Raw) else json.dumps(raw).encode()
 
 
 @contextmanager

@@ -4,11 +4,12 @@ import base64
 import datetime
 import decimal
 import os
+import re
 import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import IO, Any
 
 from captiondb.errors import CaptionDBError
@@ -26,6 +27,7 @@ from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.tables.fields import BadRow
 
 _NOT_REGULAR = "unreadable file: it is not a regular file"
+_LINE_END = re.compile(r"[\r\n]")
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
@@ -87,6 +89,8 @@ def limited(source: Source, options: SourceOptions, *, with_images: bool) -> Sou
         source.metadata = _plain(source.metadata, options.max_nesting)
     except BadRow as error:
         raise CaptionDBError(f"{source.name}: {error}.") from None
+    if options.caption_lines:
+        source.items = _each(source.items, _with_a_caption_a_line)
     if not source.within_limits:
         source.items = _each(source.items, partial(_with_plain_fields, options))
     if with_images:
@@ -116,6 +120,19 @@ def numbered(items: Iterable[Item | Skip], first: int = 0) -> Iterator[Item | Sk
 def _listable(image_id: Any) -> Any:
     image_id = image_id.tolist() if hasattr(image_id, "tolist") else image_id
     return image_id if isinstance(image_id, int | str) else None
+
+
+def _with_a_caption_a_line(item: Item) -> Item:
+    """Each line keeps the fields of the caption that it was in."""
+    texts = item.captions if isinstance(item.captions, list | tuple) else [item.captions]
+    if not all(isinstance(text, str) for text in texts):
+        return item  # Packing it will say what is wrong.
+    lines = [[line for line in _LINE_END.split(text) if line.strip()] for text in texts]
+    extra, notes = item.extra, (item.extra or {}).get("captions")
+    if extra and isinstance(notes, list) and len(notes) == len(texts):
+        notes = [note for note, some in zip(notes, lines, strict=True) for _ in some]
+        extra = extra | {"captions": notes}
+    return item._replace(captions=list(chain(*lines)), extra=extra)
 
 
 def _with_plain_fields(options: SourceOptions, item: Item) -> Item:

@@ -1,8 +1,12 @@
-"""Train, validation and test: in the names of files, and in a column."""
+"""Train, validation and test: in the names of files and folders, and in a column.
+
+Several splits are never joined without a refusal or a warning. Folders above a source do not count.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from loguru import logger
@@ -10,51 +14,113 @@ from loguru import logger
 from captiondb.errors import CaptionDBError
 
 _SPELLINGS = {
+    **{word: word for word in ("train", "val", "test", "restval", "eval")},
     "training": "train",
     "valid": "val",
     "validation": "val",
     "dev": "val",
     "testing": "test",
+    "evaluation": "eval",
 }
-_SPLIT = re.compile(r"(?<![a-z])(train|val|test|restval|" + "|".join(_SPELLINGS) + r")(?![a-z])")
+_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
-def split_in(name: str) -> str | None:
-    """The split that a file's or folder's name mentions last."""
-    found = _SPLIT.findall(name.lower())
-    return _SPELLINGS.get(found[-1], found[-1]) if found else None
-
-
-def _canonical(split: str) -> str:
+def canonical(split: str) -> str:
     split = split.strip().lower()
     return _SPELLINGS.get(split, split)
 
 
-def _wanted(split: str) -> set[str]:
-    return {_canonical(part) for part in re.split("[+,]", split)}
+def is_split(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in _SPELLINGS
 
 
-def names_split(name: str, split: str) -> bool:
-    """Whether a path mentions the split, or one of several joined by `+`."""
-    return any(
-        split_in(name) == part
-        if _SPLIT.fullmatch(part)
-        else re.search(rf"(?<![a-z]){re.escape(part)}(?![a-z])", name.lower())
-        for part in _wanted(split)
-    )
+def _parts(split: str | None) -> list[str]:
+    return [part.strip().lower() for part in re.split("[+,]", split)] if split else []
 
 
-def choose_files(source: str, names: list[str], split: str | None) -> list[str]:
-    """The files of one split. Several splits are never joined unasked."""
-    found = sorted({mentioned for name in names if (mentioned := split_in(name))})
-    if split is None:
+def mentions(name: str, split: str | None = None) -> list[str]:
+    """The splits in a name, as it spells them. `split` may add words of the user's own."""
+    own = ["_?".join(map(re.escape, part)) for part in _parts(split) if not is_split(part) and part]
+    words = "|".join([*own, *_SPELLINGS])
+    found = re.findall(rf"(?<![a-z])({words})(?![a-z])", _CAMEL_CASE.sub("_", name).lower())
+    spelled = {part.replace("_", ""): part for part in _parts(split)}
+    return [spelled.get(word.replace("_", ""), word) for word in found]
+
+
+def split_in(name: str, split: str | None = None) -> str | None:
+    """The split of a path's last step that has any. `train_test_split.csv` is of none."""
+    for step in reversed(name.split("/")):
+        if found := mentions(step, split):
+            return found[0] if len(set(map(canonical, found))) == 1 else None
+    return None
+
+
+def may_go_together(name: str, other: str) -> bool:
+    """Whether two names may be of one split. People call both validation and test `eval`."""
+    found = {canonical(split_in(one) or "eval") for one in (name, other)}
+    return len(found - {"eval"}) < 2
+
+
+def splits_of(paths: Collection[str], split: str | None) -> dict[str, str | None]:
+    """By the first word that tells them apart, as `val` does in `dev/val/bullet_train`."""
+    found = {path: mentions(path, split) for path in paths}
+    columns = zip(*found.values(), strict=False)
+    shared = len(list(takewhile(lambda words: len(set(words)) == 1, columns)))
+    if shared and 2 * sum(len(words) > shared for words in found.values()) <= len(found):
+        return dict.fromkeys(found, split_in(min(found, key=lambda p: len(found[p])), split))
+    return {
+        path: words[shared] if words[shared:] and (shared or _first_split(path, split)) else None
+        for path, words in found.items()
+    }
+
+
+def _first_split(path: str, split: str | None) -> str | None:
+    return split_in(next((step for step in path.split("/") if mentions(step, split)), ""), split)
+
+
+def wanted_of(source: str, found: Collection[str], split: str) -> set[str]:
+    """The splits among those found that were asked for. If both are there, `dev` is not `val`."""
+    wanted: set[str] = set()
+    for part in _parts(split):
+        alike = {one for one in found if canonical(one) == canonical(part)}
+        if not alike and canonical(part) == "test":  # as Hugging Face has it
+            alike = {one for one in found if canonical(one) == "eval"}
+        if len(alike) > 1 and part not in alike:
+            refuse(source, None, _listed(found))
+        wanted |= {part} & alike or alike
+    return wanted
+
+
+def choose_files(source: str, names: list[str], split: str | None) -> tuple[list[str], str | None]:
+    """The files of one split, and its name. With no name, a column may still tell splits apart."""
+    labels = splits_of(names, split)
+    found = {label for label in labels.values() if label}
+    if split is None or not found:
         if len(found) > 1:
-            refuse(source, None, found)
-        return names
-    chosen = [name for name in names if names_split(name, split)]
-    if found and not chosen:
-        refuse(source, split, found)
-    return chosen or names  # A column may still tell the splits apart.
+            refuse(source, None, _listed(found))
+        return names, next(iter(found), None)
+    if not (wanted := wanted_of(source, found, split)):
+        refuse(source, split, _listed(found))
+    return [name for name in names if labels[name] in wanted], "+".join(sorted(wanted))
+
+
+def is_named(source: str, split: str) -> bool:
+    """Whether a source is called after this split, or lies in a folder with just that name."""
+    folder, _, name = source.rstrip("/").rpartition("/")
+    if own := split_in(name, split):
+        return bool(wanted_of(source, [own], split))
+    return folder.rpartition("/")[2].lower() in _parts(split)
+
+
+def require_named(source: str, split: str | None) -> None:
+    """For a source in which nothing tells splits apart."""
+    if split and not is_named(source, split):
+        refuse(source, split, mentions(source.rpartition("/")[2])[-1:])
+
+
+def _listed(found: Collection[str]) -> list[str]:
+    usual = set(map(canonical, found))
+    return sorted(usual if len(usual) == len(found) else found)[:20]
 
 
 def refuse(source: object, split: str | None, found: Iterable[str]) -> NoReturn:
@@ -64,26 +130,36 @@ def refuse(source: object, split: str | None, found: Iterable[str]) -> NoReturn:
     raise CaptionDBError(f"{source} {problem} (found: {listed}). Name one with --split.")
 
 
-class SplitFilter:
-    """Keeps the rows whose split is wanted, and counts the rest."""
+def report(source: str, counts: Counter[str], wanted: Collection[str] | None, what: str) -> None:
+    """Says which splits were left out, or warns that none was."""
+    others = sorted(counts.keys() - set(wanted or ()))
+    listed = ", ".join(f"{split} {counts[split]:,}" for split in others[:20])
+    if wanted is None and len(counts) > 1:
+        logger.warning("Reading every split of {} ({}). Choose with --split.", source, listed)
+    elif wanted is not None and others:
+        logger.info("Left out the {} of other splits: {}.", what, listed)
 
-    def __init__(self, source: str, split: str | None) -> None:
+
+class SplitFilter:
+    """Keeps the rows whose split is wanted, and counts all of them in `rows`."""
+
+    def __init__(self, source: str, split: str | None, rows: Counter[str] | None = None) -> None:
         self._source, self._split = source, split
-        self._wanted = None if split is None else _wanted(split)
-        self._rows: Counter[str] = Counter()
+        self._wanted = None if split is None else set(map(canonical, _parts(split)))
+        self._rows: Counter[str] = Counter() if rows is None else rows
+
+    def wants(self, value: Any) -> bool:
+        return self._wanted is None or canonical(str(value)) in self._wanted
 
     def keeps(self, value: Any) -> bool:
-        split = _canonical(str(value))
-        self._rows[split] += 1
-        return self._wanted is None or split in self._wanted
+        self._rows[str(value).strip().lower()] += 1
+        return self.wants(value)
 
     def finish(self) -> None:
         rows, wanted = self._rows, self._wanted
-        if wanted is not None and rows and wanted - rows.keys():
-            refuse(self._source, self._split, sorted(rows)[:20])
-        others = sorted(rows.keys() - (wanted or ()))
-        counts = ", ".join(f"{split} {rows[split]:,}" for split in others[:20])
-        if wanted is None and len(rows) > 1:
-            logger.warning("Reading every split of {} ({}). See --split.", self._source, counts)
-        elif wanted is not None and others:
-            logger.info("Left out the rows of other splits: {}.", counts)
+        if wanted is not None and rows and wanted - set(map(canonical, rows)):
+            refuse(self._source, self._split, _listed(rows))
+        kept = sorted(filter(self.wants, rows))
+        if wanted is not None and len(kept) > len(wanted):
+            logger.warning("--split {} joins the rows of {}.", self._split, " and ".join(kept))
+        report(self._source, rows, None if wanted is None else kept, "rows")

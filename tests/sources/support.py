@@ -84,6 +84,11 @@ def _bytes(image):
     return image
 
 
+def warned(logs, *words):
+    """Whether one message has all the words."""
+    return any(all(word in message for word in words) for message in logs)
+
+
 def refusal(source, **options):
     with pytest.raises(CaptionDBError) as caught:
         Read(source, **options)

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -48,7 +49,9 @@ SAVED = {
     "title and no header": "My captions\n" + BODY,
     "caption first": "".join("{1}\t{0}\n".format(*r.split(",")) for r in BODY.splitlines()),
     "flickr8k tokens": BODY.replace(",", "#0\t"),
-    "spaces": BODY.replace(",", " "),
+    **{f"name{s}caption": BODY.replace(",", s) for s in (" ", " : ", ": ", ":", " - ", " => ")},
+    "colons and a header": CLEAN.replace(",", " : "),
+    "flickr8k-cn": BODY.replace(",", "#zhc#0 "),
 }
 
 
@@ -66,6 +69,8 @@ def test_a_table_reads_the_same_however_it_was_saved(table, name):
     [
         ('"one\ntwo"', "one\ntwo"),
         ('"one\n\n""two"", three"', 'one\n\n"two", three'),
+        ('"one\nsee c.jpg, then"', "one\nsee c.jpg, then"),
+        ('"tags:\nc.jpg,d.jpg\nend"', "tags:\nc.jpg,d.jpg\nend"),
         ('"Stop" says the sign', '"Stop" says the sign'),
         ('"never closed', '"never closed'),
         ('a 12" pizza', 'a 12" pizza'),
@@ -231,3 +236,31 @@ def test_another_script_is_not_misread_as_windows_1252(table, encoding, caption)
 def test_guessing_windows_1252_is_logged(table, logs):
     Read(table(CLEAN.encode("cp1252")))
     assert sum("Windows-1252" in line for line in logs) == 1
+
+
+@pytest.mark.parametrize("names", [("my a.jpg", "my b.jpg"), ("1000_a", "1000_b")])
+def test_a_name_and_a_colon_before_captions_with_marks_of_their_own(tmp_path, names):
+    captions = ["Red, white: and - blue; see c.jpg", "- one | two"]
+    text = "".join(f"{name} : {caption}\n" for name, caption in zip(names, captions, strict=True))
+    files = {f"{n.removesuffix('.jpg')}.jpg": image for n, image in zip(names, (A, B), strict=True)}
+    read = Read(write(tmp_path, files | {"captions.txt": text}))
+    assert list(read.records.values()) == [(A, captions[:1]), (B, captions[1:])]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [str, tuple, np.array, lambda c: list(np.array(c)), lambda c: repr(np.array(c, object))],
+)
+def test_lists_as_python_and_numpy_print_them(table, spell):
+    captions = ["It's a dog, 'Rex' " + "and so on " * 6, 'A "cat" [1]', "array \\ np.str_"]
+    csv.writer(text := io.StringIO()).writerows([("image", "text"), ("a.jpg", spell(captions))])
+    assert Read(table(text.getvalue())).captions == {"a.jpg": captions}
+
+
+@pytest.mark.parametrize(
+    "odd", ["1.10", "007", "1e5", "+3", "-0", "0.1234567890123456789", "9" * 25]
+)
+def test_a_column_stays_text_unless_every_number_survives_the_round_trip(table, odd):
+    rows = "".join(f"{n}.jpg,x,1.5,{n}\n" for n in range(400))
+    extras = Read(table(f"image,caption,v,n\n{rows}b.jpg,y,{odd},0.25\n")).extras
+    assert (extras["7.jpg"], extras["b.jpg"]) == ({"v": "1.5", "n": 7}, {"v": odd, "n": 0.25})

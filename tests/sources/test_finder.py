@@ -93,3 +93,18 @@ def test_whatever_is_not_packed_is_counted_and_listed(tmp_path):
 
     assert listed("skipped") == ["gone.jpg", "page.jpg", "t.csv, line 5"]
     assert listed("unlisted") == ["other.jpg"]
+
+
+@pytest.mark.parametrize("file", ["{:012}.jpg", "COCO_val2014_{:012}.jpg", "img_{}.png", "{}.jpg"])
+@pytest.mark.parametrize("spell", [int, "{:04}".format])
+def test_ids_that_the_files_pad_or_prefix(tmp_path, file, spell):
+    rows = [{"image_id": spell(number), "caption": "x"} for number in (1, 21, 2)]
+    files = {f"images/{file.format(number)}": image for number, image in ((1, A), (21, B), (12, C))}
+    read = Read(write(tmp_path, files | {"t.json": rows}))
+    assert [image for image, _ in read.records.values()] == [A, B, None]
+
+
+def test_an_exact_name_is_never_given_up_for_a_prefixed_one(tmp_path):
+    files = {"thumb_1.jpg": B, "thumb_2.jpg": B, "full/1.jpg": A}
+    read = Read(write(tmp_path, files | {"t.csv": listing("1", "2")}))
+    assert [image for image, _ in read.records.values()] == [A, None]

@@ -65,6 +65,17 @@ def test_a_hugging_face_dataset_gives_the_bytes_that_it_stores(datasets, tmp_pat
     assert list(Read(shouting).captions.values()) == [["X"], ["Y"]]
 
 
+def test_what_save_to_disk_writes(datasets, tmp_path):
+    dataset = datasets.Dataset.from_dict(
+        {"image": [{"bytes": A}, {"bytes": B}], "text": ["x", "y"]}
+    )
+    dataset = dataset.cast_column("image", datasets.Image())
+    splits = datasets.DatasetDict(train=dataset, test=dataset.select([1]))
+    splits.save_to_disk(tmp_path / "set", num_shards={"train": 2, "test": 1})
+    assert Read(tmp_path / "set", split="train").records == {0: (A, ["x"]), 1: (B, ["y"])}
+    assert Read(tmp_path / "set/test").records == {0: (B, ["y"])}
+
+
 def test_a_dataframe(tmp_path):
     pandas = pytest.importorskip("pandas")
     write(tmp_path, {"a.jpg": A, "b.jpg": B})

@@ -1,3 +1,4 @@
+import gzip
 import tarfile
 
 import pytest
@@ -88,3 +89,29 @@ def test_members_never_lead_outside_the_archive(tmp_path):
     path.write_bytes(tar_bytes({"../up.jpg": A, "../up.txt": "x"}))
     assert list(Read(path).records.values()) == [(A, ["x"])]
     assert not list(tmp_path.parent.glob("up.*"))
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_gzipped_members(shard, mode):
+    files = {
+        f"{name}.gz": gzip.compress(v if isinstance(v, bytes) else v.encode())
+        for name, v in SAMPLES.items()
+    }
+    assert Read(shard(files, mode)).records == RECORDS
+    bomb = {"1.jpg": A, "1.txt.gz": gzip.compress(bytes(10**6))}
+    assert "--max-file-size" in Read(shard(bomb, mode), max_file_size=10**5).skips[0].reason
+
+
+@pytest.mark.parametrize(
+    "order", [(0, 1, 2, 3, 4, 5), (1, 0, 3, 2, 5, 4), (0, 2, 4, 1, 3, 5)], ids=str
+)
+def test_samples_that_share_a_key_each_keep_their_own_caption(shard, order, logs):
+    members = [(f"k{name[1:]}", value) for name, value in SAMPLES.items()]
+    read = Read(shard([members[number] for number in order]))
+    assert read.records == dict(zip(("k", "k#2", "k#3"), RECORDS.values(), strict=True))
+    assert not read.skips and any("2 samples" in line for line in logs)
+
+
+def test_one_of_them_that_lacks_a_caption_takes_no_others(shard):
+    members = [("k.jpg", A), ("1.jpg", C), ("k.txt", "y"), ("k.jpg", B)]
+    assert Read(shard(members)).records == {"k": (A, []), "1": (C, []), "k#2": (B, ["y"])}

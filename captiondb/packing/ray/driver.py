@@ -16,6 +16,7 @@ from captiondb.packing.ray import task
 from captiondb.packing.ray.task import PackJob, TaskReport, TaskResult
 from captiondb.packing.ray.workers import RayWorkers
 from captiondb.packing.report import PackResult, SkipList, check_not_empty, note_kept, refusal
+from captiondb.packing.review import Review
 from captiondb.runtime.text import count_text, progress_bar
 from captiondb.runtime.threads import Threads
 from captiondb.sources.base import Skip
@@ -124,7 +125,7 @@ class _Driver:
         facts = job.plan.settings, options, partitioned.source.format, job.plan.metadata
         self._settings = xxh3_128_hexdigest(ascii(facts).encode())
         self._noted = deque(self._finished())
-        self._warned = False
+        self._warned, self._review = False, Review(partitioned.source)
 
     def _finished(self) -> list[int]:
         numbers = self._draft.finished()
@@ -165,6 +166,7 @@ class _Driver:
         self._partitioned.finish(self._found)
         check_not_empty(source.name, manifest.count, self._tally.dropped, self._skips)
         self._draft.publish()
+        self._review.judge_counts(manifest.count, self._tally.uncaptioned)
         facts, tally = (manifest.count, manifest.size, manifest.fingerprint), self._tally
         counts = self._resumed, tally.captions, tally.uncaptioned, tally.dropped
         return PackResult(self._draft.name, *facts, *counts)
@@ -212,7 +214,10 @@ class _Driver:
             sample += following
             weight += max(following[0].weight, 1)
         self._partitions.put_back(sample)
-        self._sizer.learn(self._workers.call(task.estimate_size, self._shared, sample), weight)
+        size, pairs = self._workers.call(task.estimate_size, self._shared, sample)
+        self._sizer.learn(size, weight)
+        self._review.show(pairs)
+        self._review.judge(pairs)
 
     def _keep(self, number: int, result: TaskResult) -> TaskResult:
         """As soon as it ends, though an earlier part may take much longer."""

@@ -14,6 +14,7 @@ from captiondb.fs.local import is_readable
 from captiondb.fs.transfers import prefetch
 from captiondb.packing.checkpoint import PackCounts, has_remote_image, stamp_of
 from captiondb.packing.prepare import prepare_all
+from captiondb.packing.review import Pair, pair_of
 from captiondb.packing.settings import PackSettings
 from captiondb.sources.base import Item, Skip
 from captiondb.sources.formats.packed import DAMAGED
@@ -79,14 +80,22 @@ def stamp_of_all(partitions: list[Partition]) -> str | None:
     return digest.hexdigest()
 
 
-def estimate_size(shared: Broadcast, partitions: list[Partition]) -> float:
-    """The bytes that the partitions would pack into, going by their first records."""
+def estimate_size(shared: Broadcast, partitions: list[Partition]) -> tuple[float, list[Pair]]:
+    """The bytes that the partitions would pack into, going by their first records, and those."""
     job: PackJob = shared.value
     items = (item for partition in partitions for item in partition.items(Counter()))
-    sample = prepare_all(job.source, job.settings, islice(items, SAMPLE), stamped=False)
+    pairs = []
+
+    def first() -> Iterator[Item | Skip]:
+        for item in islice(items, SAMPLE):
+            if isinstance(item, Item):
+                pairs.append(pair_of(item))
+            yield item
+
+    sample = prepare_all(job.source, job.settings, first(), stamped=False)
     sizes = [footprint(result) if isinstance(result, Entry) else 0 for _, result in sample]
     mean = sum(sizes) / len(sizes) if any(sizes) else _USUAL_SIZE
-    return mean * max(len(sizes) + sum(1 for _ in items), 1)
+    return mean * max(len(sizes) + sum(1 for _ in items), 1), pairs
 
 
 def write(shared: Broadcast, number: int, partitions: list[Partition]) -> TaskResult:

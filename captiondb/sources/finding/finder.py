@@ -14,6 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+import numpy as np
+from loguru import logger
+
 from captiondb.errors import CaptionDBError
 from captiondb.fs.local import LocalPath
 from captiondb.fs.path import AnyPath, composed, is_junk, split_name
@@ -25,11 +28,10 @@ from captiondb.sources.finding.folders import (
     Folders,
     FoundImage,
     best_folder,
-    folded,
     likely_folders,
 )
-from captiondb.sources.finding.names import parsed, start_of
-from captiondb.sources.splits import split_in
+from captiondb.sources.finding.names import folded, parsed, start_of
+from captiondb.sources.splits import may_go_together
 
 _SAMPLE = 64
 _MOST_FOLDERS = 2000
@@ -46,6 +48,7 @@ class _Rule(NamedTuple):
 
     roots: list["Folder"]
     dropped: int
+    as_id: bool = False  # whether the files pad or prefix the names
 
     def shortened(self, steps: tuple[str, ...]) -> tuple[str, ...]:
         return steps[min(self.dropped, len(steps) - 1) :]
@@ -84,7 +87,7 @@ class ImageFinder:
             if start not in self._rules:
                 self._rules[start] = self._choose(start)
             rule = self._rules[start]
-            found = self._under(rule.roots, rule.shortened(steps))
+            found = self._under(rule, rule.shortened(steps))
             if found is None:  # The name as it stands is never a guess.
                 home = self._folders.at(self._home)
                 found = self._as_written(name) if start else self._folders.find(home, steps)
@@ -131,16 +134,21 @@ class ImageFinder:
         if not (self._folders.are_used or self._told or self._blind) and roots == [self._home]:
             raise CaptionDBError(
                 f"{self._annotation}: there is no image folder near it that holds "
-                f"{next(iter(self._names))}. Name it with --images."
+                f"{next(iter(self._names))}. Name it with --images. If you have only the images' "
+                "URLs, download them with img2dataset."
             )
 
     def unlisted(self) -> list[str]:
         return self._folders.unlisted()
 
-    def _under(self, roots: list[Folder], steps: tuple[str, ...]) -> FoundImage | None:
-        if len(roots) == 1:
-            return self._folders.find(roots[0], steps)
-        hits = [found for root in roots if (found := self._folders.find(root, steps))]
+    def prefix_of(self, folder: Folder | None) -> str:
+        """The way to a folder from the annotations' own, or from --images."""
+        return "" if folder is None else os.path.relpath(str(folder.path), str(self._home)) + "/"
+
+    def _under(self, rule: _Rule, steps: tuple[str, ...]) -> FoundImage | None:
+        if len(rule.roots) == 1:
+            return self._folders.find(rule.roots[0], steps, rule.as_id)
+        hits = [hit for root in rule.roots if (hit := self._folders.find(root, steps, rule.as_id))]
         if len(hits) > 1 and len({os.path.realpath(str(hit.image())) for hit in hits}) > 1:
             raise CaptionDBError(
                 f"{self._annotation or 'The source'} names {hits[0].name}, which may be "
@@ -190,6 +198,10 @@ class ImageFinder:
             present = {folded(name) for name in self._listed()}
             some = [name for name in names if folded("".join(split_name(name)[-1:])) in present]
             rule = self._best(some, names)
+        if rule is None and (rule := self._best(names, names, as_id=True)):
+            hits = (self._under(rule, rule.shortened(parsed(name)[1])) for name in names if name)
+            if found := next(filter(None, hits), None):
+                logger.info("Taking {} for {}, and so on.", found.image(), found.name)
         home = self._folders.at(self._home)
         named = [
             folder for tier in self._tiers[1:] for folder in tier if self._is_named(folder.path)
@@ -200,7 +212,7 @@ class ImageFinder:
         names = (name for tier in self._each_tier() for folder in tier for name in folder.entries)
         return islice(names, _MOST_LISTED)
 
-    def _best(self, tried: list[str], names: list[str]) -> _Rule | None:
+    def _best(self, tried: list[str], names: list[str], as_id: bool = False) -> _Rule | None:
         """The plainest rule that finds half of the sample, or else the one that finds most."""
         spread = tried[:: len(tried) // _SAMPLE + 1]
         sample = [steps for name in spread if (steps := parsed(name)[1])]
@@ -211,16 +223,17 @@ class ImageFinder:
             outside = self._outside() if longest > 1 and not dropped else []
             for tier in chain(self._each_tier(), outside):
                 hits = {
-                    root: sum(bool(self._folders.find(root, s)) for s in shortened) for root in tier
+                    root: sum(bool(self._folders.find(root, s, as_id)) for s in shortened)
+                    for root in tier
                 }
                 roots = [root for root in tier if hits[root]]
                 roots = [root for root in roots if self._is_named(root.path)] or roots
                 count = sum(hits[root] for root in roots)
-                rule = _Rule(roots, dropped)
+                rule = _Rule(roots, dropped, as_id)
                 if count > most and not _confuses(rule, names):
                     best, most = rule, count
                     if len(roots) > 1:  # The sample may have missed some of the folders.
-                        best = _Rule(tier, dropped)
+                        best = _Rule(tier, dropped, as_id)
                     if 2 * count >= len(sample):
                         return best
         return best
@@ -258,14 +271,15 @@ class ImageFinder:
     def _downwards(self, top: AnyPath) -> Iterator[list[Folder]]:
         tier = [self._folders.at(top)]
         yield tier
-        own = split_in(self._annotation.name) if self._annotation and not self._told else None
+        own = self._annotation.name if self._annotation and not self._told else ""
         for _ in range(3):
             entries = [
                 (folder.path / name, is_folder)
                 for folder in tier
-                for name, is_folder in sorted(folder.entries.items())
-                if (is_folder or is_zip(name)) and not is_junk(name)
-                if own is None or split_in(name) in (None, own)
+                for name, is_folder in sorted(
+                    entry for entry in folder.entries.items() if entry[1] or is_zip(entry[0])
+                )
+                if not is_junk(name) and may_go_together(name, own)
             ][:_MOST_FOLDERS]
             tier = [self._folders.at(path) for path, is_folder in entries if is_folder]
             yield list(tier)
@@ -278,7 +292,7 @@ class ImageFinder:
 
 
 class NameOnly:
-    """Stands in for a `ImageFinder` where only the captions are wanted."""
+    """Stands in for an `ImageFinder` where only the captions are wanted."""
 
     def find(self, name: str) -> FoundImage:
         plain = name if "/" not in name and "\\" not in name else "/".join(parsed(name)[1])
@@ -287,10 +301,14 @@ class NameOnly:
     def unlisted(self) -> list[str]:
         return []
 
+    def prefix_of(self, folder: Folder | None) -> str:
+        return ""
+
 
 def _confuses(rule: _Rule, names: list[str]) -> bool:
     """Whether dropping steps would give two images one name."""
     if not rule.dropped:
         return False
-    whole = {parsed(name)[1] for name in names} - {()}
-    return len({rule.shortened(steps) for steps in whole}) < len(whole)
+    keys = ((hash(steps), hash(rule.shortened(steps))) for _, steps in map(parsed, names) if steps)
+    whole, short = np.fromiter(keys, np.dtype((np.int64, 2))).T
+    return len(np.unique(short)) < len(np.unique(whole))

@@ -4,10 +4,13 @@ Where no folder can be listed, a few images are asked for in each likely one ins
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
+import numpy as np
 from loguru import logger
 
 from captiondb.errors import CaptionDBError
@@ -15,9 +18,13 @@ from captiondb.fs.path import AnyPath, composed, is_junk
 from captiondb.fs.retries import CannotList, Denied, Unreachable
 from captiondb.fs.zips import unzipped
 from captiondb.runtime.threads import map_in_order
-from captiondb.sources.finding.names import is_picture
+from captiondb.sources.finding.names import bare, folded, is_picture
 
 _SAMPLE = 8
+_NAMES_FOR_A_PATTERN = 1000
+_MOST_PATTERNS = 3  # One folder may hold COCO_train2014_*, COCO_val2014_* and COCO_test2014_*.
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,30})")
+_PREFIXED = re.compile(r"([^_-]+[_-]).+")
 
 
 class FoundImage(NamedTuple):
@@ -29,10 +36,6 @@ class FoundImage(NamedTuple):
 
     def image(self) -> AnyPath | str:
         return self.file if self.folder is None else self.folder.path / self.file
-
-
-def folded(name: str) -> str:
-    return composed(name).casefold()
 
 
 class Folder:
@@ -51,24 +54,58 @@ class Folder:
             return {}
 
     @cached_property
-    def _loose(self) -> dict[str, str | None]:
-        """None stands for a spelling that fits several files."""
-        loose: dict[str, str | None] = {}
-        for name in self.entries:
-            spellings = {"=" + composed(name), "~" + folded(name)}
-            if is_picture(name):
-                spellings.add("." + folded(name).rpartition(".")[0])
-            for spelling in spellings:
-                loose[spelling] = None if spelling in loose else name
-        return loose
+    def _by_bare_name(self) -> tuple[Any, list[str]]:
+        """The names in the order of these hashes, which takes a tenth of a dict's memory."""
+        hashes = np.fromiter(map(hash, map(bare, self.entries)), np.int64, len(self.entries))
+        order = np.argsort(hashes)
+        return hashes[order], np.fromiter(self.entries, object, len(order))[order].tolist()
+
+    def _alike(self, key: str) -> list[str]:
+        hashes, names = self._by_bare_name
+        return names[hashes.searchsorted(hash(key)) : hashes.searchsorted(hash(key), "right")]
 
     def spelling(self, name: str, *, folder: bool) -> str | None:
+        """None also for a spelling that fits several files."""
         if self.entries.get(name) is folder:
             return name
-        for key in ("=" + composed(name), "~" + folded(name), "." + folded(name)):
-            if (found := self._loose.get(key)) and self.entries[found] is folder:
-                return found
+        loose = folded(name)
+        same = [one for one in self._alike(bare(name)) if folded(one) == loose]
+        for found in (
+            [one for one in same if composed(one) == composed(name)],
+            same,
+            [one for one in self._alike(loose) if is_picture(one) and bare(one) == loose],
+        ):
+            if len(found) == 1 and self.entries[found[0]] is folder:
+                return found[0]
         return None
+
+    @cached_property
+    def _patterns(self) -> list[tuple[str, int | None]]:
+        """The prefix and the count of digits that nearly all pictures have, if there are such."""
+        step = len(self.entries) // _NAMES_FOR_A_PATTERN + 1
+        stems = [bare(name) for name in islice(self.entries, 0, None, step) if is_picture(name)]
+        numbered = [match for stem in stems if (match := _NUMBERED.fullmatch(stem))]
+        widths = {m[1]: len(m[2]) for m in numbered if m[2].startswith("0")}
+        prefixed = [match for stem in stems if (match := _PREFIXED.fullmatch(stem))]
+        patterns: list[tuple[str, int | None]] = []
+        for matches in (numbered, prefixed):
+            usual = Counter(match[1] for match in matches).most_common(_MOST_PATTERNS)
+            if 10 * sum(count for _, count in usual) >= 9 * len(stems):
+                patterns += [
+                    (p, widths.get(p, 0) if matches is numbered else None) for p, _ in usual
+                ]
+        return patterns
+
+    def spelling_of_id(self, name: str) -> str | None:
+        """`COCO_val2014_000000000042.jpg` for `42`, if that is how the files are named."""
+        stem, spellings = bare(name), set()
+        for prefix, width in self._patterns:
+            if width is None:
+                spellings.add(prefix + stem)
+            elif stem.isdecimal():
+                spellings.add(prefix + (stem.lstrip("0") or "0").zfill(width))
+        found = {self.spelling(one, folder=False) for one in spellings} - {None}
+        return found.pop() if len(found) == 1 else None
 
 
 class Folders:
@@ -89,8 +126,11 @@ class Folders:
             f"{folder.path}/{name}"
             for folder in self._known.values()
             if folder.used
-            for name in folder.entries.keys() - folder.used
-            if is_picture(name) and not is_junk(name) and not folder.entries[name]
+            for name in folder.entries
+            if name not in folder.used
+            and is_picture(name)
+            and not is_junk(name)
+            and not folder.entries[name]
         )
 
     def at(self, path: AnyPath) -> Folder:
@@ -121,13 +161,14 @@ class Folders:
             self._known[path] = Folder(path, self.refusals)
         return self._known[path]
 
-    def find(self, root: Folder, steps: tuple[str, ...]) -> FoundImage | None:
+    def find(self, root: Folder, steps: tuple[str, ...], as_id: bool = False) -> FoundImage | None:
         folder = root
         for step in steps[:-1]:
             if (child := self._child(folder, step)) is None:
                 return None
             folder = child
         file = folder.spelling(steps[-1], folder=False)
+        file = folder.spelling_of_id(steps[-1]) if as_id and file is None else file
         return None if file is None else FoundImage(composed("/".join(steps)), folder, file)
 
 

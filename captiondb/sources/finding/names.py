@@ -3,11 +3,14 @@
 import re
 from urllib.parse import unquote
 
-from captiondb.fs.path import split_name
+from captiondb.fs.path import composed, split_name
 
 PICTURES = tuple(
     f".{suffix}"
-    for suffix in "jpg jpeg jpe jfif png webp tif tiff bmp gif avif heic heif jp2 ppm pgm".split()  # noqa: SIM905
+    for suffix in (
+        *("jpg", "jpeg", "jpe", "jfif", "png", "webp", "tif", "tiff", "bmp", "gif", "avif"),
+        *("heic", "heif", "jp2", "ppm", "pgm", "pbm", "pnm"),
+    )
 )
 _PICTURE_IN_TEXT = re.compile("|".join(map(re.escape, PICTURES)), re.IGNORECASE)
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]|file://")
@@ -37,6 +40,16 @@ def parsed(name: str) -> tuple[str, tuple[str, ...]]:
 
 def is_picture(name: str) -> bool:
     return name.lower().endswith(PICTURES)
+
+
+def folded(name: str) -> str:
+    return composed(name).casefold()
+
+
+def bare(name: str) -> str:
+    """Without case, the spelling of accents, or a picture's suffix."""
+    name = folded(name)
+    return name.rpartition(".")[0] if name.endswith(PICTURES) else name
 
 
 def mentions_picture(text: str) -> bool:

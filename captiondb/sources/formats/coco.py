@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterator
-from itertools import count, pairwise, repeat
+from itertools import compress, count, pairwise, repeat
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,9 +30,12 @@ from captiondb.sources.documents import (
 )
 from captiondb.sources.finding.finder import ImageFinder
 from captiondb.sources.finding.folders import FoundImage, is_there
+from captiondb.sources.image_splits import SplitClues, select_images
 from captiondb.sources.inputs import JSON_SUFFIXES, InputFiles, InputFormat, json_has_captions
+from captiondb.sources.spool import ClaimedIds
 from captiondb.sources.tables import fields
 from captiondb.sources.tables.columns import is_known
+from captiondb.sources.tables.nested import reach, shared_steps
 from captiondb.store.base import ImageId
 
 _YEARS = ("", "2017", "2014")
@@ -119,7 +122,7 @@ class _CocoAnnotations:
         if not isinstance(entries, list):
             raise CaptionDBError(f"{name}: its 'annotations' are not a list. Fix the file.")
         sample = [entry for entry in map(value_of, entries[:100]) if isinstance(entry, dict)]
-        if sample and not any(column in entry for entry in sample):
+        if sample and all(reach(value_of(entry), column) is None for entry in entries):
             raise CaptionDBError(
                 f"{name} has annotations without a {column} (their fields: "
                 f"{list(sample[0])!s:.300}). Give COCO's captions_*.json, not instances_*.json or "
@@ -130,7 +133,8 @@ class _CocoAnnotations:
             try:
                 if (image_id := fields.id_of(rest.pop("image_id", None))) is None:
                     raise fields.BadRow("it has no 'image_id'")
-                if fields.is_absent(value := rest.pop(column, None)):
+                value = rest.pop(column) if column in rest else reach(rest, column)
+                if fields.is_absent(value):
                     raise fields.BadRow(f"it has no {column!r}")
                 for caption, note in zip(*fields.captions_of(value), strict=True):
                     yield _AnyCaption(image_id, caption, rest | note)
@@ -186,7 +190,7 @@ def split_file(root: AnyPath, found: dict[str, AnyPath], split: str | None) -> A
     """`split` is `train` or `val`, or has its year too, as `train2014`."""
     if split is None and len(found) == 1:
         return next(iter(found.values()))
-    stems = [] if split is None else [split, splits.split_in(split) if split.isalpha() else split]
+    stems = [] if split is None else [split, splits.canonical(split)]
     for name in (f"{stem}{year}" for stem in stems for year in _YEARS):
         if name in found:
             return found[name]
@@ -201,7 +205,9 @@ def read_split(root: Path, split: str | None, images: Path | None = None) -> Sou
             "annotations and images were unzipped."
         )
     file = split_file(folder, found, split)
-    source = _read(InputFiles(str(file), [file], SourceOptions(images=images)))
+    source = _read(
+        InputFiles(str(file), [file], SourceOptions(images=images), clues=SplitClues(file.name))
+    )
     source.items = map(_on_disk, source.items)
     return source
 
@@ -218,6 +224,8 @@ def _claims(inputs: InputFiles) -> bool:
     document = inputs.document
     if not isinstance(document, dict) or "images" not in document:
         return False
+    if shared_steps(inputs.options.image_column, inputs.options.caption_column):
+        return False  # The flags name a list of rows.
     if "annotations" in document:
         return True
     with parsing(inputs.text):  # COCO's test sets have images and no annotations.
@@ -233,11 +241,9 @@ def _read(inputs: InputFiles) -> Source:
         ids = images.sort()
         annotations = _CocoAnnotations(inputs, document.get("annotations", []), images.keys)
         metadata = {n: value_of(document[n]) for n in ("info", "licenses") if n in document}
-    if options.split and not splits.names_split(inputs.name, options.split):
-        splits.refuse(inputs.name, options.split, ())
 
     skips = images.skips + annotations.skips
-    source = Source(inputs.name, "coco", [], len(ids) + len(skips))
+    source = Source(inputs.name, "coco", [])
     source.metadata = {name: value for name, value in metadata.items() if value is not None}
     source.within_limits = (
         annotations.usual
@@ -251,12 +257,14 @@ def _read(inputs: InputFiles) -> Source:
         found = list(map(finder.find, images.names))
         finder.require_folder()
         source.unlisted = finder.unlisted()
+    wanted = _wanted(inputs, images) or [True] * len(ids)
+    source.count = sum(wanted) + len(skips)
 
     def items() -> Iterator[Item | Skip]:
         with parsing(inputs.text):
             pictures = map(FoundImage.image, found) if found else images.names
             parts = zip(ids, pictures, values_of(images.entries), annotations, strict=True)
-            for image_id, image, extra, (captions, notes) in parts:
+            for image_id, image, extra, (captions, notes) in compress(parts, wanted):
                 for name in ("id", "height", "width"):  # The record has its own.
                     extra.pop(name, None)
                 if any(notes):
@@ -266,6 +274,21 @@ def _read(inputs: InputFiles) -> Source:
 
     source.items = items()
     return source
+
+
+def _wanted(inputs: InputFiles, images: "_CocoImages") -> list[bool] | None:
+    """Whether each image is of the split, by a field of its own or by its name."""
+    name, split = inputs.name, inputs.options.split
+    with parsing(inputs.text):
+        if images.entries and "split" in value_of(images.entries[0]):
+            rows = splits.SplitFilter(name, split)
+            by_field = [rows.keeps(entry.get("split")) for entry in values_of(images.entries)]
+            rows.finish()
+            return by_field
+    wanted = select_images(name, lambda: images.names, inputs.options, inputs.clues)
+    if wanted is None:
+        splits.require_named(name, split)
+    return wanted
 
 
 class _CocoImages:
@@ -296,7 +319,7 @@ class _CocoImages:
         value, told = value_of(entry), self._inputs.options.image_column
         if not isinstance(value, dict) or (image_id := fields.id_of(value.get("id"))) is None:
             raise fields.BadRow("it has no 'id'")
-        name = next((value[key] for key in ([told] if told else _NAMES) if key in value), None)
+        name = reach(value, told) if told else next((value[n] for n in _NAMES if n in value), None)
         if not isinstance(name, str):
             raise fields.BadRow(f"it has no {told or 'file_name'!r}; see --image-column")
         number = numbers.setdefault(image_id, len(self.names))
@@ -329,14 +352,18 @@ class _CocoImages:
                 return ids
         else:
             try:
-                ids = [fields.id_of(value_of(entry).get(told)) for entry in self.entries]
+                ids = [fields.id_of(reach(value_of(entry), told)) for entry in self.entries]
             except fields.BadRow:
                 ids = [None]
         if None in ids:
             raise CaptionDBError(f"{name}: not every image has a {told!r}. Check --id-column.")
-        ids = fields.of_one_type(name, ids)
+        if len(set(map(type, ids))) > 1:
+            fields.warn_of_mixed_ids(name, next(one for one in ids if isinstance(one, str)))
+            ids = list(map(str, ids))
         if len(set(ids)) < len(ids):
-            fields.require_unique(name, zip(ids, self.names, strict=True))
+            claimed = ClaimedIds(name)
+            for image_id, file in zip(ids, self.names, strict=True):
+                claimed.claim(image_id, file)
         return ids
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from captiondb.errors import CaptionDBError
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.tables.records import InputRow, InputTable
+from captiondb.sources.tables.records import InputTable
+from captiondb.sources.tables.rows import InputRow
 
 
 def is_frame(source: Any) -> bool:
@@ -21,7 +22,12 @@ def table(frame: Any, options: SourceOptions) -> InputTable:
     if len(set(columns)) < len(columns):
         raise CaptionDBError(f"The DataFrame repeats a column name, in {columns}. Rename one.")
     return InputTable(
-        "the DataFrame", "dataframe", _rows(frame, columns), options, count=len(frame)
+        "the DataFrame",
+        "dataframe",
+        _rows(frame, columns),
+        options,
+        count=len(frame),
+        has_schema=True,
     )
 
 

@@ -1,41 +1,42 @@
 """CSV, TSV and their kin, with or without a header."""
 
-import ast
 import re
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources.base import NO_CAPTIONS, Skip, Source
-from captiondb.sources.documents import loads
+from captiondb.runtime.text import progress_bar
+from captiondb.sources.base import NO_CAPTIONS, PREVIEWED, Skip, Source
 from captiondb.sources.finding.names import mentions_picture
 from captiondb.sources.inputs import InputFiles, InputFormat, json_has_captions
-from captiondb.sources.tables.columns import choose_roles, names_picture
-from captiondb.sources.tables.dialect import find_dialect, split_rows, unquoted
-from captiondb.sources.tables.fields import BadRow, is_whole_number
-from captiondb.sources.tables.records import InputRow, InputTable, read_table
+from captiondb.sources.tables.columns import choose_roles, names_picture, urls_refusal
+from captiondb.sources.tables.dialect import SPACE, find_dialect, split_rows, unquoted
+from captiondb.sources.tables.fields import BadRow, is_url, is_whole_number
+from captiondb.sources.tables.nested import root_of
+from captiondb.sources.tables.records import InputTable, read_table
+from captiondb.sources.tables.rows import InputRow
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".token", ".tab", ".psv")
+_CALLED_CAPTIONS = re.compile(r"(captions|descriptions)\.txt", re.IGNORECASE)
 _SAMPLE_LINES = 300
 _SAMPLE_CHARACTERS = 1 << 20
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-_CAPTION_NUMBER = re.compile(r"#\d+$")  # as in Flickr8k's `name.jpg#0`
+_CAPTION_NUMBER = re.compile(r"#[a-z#]*\d+$")  # as in Flickr8k's `name.jpg#0`
 _NUMBER_THEN_TEXT = re.compile(r"( *\d+)\s+(\S.*)", re.DOTALL)
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
-_LIST = re.compile(rf"\[\s*(?:{_STRING}\s*(?:,\s*{_STRING}\s*)*)?\]")
 
 
 class Delimited:
     """Building one reads only the first lines, and refuses a file that is no table of captions."""
 
-    def __init__(self, inputs: InputFiles) -> None:
-        self._inputs = inputs
-        dialect = find_dialect(_first_lines(inputs), inputs.options)
+    def __init__(self, inputs: InputFiles, lines: Callable[[], Iterable[str]]) -> None:
+        self._inputs, self._lines = inputs, lines
+        first = _first_lines(lines())
+        dialect = find_dialect(first, inputs.options)
+        if dialect is None and any(map(is_url, first[:2])):
+            raise urls_refusal(inputs.name)
         if dialect is None or not dialect.rows:
             problem = "is not a table of images and captions" if dialect is None else "has no rows"
             if inputs.options.caption_column == NO_CAPTIONS:
@@ -58,7 +59,8 @@ class Delimited:
         self.roles = choose_roles(
             inputs.name, named, inputs.options, with_images=inputs.with_images
         )
-        self._caption = self._columns.index((self.roles.captions or self._columns)[-1])
+        self._captions = [root_of(name, self._columns) for name in self.roles.captions]
+        self._caption = self._columns.index((self._captions or self._columns)[-1])
 
         self._padded = _is_padded(sample, self._caption)
         earlier = [cell for cells in sample for cell in cells[:-1] if cell.strip()]
@@ -67,12 +69,7 @@ class Delimited:
         records = [row for row in named if names_picture(row.get(self.roles.image or ""))]
         self._by_suffix = 2 * len(records) > len(named)
         named = records if self._by_suffix else named
-        self._listed = {
-            name
-            for name in self.roles.captions
-            if _nearly_all([row[name] for row in named if row[name]], _LIST.fullmatch)
-        }
-        others = set(self._columns) - {self.roles.image, *self.roles.captions}
+        others = set(self._columns) - {self.roles.image, *self._captions}
         self._numeric = {
             name for name in others if all(_DECIMAL.fullmatch(row[name] or "0") for row in named)
         }
@@ -82,37 +79,46 @@ class Delimited:
             for cells in self._regular
         )
 
-    def table(self) -> InputTable:
-        format = "tsv" if self._dialect.separator == "\t" else "csv"
+    def table(self, format: str | None = None) -> InputTable:
+        format = format or ("tsv" if self._dialect.separator == "\t" else "csv")
         roles = replace(self.roles, spare_captions=())
         return InputTable.of(self._inputs, format, self._typed_rows(), roles=roles)
 
-    def _typed_rows(self) -> Iterator[InputRow | Skip]:
-        """A column holds numbers only if all of its cells do."""
-        kinds: dict[str, Callable[[str], Any]] = dict.fromkeys(self._numeric, int)
-        for row in self._rows() if kinds else ():
-            cells = {} if isinstance(row, Skip) or not self._names_picture(row[1]) else row[1]
-            for name in cells.keys() & kinds.keys():
-                if not is_whole_number(cell := cells[name]):
-                    kinds[name] = float
-                    is_id = name == self.roles.image_id
-                    if not _DECIMAL.fullmatch(cell) or (is_id and not cell.endswith(".0")):
-                        del kinds[name]
-        for row in self._rows():
+    def _number_columns(self) -> set[str]:
+        """Those whose every cell is a number that would be written the same. `1.10` would not."""
+        columns = self._numeric.copy()
+        rows = islice(self._rows(), PREVIEWED if self._inputs.options.dry_run else None)
+        for row in progress_bar("Checking numbers", None, rows) if columns else ():
             if not isinstance(row, Skip):
-                for name in row[1].keys() & kinds.keys():
-                    fits = is_whole_number if kinds[name] is int else _DECIMAL.fullmatch
-                    if fits(row[1][name]):
-                        row[1][name] = kinds[name](row[1][name])
+                unfit = {name for name in columns if not self._is_number(name, row[1].get(name))}
+                if unfit and self._names_picture(row[1]) and not (columns := columns - unfit):
+                    break
+        return columns
+
+    def _is_number(self, column: str, cell: str | None) -> bool:
+        if cell is None or is_whole_number(cell):
+            return True
+        is_decimal = _DECIMAL.fullmatch(cell) and repr(float(cell)) == cell
+        return bool(is_decimal) and (column != self.roles.image_id or cell.endswith(".0"))
+
+    def _typed_rows(self) -> Iterator[InputRow | Skip]:
+        columns = self._number_columns()
+        for row in self._rows():
+            for name in () if isinstance(row, Skip) else columns & row[1].keys():
+                cells: Any = row[1]
+                if is_whole_number(cell := cells[name]):
+                    cells[name] = int(cell)
+                elif self._is_number(name, cell):
+                    cells[name] = float(cell)
             yield row
 
     def _names_picture(self, row: dict[str, Any]) -> bool:
         return not self._by_suffix or names_picture(row.get(self.roles.image or ""))
 
     def _rows(self) -> Iterator[tuple[str, dict[str, Any]] | Skip]:
-        dialect, file = self._dialect, self._inputs.text
-        name, header, blank = str(file), dialect.header, f' \t"{dialect.separator}'
-        for number, cells in split_rows(file.lines(), dialect.separator):
+        dialect = self._dialect
+        name, header, blank = self._inputs.name, dialect.header, f' \t"{dialect.separator}'
+        for number, cells in split_rows(self._lines(), dialect.separator):
             if number < dialect.first_line or not "".join(cells).strip(blank):
                 continue
             if header and header[0] in cells[0] and list(map(_trimmed, cells)) == header:
@@ -156,28 +162,28 @@ class Delimited:
     def _named(self, cells: list[str]) -> dict[str, Any]:
         row: dict[str, Any] = {}
         for name, cell in zip(self._columns, cells, strict=True):
-            if name in self.roles.captions:
+            if name in self._captions:
                 if caption := self._caption_in(cell):
-                    row[name] = _as_list(caption) if name in self._listed else caption
+                    row[name] = caption
             elif cell := _trimmed(cell):
                 numbered = "#" in cell and name == self.roles.image and names_picture(cell)
                 row[name] = _CAPTION_NUMBER.sub("", cell) if numbered else cell
-        if row.keys().isdisjoint(self.roles.captions) and not self._names_picture(row):
+        if row.keys().isdisjoint(self._captions) and not self._names_picture(row):
             raise BadRow("it has no picture's name and no caption")
         return row
 
     def _caption_in(self, cell: str) -> str:
         """Spaces are the caption's own, unless they pad every cell."""
         caption = unquoted(cell)
-        if self._padded or self._dialect.separator == " ":
+        if self._padded or self._dialect.separator == SPACE:
             caption = caption.lstrip(" ")
         caption = caption.rstrip(" ") if self._padded_behind else caption
         return caption if caption.strip() else ""
 
 
-def _first_lines(inputs: InputFiles) -> list[str]:
+def _first_lines(every: Iterable[str]) -> list[str]:
     lines, size = [], 0
-    for line in islice(inputs.text.lines(), 100 * _SAMPLE_LINES):
+    for line in islice(every, 100 * _SAMPLE_LINES):
         lines.append(line)
         size += max(len(line), _SAMPLE_CHARACTERS // _SAMPLE_LINES) if line.strip() else 0
         if size > _SAMPLE_CHARACTERS:
@@ -207,34 +213,34 @@ def _is_name_or_number(cell: str) -> bool:
     return names_picture(cell := _trimmed(cell)) or " " not in cell
 
 
-def _as_list(cell: str) -> Any:
-    """A list of captions, as JSON or pandas writes one into a cell."""
-    if _LIST.fullmatch(cell.strip()):
-        with suppress(ValueError):
-            return loads(cell)
-        with suppress(ValueError, SyntaxError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.literal_eval(cell.strip())
-    return cell
+def table(inputs: InputFiles) -> InputTable:
+    return Delimited(inputs, inputs.text.lines).table()
+
+
+def is_text(head: str) -> bool:
+    """One byte in nine of other data is a control character."""
+    return len(_CONTROL.findall(head[:1000])) <= max(3, len(head[:1000]) // 50)
 
 
 def _claims(inputs: InputFiles) -> bool:
-    """Any text may be a table. One byte in nine of other data is a control character."""
-    head = inputs.text.head[:1000]
-    return len(_CONTROL.findall(head)) <= max(3, len(head) // 50)
+    """Any text may be a table."""
+    return is_text(inputs.text.head)
 
 
 def _has_captions(inputs: InputFiles) -> bool:
     if inputs.text.head.startswith(("{", "[")):
         return json_has_captions(inputs)
-    if inputs.has_suffix(".txt") and not mentions_picture(inputs.text.head):
+    is_likely = _CALLED_CAPTIONS.fullmatch(inputs.paths[0].name) or mentions_picture(
+        inputs.text.head
+    )
+    if inputs.has_suffix(".txt") and not is_likely:
         return False  # a caption whose picture is missing, or notes
-    Delimited(inputs)
+    table(inputs)
     return True
 
 
 def _read(inputs: InputFiles) -> Source:
-    return read_table(Delimited(inputs).table())
+    return read_table(table(inputs))
 
 
 FORMAT = InputFormat(("csv", "tsv"), _read, _SUFFIXES, _claims, has_captions=_has_captions)

@@ -7,7 +7,8 @@ from typing import Any
 
 from captiondb.sources import splits
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.tables.records import InputRow, InputTable
+from captiondb.sources.tables.records import InputTable
+from captiondb.sources.tables.rows import InputRow
 
 _KINDS = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
 _BATCH = 32
@@ -27,15 +28,15 @@ def is_dataset(source: Any) -> bool:
 def table(source: Any, options: SourceOptions) -> InputTable:
     name = f"the {type(source).__name__}"
     if isinstance(source, dict):
-        names = [str(split) for split in source]
-        wanted = [n for n in names if not options.split or splits.names_split(n, options.split)]
+        names = {str(split).lower(): split for split in source}
+        wanted = splits.wanted_of(name, names, options.split) if options.split else set(names)
         if len(wanted) != 1:
-            splits.refuse(name, options.split, names)
-        source, options = source[wanted[0]], replace(options, split=None)
-    elif options.split and splits.names_split(str(source.split), options.split):
+            splits.refuse(name, options.split, map(str, source))
+        source, options = source[names[wanted.pop()]], replace(options, split=None)
+    elif options.split and splits.is_named(str(source.split), options.split):
         options = replace(options, split=None)
     count = getattr(source, "num_rows", None)
-    return InputTable(name, "huggingface", _rows(source), options, count=count)
+    return InputTable(name, "huggingface", _rows(source), options, count=count, has_schema=True)
 
 
 def _rows(dataset: Any) -> Iterator[InputRow]:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
 from captiondb.sources.base import Skip, Source
-from captiondb.sources.formats import jsonl, parquet
-from captiondb.sources.formats.delimited import Delimited
+from captiondb.sources.formats import delimited, jsonl, parquet
 from captiondb.sources.inputs import InputFiles, InputFormat
 from captiondb.sources.tables.columns import plain
-from captiondb.sources.tables.records import InputRow, InputTable, read_table
+from captiondb.sources.tables.records import InputTable, read_table
+from captiondb.sources.tables.rows import InputRow
 
 NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
@@ -22,7 +22,7 @@ def is_metadata(name: str) -> bool:
 def _table(inputs: InputFiles) -> InputTable:
     if inputs.has_suffix(".parquet"):
         return parquet.table(inputs)
-    return jsonl.table(inputs) if inputs.has_suffix(".jsonl") else Delimited(inputs).table()
+    return jsonl.table(inputs) if inputs.has_suffix(".jsonl") else delimited.table(inputs)
 
 
 def _rows(inputs: InputFiles) -> Iterator[InputRow | Skip]:

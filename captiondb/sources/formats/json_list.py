@@ -8,17 +8,35 @@ from captiondb.sources.base import Skip, Source
 from captiondb.sources.documents import children_of, first_of, parsing, value_of, values_of
 from captiondb.sources.formats.jsonl import as_row
 from captiondb.sources.inputs import JSON_SUFFIXES, InputFiles, InputFormat, json_has_captions
-from captiondb.sources.tables.records import InputRow, InputTable, read_table
+from captiondb.sources.tables.columns import is_known, names_picture
+from captiondb.sources.tables.nested import root_of, shared_steps
+from captiondb.sources.tables.records import InputTable, read_table
+from captiondb.sources.tables.rows import InputRow
 
 _LISTS = ("images", "annotations", "data")
 _MARKS = {"sentences": "karpathy", "conversations": "llava"}
 
 
-def _list_name(document: dict[str, Any]) -> str | None:
+def _list_name(inputs: InputFiles, document: dict[str, Any]) -> str | None:
     """The list of rows, in an object that wraps one."""
-    names = [name for name in _LISTS if name in document] or list(document)[:20]
-    lists = [name for name in names if first_of(document[name])]
-    return lists[0] if len(lists) == 1 else None
+    options = inputs.options
+    lists = {name: first for name in list(document)[:50] if (first := first_of(document[name]))}
+    if any(names_picture(value_of(document[n])) for n in list(document)[:50] if n not in lists):
+        return None  # The object is itself a row.
+    told = [name for name in (options.image_column, options.caption_column) if name]
+    fitting = [
+        name for name, first in lists.items() if all(root_of(t, first) in first for t in told)
+    ]
+    names = [name for name in fitting if name in _LISTS] or fitting or list(lists)
+    if len(names) > 1:
+        names = [name for name in names if any(is_known(key, options) for key in lists[name])]
+    if len(names) > 1:
+        raise CaptionDBError(
+            f"{inputs.name} has several lists that may be the dataset (found: {', '.join(names)}). "
+            f"Name the columns of one, as in --image-column {names[0]}.image --caption-column "
+            f"{names[0]}.caption."
+        )
+    return names[0] if names else None
 
 
 def _rows(inputs: InputFiles, entries: list[Any]) -> Iterator[InputRow | Skip]:
@@ -38,12 +56,21 @@ def _read(inputs: InputFiles) -> Source:
         raise CaptionDBError(f"{inputs.name} is not a JSON list or object. Check --format.")
     with parsing(inputs.text):
         if isinstance(entries, dict):
-            name = _list_name(entries)
-            fields = {key: value_of(value) for key, value in entries.items() if key != name}
-            entries, metadata = (children_of(entries[name]), fields) if name else ([fields], {})
+            options = inputs.options
+            steps = shared_steps(options.image_column, options.caption_column)
+            is_told = bool(steps) and (name := root_of(steps, entries)) in entries
+            chosen = name if is_told else _list_name(inputs, entries)
+            metadata = {key: value_of(value) for key, value in entries.items() if key != chosen}
+            if chosen is None:
+                entries, metadata = [metadata], {}
+            elif is_told:
+                entries = [{chosen: value_of(entries[chosen])}]
+            else:
+                entries = children_of(entries[chosen])
         first = first_of(entries)
     format = next((format for mark, format in _MARKS.items() if mark in first), "json")
-    return read_table(InputTable.of(inputs, format, _rows(inputs, entries), metadata=metadata))
+    rows = _rows(inputs, entries)
+    return read_table(InputTable.of(inputs, format, rows, count=len(entries), metadata=metadata))
 
 
 FORMAT = InputFormat(

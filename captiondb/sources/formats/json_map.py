@@ -9,8 +9,10 @@ from captiondb.errors import CaptionDBError
 from captiondb.sources.base import Source
 from captiondb.sources.documents import first_of, parsing
 from captiondb.sources.inputs import JSON_SUFFIXES, InputFiles, InputFormat, json_has_captions
+from captiondb.sources.tables.chat import read_chat
 from captiondb.sources.tables.columns import is_known, names_picture
-from captiondb.sources.tables.records import InputRow, InputTable, read_table
+from captiondb.sources.tables.records import InputTable, read_table
+from captiondb.sources.tables.rows import InputRow
 
 
 def _rows(inputs: InputFiles) -> Iterator[InputRow]:
@@ -23,10 +25,12 @@ def _rows(inputs: InputFiles) -> Iterator[InputRow]:
         return dict(pairs)
 
     with parsing(inputs.text):
-        json.loads(inputs.text.utf8(), object_pairs_hook=remember, strict=False)
+        json.loads(inputs.json(), object_pairs_hook=remember, strict=False)
     for name, value in outermost:
         cells = value if isinstance(value, dict) else {"caption": value}
-        yield f"{inputs.name}, {name}", {"image": name} | cells
+        # pandas numbers the rows of `to_json(orient="index")`.
+        is_number = name.isdecimal() and any(map(names_picture, cells.values())) and cells is value
+        yield f"{inputs.name}, {name}", cells if is_number else {"image": name} | cells
 
 
 def _claims(inputs: InputFiles) -> bool:
@@ -37,7 +41,8 @@ def _claims(inputs: InputFiles) -> bool:
     if any(map(names_picture, names)):
         return True
     with parsing(inputs.text):  # Names may lack their suffix.
-        wraps_a_list = any(len(first_of(document[name])) > 1 for name in names)
+        firsts = [first_of(document[name]) for name in names]
+    wraps_a_list = any(len(first) > 1 and not read_chat(first) for first in firsts)
     return not wraps_a_list and not any(is_known(name, inputs.options) for name in names)
 
 

@@ -5,8 +5,15 @@ from typing import Any
 
 from captiondb.sources.base import Skip, Source
 from captiondb.sources.documents import loads
-from captiondb.sources.inputs import JSON_SUFFIXES, InputFiles, InputFormat, json_has_captions
-from captiondb.sources.tables.records import InputRow, InputTable, read_table
+from captiondb.sources.inputs import (
+    JSON_SUFFIXES,
+    LINES_SUFFIXES,
+    InputFiles,
+    InputFormat,
+    json_has_captions,
+)
+from captiondb.sources.tables.records import InputTable, read_table
+from captiondb.sources.tables.rows import InputRow
 
 
 def as_row(where: str, value: Any) -> InputRow | Skip:
@@ -37,7 +44,7 @@ def table(inputs: InputFiles) -> InputTable:
 def _claims(inputs: InputFiles) -> bool:
     head = inputs.text.head
     first, _, rest = head.replace("\r", "\n").partition("\n")
-    by_name = inputs.has_suffix(".jsonl", ".ndjson")
+    by_name = inputs.has_suffix(*LINES_SUFFIXES)
     if not head.startswith(("{", "[")):
         return by_name
     if by_name and first.startswith('{"'):

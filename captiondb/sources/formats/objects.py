@@ -16,7 +16,8 @@ from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.formats import dataframe, huggingface, packed, ray_dataset, tfdata
 from captiondb.sources.splits import refuse
 from captiondb.sources.tables.fields import FIELDS, has_fields, is_table, merge_extra
-from captiondb.sources.tables.records import InputRow, InputTable, read_table
+from captiondb.sources.tables.records import InputTable, read_table
+from captiondb.sources.tables.rows import InputRow
 
 
 def read_objects(source: Any, options: SourceOptions) -> Source:

@@ -10,7 +10,7 @@ from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.decoding import TextFile
 from captiondb.sources.finding.folders import is_there
 from captiondb.sources.inputs import InputFiles, InputFormat
-from captiondb.sources.splits import SplitFilter, names_split, refuse
+from captiondb.sources.splits import SplitFilter, require_named
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, is_manifest
 from captiondb.store.read.handle import is_lmdb
@@ -26,8 +26,8 @@ def read_selection(
     store, split = selection.store, options.split
     info = store.info()
     by_split = split is not None and "split" in info["extra_fields"]
-    if split and not by_split and not names_split(store.name, split):
-        refuse(store.name, split, ())
+    if not by_split:
+        require_named(store.name, split)
     items = items_of(selection, SplitFilter(store.name, split) if by_split else None, with_images)
     count = None if by_split else selection.count
     return Source(store.name, info["format"], items, count, info["metadata"])

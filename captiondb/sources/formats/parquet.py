@@ -9,7 +9,8 @@ from captiondb.fs.path import READ_ERRORS, AnyPath, cause_of
 from captiondb.runtime.extras import require
 from captiondb.sources.base import Source
 from captiondb.sources.inputs import InputFiles, InputFormat
-from captiondb.sources.tables.records import InputRow, InputTable, read_table
+from captiondb.sources.tables.records import InputTable, read_table
+from captiondb.sources.tables.rows import InputRow
 
 _BATCH_BYTES = 16 << 20
 _MOST_ROWS = 1024
@@ -47,7 +48,7 @@ def table(inputs: InputFiles) -> InputTable:
         with opened(path) as file:
             count += file.metadata.num_rows
     rows = (row for path in inputs.paths for row in rows_of(path))
-    return InputTable.of(inputs, "parquet", rows, count=count or None)
+    return InputTable.of(inputs, "parquet", rows, count=count or None, has_schema=True)
 
 
 def _claims(inputs: InputFiles) -> bool:
@@ -58,4 +59,4 @@ def _read(inputs: InputFiles) -> Source:
     return read_table(table(inputs))
 
 
-FORMAT = InputFormat(("parquet",), _read, (".parquet",), _claims, sharded=True)
+FORMAT = InputFormat(("parquet",), _read, (".parquet", ".parq", ".pq"), _claims, sharded=True)

@@ -1,15 +1,19 @@
 """The formats of files, in order. The first to claim a source reads it."""
 
 from captiondb.sources.formats import (
+    arrow,
     coco,
     delimited,
     imagefolder,
+    json_columns,
     json_list,
     json_map,
+    json_splits,
     jsonl,
     packed,
     parquet,
     sidecars,
+    spreadsheet,
     webdataset,
 )
 
@@ -19,7 +23,11 @@ REGISTERED = (
     webdataset.FORMAT,
     packed.FORMAT,
     parquet.FORMAT,
+    arrow.FORMAT,
+    spreadsheet.FORMAT,
     jsonl.FORMAT,
+    json_splits.FORMAT,
+    json_columns.FORMAT,
     coco.FORMAT,
     json_map.FORMAT,
     json_list.FORMAT,

@@ -1,13 +1,15 @@
 """WebDataset: tars in which the files of a sample share a name and differ in their suffix."""
 
+import gzip
+import io
 import tarfile
 import threading
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from loguru import logger
 
@@ -20,13 +22,15 @@ from captiondb.fs.path import (
     split_name,
     stop_if_transient,
 )
+from captiondb.runtime.text import count_text
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources import limits
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.finding.names import is_picture
-from captiondb.sources.formats.sidecars import CAPTION_SUFFIXES, SidecarReader, is_about_the_dataset
+from captiondb.sources.image_splits import by_folder
 from captiondb.sources.inputs import InputFiles, InputFormat
-from captiondb.sources.splits import names_split, refuse
+from captiondb.sources.sidecar_reader import CAPTION_SUFFIXES, SidecarReader, is_about_the_dataset
+from captiondb.sources.splits import require_named
 from captiondb.sources.tables.fields import BadRow
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -47,14 +51,18 @@ class _TarHeader(tarfile.TarInfo):
 
 
 class _TarIndex:
-    """`members` is every file before the first damage, by name. `damage` says what that was."""
+    """`members` is every file before the first damage, by name. `damage` says what that was.
+
+    A name may come several times, and is without any `.gz`.
+    """
 
     def __init__(self, path: AnyPath, options: SourceOptions) -> None:
-        self.members: dict[str, tarfile.TarInfo] = {}
-        self.repeated: list[str] = []  # names whose earlier member a later one replaces
+        self.members: dict[str, list[tarfile.TarInfo]] = defaultdict(list)
+        self.last: str | None = None
+        self.numbers: dict[tarfile.TarInfo, int] = {}  # in the order of the tar
         self.damage: str | None = None
         self._path, self._options = path, options
-        self._kept: dict[str, bytes] = {}
+        self._kept: dict[tarfile.TarInfo, bytes] = {}
 
     def index(self, archive: tarfile.TarFile, file: IO[bytes]) -> None:
         self._archive, kept = archive, 0
@@ -64,15 +72,13 @@ class _TarIndex:
             steps = split_name(member.name)
             if member.isdir() or not steps or any(is_junk(s) and s != ".." for s in steps):
                 continue
-            name = "/".join(steps)
-            if name in self.members:
-                self.repeated.append(name)
-            self.members[name] = member
-            self._kept.pop(name, None)
+            self.last = name = "/".join(steps).removesuffix(".gz")
+            self.members[name].append(member)
+            self.numbers[member] = len(self.numbers)
             # Going back in a compressed tar starts it over, so the texts are taken in passing.
             small = member.isreg() and member.size <= min(_SMALL, self._options.max_file_size)
             if archive.fileobj is not file and small and not is_picture(name) and kept < _MOST_KEPT:
-                self._kept[name] = self.read(name)
+                self._kept[member] = self._stored(member)
                 kept += member.size
         # tarfile takes a damaged or missing header for the end of the archive.
         stream: Any = archive.fileobj
@@ -84,18 +90,37 @@ class _TarIndex:
             if chunk.strip(b"\0"):
                 raise tarfile.ReadError("there is more after its end mark")
 
-    def read(self, name: str) -> bytes:
-        if name in self._kept:
-            return self._kept[name]
-        member = self.members[name]
+    def _stored(self, member: tarfile.TarInfo) -> bytes:
+        limits.check_size(member.size, self._options)
+        if (file := self._archive.extractfile(member)) is None:
+            raise BadRow(f"{member.name} is not a regular file")
+        return limits.read_within(file, self._options)
+
+    def read(self, member: tarfile.TarInfo) -> bytes:
         try:
-            limits.check_size(member.size, self._options)
-            if (file := self._archive.extractfile(member)) is None:
-                raise BadRow(f"{name} is not a regular file")
-            return limits.read_within(file, self._options)
+            data = self._kept[member] if member in self._kept else self._stored(member)
+            if not member.name.endswith(".gz"):
+                return data
+            return limits.read_within(cast(IO[bytes], gzip.open(io.BytesIO(data))), self._options)
         except READ_ERRORS as error:
             stop_if_transient(error, self._path)
-            raise BadRow(f"{name} is truncated or damaged: {cause_of(error)}") from None
+            raise BadRow(f"{member.name} is truncated or damaged: {cause_of(error)}") from None
+
+    def versions(self, names: list[str]) -> list[dict[str, tarfile.TarInfo]]:
+        """The members of each sample that has these names. There is one, unless a key repeats."""
+        lists = [self.members[name] for name in names]
+        if len(set(map(len, lists))) == 1:
+            return [dict(zip(names, some, strict=True)) for some in zip(*lists, strict=True)]
+        if not any(len(self.members[name]) > 1 for name in names if is_picture(name)):
+            return [{name: self.members[name][-1] for name in names}]  # `tar -r` has updated it.
+        versions: list[dict[str, tarfile.TarInfo]] = []
+        before = -2
+        every = [(self.numbers[one], name, one) for name in names for one in self.members[name]]
+        for number, name, member in sorted(every):
+            if number != before + 1 or name in versions[-1]:
+                versions.append({})
+            versions[-1][name], before = member, number
+        return versions
 
 
 def _each_tar(
@@ -146,6 +171,10 @@ class _TarSample:
     pictures: dict[str, str] = field(default_factory=dict)
     others: dict[str, str] = field(default_factory=dict)
 
+    def only(self, names: Container[str]) -> "_TarSample":
+        kinds = self.pictures, self.others
+        return _TarSample(*({s: n for s, n in files.items() if n in names} for files in kinds))
+
 
 def _keys(name: str) -> list[str]:
     """What a file's sample may be called, from `a.b.c` down to `a` for `a.b.c.txt`."""
@@ -191,7 +220,12 @@ class TarShards:
         self, inputs: InputFiles, found: Counter[str], id_type: type | None = None
     ) -> None:
         self._inputs, self._found = inputs, found
-        self._sidecars = SidecarReader(inputs.name, inputs.options, found, id_type)
+        by_split = not inputs.clues.named
+        if not by_split:
+            require_named(inputs.name, inputs.options.split)
+        self._sidecars = SidecarReader(
+            inputs.name, inputs.options, found, id_type, by_split=by_split
+        )
         told = inputs.options.image_column
         self._image_suffix = "." + told.removeprefix(".") if told else None
 
@@ -209,44 +243,73 @@ class TarShards:
         if left_out := [pair for pair in self._found.most_common() if pair[0].startswith(".")]:
             kinds = ", ".join(f"{n:,} {suffix}" for suffix, n in left_out[:10])
             logger.warning("Left out members that are neither pictures nor text: {}.", kinds)
+        if repeats := self._found["repeats"]:
+            logger.warning(
+                "{} in {} had the key of an earlier one in the same tar. Their ids end in #2, #3 "
+                "and so on. See --id-column.",
+                count_text(repeats, "sample"),
+                self._inputs.name,
+            )
 
     def _shard(self, path: AnyPath, tar: _TarIndex) -> Iterator[Item | Skip]:
-        last = next(reversed(tar.members), None)
-        for key, sample in _samples(list(tar.members), self._image_suffix).items():
+        samples = _samples(list(tar.members), self._image_suffix)
+        splits = dict(
+            zip(samples, by_folder(samples.keys, self._inputs.options.split), strict=False)
+        )
+        replaced, turns = [], []
+        for key, sample in samples.items():
             names = [*sample.pictures.values(), *sample.others.values()]
+            versions = tar.versions(names)
+            turns += [(key, sample.only(members), members) for members in versions]
+            replaced += [n for n in names if len(tar.members[n]) > len(versions) == 1]
+        if len(turns) > len(samples):
+            turns.sort(key=lambda turn: min(map(tar.numbers.__getitem__, turn[2].values())))
+        seen: Counter[str] = Counter()
+        for key, sample, members in turns:
+            seen[key] += 1
+            self._found["repeats"] += seen[key] > 1
+            image_id = composed(key) + (f"#{seen[key]}" if seen[key] > 1 else "")
+            readers = {name: partial(tar.read, member) for name, member in members.items()}
             try:
-                if tar.damage and last in names:
+                if tar.damage and tar.last in members:
                     raise BadRow("the tar is damaged here, so this sample may not be whole")
-                yield from self._sample(path, tar, key, sample)
+                split = min(splits.get(key, ()), default=None)
+                yield from self._sample(path, image_id, sample, readers, split)
             except BadRow as error:
-                yield Skip(key, f"{path}/{names[0]}", str(error))
-        for name in tar.repeated:
+                yield Skip(key, f"{path}/{next(iter(members))}", str(error))
+        for name in replaced:
             yield Skip(None, f"{path}/{name}", "a later member of the tar has the same name")
         if tar.damage:
-            after = f" after {last}" if last else ""
+            after = f" after {tar.last}" if tar.last else ""
             yield Skip(None, str(path), f"nothing{after} can be read: {tar.damage}")
 
     def _sample(
-        self, path: AnyPath, tar: _TarIndex, key: str, sample: _TarSample
+        self,
+        path: AnyPath,
+        key: str,
+        sample: _TarSample,
+        readers: Mapping[str, Callable[[], bytes]],
+        split: str | None,
     ) -> Iterator[Item | Skip]:
         wanted = [s for s in sample.pictures if f".{s}".endswith(self._image_suffix or "")]
         # Beside a JPEG, a PNG is more likely its mask.
         wanted.sort(key=lambda suffix: (suffix.count("."), not suffix.lower().startswith("jp")))
         name = sample.pictures[wanted[0]] if wanted else None
-        texts = {s: n for s, n in sample.others.items() if self._sidecars.is_text(s)}
-        self._found.update(f".{suffix[:20]}" for suffix in sample.others.keys() - texts.keys())
+        texts = {s: readers[n] for s, n in sample.others.items() if self._sidecars.is_text(s)}
+        for suffix in sample.others.keys() - texts.keys():
+            self._found[f".{suffix[:20]}"] += 1
         if name is None and self._inputs.with_images:
             has_caption = any(suffix in (*CAPTION_SUFFIXES, "json") for suffix in texts)
             if sample.pictures or (has_caption and not is_about_the_dataset(key)):
                 raise BadRow(f"missing file: the sample has no {self._image_suffix or 'picture'}")
             return
-        readers = {suffix: partial(tar.read, member) for suffix, member in texts.items()}
-        image = tar.read(name) if name and self._inputs.with_images else name
-        yield self._sidecars.item(f"{path}/{name or key}", composed(key), image, readers)
-        for other in sample.pictures.values() if not self._image_suffix else ():
-            if other != name:
-                reason = "its sample has another picture; choose one with --image-column"
-                yield Skip(None, f"{path}/{other}", reason)
+        image = readers[name]() if name and self._inputs.with_images else name
+        if item := self._sidecars.item(f"{path}/{name or key}", key, image, texts, split):
+            yield item
+            for other in sample.pictures.values() if not self._image_suffix else ():
+                if other != name:
+                    reason = "its sample has another picture; choose one with --image-column"
+                    yield Skip(None, f"{path}/{other}", reason)
 
 
 def _claims(inputs: InputFiles) -> bool:
@@ -255,8 +318,6 @@ def _claims(inputs: InputFiles) -> bool:
 
 
 def _read(inputs: InputFiles) -> Source:
-    if inputs.options.split and not names_split(inputs.name, inputs.options.split):
-        refuse(inputs.name, inputs.options.split, ())
     return Source(inputs.name, "webdataset", TarShards(inputs, Counter()).items())
 
 

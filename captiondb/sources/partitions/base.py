@@ -93,10 +93,6 @@ def limited_items(
 class SplitCount(SplitFilter):
     """One partition may well lack a split that the source has."""
 
-    def __init__(self, source: str, split: str | None, found: Counter[str]) -> None:
-        super().__init__(source, split)
-        self._rows = found
-
     def finish(self) -> None:
         """It waits for `judge`."""
 

@@ -16,8 +16,10 @@ from captiondb.fs.urls import is_remote, protocol_of
 from captiondb.sampling.protocols import HasSelection
 from captiondb.sampling.selection import Sliced
 from captiondb.sources import detect
+from captiondb.sources.announce import announce
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.formats import objects, packed, parquet, ray_dataset, webdataset
+from captiondb.sources.image_splits import SplitClues
 from captiondb.sources.inputs import InputFiles
 from captiondb.sources.limits import numbered
 from captiondb.sources.partitions.base import (
@@ -34,7 +36,8 @@ from captiondb.sources.partitions.base import (
 from captiondb.sources.partitions.tables import RowRange, divide_table
 from captiondb.sources.tables.columns import Roles
 from captiondb.sources.tables.fields import is_table
-from captiondb.sources.tables.records import InputRow, InputTable, sampled
+from captiondb.sources.tables.records import InputTable, sampled
+from captiondb.sources.tables.rows import InputRow
 
 _PARTITIONS_PER_SHARD = 32
 _TAR = 100_000_000  # bytes, where its server does not say
@@ -61,7 +64,7 @@ def divide(
             )
         if partitioned is None:
             return _names(detect.read_as(inputs, format))
-        detect.announce(partitioned.source, options)
+        announce(partitioned.source, inputs)
         return _numbered(partitioned, options, workers)
     if ray_dataset.is_dataset(source):
         return _numbered(_blocks(source, options, workers), options, workers)
@@ -115,7 +118,10 @@ def _tars(inputs: InputFiles, workers: Workers) -> PartitionedSource:
         with reading(path):
             size = path.stated_size() if (readable := is_readable(path)) else 0
         return _TarPartition(
-            InputFiles(inputs.name, [path], inputs.options), id_type, readable, size or _TAR
+            InputFiles(inputs.name, [path], inputs.options, clues=SplitClues(inputs.clues.named)),
+            id_type,
+            readable,
+            size or _TAR,
         )
 
     def tars() -> Iterator[_TarPartition]:

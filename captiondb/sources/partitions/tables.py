@@ -26,14 +26,8 @@ from captiondb.sources.partitions.base import (
 )
 from captiondb.sources.tables.columns import Roles
 from captiondb.sources.tables.fields import BadRow
-from captiondb.sources.tables.records import (
-    Earlier,
-    InputRow,
-    InputTable,
-    ParsedRow,
-    parse_row,
-    read_table,
-)
+from captiondb.sources.tables.records import Earlier, InputTable, read_table
+from captiondb.sources.tables.rows import InputRow, ParsedRow, parse_row
 from captiondb.store.base import ImageId
 from captiondb.store.ids import IdSet
 
@@ -67,6 +61,10 @@ def divide_table(
     """`table` has its roles, and no rows."""
     found: Counter[str] = Counter()
     source = Source(table.name, table.format, [], table.count, columns=str(table.roles))
+    source.other_texts, source.other_pictures = (
+        _roles(table).other_texts,
+        _roles(table).other_pictures,
+    )
     splits = SplitCount(table.name, table.options.split, found)
     return PartitionedSource(
         source, _partitions(table, iter(row_ranges), workers, found), lambda _: splits.judge()

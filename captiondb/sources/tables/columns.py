@@ -3,14 +3,25 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
 from captiondb.sources.base import NO_CAPTIONS, POSITION, SourceOptions
 from captiondb.sources.finding.names import PICTURES
-from captiondb.sources.tables.fields import BadRow, ImageCell, is_absent, is_url, picture_of
+from captiondb.sources.splits import is_split
+from captiondb.sources.tables import nested
+from captiondb.sources.tables.chat import Chat, read_chat
+from captiondb.sources.tables.fields import (
+    BadRow,
+    ImageCell,
+    captions_of,
+    is_absent,
+    is_base64,
+    is_url,
+    picture_of,
+)
 
 # Names without case, spaces or punctuation. Earlier groups win; two of one group are ambiguous.
 _IMAGES = (
@@ -19,21 +30,26 @@ _IMAGES = (
     ("filepath", "imagepath", "imagename", "imagefile", "imagefilename", "imgpath", "imgname"),
     ("img", "images", "file", "path", "photo", "picture", "jpg", "png", "imagebytes"),
 )
-_CAPTIONS = (
-    ("captions",),
-    ("caption",),
-    ("text", "txt"),
-    ("sentences", "conversations"),
-    ("comment", "sentence", "sentencesraw", "raw", "messages"),
-    ("title", "description", "descriptions", "prompt", "alttext", "alt"),
-)
+_CAPTIONS = (("captions",), ("caption",), ("text", "txt"), ("sentences", "conversations"))
+_LESSER_CAPTIONS = ("comment", "sentence", "sentencesraw", "raw", "messages")
+_ANSWERS = ("response", "completion", "answer", "answers", "output", "chosen", "assistant", "gpt")
+_DESCRIPTIONS = ("description", "descriptions")
+_TITLES = ("title", "alttext", "alt", "prompt")  # These may stand beside the real captions.
+_TEXTS = (*chain(*_CAPTIONS), *_LESSER_CAPTIONS, *_DESCRIPTIONS, *_TITLES)
 _IDS = ("imageid", "cocoid", "imgid", "id", "key")
 _ROW_IDS = ("id", "key")  # These may number the rows rather than the images.
 _NUMBERED = re.compile(r"(caption|text|sentence|comment)\d+")
 _PICTURE_NAME = re.compile(
-    rf"({'|'.join(map(re.escape, PICTURES))})(\.\d+)?(#\d+)?\s*$", re.IGNORECASE
+    rf"({'|'.join(map(re.escape, PICTURES))})(\.\d+)?(#[a-z#]*\d+)?\s*$", re.IGNORECASE
 )
 _NUMBER = re.compile(r"[-+\d\s.,:/eE%]*")
+_QUESTION = re.compile(
+    r"<image>|[?\uff1f]\s*$|^\s*(please )?(describe|caption|write|provide|generate|give) ", re.I
+)
+
+
+class MissingColumn(CaptionDBError):
+    """The rows seen so far lack a column. Later ones may have it."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +65,29 @@ class Roles:
     id_may_be_per_row: bool = False
     spare_captions: tuple[str, ...] = ()  # for a row that lacks the caption column
     embedded: bool = False  # whether the table holds the images themselves
+    dotted: tuple[str, ...] = field(default=(), repr=False)  # those that lie inside other columns
+    serialized: tuple[str, ...] = field(default=(), repr=False)  # captions: lists written as text
+    other_texts: tuple[str, ...] = field(default=(), repr=False)
+    other_pictures: tuple[str, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         chosen = {"image": self.image, "caption": ",".join(self.captions), "id": self.image_id}
+        chosen["split"] = self.split
         return ", ".join(f"{role} column {name!r}" for role, name in chosen.items() if name)
 
 
 def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return is_absent(value) or (isinstance(value, list) and not value)
+
+
+def is_question(value: Any) -> bool:
+    return isinstance(value, str) and bool(_QUESTION.search(value))
 
 
 def names_picture(value: Any) -> bool:
@@ -66,7 +97,8 @@ def names_picture(value: Any) -> bool:
 def is_known(name: str, options: SourceOptions) -> bool:
     """Whether a cell reads as the name of a column."""
     told = (options.image_column, options.caption_column, options.id_column)
-    groups = (*_IMAGES, *_CAPTIONS, _IDS, ("url", "imageurl"), [plain(n) for n in told if n])
+    own = [plain(spelling) for one in told if one for spelling in (one, one.partition(".")[0])]
+    groups = (*_IMAGES, _TEXTS, _IDS, ("url", "imageurl", "imageurls"), own)
     return any(plain(name) in group for group in groups if not plain(name).isdigit())
 
 
@@ -88,8 +120,10 @@ class _Chooser:
         for row in sample:
             for name, value in row.items():
                 values = self.values.setdefault(name, [])
-                if not is_absent(value) and not (isinstance(value, str) and not value.strip()):
+                if not is_blank(value):
                     values.append(value)
+        self._sample = sample
+        self._dotted: list[str] = []
 
     def roles(self, with_images: bool) -> Roles:
         told = self.options.id_column
@@ -108,18 +142,22 @@ class _Chooser:
             image = image_id  # Ids are often file names without their suffix.
         if image is None and image_id is None:
             self._refuse("has no image column", "image")
-        embedded = image is not None and self._mostly(image, _is_embedded)
-        texts = [*self._called(*chain(*_CAPTIONS)), self.options.caption_column]
+        pictures = [value for value in self.values.get(image or "", []) if _has_picture(value)]
+        embedded = bool(pictures) and 2 * sum(map(is_embedded, pictures)) >= len(pictures)
+        texts = [*self._called(*_TEXTS), self.options.caption_column]
         others = [name for name in self.values if name != image and name not in texts]
         names = [name for name in others if embedded and self._mostly(name, _is_named)]
         folders = [n for n in self._called("filepath") if not self._mostly(n, _is_named)]
-        captions = self._captions({image, image_id, *names})
+        taken = {None if self._mostly(image, _chat) else image, image_id, *names}
+        captions = self._captions([name for name in self.values if name not in taken])
+        roots = {nested.root_of(name, self.values.keys() - self._dotted) for name in self._dotted}
+        rest = [name for name in self.values if name not in {image, *taken, *captions, *roots}]
         return Roles(
             image,
             captions,
             image_id=None if image_id == image and self._mostly(image, _is_named) else image_id,
             name=names[0] if names else None,
-            split=next(iter(self._called("split")), None),
+            split=self._split(rest),
             folder=folders[0] if folders and plain(image or "") == "filename" else None,
             id_may_be_per_row=told is None and plain(image_id or "") in _ROW_IDS,
             spare_captions=tuple(
@@ -128,73 +166,139 @@ class _Chooser:
                 for name in self._called(*group)
             ),
             embedded=embedded,
+            dotted=tuple(self._dotted),
+            serialized=tuple(name for name in captions if self._is_serialized(name)),
+            other_texts=tuple(name for name in rest if self._has_prose(name)),
+            other_pictures=tuple(name for name in rest if self._is_other_picture(name, image)),
         )
 
     def _naming_roles(self, image_id: str | None) -> Roles:
         """Of a table of fields: one column names the record, and all others are its fields."""
         if image_id is not None and not self.options.image_column:
-            return Roles(None, (), image_id)
+            return Roles(None, (), image_id, dotted=tuple(self._dotted))
         if (image := self._image()) is None:
             self._refuse("has no id column", "id")
-        return Roles(image, (), image_id if self.options.id_column else None)
+        image_id = image_id if self.options.id_column else None
+        return Roles(image, (), image_id, dotted=tuple(self._dotted))
+
+    def _split(self, free: list[str]) -> str | None:
+        """`split`, or any column that holds nothing but the names of splits."""
+        holding = [n for n in free if self.values[n] and all(map(is_split, self.values[n]))]
+        return next(iter(self._called("split") + holding), None)
 
     def _image(self) -> str | None:
         if self.options.image_column:
             image = self._told(self.options.image_column, "image")
-            if self._mostly(image, is_url):
+            if self._mostly(image, _is_link):
                 self._refuse_urls()
             return image
-        local = [name for name in self.values if not self._mostly(name, is_url)]
+        local = [name for name in self.values if not self._mostly(name, _is_link)]
         named = [[name for name in self._called(*group) if name in local] for group in _IMAGES]
-        for test in (_is_embedded, _is_named):
+        if any(named):  # A caption may end in the name of a file.
+            local = [name for name in local if name not in self._called("caption", "captions")]
+        for test in (is_embedded, _is_named):
             fitting = [name for name in local if self._mostly(name, test)]
-            if test is _is_embedded:  # Embeddings and masks are arrays too.
+            if test is is_embedded:  # Embeddings and masks are arrays too.
                 fitting = [name for name in fitting if self._is_image(name, named)]
             for group in ([name for name in group if name in fitting] for group in named):
                 if group:
                     return self._only(group, "image")
             if fitting:
                 return self._only(fitting, "image")
-        return next((self._only(group, "image") for group in named if group), None)
+        chats = [name for name in local if any(map(has_image_inside, self.values[name]))]
+        return next((self._only(group, "image") for group in (*named, chats) if group), None)
 
     def _is_image(self, name: str, named: list[list[str]]) -> bool:
         return any(name in group for group in named) or self._mostly(name, _is_picture_content)
 
-    def _captions(self, taken: set[str | None]) -> tuple[str, ...]:
+    def _is_other_picture(self, name: str, image: str | None) -> bool:
+        """Rather than the same picture under another name."""
+        if self._mostly(name, is_embedded):
+            return self._mostly(name, _is_picture_content)
+        ends = [
+            [(_picture(value).name or "").rpartition("/")[2] for value in self.values.get(one, [])]
+            for one in (name, image or "")
+        ]
+        return self._mostly(name, _is_named) and ends[0] != ends[1]
+
+    def _captions(self, free: list[str]) -> tuple[str, ...]:
         if told := self.options.caption_column:
             names = [told] if told in self.values else told.split(",")
             return tuple(self._told(name, "caption") for name in names)
-        free = [name for name in self.values if name not in taken]
+        answers = [
+            name
+            for name in free
+            if self._mostly(name, _answers)
+            or (plain(name) in _ANSWERS and self._mostly(name, _may_answer))
+        ]
+        free = [name for name in free if name in answers or not self._asks(name, bool(answers))]
+
+        def called(*known: str) -> list[str]:
+            return [name for name in self._called(*known) if name in free]
+
         for group in _CAPTIONS:
-            if names := [name for name in self._called(*group) if name in free]:
+            if names := called(*group):
                 return (self._only(names, "caption"),)
         if numbered := [name for name in free if _NUMBERED.fullmatch(plain(name))]:
             return tuple(numbered)
-        texts = [
-            name for name in free if self._mostly(name, _is_text) and plain(name) != "split"
-        ] or [name for name in free if name.isdigit() and len(free) == 1]
+        texts = [name for name in free if self._mostly(name, _is_text) and plain(name) != "split"]
+        prose = [name for name in free if self._has_prose(name)]
+        captions = [name for name in texts if "caption" in plain(name)]
+        titles = called(*_TITLES)
+        for names in (
+            [name for name in captions if name in prose],
+            [name for name in captions if plain(name).endswith(("caption", "captions"))],
+            called(*_LESSER_CAPTIONS),
+            answers and answers + called(*_DESCRIPTIONS, *_TITLES),
+            called(*_DESCRIPTIONS) and called(*_DESCRIPTIONS) + titles,
+            titles and titles + [name for name in prose if "negative" not in plain(name)],
+        ):
+            if names:
+                return (self._only(list(dict.fromkeys(names)), "caption"),)
+        texts = texts or [name for name in free if name.isdigit() and len(free) == 1]
         if len(texts) > 1 and all(name.isdigit() for name in texts):  # There is no header.
             texts = [name for name in texts if self._mostly(name, _is_sentence)] or texts
         if len(texts) != 1:
             self._refuse("has no caption column", "caption")
         return (texts[0],)
 
+    def _asks(self, name: str, is_answered: bool) -> bool:
+        if self._mostly(name, _chat):
+            return True
+        return is_answered and (plain(name) == "prompt" or self._mostly(name, is_question))
+
+    def _has_prose(self, name: str) -> bool:
+        """Sentences that differ from row to row, as those of a licence do not."""
+        values = self.values[name]
+        varies = len(values) < 3 or any(repr(value) != repr(values[0]) for value in values)
+        return self._mostly(name, _is_prose) and varies
+
+    def _is_serialized(self, name: str) -> bool:
+        texts = [value for value in self.values[name] if isinstance(value, str)]
+        return bool(texts) and 2 * sum(map(_is_list_as_text, texts)) > len(texts)
+
     def _called(self, *known: str) -> list[str]:
         return [name for name in self.values if plain(name) in known]
 
-    def _mostly(self, name: str | None, test: Callable[[Any], bool]) -> bool:
+    def _mostly(self, name: str | None, test: Callable[[Any], object]) -> bool:
         values = self.values.get(name or "", [])
-        return bool(values) and 2 * sum(map(test, values)) >= len(values)
+        return bool(values) and 2 * sum(bool(test(value)) for value in values) >= len(values)
 
     def _told(self, name: str, role: str) -> str:
-        """A column by its name, or by its number from 1."""
+        """A column by its name, by its number from 1, or by a dotted name that leads into one."""
         if name in self.values:
             return name
         if names := self._called(plain(name)):
             return self._only(names, role)
         if name.isdecimal() and 1 <= int(name) <= len(self.values):
             return list(self.values)[int(name) - 1]
-        self._refuse(f"has no column {name!r}", role)
+        reached = [nested.reach(row, name) for row in self._sample]
+        values = [value for value in reached if not is_blank(value)]
+        if not values:
+            self._refuse(f"has no column {name!r}", role)
+        self.values[name] = values
+        self._dotted.append(name)
+        return name
 
     def _only(self, names: list[str], role: str) -> str:
         if len(names) > 1:
@@ -202,29 +306,68 @@ class _Chooser:
         return names[0]
 
     def _refuse(self, problem: str, role: str, names: list[str] | None = None) -> NoReturn:
-        found = ", ".join(" ".join(name.split())[:40] for name in (names or list(self.values))[:30])
-        raise CaptionDBError(
+        every = (
+            dotted
+            for name, values in self.values.items()
+            for dotted in nested.dotted_names(name, next(iter(values), None))
+        )
+        found = ", ".join(" ".join(name.split())[:40] for name in (names or list(every))[:30])
+        raise (CaptionDBError if names else MissingColumn)(
             f"{self.source} {problem} (found: {found}). Name one with --{role}-column."
         )
 
     def _refuse_urls(self) -> None:
-        if any(self._mostly(name, is_url) for name in self.values):
-            raise CaptionDBError(
-                f"{self.source} lists URLs, not image files. Download them with img2dataset, "
-                "and pack the folder that it writes."
-            )
+        if any(self._mostly(name, _is_link) for name in self.values):
+            raise urls_refusal(self.source)
+
+
+def urls_refusal(source: str) -> CaptionDBError:
+    return CaptionDBError(
+        f"{source} lists URLs, not image files. Download them with img2dataset, and pack the "
+        "folder that it writes. If you have the files, name the column of their names or ids with "
+        "--image-column."
+    )
 
 
 def _picture(value: Any) -> ImageCell:
+    """The first, if there are several."""
     with suppress(BadRow):
+        value = nested.unserialized(value)
+        value = chat.images if (chat := _chat(value)) else value
         return picture_of(value[0] if isinstance(value, list) and value else value)
     return ImageCell()
 
 
-def _is_embedded(value: Any) -> bool:
+def _chat(value: Any) -> Chat | None:
+    return read_chat(nested.unserialized(value)) if isinstance(value, str | list | dict) else None
+
+
+def has_image_inside(value: Any) -> bool:
+    return bool((chat := _chat(value)) and chat.images)
+
+
+def _has_picture(value: Any) -> bool:
+    return any(part is not None for part in _picture(value))
+
+
+def _answers(value: Any) -> bool:
+    return bool((chat := _chat(value)) and chat.answers)
+
+
+def _may_answer(value: Any) -> bool:
+    return type(value) in (str, int, list) and not (_is_named(value) or _is_link(value))
+
+
+def _is_link(value: Any) -> bool:
+    picture = _picture(value)
+    return picture.content is None and is_url(picture.name)
+
+
+def is_embedded(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     picture = _picture(value)
-    return picture.content is not None or (isinstance(first, Mapping) and picture.name is not None)
+    is_struct = isinstance(first, Mapping) and not _chat(value)
+    return picture.content is not None or (is_struct and picture.name is not None)
 
 
 def _is_picture_content(value: Any) -> bool:
@@ -238,12 +381,32 @@ def _is_named(value: Any) -> bool:
     return names_picture(_picture(value).name) and not is_url(_picture(value).name)
 
 
+def _first_text(value: Any) -> str:
+    value = nested.unserialized(value)
+    value = value[0] if isinstance(value, list | tuple) and value else value
+    return value if isinstance(value, str) else ""
+
+
 def _is_text(value: Any) -> bool:
-    value = value[0] if isinstance(value, list) and value else value
-    return isinstance(value, str) and not (
-        _NUMBER.fullmatch(value) or is_url(value) or names_picture(value)
-    )
+    text = _first_text(value)
+    return not (_NUMBER.fullmatch(text) or is_url(text) or names_picture(text) or is_base64(text))
 
 
 def _is_sentence(value: Any) -> bool:
     return isinstance(value, str) and " " in value.strip()
+
+
+def _is_prose(value: Any) -> bool:
+    """Chinese and Japanese have no spaces."""
+    text = _first_text(value)
+    words = len(text.split(None, 4)) + sum(letter > "\u2e7f" for letter in text[:20]) // 2
+    return _is_text(text) and words >= 4
+
+
+def _is_list_as_text(text: str) -> bool:
+    """Of captions or of turns. A caption may itself be an object in JSON, and then stays text."""
+    value = nested.unserialized(text)
+    with suppress(BadRow):
+        if isinstance(value, list | tuple):
+            return captions_of(value) is not None
+    return _chat(value) is not None

@@ -7,11 +7,12 @@ swallow the rows that follow, and one that only starts with a quoted word loses 
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from captiondb.sources.base import SourceOptions
+from captiondb.sources.finding.names import PICTURES
 from captiondb.sources.tables.columns import is_known, names_picture
-from captiondb.sources.tables.fields import is_url
+from captiondb.sources.tables.fields import is_base64, is_url
 
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 50  # rows
@@ -22,6 +23,13 @@ _QUOTED = re.compile(rf' *"({_INSIDE})" *')
 _OPENED = re.compile(rf' *"{_INSIDE}')
 _CONTINUED = re.compile(_INSIDE)
 _LONGEST_QUOTE = 1 << 24  # characters read ahead in search of its end
+# With no separator of its own: `my dog.jpg : A dog`, or `1000268201_693b A child`.
+_MARK = r"(?:\s*(:+|=>?|-+>?|[\u2013\u2014\uff1a])\s*|\s+)"
+_PICTURE_FIRST = re.compile(
+    rf"\s*(.+?(?:{'|'.join(map(re.escape, PICTURES))})(?:\.\d+)?(?:#[\w#]+)?\"?){_MARK}(.*)", re.I
+)
+_ID_FIRST = re.compile(rf"\s*((?=[^\s:]*\d)[\w./-]*\w)(?![\w.-]){_MARK}(.*)")
+SPACE = " "  # stands for whatever follows a name in such lines
 
 
 def unquoted(cell: str) -> str:
@@ -31,7 +39,19 @@ def unquoted(cell: str) -> str:
 
 def split_rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number, and its cells with their quotes still on."""
-    return iter(_Splitter(lines, separator))
+    return _cut_after_names(lines) if separator == SPACE else iter(_Splitter(lines, separator))
+
+
+def _cut_after_names(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    """A mark that the first line lacks is part of a caption."""
+    marks: list[str | None] = []
+    for number, line in enumerate(lines, 1):
+        if match := _PICTURE_FIRST.match(line) or _ID_FIRST.match(line):
+            marks = marks or [match[2]]
+            start = match.start(2) if match[2] not in (None, *marks) else match.start(3)
+            yield number, [match[1], line[start:]]
+        else:
+            yield number, [line]
 
 
 class _Splitter:
@@ -41,6 +61,7 @@ class _Splitter:
         self._lines, self._separator = enumerate(lines, 1), separator
         self._ahead: deque[tuple[int, str]] = deque()
         self._closing = re.compile(rf'" *?(?={re.escape(separator)}|\Z)')
+        self._is_quoted = False  # whether some cell has shown that the writer quotes properly
 
     def _next(self) -> tuple[int, str] | None:
         return self._ahead.popleft() if self._ahead else next(self._lines, None)
@@ -60,30 +81,35 @@ class _Splitter:
             closed = opened and self._closing.match(text, opened.end())
             end = closed.end() if closed else text.find(self._separator, start)
             end = len(text) if end < 0 else end
-            cells.append(text[start:end])
+            cells.append(cell := text[start:end])
+            if closed and not self._is_quoted:
+                self._is_quoted = self._separator in cell or "\n" in cell or '""' in cell[1:-1]
             start = end + 1
         return cells
 
     def _rest_of_quote(self) -> str:
-        """The lines up to a proper closing quote. If there is none, the quote was only text."""
+        """The lines up to a proper closing quote. If there is none, the quote was only text.
+
+        So it was if those lines are all rows, in a file that quotes nothing else: the other quote
+        is then an inch mark.
+        """
         taken, size = [], 0
         while size < _LONGEST_QUOTE and (numbered := self._next()):
             taken.append(numbered)
             line = numbered[1]
             size += len(line) + 64
             inside = _CONTINUED.match(line)
-            end = inside.end() if inside else 0
-            if self._separator in line[:end] and self._is_row(line):
-                break
-            if end < len(line):
-                if self._closing.match(line, end):
+            if (end := inside.end() if inside else 0) < len(line):
+                are_rows = (self._is_row(text) for _, text in taken if text.strip())
+                if self._closing.match(line, end) and (self._is_quoted or not all(are_rows)):
                     return "".join(f"\n{text}" for _, text in taken)
                 break
         self._ahead.extendleft(reversed(taken))
         return ""
 
     def _is_row(self, line: str) -> bool:
-        return any(map(names_picture, line.partition('"')[0].split(self._separator)))
+        cells = line.partition('"')[0].split(self._separator)
+        return len(cells) > 1 and any(names_picture(c) and " " not in c.strip() for c in cells)
 
 
 @dataclass(frozen=True)
@@ -102,10 +128,15 @@ def find_dialect(lines: list[str], options: SourceOptions) -> Dialect | None:
     declared = _DECLARED.fullmatch(lines[0]) if lines else None
     tries = [_Candidate(lines, s, options) for s in (declared[1] if declared else _SEPARATORS)]
     best = max(tries, key=lambda attempt: attempt.score)
-    if not any(best.score[:3]):
-        spaced = _Candidate(lines, " ", options)
-        if any(len(cells) > 1 and names_picture(cells[0]) for cells in spaced.plain):
-            return spaced.dialect(width=2)
+    filled = [line for line in lines if line.strip()]
+    names = [m[1] for line in filled if (m := _PICTURE_FIRST.match(line) or _ID_FIRST.match(line))]
+    named = sum(set(name).isdisjoint(_SEPARATORS) for name in names)
+    has_header, images, known, _ = best.score
+    if named > images and not (has_header or (images and best.is_regular)):
+        spaced = _Candidate(lines, SPACE, options)
+        is_every_line = 10 * named >= 9 * len(filled) and not best.is_regular
+        if is_every_line or (spaced.first_image is not None and not images and not known):
+            return replace(spaced.dialect(width=2), columns=["image", "caption"])
     return best.dialect() if any(best.score) else None
 
 
@@ -133,12 +164,16 @@ class _Candidate:
         known = max(self.known, default=0)
         widths = Counter(len(cells) for cells in self.plain if len(cells) > 1)
         self.score = (known > 1, sum(images), known, max(widths.values(), default=0))
+        # whether every row starts with a cell that has no sentence in it
+        self.is_regular = all(len(cells) > 1 and " " not in cells[0] for cells in self.plain)
 
     def _is_image(self, cell: str) -> bool:
         """A cell cut by the wrong separator may still end as a picture's name does."""
         others = set(_SEPARATORS) - {self.separator, ","}
         whole = not others.intersection(cell) and (self.separator != ";" or "," not in cell[:-200])
-        return (names_picture(cell) and whole) or (is_url(cell) and not re.search(r"\s", cell))
+        if is_url(cell) or is_base64(cell):
+            return not re.search(r"[^\S\n]", cell)
+        return names_picture(cell) and whole
 
     def _header(self) -> int | None:
         if any(self.known):
@@ -151,7 +186,7 @@ class _Candidate:
         return None if is_data else row
 
     def dialect(self, width: int | None = None) -> Dialect:
-        header = self._header()
+        header = None if self.separator == SPACE else self._header()
         if header is None:
             first = next((i for i, cells in enumerate(self.plain) if self._is_data(cells)), 0)
             names = [""] * (width or self._width(self.plain[first:]))
@@ -170,8 +205,8 @@ class _Candidate:
 
     def _is_data(self, cells: list[str]) -> bool:
         """Rather than a title."""
-        if self.separator == " ":
-            return names_picture(cells[0])
+        if self.separator == SPACE:
+            return len(cells) > 1 and (self.first_image is None or names_picture(cells[0]))
         if self.first_image is not None and _MANY_WORDS.match(cells[0]):
             return any(map(self._is_image, cells))
         return sum(map(bool, cells)) > 1 or any(map(names_picture, cells))

@@ -1,22 +1,28 @@
 """The values in a row: ids, captions, images and the rest, however they are spelled."""
 
+import base64
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from loguru import logger
 
-from captiondb.errors import CaptionDBError
-from captiondb.sources.base import POSITION, SourceOptions
+from captiondb.sources.base import SourceOptions
 from captiondb.sources.documents import loads
+from captiondb.sources.tables.chat import read_chat, unknown_speaker
+from captiondb.sources.tables.nested import unserialized
 from captiondb.store.base import ImageId
 from captiondb.store.write.entry import with_notes
 
 FIELDS = ("image_id", "image", "captions")  # of a record that a dict gives as it stands
 _TEXT_KEYS = ("raw", "caption", "text", "value", "content", "sentence")
-_ANSWERS = ("gpt", "assistant")
+# How JPEG, PNG, GIF, WebP, TIFF and BMP start, perhaps as a data URL or as Python's bytes.
+_BASE64 = re.compile(
+    r"""(?:data:[\w/+.-]*;base64,|(?:b')?(?=[/_]9j[/_]|iVBORw0K|R0lGOD|UklGR|SUkq|TU0A|Qk[0-3]))"""
+    r"(?=[\w+/\s-]{32})"
+)
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _URL = re.compile(r"(https?|ftp)://", re.IGNORECASE)
 
@@ -68,31 +74,41 @@ def respelled(image_id: ImageId | None) -> ImageId | None:
     return None if image_id is None else str(image_id)
 
 
-def claim_id(source: str, seen: dict[ImageId, str], image_id: ImageId, where: str) -> None:
-    if image_id in seen:
-        raise CaptionDBError(
-            f"{source}: two images have the duplicate id {image_id!r}: {seen[image_id]} and "
-            f"{where}. Give each its own, or choose other ids with --id-column ({POSITION} "
-            "numbers them)."
-        )
-    seen[image_id] = where
+def is_base64(text: str) -> bool:
+    """Whether it holds a picture. A file's name has a dot near its end."""
+    return len(text) > 40 and bool(_BASE64.match(text)) and "." not in text[-12:]
 
 
-def require_unique(source: str, images: Iterable[tuple[ImageId, str]]) -> None:
-    seen: dict[ImageId, str] = {}
-    for image_id, where in images:
-        claim_id(source, seen, image_id, where)
+def _from_base64(text: str) -> bytes:
+    code = text.rpartition(",")[2].removeprefix("b'").removesuffix("'")
+    try:
+        return base64.urlsafe_b64decode(code + "==")  # It takes both alphabets.
+    except ValueError:
+        raise BadRow("its image is damaged Base64") from None
 
 
 def picture_of(value: Any) -> ImageCell:
+    if isinstance(value, str):
+        value = value.strip()
+        if is_base64(value):
+            return ImageCell(None, _from_base64(value))
+        if not value.endswith(("]", "}")) or isinstance(value := unserialized(value), str):
+            return ImageCell(value or None)
+    if isinstance(value, list | tuple | Mapping) and (chat := read_chat(value)):
+        value = chat.images
     if isinstance(value, list | tuple):
         if len(value) > 1:
-            raise BadRow(f"it holds {len(value)} images, and a record holds one")
-        value = value[0] if value else None
-    if isinstance(value, str | os.PathLike):
-        return ImageCell(os.fsdecode(value).strip() or None)
+            raise BadRow(
+                f"it holds {len(value)} images, and a record holds one; --image-column NAME.0 "
+                "takes the first"
+            )
+        return picture_of(value[0] if value else None)
     if isinstance(value, Mapping) and ("bytes" in value or "path" in value):  # Hugging Face's
-        return ImageCell(picture_of(value.get("path")).name, value.get("bytes"))
+        content = value.get("bytes")
+        content = picture_of(content).content if isinstance(content, str | list) else content
+        return ImageCell(picture_of(value.get("path")).name, content)
+    if isinstance(value, os.PathLike):
+        return ImageCell(os.fsdecode(value).strip() or None)
     if is_absent(value):
         return ImageCell()
     if type(value) is int:  # a file's name without its suffix
@@ -101,34 +117,44 @@ def picture_of(value: Any) -> ImageCell:
         return ImageCell(None, value)
     if hasattr(value, "__array__"):
         return ImageCell(None, value)
-    raise BadRow(f"its image is {value!r:.80}, neither a path nor a picture")
+    raise BadRow(f"its image is {value!r:.80}, neither a path nor a picture; see --image-column")
 
 
 def captions_of(value: Any) -> tuple[list[str], list[dict[str, Any]]]:
     """The captions in a cell, and each one's other fields."""
     if isinstance(value, str):
         return [value], [{}]
+    if chat := read_chat(value):
+        return chat.answers, chat.notes
     value = value.tolist() if hasattr(value, "tolist") else value
-    captions, notes, prompt = [], [], {}
+    captions, notes = [], []
     for entry in value if isinstance(value, list | tuple) else [value]:
         note: dict[str, Any] = {}
         if isinstance(entry, Mapping):
-            key = next((key for key in _TEXT_KEYS if key in entry), None)
-            if key is None:
-                raise BadRow(f"its caption has no text, only {list(entry)!s:.80}")
+            key = _text_key(entry)
             note = dict(entry)
             entry = note.pop(key)
             if isinstance(entry, list):  # a table of columns, as Hugging Face nests them
-                return captions_of(entry)[0], _turned(note, len(entry))
-            speaker = note.pop("from", None) or note.pop("role", None)
-            if speaker is not None and speaker not in _ANSWERS:
-                prompt = {"prompt": entry}
-                continue
-            note, prompt = prompt | note, {}
+                texts = captions_of(entry)[0]
+                return texts, _turned(note, len(texts))
         if not is_absent(entry):
             captions.append(_text(entry))
             notes.append(note)
     return captions, notes
+
+
+def _text_key(entry: Mapping[str, Any]) -> str:
+    if speaker := unknown_speaker(entry):
+        raise BadRow(
+            f"{speaker!r:.40} may ask or answer; name the turn, as in --caption-column "
+            "conversations.1.value"
+        )
+    if key := next((key for key in _TEXT_KEYS if key in entry), None):
+        return key
+    raise BadRow(
+        f"its caption has no text, only {list(entry)!s:.80}; name one, as in --caption-column "
+        "COLUMN.FIELD"
+    )
 
 
 def _text(value: Any) -> str:
@@ -197,11 +223,6 @@ def recaptioned(
     return with_notes(extra, following) or {}
 
 
-def of_one_type(source: str, ids: Iterable[ImageId]) -> list[ImageId]:
+def warn_of_mixed_ids(source: str, text: ImageId) -> None:
     """A file holds numbers or text, so a mixture becomes text."""
-    ids = list(ids)
-    if len(set(map(type, ids))) < 2:
-        return ids
-    text = next(value for value in ids if isinstance(value, str))
     logger.warning("{}: all ids are kept as text, since some are, such as {!r}.", source, text)
-    return [str(value) for value in ids]

@@ -1,29 +1,37 @@
 """From a table's rows to its records: the rows of one image become one."""
 
-import pickle
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
-from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
+from captiondb.runtime.text import progress_bar
+from captiondb.sources.base import POSITION, PREVIEWED, Item, Skip, Source, SourceOptions
 from captiondb.sources.finding.finder import ImageFinder, NameOnly
-from captiondb.sources.finding.folders import FoundImage
+from captiondb.sources.image_splits import SplitClues
 from captiondb.sources.inputs import InputFiles
-from captiondb.sources.splits import SplitFilter, names_split, refuse
-from captiondb.sources.tables import fields
-from captiondb.sources.tables.columns import Roles, choose_roles
-from captiondb.sources.tables.fields import BadRow, ImageCell
+from captiondb.sources.splits import SplitFilter, require_named
+from captiondb.sources.spool import ClaimedIds, Spool
+from captiondb.sources.tables import fields, nested
+from captiondb.sources.tables.columns import (
+    MissingColumn,
+    Roles,
+    choose_roles,
+    has_image_inside,
+    is_blank,
+    is_embedded,
+)
+from captiondb.sources.tables.fields import ImageCell
+from captiondb.sources.tables.groups import RowGroups
+from captiondb.sources.tables.rows import InputRow, ParsedRow, differing, joined, parse_rows
 from captiondb.store.base import ImageId
 
 _SAMPLE_ROWS = 200
 _SAMPLE_ROWS_WITH_IMAGES = 8
-
-InputRow = tuple[str, Mapping[str, Any]]  # where it is, and its cells
+_MOST_COLUMNS = 500
 
 
 class Earlier(NamedTuple):
@@ -52,241 +60,141 @@ class InputTable:
     lazy: bool = False  # whether rows must not be read ahead of their turn
     metadata: dict[str, Any] = field(default_factory=dict)
     earlier: Earlier = field(default_factory=Earlier)
+    has_schema: bool = False  # whether every row has the same columns
+    clues: SplitClues = field(default_factory=SplitClues)
 
     @classmethod
     def of(
         cls, inputs: InputFiles, format: str, rows: Iterable[InputRow | Skip], **more: Any
     ) -> "InputTable":
-        file = inputs.paths[0]
-        return cls(inputs.name, format, rows, inputs.options, inputs.with_images, file, **more)
+        facts = inputs.options, inputs.with_images, inputs.paths[0]
+        return cls(inputs.name, format, rows, *facts, clues=inputs.clues, **more)
 
-
-class ParsedRow(NamedTuple):
-    """A row, by what its cells mean."""
-
-    where: str
-    image_id: ImageId | None
-    picture: ImageCell
-    captions: list[str]
-    notes: list[dict[str, Any]]  # each caption's fields
-    fields: dict[str, Any]
+    def finder(self, names: list[str]) -> ImageFinder | NameOnly:
+        return ImageFinder(self.file, self.options, names) if self.with_images else NameOnly()
 
 
 def read_table(table: InputTable) -> Source:
     """Rows for one image become one record, in the order of their first rows."""
-    rows = iter(table.rows)
-    first, roles = sampled(table, rows)
+    options = table.options
+    rows, roles = sampled(table, iter(table.rows))
     if roles is None:
         return Source(table.name, table.format, [], 0)
     source = Source(table.name, table.format, [], metadata=table.metadata, columns=str(roles))
-    lines = _lines(chain(first, rows), roles)
+    source.other_texts, source.other_pictures = roles.other_texts, roles.other_pictures
+    lines = parse_rows(rows, roles)
     if not roles.captions:
         source.items = _fields_by_record(lines)
     elif roles.embedded or table.lazy:
         source.items, source.count = _streamed(table, roles, lines), table.count
     else:
-        _Groups(table, roles, lines).fill(source)
+        lines = islice(lines, PREVIEWED if options.dry_run and not options.split else None)
+        groups = RowGroups(table.name, roles, options, table.with_images)
+        source.index = partial(groups.fill, source, lines, table.count, table.finder, table.clues)
     return source
 
 
 def sampled(
     table: InputTable, rows: Iterator[InputRow | Skip]
-) -> tuple[list[InputRow | Skip], Roles | None]:
-    """The first rows, and the roles that they show. An empty table has none."""
-    first = []
-    sample: list[Mapping[str, Any]] = []
-    for row in islice(rows, 1 if table.lazy else _SAMPLE_ROWS):
-        first.append(row)
-        if not isinstance(row, Skip):
-            sample.append(row[1])
-            if len(sample) >= _SAMPLE_ROWS_WITH_IMAGES and _is_heavy(row[1]):
-                break
-    if not sample:
-        if first and isinstance(skip := first[0], Skip):
-            raise CaptionDBError(f"{skip.where}: {skip.reason}. Fix the file, or see --format.")
-        return first, None
-    roles = table.roles or choose_roles(
-        table.name, sample, table.options, with_images=table.with_images
-    )
-    split = table.options.split
-    if split and roles.split is None and not names_split(table.name, split):
-        refuse(table.name, split, ())
-    return first, roles
+) -> tuple[Iterator[InputRow | Skip], Roles | None]:
+    """All the rows again, and the roles that they show. An empty table has none."""
+    options, roles = table.options, table.roles
+    if steps := nested.shared_steps(options.image_column, options.caption_column):
+        rows = _unnested(rows, steps)
+    if roles is None:
+        sample = _Sample(table, rows)
+        roles = sample.roles()
+        rows = sample.rows()
+    if roles and roles.split is None and (roles.embedded or table.lazy):
+        require_named(table.name, options.split)
+    return rows, roles
 
 
-def _is_heavy(cells: Mapping[str, Any]) -> bool:
-    values = (value[0] if isinstance(value, list) and value else value for value in cells.values())
-    return any(not isinstance(value, str | int | float | list | None) for value in values)
-
-
-def _lines(rows: Iterable[InputRow | Skip], roles: Roles) -> Iterator[ParsedRow | Skip]:
+def _unnested(rows: Iterable[InputRow | Skip], steps: str) -> Iterator[InputRow | Skip]:
     for row in rows:
-        try:
-            yield row if isinstance(row, Skip) else parse_row(row[0], dict(row[1]), roles)
-        except BadRow as error:
-            yield Skip(None, row[0] if not isinstance(row, Skip) else "", str(error))
+        if isinstance(row, Skip):
+            yield row
+        else:
+            yield from ((row[0], cells) for cells in nested.unnested(row[1], steps))
 
 
-def parse_row(where: str, cells: dict[str, Any], roles: Roles) -> ParsedRow:
-    image_id = fields.id_of(cells.get(roles.image_id)) if roles.image_id else None
-    picture = fields.picture_of(cells.pop(roles.image, None)) if roles.image else ImageCell()
-    if roles.image_id and not roles.id_may_be_per_row:
-        cells.pop(roles.image_id, None)
-    if roles.name and not picture.name:
-        picture = picture._replace(name=fields.picture_of(cells.get(roles.name)).name)
-    if roles.folder and picture.name and (folder := cells.get(roles.folder)):
-        picture = picture._replace(name=f"{folder}/{picture.name}")
-    if picture.content is None and fields.is_url(picture.name):
-        raise BadRow(f"{picture.name} is a URL; download it first, as img2dataset does")
+class _Sample:
+    """The first rows, and as many later ones as it takes to find a column that those lack."""
 
-    columns = [name for name in roles.captions if cells.get(name) is not None]
-    columns = columns or [n for n in roles.spare_captions if cells.get(n) is not None][:1]
-    captions, notes = [], []
-    for name in columns:
-        more, their_notes = fields.captions_of(cells[name])
-        captions += more
-        notes += their_notes
-    for name in (*columns, *roles.captions):
-        cells.pop(name, None)
-    if "captions" in columns and (cells.get("text") or "") == "".join(captions[:1]):
-        cells.pop("text", None)  # It repeats the first caption, for tools that take only one.
-    return ParsedRow(where, image_id, picture, captions, notes, cells)
+    def __init__(self, table: InputTable, rows: Iterator[InputRow | Skip]) -> None:
+        self._table, self._rest = table, rows
+        self._first: list[InputRow | Skip] = []
+        self._later: Spool | list[InputRow | Skip] = [] if table.lazy else Spool()
+        self._cells: list[Mapping[str, Any]] = []
+        self._filled: set[str] = set()
+        for row in islice(rows, 1 if table.lazy else _SAMPLE_ROWS):
+            self._first.append(row)
+            if not isinstance(row, Skip):
+                self._add(row[1])
+                enough = len(self._cells) >= _SAMPLE_ROWS_WITH_IMAGES
+                if enough and any(map(is_embedded, row[1].values())):
+                    break
 
+    def rows(self) -> Iterator[InputRow | Skip]:
+        return chain(self._first, self._later, self._rest)
 
-def _extra(lines: list[ParsedRow], per_caption: set[str]) -> dict[str, Any]:
-    extra: dict[str, Any] = {}
-    notes = []
-    for line in lines:
-        own = {name: value for name, value in line.fields.items() if name in per_caption}
-        notes += [own | note for note in line.notes]
-        for name, value in line.fields.items():
-            if name not in own or not line.captions:
-                extra.setdefault(name, value)
-    if any(notes):
-        extra["captions"] = notes
-    return fields.merge_extra(extra)
-
-
-def _differing(lines: list[ParsedRow]) -> set[str]:
-    """The fields that describe a caption rather than the image."""
-    first: dict[str, Any] = {}
-    return {
-        name
-        for line in (lines if len(lines) > 1 else ())
-        for name, value in line.fields.items()
-        if first.setdefault(name, repr(value)) != repr(value)
-    }
-
-
-def _captions(lines: list[ParsedRow]) -> list[str]:
-    return [caption for line in lines for caption in line.captions]
-
-
-def _finder(table: InputTable, names: list[str]) -> ImageFinder | NameOnly:
-    return ImageFinder(table.file, table.options, names) if table.with_images else NameOnly()
-
-
-class _Groups:
-    """Rows that name their images, in any order. They wait on disk; only names stay in memory."""
-
-    def __init__(self, table: InputTable, roles: Roles, lines: Iterable[ParsedRow | Skip]) -> None:
-        self._table, self._roles = table, roles
-        self._spool = tempfile.SpooledTemporaryFile(max_size=1 << 22)  # noqa: SIM115
-        self._skips: list[int] = []
-        # Offsets in the spool, by image name and id. Other splits' images get an empty list.
-        self._rows: dict[tuple[str | None, ImageId | None], list[int]] = {}
-        try:
-            self._take(lines)
-        except BaseException:
-            self._spool.close()
-            raise
-
-    def _take(self, lines: Iterable[ParsedRow | Skip]) -> None:
-        roles, splits = self._roles, SplitFilter(self._table.name, self._table.options.split)
-        for line in lines:
-            offsets = self._skips
-            if isinstance(line, ParsedRow):
-                if line.picture.name is None and (self._table.with_images or line.image_id is None):
-                    line = Skip(line.image_id, line.where, "it names no image file")
-                else:
-                    offsets = self._rows.setdefault((line.picture.name, line.image_id), [])
-                    if roles.split and not splits.keeps(line.fields.get(roles.split)):
-                        continue
+    def roles(self) -> Roles | None:
+        table = self._table
+        if not self._cells:
+            if self._first and isinstance(skip := self._first[0], Skip):
+                raise CaptionDBError(f"{skip.where}: {skip.reason}. Fix the file, or see --format.")
+            return None
+        while True:
             try:
-                # Plain tuples pickle several times faster than named ones.
-                values = line if isinstance(line, Skip) else (*line[:2], None, *line[3:])
-                data = pickle.dumps((isinstance(line, Skip), *values))
-            except RecursionError:
-                data = pickle.dumps((True, None, line.where, "its fields are nested too deeply"))
-                offsets = self._skips
-            offsets.append(self._spool.tell())
-            self._spool.write(data)
-        splits.finish()
+                roles = choose_roles(
+                    table.name, self._cells, table.options, with_images=table.with_images
+                )
+            except MissingColumn:
+                if table.has_schema or not self._read_on():
+                    raise
+            else:
+                if not (self._is_doubtful(roles) and self._read_on()):
+                    return roles
 
-    def _load(self, offset: int) -> Any:
-        self._spool.seek(offset)
-        skipped, *values = pickle.load(self._spool)
-        return Skip(*values) if skipped else ParsedRow(*values)
+    def _is_doubtful(self, roles: Roles) -> bool:
+        """A mixture may open with rows that have no image, whose ids would be taken for names."""
+        table = self._table
+        if table.lazy or not table.with_images or roles.image in roles.dotted:
+            return False
+        by_id = roles.image == roles.image_id and not table.options.image_column
+        return roles.image not in self._filled or (by_id and not table.has_schema)
 
-    def fill(self, source: Source) -> None:
-        try:
-            finder = _finder(self._table, list(dict.fromkeys(n for n, _ in self._rows if n)))
-            records = self._records(finder)
-        except BaseException:
-            self._spool.close()
-            raise
-        source.unlisted, source.count = finder.unlisted(), len(records) + len(self._skips)
-        source.items = self._items(records)
+    def _add(self, cells: Mapping[str, Any]) -> None:
+        self._cells.append(cells)
+        self._filled.update(self._filled_in(cells))
 
-    def _records(
-        self, finder: ImageFinder | NameOnly
-    ) -> list[tuple[ImageId, FoundImage, list[int]]]:
-        images: dict[Any, dict[ImageId | None, tuple[FoundImage, list[int]]]] = {}
-        for (name, image_id), offsets in self._rows.items():
-            found = FoundImage(str(image_id), None, "") if name is None else finder.find(name)
-            if offsets:
-                # Two spellings of one file are one image.
-                ids = images.setdefault(found[1:] if found.folder else found.name, {})
-                if (twin := fields.respelled(image_id)) in ids:
-                    image_id = twin
-                ids.setdefault(image_id, (found, []))[1].extend(offsets)
-        self._rows.clear()
-        by_id = self._roles.image_id is not None and not (
-            self._roles.id_may_be_per_row and any(len(ids) > 1 for ids in images.values())
-        )
-        self._own_id = self._roles.image_id if by_id else None
+    def _filled_in(self, cells: Mapping[str, Any]) -> Iterator[str]:
+        """Its columns, the dotted names that lead somewhere, and a mark for a turn's image."""
+        options = self._table.options
+        yield from (name for name, value in cells.items() if not is_blank(value))
+        for told in (options.image_column, options.caption_column, options.id_column):
+            names = told.split(",") if told and "." in told else ()
+            yield from (f".{name}" for name in names if not is_blank(nested.reach(cells, name)))
+        if any(map(has_image_inside, cells.values())):
+            yield "."
 
-        records: list[tuple[ImageId, FoundImage, list[int]]] = []
-        for ids in images.values():
-            if None in ids or not by_id:  # Rows without an id join the image's first that has one.
-                known = next((key for key in ids if key is not None and by_id), None)
-                joining = [ids.pop(key) for key in list(ids) if not by_id or key in (None, known)]
-                ids[known] = joining[0][0], [offset for _, some in joining for offset in some]
-            for image_id, (found, offsets) in ids.items():
-                records.append((found.name if image_id is None else image_id, found, offsets))
-        chosen = fields.of_one_type(self._table.name, (record[0] for record in records))
-        records = [
-            (i, found, sorted(at)) for i, (_, found, at) in zip(chosen, records, strict=True)
-        ]
-        if self._table.options.id_column != POSITION:
-            named = ((image_id, found.name) for image_id, found, _ in records)
-            fields.require_unique(self._table.name, named)
-        return records
-
-    def _items(self, records: list[tuple[ImageId, FoundImage, list[int]]]) -> Iterator[Item | Skip]:
-        with closing(self._spool):
-            per_caption: set[str] = set()
-            for _, _, offsets in records:
-                if len(offsets) > 1:
-                    per_caption |= _differing([self._load(offset) for offset in offsets])
-            yield from map(self._load, self._skips)
-            for image_id, found, offsets in records:
-                lines = [self._load(offset) for offset in offsets]
-                for line in lines:
-                    line.fields.pop(self._own_id, None)
-                image = found.image() or None
-                where = str(image or lines[0].where)
-                yield Item(image_id, image, _captions(lines), _extra(lines, per_caption), where)
+    def _read_on(self) -> bool:
+        """Up to a row that fills a new column. A stream may never end, so it is given up on."""
+        if len(self._filled) > _MOST_COLUMNS:
+            return False
+        most = max(PREVIEWED - len(self._later), 0) if self._table.lazy else None
+        with progress_bar("Looking for columns") as bar:
+            for row in islice(self._rest, most):
+                bar.update()
+                try:
+                    self._later.append(row)
+                except RecursionError:
+                    self._later.append(Skip(None, str(row[0]), "its fields are nested too deeply"))
+                    continue
+                if not isinstance(row, Skip) and not self._filled >= {*self._filled_in(row[1])}:
+                    self._add(row[1])
+                    return True
+        return False
 
 
 def _fields_by_record(lines: Iterable[ParsedRow | Skip]) -> Iterator[Item | Skip]:
@@ -318,7 +226,9 @@ def _streamed(
     table: InputTable, roles: Roles, lines: Iterable[ParsedRow | Skip]
 ) -> Iterator[Item | Skip]:
     """Rows that hold their images. Only neighbours can be one record."""
-    seen, kind = dict.fromkeys(table.earlier.ids, "an earlier row"), table.earlier.kind
+    seen, kind = ClaimedIds(table.name), table.earlier.kind
+    for earlier in dict.fromkeys(table.earlier.ids):
+        seen.claim(earlier, "an earlier row")
     finder: ImageFinder | NameOnly | None = None
     for number, run in enumerate(_runs(table, roles, lines), table.earlier.items):
         if isinstance(run, Skip):
@@ -328,7 +238,7 @@ def _streamed(
         if roles.id_may_be_per_row and roles.image_id:
             run[0].fields.pop(roles.image_id, None)
         if image is None and name is not None:
-            finder = finder or _finder(table, [name])
+            finder = finder or table.finder([name])
             image = finder.find(name).image()
         if image_id is None and name is not None and kind is not int:
             image_id = NameOnly().find(name).name
@@ -343,9 +253,9 @@ def _streamed(
         image_id = str(image_id) if kind is str else image_id
         where = f"{where} ({name})" if name else where
         if table.options.id_column != POSITION:
-            fields.claim_id(table.name, seen, image_id, where)
+            seen.claim(image_id, where)
         image = image if table.with_images else name
-        yield Item(image_id, image, _captions(run), _extra(run, _differing(run)), where)
+        yield Item(image_id, image, *joined(run, differing(run)), where)
 
 
 def _runs(

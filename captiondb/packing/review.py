@@ -1,0 +1,118 @@
+"""A look at a source's first records: one pair is shown, and the captions are held to common sense.
+
+It only warns. Captions that are all numbers may be just what the user wants.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from loguru import logger
+
+from captiondb.sources.announce import files_text
+from captiondb.sources.base import PREVIEWED, Item, Skip, Source
+from captiondb.sources.finding.names import bare
+from captiondb.sources.tables.columns import is_question, names_picture
+from captiondb.sources.tables.fields import is_url
+from captiondb.sources.tables.nested import unserialized
+
+_NUMBERS = re.compile(r"(?=.*\d)[-+\d\s.,;:/eE%()\[\]]+", re.DOTALL)
+_CAMERA_NAME = re.compile(r"[A-Za-z]{1,6}[_-]?\d{1,9}")
+_SHOWN = 200  # characters of a caption
+_MISSING = "are missing for most images"
+
+
+class Pair(NamedTuple):
+    """A record without its image."""
+
+    where: str
+    captions: list[str]
+
+
+def pair_of(item: Item) -> Pair:
+    captions = item.captions if isinstance(item.captions, list | tuple) else [item.captions]
+    return Pair(item.where, [caption for caption in captions if isinstance(caption, str)])
+
+
+def _is_file_name(where: str, caption: str) -> bool:
+    is_a_word = " " not in (caption := caption.strip())
+    if is_a_word and (names_picture(caption) or is_url(caption) or _CAMERA_NAME.fullmatch(caption)):
+        return True
+    return bare(caption) == bare(where.rpartition("/")[2]) and not caption.isalpha()
+
+
+_FAULTS: dict[str, Callable[[str, str], object]] = {
+    "are numbers": lambda _, caption: _NUMBERS.fullmatch(caption),
+    "are file names": _is_file_name,
+    "still look like a list or JSON": lambda _, caption: unserialized(caption) is not caption,
+    "look like questions or instructions": lambda _, caption: is_question(caption),
+}
+
+
+class Review:
+    """Says each thing once."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._said: set[str] = set()
+
+    def watch(self, items: Iterable[Item | Skip]) -> Iterator[Item | Skip]:
+        """The same items. The first are judged as they pass, so none is read ahead of its turn."""
+        rest, pairs = iter(items), []
+        for item in rest:
+            if isinstance(item, Item):
+                pairs.append(pair_of(item))
+                self.show(pairs[-1:])
+            yield item
+            if len(pairs) == PREVIEWED:
+                break
+        self.judge(pairs)
+        yield from rest
+
+    def show(self, pairs: list[Pair]) -> None:
+        pair = next((pair for pair in pairs if pair.captions), None)
+        if pair and "sample" not in self._said:
+            self._said.add("sample")
+            more = f" and {len(pair.captions) - 1} more" if pair.captions[1:] else ""
+            logger.info("Sample: {} has {!r}{}.", pair.where, pair.captions[0][:_SHOWN], more)
+
+    def judge(self, pairs: list[Pair]) -> None:
+        self.judge_counts(len(pairs), sum(not pair.captions for pair in pairs))
+        texts = [(where, caption) for where, captions in pairs for caption in captions]
+        if not texts:
+            return
+        for fault, test in _FAULTS.items():
+            if 2 * len(faulty := [text[1] for text in texts if test(*text)]) > len(texts):
+                return self._warn(f"{fault}, such as {faulty[0][:_SHOWN]!r}")
+        usual, count = Counter(tuple(p.captions) for p in pairs if p.captions).most_common(1)[0]
+        with_lines = sum("\n" in caption for _, caption in texts)
+        if count > 2 and 10 * count * len(usual) >= 9 * len(texts):
+            self._warn(f"are nearly all the same, {usual[0][:_SHOWN]!r}")
+        elif self._source.format in ("sidecars", "webdataset") and 2 * with_lines > len(texts):
+            logger.warning(
+                "Most captions of {} have several lines. To part them, add --caption-lines.",
+                self._source.name,
+            )
+
+    def judge_counts(self, records: int, uncaptioned: int) -> None:
+        if 2 * uncaptioned > records and _MISSING not in self._said:
+            self._said.add(_MISSING)
+            unread = self._source.unread
+            hint = f" Not read: {files_text(unread)}." if unread else ""
+            logger.warning(
+                "The captions of {} {}. Give their file as the source, or name their column, field "
+                "or suffix with --caption-column.{}",
+                self._source.name,
+                _MISSING,
+                hint,
+            )
+
+    def _warn(self, fault: str) -> None:
+        source = self._source
+        logger.warning(
+            "The texts of {} do not look like captions: they {}. Choose others with "
+            "--caption-column, which also takes a dotted name or a file suffix.",
+            source.name,
+            fault,
+        )

@@ -1,0 +1,98 @@
+"""Which file goes with which picture: one beside it, or one in a parallel folder."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from captiondb.fs.path import composed
+from captiondb.sources.finding.names import folded, is_picture
+
+_BEFORE_A_SUFFIX = re.compile(r"[._-]")
+_LONGEST_SUFFIX = 3  # parts, as in `a_caption.en.txt`
+
+Sidecars = dict[str, dict[str, str]]  # by picture, and then by suffix in lower case
+
+
+@dataclass
+class Pairing:
+    """A folder's files. `sidecars` has only the pictures with any."""
+
+    pictures: list[str]
+    sidecars: Sidecars = field(default_factory=dict)
+    loose: list[str] = field(default_factory=list)  # the files that go with no picture
+
+
+def _stems(picture: str) -> tuple[str, str]:
+    """For `a.jpg.txt`, and for `a.txt`."""
+    return picture, picture.rpartition(".")[0]
+
+
+def _cuts(name: str) -> Iterator[tuple[str, str]]:
+    """Each way to cut a file's name into a stem and a suffix, the shortest suffix first."""
+    name = composed(name)
+    if (dot := name.rfind(".")) > (slash := name.rfind("/")):
+        marks = [mark.start() for mark in _BEFORE_A_SUFFIX.finditer(name, slash + 2, dot + 1)]
+        yield from (
+            (name[:at], name[at + 1 :].lower()) for at in marks[: -_LONGEST_SUFFIX - 1 : -1]
+        )
+
+
+def pair(names: list[str]) -> Pairing:
+    """A longer suffix, as in `a.en.txt` or `a_caption.txt`, counts if half of the pictures have it.
+
+    Otherwise `cat_black.txt`, whose picture is missing, would go with `cat.jpg`.
+    """
+    pairing = Pairing([name for name in names if is_picture(name)])
+    others = [name for name in names if not is_picture(name)]
+    wanted = {stem.casefold() for name in others for stem, _ in _cuts(name)}
+    owners = defaultdict(list)
+    for picture in pairing.pictures if wanted else ():
+        for stem in wanted.intersection(_stems(folded(picture))):
+            owners[stem].append(picture)
+
+    cuts = {n: next((cut for cut in _cuts(n) if cut[0].casefold() in owners), None) for n in others}
+    counts = Counter(cut[1] for cut in cuts.values() if cut)
+    for name, cut in cuts.items():
+        free = []
+        if cut and ("." not in cut[1] or 2 * counts[cut[1]] >= len(pairing.pictures)):
+            found = owners[cut[0].casefold()]
+            found = [one for one in found if cut[0] in _stems(composed(one))] or found
+            free = [one for one in found if cut[1] not in pairing.sidecars.get(one, ())]
+            for picture in free:
+                pairing.sidecars.setdefault(picture, {})[cut[1]] = name
+        if not free:
+            pairing.loose.append(name)
+    return pairing
+
+
+def _folders(name: str) -> list[str]:
+    return folded(name).split("/")[:-1]
+
+
+def parallel_folders(pictures: list[str], texts: Iterable[str]) -> dict[str, Sidecars]:
+    """For each folder that holds no picture, the pictures whose names its files have.
+
+    `text/cats/1.txt` goes with `images/cats/1.jpg`, and never with `images/dogs/1.jpg`. A file that
+    fits two pictures goes with neither.
+    """
+    by_stem = defaultdict(list)
+    for text in texts:
+        by_stem[folded(text).rpartition("/")[2].rpartition(".")[0]].append(text)
+    namesakes, known = defaultdict(list), set()
+    for picture in pictures if by_stem else ():
+        known.update(_folders(picture))
+        for stem in by_stem.keys() & _stems(folded(picture).rpartition("/")[2]):
+            namesakes[stem].append(picture)
+
+    found: dict[str, Sidecars] = defaultdict(dict)
+    for stem, candidates in namesakes.items():
+        steps = {picture: set(_folders(picture)) for picture in candidates}
+        for text in sorted(by_stem[stem], key=lambda text: len(set(_folders(text)) - known)):
+            own = [step for step in _folders(text) if step not in known]
+            shared = known.intersection(_folders(text))
+            fitting = [picture for picture in candidates if shared <= steps[picture]]
+            if own and len(fitting) == 1:
+                suffix = text.rpartition(".")[2].lower()
+                found[own[0]].setdefault(fitting[0], {}).setdefault(suffix, text)
+    return found

@@ -1,0 +1,145 @@
+"""Which column is taken, and how a flag reaches any other."""
+
+import base64
+import json
+
+import pytest
+
+from tests.sources.support import A, B, Read, json_lines, refusal, tar_bytes, warned, write
+
+ONE, TWO = "A red kite over a beach.", "Two dogs asleep on a porch."
+OTHERS = ["Written by someone else entirely.", "And so was this other one."]
+RECORDS = [(A, [ONE]), (B, [TWO])]
+
+
+@pytest.fixture
+def table(tmp_path):
+    def make(content, name="t.json"):
+        return write(tmp_path, {"a.jpg": A, "b.jpg": B, name: content}) / name
+
+    return make
+
+
+def rows(**columns):
+    columns = {"image": ["a.jpg", "b.jpg"]} | columns
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        *[("blip_caption", name) for name in ("title", "prompt", "alt", "description", "comment")],
+        *[(name, "title") for name in ("caption_en", "caption_1", "longCaption", "recaption")],
+        *[(name, "prompt") for name in ("response", "completion", "answer", "output")],
+        ("answer", "question"),
+        ("prompt", "negative_prompt"),
+    ],
+)
+def test_a_caption_is_stronger_than_a_title_or_a_prompt(table, right, wrong, logs):
+    columns = {wrong: OTHERS, right: [ONE, TWO], "caption_model": ["blip", "git"]}
+    assert list(Read(table(rows(**columns))).records.values()) == RECORDS
+    assert warned(logs, "Not taken as captions", repr(wrong))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("title", "summary"), ("prompt", "gpt4v"), ("old_caption", "new_caption"), ("answer", "alt")],
+)
+def test_two_likely_columns_are_refused(table, names):
+    path = table(rows(**dict(zip(names, (OTHERS, [ONE, TWO]), strict=True))))
+    assert f"(found: {', '.join(names)}). Name one with --caption-column" in refusal(path)
+    assert list(Read(path, caption_column=names[1]).records.values()) == RECORDS
+
+
+@pytest.mark.parametrize("column", ["caption_column", "image_column", "id_column"])
+@pytest.mark.parametrize("dotted", [False, True])
+def test_a_flag_wins_wherever_its_column_first_appears(table, column, dotted):
+    value = {"caption_column": TWO, "image_column": "b.jpg", "id_column": "k"}[column]
+    early = [{"image": "a.jpg", "text": "x", "meta": {"n": 1}}] * 500
+    late = {"image": "b.jpg", "text": TWO, "late": value, "meta": {"late": value}}
+    flags = {column: "meta.late" if dotted else "late"}
+    path = table(json_lines(*early, late), "t.jsonl")
+    assert list(Read(path, **flags).records.values())[-1] == (B, [TWO])
+    assert "no column 'never'" in refusal(path, **{column: "never"})
+
+
+def test_so_it_does_in_a_stream():
+    stream = iter([{"jpg": A, "txt": "x"}] * 50 + [{"jpg": B, "txt": "y", "late": TWO}])
+    assert Read(stream, caption_column="late").items[-1].captions == [TWO]
+
+
+FRAMES = [{"file": "a.jpg", "said": ONE}, {"file": "b.jpg", "said": TWO}]
+NESTED = {
+    "objects": (
+        [{"of": {"file": one["file"]}, "meta": {"en": {"long": one["said"]}}} for one in FRAMES],
+        "of.file",
+        "meta.en.long",
+    ),
+    "lists": (
+        rows(regions=[[{"phrase": t}, {"x": 1}] for t in (ONE, TWO)]),
+        None,
+        "regions.phrase",
+    ),
+    "json in a cell": (rows(meta=[json.dumps({"en": t}) for t in (ONE, TWO)]), None, "meta.en"),
+    "a dot in a name": (rows(**{"v1.5": [{"en": ONE}, {"en": TWO}]}), None, "v1.5.en"),
+    "rows inside a row": ([{"video": 1, "frames": FRAMES}], "frames.file", "frames.said"),
+    "a wrapper": ({"data": {"items": FRAMES}}, "data.items.file", "data.items.said"),
+    "one of two lists": ({"images": [{"id": 1}], "notes": FRAMES}, "file", "said"),
+    "a map": ({one["file"]: {"m": {"en": one["said"]}} for one in FRAMES}, None, "m.en"),
+    "coco": (
+        {
+            "images": [{"id": i, "of": {"file": one["file"]}} for i, one in enumerate(FRAMES)],
+            "annotations": [{"image_id": i, "m": {"en": t}} for i, t in enumerate((ONE, TWO))],
+        },
+        "of.file",
+        "m.en",
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", NESTED)
+def test_a_dotted_name_reaches_into_objects_and_lists(table, layout):
+    content, image, caption = NESTED[layout]
+    read = Read(table(content), image_column=image, caption_column=caption)
+    assert (list(read.records.values()), read.skips) == (RECORDS, [])
+
+
+def test_it_does_so_in_a_csv_and_in_a_tar(table):
+    path = table('image,meta\na.jpg,"{""en"": ""x"", ""n"": 1}"\n', "t.csv")
+    assert Read(path, caption_column="meta.en").captions == {"a.jpg": ["x"]}
+    path = table(tar_bytes({"a.jpg": A, "a.json": {"meta": {"en": "x", "id": 7}}}), "s.tar")
+    assert Read(path, caption_column="meta.en", id_column="meta.id").captions == {7: ["x"]}
+
+
+def test_a_refusal_lists_the_dotted_names(table):
+    assert "(found: image, regions.phrase)" in refusal(table(NESTED["lists"][0]))
+
+
+def test_textcaps_repeats_are_taken_once(table):
+    path = table(
+        {"data": [{"image": "a.jpg", "caption_str": t, "refs": [ONE, TWO]} for t in (ONE, TWO)]}
+    )
+    for column in (None, "refs"):
+        assert Read(path, caption_column=column).captions == {"a.jpg": [ONE, TWO]}
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda data: base64.b64encode(data).decode(),
+        lambda data: base64.urlsafe_b64encode(data).decode().rstrip("="),
+        lambda data: str(base64.b64encode(data)),
+        lambda data: base64.encodebytes(data).decode(),
+        lambda data: "data:image/jpeg;base64," + base64.b64encode(data).decode(),
+        lambda data: str({"bytes": data, "path": None}),
+    ],
+)
+@pytest.mark.parametrize("name", ["t.jsonl", "t.csv", "headless.tsv"])
+def test_pictures_written_into_a_table(tmp_path, spell, name):
+    cells = [(1, ONE, spell(A)), (2, TWO, spell(B))]
+    content = json_lines(*(dict(zip(("id", "text", "b64"), row, strict=True)) for row in cells))
+    if name != "t.jsonl":
+        mark = "," if name == "t.csv" else "\t"
+        lines = [mark.join([str(i), t, '"' + p.replace('"', '""') + '"']) for i, t, p in cells]
+        content = "\n".join(["id,caption,image", *lines] if name == "t.csv" else lines)
+    assert list(Read(write(tmp_path, {name: content})).records.values()) == RECORDS

@@ -1,0 +1,147 @@
+"""Splits, however a dataset tells them apart. They are never joined without a word."""
+
+import pytest
+
+from captiondb import CaptionDBError
+from tests.sources.support import A, B, C, Read, json_lines, refusal, tar_bytes, warned, write
+
+PICTURES = {"a": A, "b": B, "c": C}
+SPLITS = {"a": "train", "b": "train", "c": "val"}
+FLAT = {f"images/{name}.jpg": image for name, image in PICTURES.items()}
+NESTED = {f"{SPLITS[name]}/{name}.jpg": image for name, image in PICTURES.items()}
+SIDECARS = {f"images/{name}.txt": name for name in PICTURES}
+TABLE = "image,caption\n" + "".join(f"{name}.jpg,{name}\n" for name in PICTURES)
+
+
+def rows(names="abc", field=None):
+    return [{"image": f"{n}.jpg", "text": n} | ({field: SPLITS[n]} if field else {}) for n in names]
+
+
+def coco(names="abc", folder=lambda name: "", **field):
+    return {
+        "images": [
+            {"id": ord(n), "file_name": f"{folder(n)}{n}.jpg"} | dict.fromkeys(field, SPLITS[n])
+            for n in names
+        ],
+        "annotations": [{"image_id": ord(n), "caption": n} for n in names],
+    }
+
+
+def samples(key=lambda name: name, names="abc", field=False):
+    files = {}
+    for name in names:
+        files |= {f"{key(name)}.jpg": PICTURES[name], f"{key(name)}.txt": name}
+        files |= {f"{key(name)}.json": {"split": SPLITS[name]}} if field else {}
+    return files
+
+
+def in_folder(name):
+    return f"{SPLITS[name]}/{name}"
+
+
+LAYOUTS = {
+    "folders of sidecars": samples(in_folder),
+    "classes with the names of splits": samples(lambda name: f"{SPLITS[name]}/test_tube/{name}"),
+    "under a folder called dev": samples(lambda name: f"dev/{SPLITS[name]}2017/{name}"),
+    "in the names": samples(lambda name: f"COCO_{SPLITS[name]}2014_{name}"),
+    "parallel folders": NESTED | {f"text/{in_folder(name)}.txt": name for name in PICTURES},
+    "a field of sidecars": samples(field=True),
+    "paths in a table": NESTED | {"t.csv": "".join(f"{path},{path[-5]}\n" for path in NESTED)},
+    "bare names in a table": NESTED | {"t.csv": TABLE},
+    "paths in coco": NESTED | {"t.json": coco(folder=lambda name: f"{SPLITS[name]}/")},
+    "a field in coco": FLAT | {"t.json": coco(split=True)},
+    "a column": FLAT | {"t.json": rows(field="Split")},
+    "a column of another name": FLAT | {"t.json": rows(field="partition")},
+    "a column, in a file named after two": FLAT | {"train_val.json": rows(field="split")},
+    "flickr8k's lists": FLAT
+    | {"t.csv": TABLE, "F.trainImages.txt": "a.jpg\nb.jpg\n", "F.devImages.txt": "c.jpg\r\n"},
+    "lists of ids": FLAT | SIDECARS | {"sets/main/train.txt": "a\nb\n", "sets/main/val.txt": "c"},
+    "lists for coco": FLAT | {"t.json": coco(), "train.lst": "a\nb", "val.lst": "./images/c.jpg"},
+    "lists in json": FLAT
+    | {"t.csv": TABLE, "splits.json": {"train": ["a.jpg", "b.jpg"], "validation": ["c.jpg"]}},
+    "a table of splits": FLAT
+    | {"t.csv": TABLE, "split.csv": "name,set\na.jpg,train\nb.jpg,train\nc.jpg,val\n"},
+    "keys with lists": FLAT | {"t.json": {"v": 1, "train": rows("ab"), "valid": rows("c")}},
+    "keys with maps": FLAT
+    | {"t.json": {"train": {"a.jpg": "a", "b.jpg": "b"}, "val": {"c.jpg": "c"}}},
+    "keys with coco": FLAT | {"t.json": {"train": coco("ab"), "val": coco("c")}},
+    "files": FLAT | {"myTrain.jsonl": json_lines(*rows("ab")), "myVal.json": rows("c")},
+    "folders in a tar": {"s.tar": tar_bytes(samples(in_folder))},
+    "a field in a tar": {"s.tar": tar_bytes(samples(field=True))},
+    "tars": {
+        "dev-set_train.tar": tar_bytes(samples(names="ab")),
+        "dev-set_val.tar": tar_bytes(samples(names="c")),
+    },
+}
+
+
+def records(source, **options):
+    read = Read(source, **options)
+    assert read.skips == []
+    return sorted(read.records.values(), key=lambda record: record[1])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_split_is_taken_alone_and_never_joined_in_silence(tmp_path, layout, logs):
+    root = write(tmp_path / "dev/test/set", LAYOUTS[layout])
+    assert records(root, split="train") == [(A, ["a"]), (B, ["b"])]
+    assert records(root, split="validation") == [(C, ["c"])]
+    assert "no split 'test'" in refusal(root, split="test")
+    logs.clear()
+    try:
+        assert len(records(root)) == 3
+    except CaptionDBError as error:
+        logs.append(str(error))
+    assert warned(logs, "--split", "train", "val" if "flickr" not in layout else "dev")
+
+
+@pytest.mark.parametrize("layout", ["paths in a table", "flickr8k's lists"])
+def test_so_it_is_when_the_table_itself_is_the_source(tmp_path, layout):
+    root = write(tmp_path / "val", LAYOUTS[layout])
+    assert records(root / "t.csv", split="val") == [(C, ["c"])]
+
+
+def test_keys_can_be_joined_on_request(tmp_path):
+    assert len(records(write(tmp_path, LAYOUTS["keys with lists"]), split="train+val")) == 3
+
+
+def test_eval_is_a_split_and_stands_for_test_only_where_there_is_none(tmp_path):
+    for name, folder in (("a", "train"), ("b", "evaluation")):
+        files = {"1.jpg": PICTURES[name], "metadata.csv": f"file_name,text\n1.jpg,{name}\n"}
+        write(tmp_path / folder, files)
+    assert "(found: eval, train). Name one with --split" in refusal(tmp_path)
+    assert records(tmp_path, split="eval") == records(tmp_path, split="test") == [(B, ["b"])]
+    write(tmp_path / "test", {"1.jpg": C, "metadata.csv": "file_name,text\n1.jpg,c\n"})
+    assert records(tmp_path, split="test") == [(C, ["c"])]
+
+
+def test_dev_and_val_are_two_splits_where_there_are_both(tmp_path):
+    write(tmp_path, samples(lambda name: f"{'dev' if name == 'a' else 'val'}/{name}", "ab"))
+    assert records(tmp_path, split="dev") == [(A, ["a"])]
+    assert "(found: dev, val)" in refusal(tmp_path, split="validation")
+
+
+@pytest.mark.parametrize("name", ["", "t.csv", "s.tar", "*.tar"])
+def test_a_folder_above_the_source_is_no_split(tmp_path, name):
+    root = write(tmp_path / "val/dev", FLAT | {"t.csv": TABLE, "s.tar": tar_bytes(samples())})
+    source = root / name if name else write(tmp_path / "val/set/more", samples())
+    assert "has no splits" in refusal(source, split="val")
+
+
+def test_a_source_that_is_named_after_a_split_is_not_divided_again(tmp_path, logs):
+    write(tmp_path, NESTED | {"karpathy_train.csv": TABLE})
+    for source in (tmp_path, tmp_path / "karpathy_train.csv"):
+        assert len(records(source)) == len(records(source, split="train")) == 3
+        assert "no split 'val' (found: train)" in refusal(source, split="val")
+    assert not warned(logs, "--split")
+
+
+def test_a_few_classes_with_the_names_of_splits_are_no_splits(tmp_path, logs):
+    classes = ("bullet_train", "test_tube", "cat", "dog", "tram")
+    assert len(records(write(tmp_path, {f"{name}/1.jpg": A for name in classes}))) == 5
+    assert not warned(logs, "--split")
+
+
+def test_a_split_may_have_a_name_of_its_own(tmp_path):
+    write(tmp_path, samples(lambda name: f"{'hold_out' if name == 'c' else 'train'}/{name}"))
+    assert records(tmp_path, split="hold_out") == [(C, ["c"])]
