@@ -1,14 +1,32 @@
-"""The exceptions that every layer raises, and errors in users' own functions."""
+"""The exceptions that every layer raises, and text that is safe to show in a message."""
 
+import re
 from contextlib import suppress
+
+# Control codes, and those that end a line or turn the direction of the text after them.
+_UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(line: str) -> str:
+    """With whatever a terminal would obey spelled out, as in `\\x1b`. All messages pass here."""
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), line)
+
+
+def _safe_text(error: Exception) -> str:
+    """PyTorch rebuilds a worker's error with a whole traceback as its message."""
+    return "\n".join(map(printable, Exception.__str__(error).split("\n")))
 
 
 class CaptionDBError(Exception):
     """A fault in a dataset, a source or a file. The message names the file, cause and cure."""
 
+    __str__ = _safe_text
+
 
 class UsageError(ValueError):
     """A value that the user gave is wrong. Any other `ValueError` is a bug, and keeps its trace."""
+
+    __str__ = _safe_text
 
 
 class BadImage(CaptionDBError):

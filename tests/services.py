@@ -1,6 +1,7 @@
 """Real servers for the tests and benchmarks, on loopback only."""
 
 import http.client
+import os
 import shutil
 import socket
 import subprocess
@@ -63,6 +64,60 @@ class S3Server:
             self.process.kill()
             self.process.wait()
             self.process = None
+
+
+class Scripted(ThreadingHTTPServer):
+    """Answers with `answer(request)`: a status, headers and a body. `log` has each request."""
+
+    daemon_threads, request_queue_size = True, 256
+
+    def __init__(self, answer):
+        super().__init__(("127.0.0.1", 0), _Answer)
+        self.answer, self.endpoint = answer, f"http://127.0.0.1:{self.server_port}"
+        self.log = []  # (method, path with its query, headers, bytes sent)
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """Clients hang up."""
+
+    def __exit__(self, *details):
+        self.shutdown()
+        self.server_close()
+
+
+class _Answer(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def reply(self):
+        status, headers, body = self.server.answer(self)
+        sent = b"" if self.command == "HEAD" else body
+        self.server.log.append((self.command, self.path, self.headers, len(sent)))
+        self.send_response_only(status)
+        for header in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(sent)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = reply
+
+    def log_message(self, *details):
+        pass
+
+
+def file_answer(request, path):
+    """A file, or the range of it that the request asks for."""
+    if not path.is_file():
+        return 404, {}, b""
+    status = path.stat()
+    size, headers = status.st_size, {"ETag": f'"{status.st_mtime_ns}-{status.st_ino}"'}
+    if "Range" not in request.headers:
+        return 200, headers, path.read_bytes()
+    first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+    if first >= size:
+        return 416, {"Content-Range": f"bytes */{size}"}, b""
+    with path.open("rb") as file:
+        body = os.pread(file.fileno(), min(last + 1, size) - first, first)
+    return 206, headers | {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{size}"}, body
 
 
 class Meter(ThreadingHTTPServer):

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 import numpy as np
-from loguru import logger
 
 from captiondb.audit.neighbours import NONE, Looks, matches, originals
 from captiondb.audit.scanning import OnProgress, measure_all
@@ -25,6 +24,7 @@ from captiondb.fs.path import AnyPath, PathLike, reading
 from captiondb.fs.resolve import as_path
 from captiondb.images.perceptual import SKETCH_BYTES, Look, look_of
 from captiondb.runtime.arguments import check_choice
+from captiondb.runtime.log import logger
 from captiondb.sampling.order import Indices
 from captiondb.store.base import DamagedRecord, Head, ImageId, Store
 from captiondb.store.write.staging import writing

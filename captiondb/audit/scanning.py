@@ -9,6 +9,7 @@ from captiondb.audit.verify import Damage
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Encoded
 from captiondb.runtime.cores import usable_cores
+from captiondb.runtime.memory import THREAD_BYTES, fitting
 from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
 
 OnProgress = Callable[[int], object]
@@ -29,7 +30,7 @@ def measure_all(
     Each is a head and what `measure` made of its image. With no `measure`, neither images nor
     extra fields are read.
     """
-    threads = usable_cores() if measure else min(usable_cores(), _READERS)
+    threads = fitting(usable_cores(), THREAD_BYTES) if measure else min(usable_cores(), _READERS)
     size = _IMAGES_TOGETHER if measure else None
     damaged: list[Damage] = []
     with closing(store.scan(partial(_read, store, measure), size=size, threads=threads)) as done:

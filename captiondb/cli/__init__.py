@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from captiondb.cli import audit, edit, inspect, pack
+from captiondb.cli import audit, edit, flags, inspect, pack
 from captiondb.cli.output import exit_on_failure
 
 app = typer.Typer(
@@ -32,7 +32,8 @@ for command in (
     inspect.view,
     pack.demo,
 ):
-    app.command()(command)
+    reads = command not in (edit.delete, pack.demo)
+    app.command()(flags.with_anonymous(command) if reads else command)
 
 
 def main() -> None:

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any
 
-from loguru import logger
 from typer import Argument, Option
 
 from captiondb.cli import flags
 from captiondb.cli.output import show
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.urls import shown
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text, progress_bar
 
 _SHOWN = 5  # of the damaged records that a warning lists

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from captiondb.cli import flags
 from captiondb.cli.output import show
-from captiondb.errors import CaptionDBError, UsageError
+from captiondb.errors import CaptionDBError, UsageError, printable
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_bytes
 from captiondb.runtime.text import count_text, size_text
@@ -156,7 +156,7 @@ def delete(
     )
     what = f"{path} ({counts}, {size_text(manifest.size)})"
     if not yes:
-        print(f"Delete {what}? [y/N] ", end="", file=sys.stderr, flush=True)
+        print(printable(f"Delete {what}? [y/N] "), end="", file=sys.stderr, flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise CaptionDBError(f"{path} is left as it was. Answer y, or give --yes.")
     deletion.delete(path, manifest)

@@ -1,9 +1,15 @@
 """Arguments that several commands take."""
 
-from typing import Annotated
+import inspect
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from captiondb.fs.clients import ANONYMOUS
+from captiondb.fs.urls import is_remote, origin
 from captiondb.sources.base import POSITION
 
 DatasetArgument = Annotated[
@@ -35,3 +41,29 @@ EncodingOption = Annotated[
     str | None, Option(help="Of text that is not UTF-8, UTF-16 or Windows-1252.")
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+_AnonymousOption = Annotated[
+    bool, Option("--anonymous", help="Read from a public bucket, without credentials.")
+]
+
+
+def with_anonymous(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with `--anonymous`, which is for the buckets of all but its outputs."""
+
+    @wraps(command)
+    def run(*, anonymous: bool, **given: Any) -> None:
+        if "context" in given:
+            del given["context"].params["anonymous"]
+        if anonymous:
+            inputs = [value for name, value in given.items() if name not in ("output", "salvage")]
+            names = [one for value in inputs for one in (value if type(value) is list else [value])]
+            buckets = [origin(name) for name in names if isinstance(name, str) and is_remote(name)]
+            os.environ[ANONYMOUS] = ",".join([*buckets, os.environ.get(ANONYMOUS, "")])
+        command(**given)
+
+    signature, kind = inspect.signature(command), inspect.Parameter.KEYWORD_ONLY
+    flag = inspect.Parameter("anonymous", kind, default=False, annotation=_AnonymousOption)
+    vars(run)["__signature__"] = signature.replace(
+        parameters=[*signature.parameters.values(), flag]
+    )
+    run.__annotations__ = command.__annotations__ | {"anonymous": _AnonymousOption}
+    return run

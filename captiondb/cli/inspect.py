@@ -55,7 +55,7 @@ def info(
     if steps and facts.get("digest", steps[-1].digest) != steps[-1].digest:
         lines["digest"] += " (its ids have changed since the subset was made)"
     rows = [*lines.items(), *(("subset", _step_text(step)) for step in steps)]
-    show(as_json, facts, "\n".join(f"{name + ':':16}{value}" for name, value in rows))
+    show(as_json, facts, [f"{name + ':':16}{value}" for name, value in rows])
 
 
 def _step_text(step: "SubsetStep") -> str:
@@ -92,7 +92,7 @@ def verify(
     if salvage:
         lines.append(f"Salvaged {count_text(found.salvaged or 0, 'record')} into {salvage}.")
     result = {"ok": found.ok, **vars(found), "damaged": [item._asdict() for item in found.damaged]}
-    show(as_json, result, "\n".join(lines))
+    show(as_json, result, lines)
     if not found.ok:
         cause = (
             f"{len(found.damaged):,} of {found.count:,} records"

@@ -1,4 +1,7 @@
-"""Results go to standard output. Logs and failures go to standard error, one line each."""
+"""Results go to standard output. Logs and failures go to standard error, one line each.
+
+Nothing that a terminal would obey is printed.
+"""
 
 import json
 import os
@@ -11,11 +14,13 @@ from typing import Any, NoReturn
 import typer
 from loguru import logger
 
-from captiondb.errors import CaptionDBError, UsageError
+from captiondb.errors import CaptionDBError, UsageError, printable
 
 
-def show(as_json: bool, result: dict[str, Any], text: str) -> None:
-    print(json.dumps(result, indent=2) if as_json else text, flush=True)
+def show(as_json: bool, result: dict[str, Any], text: str | list[str]) -> None:
+    """Give a list if a line holds users' text, so that a line break in that is escaped too."""
+    lines = text.split("\n") if isinstance(text, str) else text
+    print(json.dumps(result, indent=2) if as_json else "\n".join(map(printable, lines)), flush=True)
 
 
 @contextmanager
@@ -47,9 +52,10 @@ def exit_on_failure() -> Iterator[None]:
 
 def _log(message: Any) -> None:
     level = message.record["level"].name.lower()
-    print(("" if level == "info" else f"{level}: ") + message.record["message"], file=sys.stderr)
+    text = printable(message.record["message"])
+    print(text if level == "info" else f"{level}: {text}", file=sys.stderr)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print("error: " + " ".join(message.splitlines()), file=sys.stderr)
+    print("error: " + printable(message.replace("\n", " ")), file=sys.stderr)
     sys.exit(status)

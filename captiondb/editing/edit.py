@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from loguru import logger
-
 from captiondb.editing.copying import Target, building, entry_of, stored
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import split_name
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import progress_bar
 from captiondb.sampling.selection import Everything
 from captiondb.sources.base import Item, Skip, Source, SourceOptions

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from loguru import logger
 
 from captiondb.editing.copying import Target, building, copy_into, summary
 from captiondb.editing.provenance import SubsetStep
@@ -16,6 +15,7 @@ from captiondb.fs.path import AnyPath
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_int, check_seed
+from captiondb.runtime.log import logger
 from captiondb.sampling.captions import with_fewer_captions
 from captiondb.sampling.keys import ID, digest_of
 from captiondb.sampling.order import Indices

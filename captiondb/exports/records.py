@@ -18,6 +18,7 @@ from captiondb.images.jpeg import markers
 from captiondb.images.pillow import open_image
 from captiondb.images.settings import ImageSettings
 from captiondb.runtime.cores import usable_cores
+from captiondb.runtime.memory import THREAD_BYTES, fitting
 from captiondb.runtime.text import progress_bar
 from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.order import Indices
@@ -125,7 +126,7 @@ class Records:
             ) from None
 
     def _rows(self, convert: Callable[[Encoded], Converted]) -> Iterator[ExportRow[Converted]]:
-        threads = min(usable_cores(), _MOST_THREADS)
+        threads = fitting(min(usable_cores(), _MOST_THREADS), THREAD_BYTES)
         positions = self._running.enter_context(closing(self.store.prefetched(self._positions)))
         rows = map_in_order(partial(self._row, convert), enumerate(positions), threads, 2 * threads)
         seen: set[ImageId] = set()

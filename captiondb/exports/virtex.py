@@ -4,11 +4,11 @@ import os
 import pickle
 
 import lmdb
-from loguru import logger
 
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, Records
 from captiondb.images.encoded import Pixels
+from captiondb.runtime.log import logger
 from captiondb.store.write.limits import WriteLimit
 
 _COMMIT_BYTES = 64 << 20

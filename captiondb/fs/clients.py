@@ -1,12 +1,13 @@
 """Requests through fsspec, with one file system for each server, set of options and process."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
 from urllib.request import getproxies
 
@@ -17,9 +18,21 @@ from captiondb.runtime.extras import require
 
 Result = TypeVar("Result")
 
-S3 = ("s3", "s3a")
+Purpose = Literal["request", "upload", "parts"]
+
+S3, GCS = ("s3", "s3a"), ("gs", "gcs")
+PART_BYTES, PARTS_AT_ONCE = 8 << 20, 8  # of an upload
+ANONYMOUS = "CAPTIONDB_ANONYMOUS"  # lists the buckets that are asked without credentials
+_WITHOUT_CREDENTIALS: dict[str, dict[str, Any]] = {
+    "gs": {"token": "anon"},
+    "gcs": {"token": "anon"},
+    "hf": {"token": False},
+}
+_OWN_SIGNATURE = re.compile(r"--xa?-s3$|://arn:")
+_SLOWEST_LINK = 100_000  # bytes a second
 _TAGS = ("ETag", "Etag", "etag", "generation")
 _TIMES = ("Last-Modified", "LastModified", "mtime", "last_modified", "updated", "created")
+_SETTINGS = ("AWS_", ANONYMOUS)
 _LONGEST_REQUEST = 300  # seconds, where a client can limit only the whole
 
 # A forked child keeps its parent's too: closing them would close the parent's connections.
@@ -73,13 +86,13 @@ class Address:
         return Address(folder + rest, self.options) if "://" in folder else self
 
     def call(
-        self, action: Callable[[Any, str], Result], verb: str = "read", *, in_parts: bool = False
+        self, action: Callable[[Any, str], Result], verb: str = "read", purpose: Purpose = "request"
     ) -> Result:
         """`action(file system, path)`, which must be safe to repeat. See `connect`."""
         attempts = Attempts(self.url, verb, self.options)
         while True:
             try:
-                return action(*connect(self.url, self.options, in_parts=in_parts))
+                return action(*connect(self.url, self.options, purpose))
             except FileNotFoundError as error:
                 # fsspec's HTTP client gives this for every failure.
                 cause = error.__cause__ if urls.is_web(self.url) else None
@@ -100,17 +113,23 @@ class Address:
         """The status of each file in this folder, and None for each folder. Empty if it is none."""
 
         def ask(system: Any, path: str) -> dict[str, Status | None]:
+            afresh = {"refresh": True} if urls.is_hub(self.url) else {}  # It keeps all listings.
             return {
                 name.rpartition("/")[2]: (
                     None if one["type"] == "directory" else status_of(one["size"], one)
                 )
-                for one in system.ls(path, detail=True)
+                for one in system.ls(path, detail=True, **afresh)
                 if (name := one["name"].rstrip("/")) != path.rstrip("/")
             }
 
         with suppress(FileNotFoundError):
             return self.call(ask, "listed")
         return {}
+
+
+def upload_seconds(size: int) -> float:
+    """How long so many bytes may be on their way, before the upload counts as stalled."""
+    return 4 * TIMEOUT + size / _SLOWEST_LINK
 
 
 def options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,22 +140,24 @@ def options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return dict(options) if "::" in url else dict(options.get(urls.protocol_of(url) or "", {}))
 
 
-def connect(url: str, options: Mapping[str, Any], *, in_parts: bool = False) -> tuple[Any, str]:
+def connect(url: str, options: Mapping[str, Any], purpose: Purpose = "request") -> tuple[Any, str]:
     """The file system, and the URL's path in it.
 
-    S3's client would multiply our retries by its own. It keeps those only for an upload `in_parts`,
+    S3's client would multiply our retries by its own. It keeps those only for an upload in `parts`,
     where a part that fails should not cost the whole.
     """
     if not urls.is_web(url) and "::" in url:
         chained = options_for(url, options)
         for link in url.split("::")[1:]:
             if protocol := urls.protocol_of(link):
-                chained[protocol] = _with_defaults(link, dict(chained.get(protocol, {})), in_parts)
+                chained[protocol] = _with_defaults(link, dict(chained.get(protocol, {})), purpose)
         return _open(url, chained)
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    key = os.getpid(), "/".join(url.split("/")[:3]), repr(options), in_parts, *settings
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+    key = os.getpid(), "/".join(url.split("/")[:3]), repr(options), purpose, *settings
     if key not in _systems:
-        own = _with_defaults(url, options_for(url, options), in_parts)
+        own = _with_defaults(url, options_for(url, options), purpose)
+        if urls.is_hub(url):
+            require("huggingface_hub", "hub")
         system, _ = _open(url, own | {"skip_instance_cache": True, "use_listings_cache": False})
         if urls.protocol_of(url) in S3:
             system.retries = 1
@@ -144,10 +165,12 @@ def connect(url: str, options: Mapping[str, Any], *, in_parts: bool = False) -> 
     return _systems[key], _systems[key]._strip_protocol(url)
 
 
-def _with_defaults(url: str, options: dict[str, Any], in_parts: bool) -> dict[str, Any]:
+def _with_defaults(url: str, options: dict[str, Any], purpose: Purpose) -> dict[str, Any]:
     """Every request must end."""
     configured = require("fsspec.config", "remote").conf.get(urls.protocol_of(url), {})
     options = dict(configured) | options
+    if urls.origin(url) in os.environ.get(ANONYMOUS, "").split(",") and not urls.is_web(url):
+        options |= _WITHOUT_CREDENTIALS.get(urls.protocol_of(url) or "", {"anon": True})
     if urls.protocol_of(url) in S3:
         if urls.login_of(url):
             raise CaptionDBError(
@@ -155,14 +178,18 @@ def _with_defaults(url: str, options: dict[str, Any], in_parts: bool) -> dict[st
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in storage_options."
             )
         require("s3fs", "remote")
-        config = {
-            "retries": {"total_max_attempts": 5 if in_parts else 1, "mode": "standard"},
-            "signature_version": "s3v4",
-            "read_timeout": 4 * TIMEOUT if in_parts else TIMEOUT,  # Joining parts takes a while.
+        # The client's clock runs while it is still sending, so `uploads` times those itself.
+        longest = TIMEOUT if purpose == "request" else upload_seconds(PART_BYTES * PARTS_AT_ONCE)
+        config: dict[str, Any] = {
+            "retries": {"total_max_attempts": 5 if purpose == "parts" else 1, "mode": "standard"},
+            "read_timeout": longest,
             "max_pool_connections": 64,
         }
+        # URLs would get the old signature. S3 Express and access points have kinds of their own.
+        if not _OWN_SIGNATURE.search(urls.origin(url)):
+            config["signature_version"] = "s3v4"
         return options | {"config_kwargs": config | dict(options.get("config_kwargs") or {})}
-    if urls.protocol_of(url) in ("gs", "gcs"):
+    if urls.protocol_of(url) in GCS:
         return {"requests_timeout": _LONGEST_REQUEST} | options
     if urls.is_web(url):
         timeout = require("aiohttp", "remote").ClientTimeout(

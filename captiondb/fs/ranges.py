@@ -2,7 +2,7 @@
 
 S3's client library spends several times longer on a request than a plain HTTP client does. So each
 file's URL is signed once, and its ranges are fetched as a web server's are. Wherever that does not
-work, the file system itself is asked.
+work, the file system itself is asked. The Hugging Face Hub's files are fetched in the same way.
 """
 
 import asyncio
@@ -10,14 +10,24 @@ import io
 import os
 import re
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
+from contextlib import suppress
 from typing import IO, Any, NamedTuple, cast
 
 from captiondb.fs import urls
 from captiondb.fs.clients import S3, Address, Status, connect, status_of
-from captiondb.fs.retries import Attempts, Unreachable, http_status
+from captiondb.fs.hub import HubFiles, WebRequest
+from captiondb.fs.retries import (
+    Attempts,
+    BadStatus,
+    RequestRefused,
+    Unreachable,
+    asked_wait,
+    http_status,
+)
 from captiondb.runtime.extras import require
 from captiondb.runtime.threads import pause
 
@@ -27,6 +37,8 @@ SMALLEST_BLOCK, LARGEST_BLOCK = 1 << 16, 1 << 23
 _KEPT = 8  # blocks: a Parquet reader follows several columns at once
 _AT_ONCE = 64  # requests of one process
 _SIGNED_FOR, _SIGNED_AGAIN, _CHECKED_EVERY = 900, 300, 0.1  # seconds
+_FIRST_REST, _LONGEST_REST = 1.0, 600.0  # seconds
+_MOST_INFLATED = 1 << 28
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(?:(\d+)|\*)")
 
 
@@ -49,14 +61,6 @@ class NoRanges(Unreachable):
     """The server sends whole files only."""
 
 
-class _BadStatus(Exception):
-    """An HTTP status that brings no bytes, in a form that the retries can judge."""
-
-    def __init__(self, status: int, reason: str | None) -> None:
-        super().__init__(f"the server answered {status} {reason or ''}")
-        self.status = status
-
-
 def fetch(ranges: Sequence[ByteRange], *, with_status: bool) -> list[RangeData]:
     """Raises as `Address` does. Without `with_status`, a status comes only where it is free."""
     parts: dict[int, RangeData] = {}
@@ -72,10 +76,10 @@ def fetch(ranges: Sequence[ByteRange], *, with_status: bool) -> list[RangeData]:
         parts |= done
         if done:
             attempts.clear()
-        for (file, _, _), result in zip(wanted, results, strict=True):
-            if isinstance(result, Exception):
-                attempts.setdefault(file, Attempts(file.url, "read", file.options)).failed(result)
-                break
+        pairs = zip(wanted, results, strict=True)
+        if failed := [(one.file, error) for one, error in pairs if isinstance(error, Exception)]:
+            file, failure = max(failed, key=lambda pair: asked_wait(pair[1]))
+            attempts.setdefault(file, Attempts(file.url, "read", file.options)).failed(failure)
     return [parts[number] for number in range(len(ranges))]
 
 
@@ -89,26 +93,47 @@ class _RangeClient:
         self._system = system
         self._signs = urls.protocol_of(file.url) in S3 and "::" not in file.url
         self._signing_works = False
+        self._rest, self._rests_until = _FIRST_REST, 0.0  # from signing, after it has failed
         self._signed: dict[str, Any] = {}
         self._signed_at = 0.0
+        self._hub = HubFiles(system) if urls.is_hub(file.url) else None
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     def get(self, ranges: list[ByteRange], with_status: bool) -> _Outcomes:
+        requests: list[WebRequest]
         if urls.is_web(ranges[0].file.url):
-            addresses = [self._system.encode_url(file.url) for file, _, _ in ranges]
-            return self._over_http(self._system, addresses, ranges)
-        if not self._signs:
+            requests = [(self._system.encode_url(file.url), {}) for file, _, _ in ranges]
+            return self._over_http(self._system, requests, ranges)
+        if self._hub:
+            return self._from_hub(self._hub, ranges)
+        if not self._signs or time.monotonic() < self._rests_until:
             return self._through_system(ranges, with_status)
-        addresses = [self._sign(file) for file, _, _ in ranges]
-        results = self._over_http(connect(str(addresses[0]), {})[0], addresses, ranges)
-        errors = [result for result in results if isinstance(result, Exception)]
+        requests = [(self._sign(file), {}) for file, _, _ in ranges]
+        results = self._over_http(connect(str(requests[0][0]), {})[0], requests, ranges)
+        statuses = [http_status(result) for result in results if isinstance(result, Exception)]
         self._signing_works |= any(isinstance(result, RangeData) for result in results)
-        if self._signing_works and not any(300 <= http_status(error) <= 403 for error in errors):
+        is_busy = any(status == 429 or status >= 500 for status in statuses)
+        if (self._signing_works or is_busy) and not any(300 <= one <= 403 for one in statuses):
             return results
         # The credentials may have run out, or the bucket may need what only its library knows.
         self._signed.clear()
         results = self._through_system(ranges, with_status)
-        self._signs = self._signing_works or not any(isinstance(one, RangeData) for one in results)
+        if not self._signing_works and any(isinstance(one, RangeData) for one in results):
+            self._rests_until = time.monotonic() + self._rest
+            self._rest = min(4 * self._rest, _LONGEST_REST)
+        return results
+
+    def _from_hub(self, hub: HubFiles, ranges: list[ByteRange]) -> _Outcomes:
+        files = {file: hub.request_for(file) for file in {file for file, _, _ in ranges}}
+        requests = [files[file] for file, _, _ in ranges]
+        web, results = connect(str(requests[0][0]), {})[0], []
+        for _ in range(2):  # A refusal may mean only that the CDN's address has run out.
+            results = list(self._over_http(web, requests, ranges))
+            errors = {n: one for n, one in enumerate(results) if isinstance(one, Exception)}
+            for number in errors:
+                hub.forget(requests[number])
+            if not any(http_status(error) in (400, 401, 403, 410) for error in errors.values()):
+                break
         return results
 
     def _sign(self, file: Address) -> Any:
@@ -134,8 +159,10 @@ class _RangeClient:
             results.append(_checked(RangeData(data, statuses.get(file)), start, stop))
         return results
 
-    def _over_http(self, web: Any, addresses: list[Any], ranges: list[ByteRange]) -> _Outcomes:
-        future = asyncio.run_coroutine_threadsafe(self._gather(web, addresses, ranges), web.loop)
+    def _over_http(
+        self, web: Any, requests: list[WebRequest], ranges: list[ByteRange]
+    ) -> _Outcomes:
+        future = asyncio.run_coroutine_threadsafe(self._gather(web, requests, ranges), web.loop)
         try:
             while not wait([future], _CHECKED_EVERY).done:
                 pause(0)
@@ -143,20 +170,28 @@ class _RangeClient:
         finally:
             future.cancel()
 
-    async def _gather(self, web: Any, addresses: list[Any], ranges: list[ByteRange]) -> _Outcomes:
-        session, silent = await web.set_session(), False
+    async def _gather(
+        self, web: Any, requests: list[WebRequest], ranges: list[ByteRange]
+    ) -> _Outcomes:
+        session, hopeless = await web.set_session(), False
 
-        async def one(address: Any, wanted: ByteRange) -> RangeData | Exception | None:
-            nonlocal silent
+        async def one(request: WebRequest, wanted: ByteRange) -> RangeData | Exception | None:
+            nonlocal hopeless
             async with self._slots:
+                if hopeless:
+                    return None
                 try:
-                    return None if silent else await _get(session, web.kwargs, address, wanted)
+                    if self._hub and wanted.start:
+                        request = await self._hub.redirected(session, request)
+                    elif self._hub:  # Whoever opens a file reads its start, and wants it as it is.
+                        self._hub.forget(request)
+                    return await _get(session, web.kwargs, request, wanted)
                 except Exception as error:
-                    # Each of the rest would wait as long.
-                    silent |= isinstance(error, asyncio.TimeoutError)
+                    # Each of the rest would wait as long, or be told to.
+                    hopeless |= isinstance(error, asyncio.TimeoutError) or asked_wait(error) > 0
                     return error
 
-        return await asyncio.gather(*map(one, addresses, ranges))
+        return await asyncio.gather(*map(one, requests, ranges))
 
 
 def content_range(headers: Mapping[str, str]) -> tuple[int | None, int | None]:
@@ -166,11 +201,14 @@ def content_range(headers: Mapping[str, str]) -> tuple[int | None, int | None]:
     return int(first) if first else None, int(size) if size else None
 
 
-async def _get(session: Any, options: dict[str, Any], address: Any, wanted: ByteRange) -> Any:
+async def _get(
+    session: Any, options: dict[str, Any], request: WebRequest, wanted: ByteRange
+) -> RangeData | Exception:
     file, start, stop = wanted
-    headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    options = options | {"headers": dict(options.get("headers") or {}) | headers}
-    async with session.get(address, read_bufsize=1 << 20, **options) as response:
+    headers = request[1] | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    headers = dict(options.get("headers") or {}) | headers
+    options = options | {"headers": headers, "auto_decompress": False, "read_bufsize": 1 << 20}
+    async with session.get(request[0], **options) as response:
         # Some servers answer a range with 200, so the header decides.
         first, size = content_range(response.headers)
         if response.status == 404:
@@ -178,7 +216,7 @@ async def _get(session: Any, options: dict[str, Any], address: Any, wanted: Byte
         if response.status == 416:
             return RangeData(b"", status_of(min(size or 0, start), response.headers))
         if response.status not in (200, 206):  # S3 redirects without saying where.
-            raise _BadStatus(response.status, response.reason)
+            raise BadStatus(response)
         if first is None:
             size = response.content_length
             if start or size is None or size > stop:
@@ -188,9 +226,28 @@ async def _get(session: Any, options: dict[str, Any], address: Any, wanted: Byte
                 )
         elif first != start:
             raise OSError(f"bytes from {start} were asked for, and others came")
-        return _checked(
-            RangeData(await response.read(), status_of(size, response.headers)), start, stop
-        )
+        data = await response.read()
+        if (encoding := response.headers.get("Content-Encoding", "identity")) != "identity":
+            whole = first is None and not file.name.endswith((".gz", ".tgz"))
+            due = min(stop, size or stop) - start
+            data = _decoded(file, data, encoding, stop if whole else due, exactly=not whole)
+            size = len(data) if whole else size
+        return _checked(RangeData(data, status_of(size, response.headers)), start, stop)
+
+
+def _decoded(file: Address, data: bytes, encoding: str, due: int, *, exactly: bool) -> bytes:
+    """A proxy compresses the range itself. An object store only repeats the file's own label."""
+    with suppress(zlib.error):
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip's header, or zlib's
+        plain = inflater.decompress(data, min(due, _MOST_INFLATED) + 1)
+        if inflater.eof and (len(plain) == due or (len(plain) < due and not exactly)):
+            return plain
+    if exactly and len(data) == due:
+        return data
+    raise RequestRefused(
+        f"{file} comes with Content-Encoding: {encoding}, though it was asked for as it is. "
+        "Download the files, or serve them without that."
+    )
 
 
 def _checked(part: RangeData, start: int, stop: int) -> RangeData | Exception:

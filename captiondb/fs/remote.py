@@ -15,9 +15,9 @@ from urllib.parse import unquote
 from captiondb.errors import CaptionDBError
 from captiondb.fs import http, urls
 from captiondb.fs.atomic import PARTIAL
-from captiondb.fs.clients import S3, Address, Status
+from captiondb.fs.clients import GCS, PART_BYTES, S3, Address, Status, connect
 from captiondb.fs.path import AnyPath, check_limit, is_remote_path
-from captiondb.fs.ranges import open_ranges
+from captiondb.fs.ranges import ByteRange, fetch, open_ranges
 from captiondb.fs.retries import CannotList, Denied
 from captiondb.fs.transfers import (
     Download,
@@ -27,10 +27,11 @@ from captiondb.fs.transfers import (
     prefetch,
     read_whole,
 )
+from captiondb.fs.uploads import upload
 
 # Where an upload appears whole or not at all. Elsewhere it goes under another name first.
-_ATOMIC = (*S3, "gs", "gcs", "az", "abfs", "abfss", "hf", "oss", "memory")
-_ONE_REQUEST = 50 << 20  # Larger uploads go in parts.
+_ATOMIC = (*S3, *GCS, "az", "abfs", "abfss", "hf", "oss", "memory")
+_WHOLE = 1 << 40  # bytes, more than any file that is read into memory
 _UNSIZED = Status(None, "")  # of a file that a web server's index names
 
 
@@ -116,6 +117,8 @@ class RemotePath(AnyPath):
         return self.cached().open(mode)
 
     def read_bytes(self) -> bytes:
+        if urls.is_hub(self.address.url):  # Its file system would go by the size that it once saw.
+            return fetch([ByteRange(self.address, 0, _WHOLE)], with_status=False)[0].data
         return bytes(self.address.call(lambda system, path: system.cat_file(path)))
 
     def copy_to(self, target: Path) -> None:
@@ -142,8 +145,7 @@ class RemotePath(AnyPath):
             )
 
     def publish(self, source: Path) -> None:
-        size = source.stat().st_size
-        self._put(lambda system, path: system.put_file(os.fspath(source), path), size)
+        self._put(source, source.stat().st_size)
         source.unlink()
 
     @contextmanager
@@ -154,23 +156,25 @@ class RemotePath(AnyPath):
             self.publish(staged)
 
     def write_bytes(self, data: bytes) -> None:
-        self._put(lambda system, path: system.pipe_file(path, data), len(data))
+        self._put(data, len(data))
 
-    def _put(self, send: Callable[[Any, str], Any], size: int) -> None:
+    def _put(self, source: Path | bytes, size: int) -> None:
+        url = self.address.url
+
         def whole(system: Any, path: str) -> None:
-            atomic = urls.protocol_of(self.address.url) in _ATOMIC
+            atomic = urls.protocol_of(url) in _ATOMIC
             if not atomic:
                 system.makedirs(system._parent(path), exist_ok=True)
             first = path if atomic else f"{path}.{uuid.uuid4().hex}{PARTIAL}"
-            send(system, first)
-            if (arrived := system.size(first)) != size:
+            upload(system, url, first, source)
+            if (arrived := connect(url, self.address.options)[0].size(first)) != size:
                 raise OSError(f"{arrived:,} of {size:,} bytes arrived")
             if not atomic:
                 system.mv(first, path)
 
         self.check_writable()
         try:
-            self.address.call(whole, "written", in_parts=size > _ONE_REQUEST)
+            self.address.call(whole, "written", "parts" if size >= 2 * PART_BYTES else "upload")
         except FileNotFoundError:
             raise CaptionDBError(
                 f"{self} cannot be written: its bucket or folder does not exist. Make that first."
@@ -374,11 +378,11 @@ class CachedRemotePath(RemotePath):
     def open(self, mode: Literal["rb"]) -> IO[bytes]:
         file = self.pinned()
 
-        def fetch(start: int, end: int) -> bytes:
+        def read(start: int, end: int) -> bytes:
             return (file if file.serves(start, end) else self.download()).read(start, end)
 
         size = file.status.size
-        return open_ranges(fetch, self.download().size if size is None else size)
+        return open_ranges(read, self.download().size if size is None else size)
 
     def opener(self, largest: int, stop: threading.Event) -> Callable[[], IO[bytes]]:
         file = self.pinned()

@@ -4,15 +4,17 @@ import errno
 import math
 import os
 import random
+import re
 import ssl
 import time
 from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
-from loguru import logger
-
 from captiondb.errors import CaptionDBError, UsageError
-from captiondb.fs.urls import is_web, origin, redacted, shown
+from captiondb.fs.urls import is_web, origin, protocol_of, redacted, shown
+from captiondb.runtime.log import logger
 from captiondb.runtime.threads import pause
 
 TIMEOUT = 15  # seconds of silence from a server, after which a request has failed
@@ -24,6 +26,11 @@ _LASTING = (
     ssl.SSLCertVerificationError,
 )
 _LASTING_CODES = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_ASKED_WAITS = 10  # times the patience, which a server's own requests to wait may add
+_RATE_LIMIT = re.compile(r"\br=0;\s*t=(\d+)")  # The Hub's: none remain, for so many seconds.
+_AWS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile"
+_GOOGLE = "GOOGLE_APPLICATION_CREDENTIALS, or `gcloud auth application-default login`"
+_CREDENTIALS = {"s3": _AWS, "s3a": _AWS, "gs": _GOOGLE, "gcs": _GOOGLE}
 _jitter = random.SystemRandom()  # The global generator is the user's.
 
 # When each host was last given up. Work that was queued for it would otherwise wait as long again.
@@ -46,6 +53,14 @@ class CannotList(Unreachable):
     """A folder's files may still be read, by whoever knows their names."""
 
 
+class BadStatus(Exception):
+    """An HTTP status that brings no bytes, in a form that the retries can judge."""
+
+    def __init__(self, response: Any) -> None:
+        super().__init__(f"the server answered {response.status} {response.reason or ''}")
+        self.status, self.headers = response.status, response.headers
+
+
 def patience() -> float:
     text = os.environ.get("CAPTIONDB_RETRY_SECONDS")
     try:
@@ -56,8 +71,25 @@ def patience() -> float:
 
 def http_status(error: BaseException) -> int:
     """0 if it has none. Clients differ in what they call it."""
-    given = (getattr(error, name, None) for name in ("status", "status_code", "code"))
-    return next((status for status in given if isinstance(status, int)), 0)
+    holders = error, getattr(error, "response", None)
+    given = (getattr(one, name, 0) for one in holders for name in ("status", "status_code", "code"))
+    return next((status for status in given if status and isinstance(status, int)), 0)
+
+
+def asked_wait(error: BaseException) -> float:
+    """The seconds for which the server asked to be left alone, or 0."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if isinstance(response, Mapping):  # boto's
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    else:
+        headers = getattr(error, "headers", None) or getattr(response, "headers", None)
+    if limit := _RATE_LIMIT.search((headers or {}).get("ratelimit", "")):
+        return float(limit[1])
+    if (text := (headers or {}).get("retry-after", "").strip()).isdecimal():
+        return float(text)
+    with suppress(ValueError, OverflowError):
+        return max(parsedate_to_datetime(text).timestamp() - time.time(), 0)
+    return 0
 
 
 def _is_denial(error: BaseException) -> bool:
@@ -65,6 +97,22 @@ def _is_denial(error: BaseException) -> bool:
         isinstance(error, PermissionError)
         or http_status(error) in (401, 403)
         or "Credential" in type(error).__name__
+        or (type(error) is OSError and str(error).startswith("Forbidden"))  # gcsfs's 403
+    )
+
+
+def _credentials_for(url: str) -> str:
+    if (protocol := protocol_of(origin(url))) == "hf":
+        return (
+            " (HF_TOKEN, or `hf auth login`), and that they may do so. A repository that is "
+            "private, gated or misspelt is refused alike"
+        )
+    if protocol not in _CREDENTIALS:
+        return ", and that they may do so"
+    option = '"anon": True' if _CREDENTIALS[protocol] == _AWS else '"token": "anon"'
+    return (
+        f" ({_CREDENTIALS[protocol]}), and that they may do so. Read a public bucket with "
+        f"--anonymous, or storage_options={{{option}}}"
     )
 
 
@@ -93,20 +141,26 @@ class Attempts:
         self._url, self._name, self._verb, self._options = url, shown(url), verb, options
         self._warned = False
         self._since = self._tried = time.monotonic()
-        self._pause, self._count = _FIRST_PAUSE, 0
+        self._pause, self._count, self._waited = _FIRST_PAUSE, 0, 0.0
 
     def failed(self, error: Exception) -> None:
         """Pause before the next try, or raise. `FileNotFoundError` is left for the caller."""
         if isinstance(error, CaptionDBError):
             raise error
         if isinstance(error, FileNotFoundError):
+            if isinstance(refusal := error.__cause__, Exception) and _is_denial(refusal):
+                self.failed(refusal)  # The Hub's file system calls a private repository missing.
             raise FileNotFoundError(errno.ENOENT, "missing file", self._name) from None
         cause = " ".join(redacted(str(error), self._options, self._url).split())[:300].rstrip(".")
         message = f"{self._name} cannot be {self._verb}: {cause or type(error).__name__}."
         if _is_denial(error):
-            raise Denied(f"{message} Check the credentials, and that they may do so.") from None
+            cure = _credentials_for(self._url)
+            raise Denied(f"{message} Check the credentials{cure}.") from None
         if _is_lasting(error):
             raise RequestRefused(f"{message} Check the URL and storage_options.") from None
+        if asked := asked_wait(error):
+            self._wait_as_asked(asked, message)
+            return
         now, self._count = time.monotonic(), self._count + 1
         self._since += max(now - self._tried - TIMEOUT, 0)  # A long transfer is no waiting.
         host = _host_of(self._url, self._options)
@@ -122,3 +176,18 @@ class Attempts:
             logger.warning("{} Trying again for up to {:g} s.", message, patience())
         pause(self._pause * _jitter.uniform(0.5, 1))
         self._pause, self._tried = min(2 * self._pause, _LONGEST_PAUSE), time.monotonic()
+
+    def _wait_as_asked(self, seconds: float, message: str) -> None:
+        """A rate limit may last minutes, and is no sign that the server is down."""
+        self._waited += seconds
+        if self._waited > (_ASKED_WAITS + 1) * patience():
+            raise Unreachable(
+                f"{message} The server asks for a wait of {seconds:.0f} s. Run it again later, "
+                "or raise CAPTIONDB_RETRY_SECONDS."
+            ) from None
+        if seconds > 2:
+            logger.warning("{} Waiting {:.0f} s, as the server asks.", message, seconds)
+        started = time.monotonic()
+        pause(seconds + min(seconds, _LONGEST_PAUSE) * _jitter.uniform(0, 0.3))
+        self._tried = time.monotonic()
+        self._since += self._tried - started

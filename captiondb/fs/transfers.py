@@ -18,7 +18,7 @@ from captiondb.fs.clients import Address, Status
 from captiondb.fs.path import AnyPath
 from captiondb.fs.ranges import LARGEST_BLOCK, ByteRange, fetch
 from captiondb.fs.retries import Unreachable
-from captiondb.fs.urls import is_web
+from captiondb.fs.urls import is_hub, is_web
 from captiondb.runtime.threads import map_in_order
 
 Task = TypeVar("Task")
@@ -120,7 +120,11 @@ class PinnedFile:
             if response.path.endswith("/"):  # Servers redirect a folder's name so.
                 raise FileNotFoundError(2, "missing file")
             return response.status, response.serves_ranges
-        if (status := self.address.status()) is None:
+        if is_hub(self.address.url):  # Its listings have no versions, and its ranges do.
+            status = fetch([ByteRange(self.address, 0, 1)], with_status=True)[0].status
+        else:
+            status = self.address.status()
+        if status is None:
             raise FileNotFoundError(2, "missing file")
         return status, True
 

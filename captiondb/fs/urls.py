@@ -33,6 +33,10 @@ def is_web(url: str) -> bool:
     return url[:8].lower().startswith(("http://", "https://"))
 
 
+def is_hub(url: str) -> bool:
+    return url.startswith("hf://") and "::" not in url
+
+
 def is_remote(name: "str | os.PathLike[str]") -> bool:
     return protocol_of(os.fsdecode(name)) not in (None, "file")
 

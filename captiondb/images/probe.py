@@ -6,6 +6,7 @@ from typing import NamedTuple
 import simplejpeg
 
 from captiondb.errors import BadImage
+from captiondb.images import png
 from captiondb.images.decode import decode_stored, load_rgb, orientation_of, turbo_reads
 from captiondb.images.encoded import ORIENTATIONS, Encoded, Form, Pixels, upright
 from captiondb.images.jpeg import markers, tiles
@@ -37,6 +38,7 @@ def probe(data: bytes, *, exif: bool, max_pixels: int) -> Probed:
     picture = open_image(data, max_pixels)
     if picture.format == "PNG":
         _check_png(data, max_pixels)
+        png.check_rows(data)
     pixels, orientation = load_rgb(picture)
     height, width, _ = pixels.shape
     form = _form(str(picture.format).lower(), height, width, orientation if exif else 1)

@@ -7,8 +7,6 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
 
-from loguru import logger
-
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
@@ -25,12 +23,12 @@ from captiondb.packing.report import (
     Report,
     SkipList,
     check_not_empty,
-    list_beside,
     note_kept,
     refusal,
 )
 from captiondb.packing.review import Review
 from captiondb.packing.settings import USUAL_SHARD_SIZE, PackSettings, make_settings
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text, progress_bar
 from captiondb.sources.base import Item, Skip, Source
 from captiondb.sources.detect import open_source
@@ -100,7 +98,7 @@ def pack(
             opened, packed = _pack_on_ray(source, output, chosen, skips)
         try:
             skips.publish()
-            _list_unlisted(path, opened)
+            unlisted = _list_unlisted(path, opened)
         except OSError as error:
             raise CaptionDBError(
                 f"{packed.output} is packed, but {error.filename or skips.path} could not be "
@@ -126,7 +124,7 @@ def pack(
         fingerprint=packed.fingerprint,
         seconds=round(time.perf_counter() - started, 3),
     )
-    _warn(report, opened, path)
+    _warn(report, opened, unlisted)
     return report
 
 
@@ -240,19 +238,19 @@ def _fill(
     check_not_empty(source.name, len(builder), checkpoint.tally.dropped, checkpoint.skips)
 
 
-def _list_unlisted(output: AnyPath, source: Source) -> None:
+def _list_unlisted(output: AnyPath, source: Source) -> AnyPath:
     with closing(SkipList(output, "unlisted")) as unlisted:
         for path in source.unlisted:
             unlisted.add(Skip(None, path, "the annotations do not name it"))
         unlisted.publish()
+    return unlisted.path
 
 
-def _warn(report: Report, source: Source, output: AnyPath) -> None:
+def _warn(report: Report, source: Source, listed: AnyPath) -> None:
     if report.skipped:
         logger.warning("Skipped {:,}: {} gives the reasons.", report.skipped, report.skipped_list)
     if report.uncaptioned:
         logger.warning("Kept {} with no caption.", count_text(report.uncaptioned, "image"))
     if report.unlisted_files:
         files = count_text(report.unlisted_files, "image file")
-        listed = list_beside(output, "unlisted")
         logger.warning("Left out {} not named in {}: see {}.", files, source.name, listed)

@@ -10,8 +10,10 @@ from loguru import logger
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
+from captiondb.fs.retries import Denied
 from captiondb.runtime.text import count_text, size_text
 from captiondb.sources.base import Skip
+from captiondb.store.manifest import MANIFEST
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class SkipList:
     """Holds its lines aside until the pack succeeds, so that an earlier pack keeps its list."""
 
     def __init__(self, output: AnyPath, kind: str = "skipped") -> None:
-        self.path = list_beside(output, kind)
+        self.path, self._inside = list_beside(output, kind), output / f"{kind}.jsonl"
         self.count = 0
         self.first: Skip | None = None
         self._lines = tempfile.SpooledTemporaryFile(max_size=1 << 20)  # noqa: SIM115
@@ -76,9 +78,21 @@ class SkipList:
         self._lines.write(json.dumps(line).encode() + b"\n")
 
     def publish(self) -> None:
+        """Beside the dataset, or in its folder if the credentials reach no further."""
         # A writer may lack leave to remove.
         if self.path.local or self.path.is_visible_file():
             self.path.unlink()
+        if self._inside.is_remote and self._inside.is_visible_file():
+            self._inside.unlink()
+        try:
+            self._write()
+        except Denied:
+            if not (self._inside.parent / MANIFEST).is_visible_file():
+                raise
+            self.path = self._inside
+            self._write()
+
+    def _write(self) -> None:
         if self.count:
             with self.path.writing() as file:
                 self._lines.seek(0)

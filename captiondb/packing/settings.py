@@ -11,6 +11,7 @@ from captiondb.errors import CaptionDBError, UsageError
 from captiondb.images.settings import ImageSettings
 from captiondb.runtime.arguments import check_bytes, check_flag, check_int
 from captiondb.runtime.cores import usable_cores
+from captiondb.runtime.memory import THREAD_BYTES, fitting
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.decoding import Decoder
 
@@ -47,7 +48,8 @@ class PackSettings:
 
     @property
     def threads(self) -> int:
-        return min(usable_cores(), 32) if self.workers is None else self.workers
+        usual = min(usable_cores(), 32)
+        return fitting(usual, THREAD_BYTES) if self.workers is None else self.workers
 
 
 def _names(kind: Any) -> list[str]:

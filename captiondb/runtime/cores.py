@@ -23,18 +23,18 @@ def allowed_cores() -> int:
 
 def cpu_quota() -> int | None:
     """The cores' worth of time that all processes of the container share, rounded up."""
-    quotas = [quota for folder in _own_cgroups() if (quota := _quota_of(folder))]
+    quotas = [quota for folder in own_cgroups("cpu") if (quota := _quota_of(folder))]
     return math.ceil(min(quotas)) if quotas else None
 
 
-def _own_cgroups() -> Iterator[Path]:
+def own_cgroups(controller: str) -> Iterator[Path]:
     """Any group above a process limits it too. A container may see its own group as the root."""
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
+            if not controllers or controller in controllers.split(","):
                 group = Path(name.lstrip("/"))
-                root = _CGROUPS / "cpu" if controllers else _CGROUPS
+                root = _CGROUPS / controller if controllers else _CGROUPS
                 yield from (root / folder for folder in (group, *group.parents))
 
 

@@ -20,9 +20,10 @@ from typing import Any
 
 import numba
 import numpy as np
-from loguru import logger
 from numba.core import compiler, compiler_lock, serialize
 from xxhash import xxh3_64_hexdigest
+
+from captiondb.runtime.log import logger
 
 
 class KernelCache:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from captiondb.runtime.shared_memory import shared_block
+
 _LEAST_BYTES = 1 << 18  # A smaller array is not worth the file descriptors.
 
 
@@ -35,7 +37,7 @@ class _Mapped:
     """
 
     def __init__(self, values: NDArray[Any]) -> None:
-        self._place = Arena(values.nbytes), values.dtype, values.shape
+        self._place = shared_block(values.nbytes), values.dtype, values.shape
         self.array = _array_in(*self._place)
         self.array[...] = values
 

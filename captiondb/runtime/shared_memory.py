@@ -1,10 +1,12 @@
 """Small values in memory that a process shares with its DataLoader workers."""
 
 import os
+import sys
 import threading
 import weakref
+from array import array
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.sharedctypes import RawArray
+from multiprocessing.heap import Arena
 from typing import Any
 
 from captiondb.runtime.arguments import check_seed
@@ -12,6 +14,27 @@ from captiondb.runtime.arguments import check_seed
 _SHUFFLE_SEED, _EPOCH, _HAS_EPOCH, _GENERATION = range(4)
 _FIELDS = 4
 _SLOTS_PER_PAGE = 1024
+
+
+def shared_block(size: int) -> Arena:
+    """Zeros that forked and spawned workers share. It needs no /dev/shm, nor a writable disk."""
+    if sys.platform != "linux":
+        return Arena(size)
+    descriptor = os.memfd_create("captiondb")
+    os.ftruncate(descriptor, size)
+    block = Arena(size, descriptor)
+    weakref.finalize(block, os.close, descriptor).atexit = False
+    return block
+
+
+class _Page:
+    """Shared 64-bit integers. It pickles only for a worker that is being started."""
+
+    def __init__(self, block: Arena) -> None:
+        self._block, self.values = block, memoryview(block.buffer).cast("q")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Page, (self._block,)
 
 
 class _SlotAllocator:
@@ -22,13 +45,13 @@ class _SlotAllocator:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.pages: list[Any] = []
+        self.pages: list[_Page] = []
         self.used = _SLOTS_PER_PAGE
 
-    def take(self) -> tuple[Any, int]:
+    def take(self) -> tuple[_Page, int]:
         with self.lock:
             if self.used == _SLOTS_PER_PAGE:
-                self.pages.append(RawArray("q", _SLOTS_PER_PAGE * _FIELDS))
+                self.pages.append(_Page(shared_block(8 * _SLOTS_PER_PAGE * _FIELDS)))
                 self.used = 0
             self.used += 1
             return self.pages[-1], (self.used - 1) * _FIELDS
@@ -47,11 +70,11 @@ class SharedEpoch:
 
     def _own(self, values: Any) -> None:
         page, at = _slots.take()
-        page[at : at + _FIELDS] = values
+        page.values[at : at + _FIELDS] = array("q", values)
         self._page, self._at, self._owner = page, at, os.getpid()
 
     def _values(self) -> tuple[int, ...]:
-        return tuple(self._page[self._at : self._at + _FIELDS])
+        return tuple(self._page.values[self._at : self._at + _FIELDS])
 
     def _adopt(self) -> None:
         if self._owner != os.getpid():
@@ -59,11 +82,11 @@ class SharedEpoch:
 
     def _set(self, field: int, value: int) -> None:
         self._adopt()
-        self._page[self._at + field] = value
+        self._page.values[self._at + field] = value
 
     @property
     def shuffle_seed(self) -> int:
-        return int(self._page[self._at + _SHUFFLE_SEED])
+        return int(self._page.values[self._at + _SHUFFLE_SEED])
 
     @shuffle_seed.setter
     def shuffle_seed(self, seed: int) -> None:
@@ -71,7 +94,11 @@ class SharedEpoch:
 
     @property
     def epoch(self) -> int | None:
-        return int(self._page[self._at + _EPOCH]) if self._page[self._at + _HAS_EPOCH] else None
+        return (
+            int(self._page.values[self._at + _EPOCH])
+            if self._page.values[self._at + _HAS_EPOCH]
+            else None
+        )
 
     def set_epoch(self, epoch: int) -> None:
         for field, value in ((_SHUFFLE_SEED, epoch), (_EPOCH, epoch), (_HAS_EPOCH, 1)):
@@ -80,7 +107,7 @@ class SharedEpoch:
     @property
     def generation(self) -> int:
         """Counts the changes that workers cannot see, so that they can tell they are stale."""
-        return int(self._page[self._at + _GENERATION])
+        return int(self._page.values[self._at + _GENERATION])
 
     def next_generation(self) -> int:
         self._set(_GENERATION, self.generation + 1)
@@ -96,7 +123,7 @@ class SharedEpoch:
         return _attach, (self._page, self._at, self._owner)
 
 
-def _attach(page: Any, at: int, owner: int) -> SharedEpoch:
+def _attach(page: _Page, at: int, owner: int) -> SharedEpoch:
     shared = SharedEpoch.__new__(SharedEpoch)
     shared._page, shared._at, shared._owner = page, at, owner
     _living.add(shared)
@@ -129,15 +156,15 @@ class HasEpoch:
 class Once:
     """Tells the first asker from the rest, among a process and its workers."""
 
-    def __init__(self, slot: tuple[Any, int] | None = None) -> None:
+    def __init__(self, slot: tuple[_Page, int] | None = None) -> None:
         self._slot = slot or _slots.take()
 
     def first(self) -> bool:
         page, at = self._slot
-        if page[at]:
+        if page.values[at]:
             return False
         with _slots.lock:
-            asked, page[at] = page[at], 1
+            asked, page.values[at] = page.values[at], 1
         return not asked
 
     def __reduce__(self) -> tuple[Any, ...]:

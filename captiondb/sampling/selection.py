@@ -12,11 +12,11 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from loguru import logger
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_number
+from captiondb.runtime.log import logger
 from captiondb.runtime.shared_arrays import SharesArrays
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices

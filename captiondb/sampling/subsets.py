@@ -10,10 +10,10 @@ from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
-from loguru import logger
 
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_int, check_number, check_seed
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text
 from captiondb.sampling import keys
 from captiondb.sampling.captions import with_fewer_captions

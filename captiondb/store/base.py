@@ -109,8 +109,6 @@ class UnknownId(CaptionDBError, KeyError):
         # With one argument it is a message, as when PyTorch rebuilds a worker's error.
         super().__init__(name if image_id is None else f"{name} has no image_id {image_id!r}.")
 
-    __str__ = Exception.__str__
-
 
 class HasRuns(Protocol):
     """Positions that are worked out as they are needed, as a selection's are."""

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch.distributed
-from loguru import logger
 
 from captiondb import compat
 from captiondb.augment.crops import AspectBuckets
 from captiondb.augment.recipe import Recipe
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.runtime.arguments import check_int, check_seed
+from captiondb.runtime.log import logger
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices
 from captiondb.sampling.population import Population

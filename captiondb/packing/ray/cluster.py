@@ -10,10 +10,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from loguru import logger
-
 from captiondb.errors import CaptionDBError
 from captiondb.runtime.extras import require
+from captiondb.runtime.log import logger
 
 LOCAL = "local"
 

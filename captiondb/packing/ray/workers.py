@@ -10,11 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from loguru import logger
-
 from captiondb.errors import CaptionDBError
 from captiondb.packing.ray.cluster import environment, first_line
 from captiondb.runtime.extras import require
+from captiondb.runtime.log import logger
 from captiondb.sources.partitions.base import Broadcast, Workers
 
 Returned = TypeVar("Returned")

@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from loguru import logger
 
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Bytes
+from captiondb.runtime.log import logger
 from captiondb.store.format import CHECKSUM, EXTRAS, IMAGES, RECORDS, ROW, ROW_DTYPE, ROWS_PER_CHUNK
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.cache_quota import CacheQuota, CacheSettings

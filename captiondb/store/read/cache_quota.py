@@ -1,7 +1,8 @@
 """The space in a cache folder, which all the processes of a machine share.
 
 A file takes its space by growing, under the lock, and is filled afterwards. So the sizes of the
-files are always the truth, and the count kept in the lock file can be made again from them.
+files are always the truth, and the count kept in the lock file can be made again from them. Where
+locks do not reach the other machines that share the folder, that is done every half minute.
 """
 
 import errno
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from captiondb.errors import UsageError
-from captiondb.fs.locks import try_lock, unlock
+from captiondb.fs.locks import is_lock_refused, locks_reach_all, try_lock, unlock
 from captiondb.fs.urls import is_remote, local_path, shown
 from captiondb.runtime.arguments import check_bytes
 
@@ -70,11 +71,15 @@ class CacheQuota:
     def __init__(self, folder: Path, limit: int) -> None:
         self.folder, self.limit = folder, limit
         self._counted_at, self._found_none = 0.0, False
+        self._locks_hold, self._recounted_at = True, time.monotonic()
 
     def enter(self, key: str) -> int:
         """A descriptor of a dataset's own folder, which is safe from removal while it is open."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         with self._locked() as lock:
+            self._locks_hold = locks_reach_all(lock) and not is_lock_refused(lock)
+            if not self._locks_hold:
+                self._count(lock)
             if self._used(lock) > self.limit:  # It was filled under a higher limit.
                 _note(lock, self._make_way(self.limit))
             own = self.folder / f"{key}.cache"
@@ -110,17 +115,25 @@ class CacheQuota:
         return min(self.limit, used + free - min(total // _SPARE_SHARE, _MOST_SPARE))
 
     def _used(self, lock: int) -> int:
-        if len(noted := os.pread(lock, 8, 0)) == 8:
+        due = not self._locks_hold and time.monotonic() - self._recounted_at > _RECOUNT_AFTER
+        if not due and len(noted := os.pread(lock, 8, 0)) == 8:
             return int.from_bytes(noted, "little")
+        return self._count(lock)
+
+    def _count(self, lock: int) -> int:
         _note(lock, used := _BLOCK + sum(self._sizes().values()))
+        self._recounted_at = time.monotonic()
         return used
 
     def _sizes(self) -> dict[Path, int]:
-        folders = [path for path in self.folder.iterdir() if _DATASET.fullmatch(path.name)]
-        return {
-            folder: sum(_blocks(file.stat().st_size) for file in folder.iterdir())
-            for folder in sorted(folders, key=lambda folder: folder.stat().st_mtime)
-        }
+        """Oldest first."""
+        found = []
+        for folder in self.folder.iterdir():
+            if _DATASET.fullmatch(folder.name):
+                with suppress(FileNotFoundError):  # Another machine is removing it.
+                    size = sum(_blocks(file.stat().st_size) for file in folder.iterdir())
+                    found.append((folder.stat().st_mtime, folder, size))
+        return {folder: size for _, folder, size in sorted(found)}
 
     def _make_way(self, most: int) -> int:
         """Returns what is used afterwards."""

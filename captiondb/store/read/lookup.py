@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from captiondb.images.encoded import Bytes
+from captiondb.runtime.memory import fitting
 from captiondb.store import format as fmt
 from captiondb.store import tree
 from captiondb.store.format import CHECKSUM, EXTRAS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK
 from captiondb.store.read.backends import ShardBackend, ShardRange
 
 _MOST_REMEMBERED = 16_384  # pages, and as many chunks: about 100 MB
+_PAGE_AND_CHUNK = 28_000  # bytes, in each of a few worker processes
 _COLUMN = {RECORDS: 2, IMAGES: 4, EXTRAS: 6}
 
 ShardOrdinal = tuple[int, int]  # a shard, and the number of a page, chunk or record in it
@@ -40,9 +42,8 @@ class Lookup:
         self._chunks: dict[ShardOrdinal, bytes] = {}
         self._checked: set[int] = set()
         count = sum(shard.count for shard in self._shards)
-        self._keeps_index = (
-            backend.cache.holds_index or count < _MOST_REMEMBERED * ROWS_PER_CHUNK // 2
-        )
+        self._most = fitting(_MOST_REMEMBERED, _PAGE_AND_CHUNK)
+        self._keeps_index = backend.cache.holds_index or count < self._most * ROWS_PER_CHUNK // 2
 
     def payloads(self, wanted: Sequence[tuple[int, int, bytes]]) -> list[Bytes | None]:
         """By shard, position in it, and table. Empty if there is no such value; None if damaged."""
@@ -95,7 +96,7 @@ class Lookup:
             if value and len(value) == rows * ROW.size + CHECKSUM:
                 cache.keep_chunk(shard, number, value)
                 found[shard, number] = bytes(value[:-CHECKSUM])
-        self._chunks = _remembered(remembered, {k: v for k, v in found.items() if v})
+        self._chunks = self._kept(remembered, {k: v for k, v in found.items() if v})
         return [found[place] for place in places]
 
     def chunk_offsets(self, places: Sequence[ShardOrdinal]) -> list[int]:
@@ -179,14 +180,13 @@ class Lookup:
             and (number + 1) * (size := self._shards[shard].page_size) <= self._shards[shard].size
         }
         found.update(zip(spans, map(bytes, self._backend.read(list(spans.values()))), strict=True))
-        self._pages = _remembered(remembered, found)
+        self._pages = self._kept(remembered, found)
         return [found[place] for place in places]
 
-
-def _remembered(
-    old: dict[ShardOrdinal, bytes], new: dict[ShardOrdinal, bytes]
-) -> dict[ShardOrdinal, bytes]:
-    if len(old) > _MOST_REMEMBERED:
-        return new
-    old.update(new)
-    return old
+    def _kept(
+        self, old: dict[ShardOrdinal, bytes], new: dict[ShardOrdinal, bytes]
+    ) -> dict[ShardOrdinal, bytes]:
+        if len(old) > self._most:
+            return new
+        old.update(new)
+        return old

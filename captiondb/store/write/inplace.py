@@ -13,9 +13,10 @@ import lmdb
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.local import LocalPath
-from captiondb.fs.locks import is_at, try_lock, unlock
+from captiondb.fs.locks import is_at, lease_if_needed, try_lock, unlock
 from captiondb.fs.path import PathLike
 from captiondb.fs.urls import is_remote, local_path, shown
+from captiondb.runtime.log import logger
 from captiondb.store import format as fmt
 from captiondb.store.manifest import MANIFEST, is_shard
 from captiondb.store.read.file import FileStore
@@ -86,6 +87,12 @@ class InPlace(Editor):
                     "Close those, with their views and forked processes, or write a new file with "
                     "`captiondb edit -o`."
                 )
+        if lease_if_needed(self._descriptor, self._path, self.name):
+            logger.warning(
+                "{} is on a disk whose locks do not reach other machines. A reader there that has "
+                "it open will fail. `captiondb edit -o` leaves readers alone.",
+                self.name,
+            )
         self._check_path()
 
     def _check_path(self) -> None:

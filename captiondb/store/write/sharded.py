@@ -20,7 +20,7 @@ from captiondb.fs.atomic import PARTIAL
 from captiondb.fs.locks import lock_folder, unlock
 from captiondb.fs.path import AnyPath
 from captiondb.fs.transfers import unlink_all
-from captiondb.runtime.threads import Threads
+from captiondb.runtime.threads import Stopped, Threads
 from captiondb.store.format import version_for
 from captiondb.store.ids import IdSet
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, Manifest, is_manifest, read_manifest
@@ -185,6 +185,11 @@ class Draft:
             (self.plan.folder / MANIFEST).write_bytes(self.manifest.to_json())
         self._published = True
 
+    def abandon(self) -> None:
+        """As `close`, without a request to storage that has stalled. The next pack tidies up."""
+        self._closed = True
+        self._unlock()
+
     def close(self, *, keep: bool) -> None:
         """Remove the shards that the manifest does not list, unless work is left to `keep`."""
         closed, self._closed = self._closed, True
@@ -314,4 +319,7 @@ class ShardedBuilder:
         finally:
             if shard_writer is not None:
                 shard_writer.close()
+            last = self._delivery
+            if last and last.done() and isinstance(last.exception(), Stopped):
+                self._draft.abandon()
             self._draft.close(keep=self._progress is not None)

@@ -1,5 +1,6 @@
 """Where new files are built. A file takes its final name only when it is whole."""
 
+import errno
 import fcntl
 import os
 import resource
@@ -18,6 +19,7 @@ from captiondb.fs.atomic import PARTIAL
 from captiondb.fs.local import LocalPath
 from captiondb.fs.locks import is_at, lock_for_writing, try_lock, unlock
 from captiondb.fs.path import AnyPath, PathLike
+from captiondb.fs.urls import is_remote
 from captiondb.runtime.text import size_text
 from captiondb.store.manifest import is_shard
 from captiondb.store.read.opening import is_dataset
@@ -116,21 +118,26 @@ def writing(name: str) -> Iterator[None]:
 
 def write_failure(name: str, error: Exception) -> CaptionDBError:
     """LMDB reports a short write as an input/output error, whatever cut it short."""
-    cause = f"{getattr(error, 'strerror', None) or error}. Check its folder and permissions"
+    reason = str(getattr(error, "strerror", None) or error)
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    disk = f"the disk of TMPDIR, {tempfile.gettempdir()}," if is_remote(name) else "the disk"
+
+    def says(*codes: int) -> bool:  # LMDB's errors have the system's words, and not its numbers.
+        return any(os.strerror(code) in reason for code in codes)
+
     if isinstance(error, lmdb.MemoryError):
         cause = "memory ran out. Free some, or raise `ulimit -v`"
-    elif isinstance(error, lmdb.MapFullError | lmdb.DiskError) or _is_disk_full(name):
-        cause = "the disk is full, or the change too large. Make room"
-    elif limit != resource.RLIM_INFINITY and not isinstance(error, PermissionError):
+    elif says(errno.EDQUOT):
+        cause = f"your quota on {disk} is used up. Make room"
+    elif isinstance(error, lmdb.MapFullError) or says(errno.ENOSPC):
+        cause = f"{disk} is full, or the change too large. Make room"
+    elif limit != resource.RLIM_INFINITY and says(errno.EFBIG, errno.EIO):
         cause = f"files are limited to {size_text(limit)}. Raise `ulimit -f`"
+    elif says(errno.EIO):
+        cause = f"a write was cut short, so {disk} is full, over its quota or failing. Make room"
+    else:
+        cause = f"{reason}. Check its folder and permissions"
     return CaptionDBError(f"{name} could not be written: {cause}, and run it again.")
-
-
-def _is_disk_full(name: str) -> bool:
-    with suppress(OSError):
-        return shutil.disk_usage(Path(name).resolve().parent).free < 1 << 20
-    return False
 
 
 def scratch_root() -> Path:

@@ -7,14 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from loguru import logger
-
 from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.fs.path import PathLike
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
 from captiondb.runtime.arguments import check_choice
+from captiondb.runtime.log import logger
 from captiondb.store.base import ImageId, UnknownId
 from captiondb.store.write.editor import Editor
 from captiondb.store.write.entry import (

@@ -154,9 +154,11 @@ def test_credentials_for_one_folder_are_enough_for_its_shards(s3):
     captiondb.pack(make_records(40), url := f"{s3.url}/team/", shard_size="100kB")
     assert ids_in(url) == [*range(100, 140)]
     records = [*make_records(3), (7, b"no image", ["x"])]
-    with pytest.raises(CaptionDBError, match=r"is packed, with 1 skipped, but .*team\.skipped"):
-        captiondb.pack(records, url, shard_size="100kB", overwrite=True)
-    assert ids_in(url) == [100, 101, 102]
+    report = captiondb.pack(records, url, shard_size="100kB", overwrite=True)
+    assert (ids_in(url), report.skipped_list) == ([100, 101, 102], f"{url}skipped.jsonl")
+    assert json.loads((s3.folder / "team/skipped.jsonl").read_text())["image_id"] == 7
+    captiondb.pack(records[:2], url, shard_size="100kB", overwrite=True)
+    assert not (s3.folder / "team/skipped.jsonl").exists()
 
 
 def test_a_writer_that_may_not_remove_still_finishes(s3, logs):
