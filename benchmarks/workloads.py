@@ -81,8 +81,8 @@ class Job:
 JOBS = {name: Job(name) for name in WORKLOADS} | {
     "original-openclip": Job("original", OPENCLIP),
     "256-openclip": Job("256", OPENCLIP),
-    "original-virtex": Job("original", VIRTEX),
-    "256-virtex": Job("256", VIRTEX),
+    "original-virtex": Job("original", VIRTEX, ("dali", "ffcv", "files")),
+    "256-virtex": Job("256", VIRTEX, ("dali", "ffcv", "files")),
     "original-slip": Job("original", SLIP, ("files",)),
     "256-slip": Job("256", SLIP, ("files",)),
     "original-blip": Job("original", BLIP, ("files",)),
