@@ -254,6 +254,10 @@ class Store(ABC):
         """The ids and captions of neighbours."""
         return [(head.image_id, head.captions) for head in self.many_heads(positions)]
 
+    def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
+        """The records' pickles. None unless all are valid, at hand, and as `head` gives them."""
+        return None
+
     def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
         return [image_id for image_id, _ in self.captions(positions)]
 

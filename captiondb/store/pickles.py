@@ -47,6 +47,7 @@ _LENGTH = struct.Struct("<I").unpack_from
 _AFTER_CODEC = 31 + 1 + 11 + 2  # the form's numbers, its end, the image's digest, the next opcode
 _AFTER_DIGEST = b"\0" + _BUFFER + TUPLE
 _FROM_DIGEST = struct.Struct("<Q4s")
+BETWEEN_CODEC_AND_CAPTIONS = _AFTER_CODEC + _FROM_DIGEST.size + len(_LIST)  # bytes
 
 
 def _text(text: str) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 
 from captiondb.runtime.text import size_text
 from captiondb.store.base import DamagedRecord, Head, LostShard, Record, Store
-from captiondb.viewer.matching import Texts
+from captiondb.store.read.captions import Texts
 from captiondb.viewer.query import Query, fold
 from captiondb.viewer.records import previews, without_images
 

@@ -6,10 +6,8 @@ words, so in other scripts it may start anywhere.
 """
 
 import unicodedata
-from collections.abc import Iterable
 from functools import cache
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 from numba import types
@@ -17,8 +15,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
 from captiondb.runtime.native import INT, Ints, array, kernel, leaf, signed
-
-UInt8s = NDArray[np.uint8]
+from captiondb.store.read.captions import Texts, UInt8s
 
 _OTHER, _LETTER, _GAP = range(3)
 _CHARACTERS = 0x10000  # Those beyond are of no kind.
@@ -27,19 +24,6 @@ _APOSTROPHE = "\u02bc"  # Unicode calls it a letter.
 _SPACE = ord(" ")
 _WINDOW = 1 << 13  # bytes that are sifted together
 _GATHER = np.uint64(0x0102040810204080)  # brings the low bits of eight bytes into the top byte
-
-
-class Texts(NamedTuple):
-    """Many texts' UTF-8, end to end."""
-
-    data: UInt8s
-    ends: Ints
-
-    @staticmethod
-    def of(texts: Iterable[str]) -> "Texts":
-        parts = [text.encode(errors="surrogatepass") for text in texts]
-        ends = np.fromiter(map(len, parts), np.int64, len(parts)).cumsum()
-        return Texts(np.frombuffer(b"".join(parts), np.uint8), ends)
 
 
 class Term:

@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from captiondb.viewer.matching import Term, Texts, words_of
+from captiondb.store.read.captions import Texts
+from captiondb.viewer.matching import Term, words_of
 
 _TERMS = re.compile(r'["“”]([^"“”]*)["“”]?|([^\s"“”]+)')
 _INTEGER = re.compile(r"-?[0-9]{1,30}")
@@ -26,6 +28,19 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", plain)
 
 
+def fold_all(texts: Texts) -> Texts:
+    """Only those that are not ASCII take a call each."""
+    data = texts.data.tobytes().lower()
+    if data.isascii():
+        return Texts(np.frombuffer(data, np.uint8), texts.ends)
+    parts = [data[start:end] for start, end in pairwise([0, *texts.ends.tolist()])]
+    return Texts.joined([part if part.isascii() else _fold_bytes(part) for part in parts])
+
+
+def _fold_bytes(text: bytes) -> bytes:
+    return fold(text.decode(errors="surrogatepass")).encode(errors="surrogatepass")
+
+
 class Query:
     """Terms that one caption must all hold, or else an id.
 
@@ -35,7 +50,8 @@ class Query:
 
     def __init__(self, text: str) -> None:
         self.text = text.strip()
-        self.number = int(self.text) if _INTEGER.fullmatch(self.text) else None
+        is_id = _INTEGER.fullmatch(self.text) and -(2**63) <= int(self.text) < 2**63
+        self.number = int(self.text) if is_id else None
         self.folded = fold(self.text)
         parts = _TERMS.findall(self.folded)
         phrases = [words for quoted, _ in parts if (words := words_of(quoted))]

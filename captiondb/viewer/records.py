@@ -7,13 +7,16 @@ codec, colours or orientation.
 import base64
 import io
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from PIL import Image
 
 from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import Encoded, Pixels, upright
+from captiondb.runtime.native import Ints
 from captiondb.store.base import (
     DamagedRecord,
     Head,
@@ -24,6 +27,8 @@ from captiondb.store.base import (
     Value,
     each_or_damage,
 )
+from captiondb.store.pickles import InvalidRecord
+from captiondb.store.read.captions import Texts, load_captions
 
 _LEAST_SIDE = 64  # Below it, the decoder's scale cannot be asked for by size.
 
@@ -55,10 +60,17 @@ def without_images(store: Store, positions: Sequence[int]) -> list[Record | Head
     return [next(heads) if isinstance(one, DamagedRecord) else one for one in records]
 
 
-def ids_and_captions(store: Store, positions: range) -> list[tuple[ImageId | None, list[str]]]:
-    """None and no captions for a record that cannot be read."""
+def ids_and_captions(
+    store: Store, positions: range
+) -> tuple[Sequence[ImageId | None], Texts, Sequence[int] | Ints]:
+    """The ids, all captions, and how many each record has: None and 0 if it cannot be read."""
+    with suppress(InvalidRecord, LostShard):
+        if payloads := store.record_payloads(positions):
+            return load_captions(payloads)
     found = read_each(store, store.captions, positions)
-    return [(None, []) if isinstance(one, DamagedRecord) else one for one in found]
+    pairs = [(None, []) if isinstance(one, DamagedRecord) else one for one in found]
+    ids, captions = zip(*pairs, strict=True)
+    return ids, Texts.of(chain.from_iterable(captions)), list(map(len, captions))
 
 
 def previews(store: Store, positions: Sequence[int], side: int) -> list[str | DamagedRecord]:

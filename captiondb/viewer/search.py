@@ -10,7 +10,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +17,12 @@ import numpy as np
 from captiondb.errors import CaptionDBError
 from captiondb.runtime.native import Ints
 from captiondb.store.base import ImageId, Store
+from captiondb.store.read.captions import Texts
 from captiondb.store.read.virtex import VirtexStore
-from captiondb.viewer.matching import Texts
-from captiondb.viewer.query import Query, fold
+from captiondb.viewer.query import Query, fold, fold_all
 from captiondb.viewer.records import ids_and_captions
 
+_HUGE = 2**63  # Only a VirTex file can hold such an id.
 _BLOCK = 1024  # records that are read together
 _KEPT_BYTES = 512 << 20  # of captions, for the next search
 _KEPT_SEARCHES = 8
@@ -33,49 +33,41 @@ _MOMENT = 0.2  # seconds
 class _TextBlock(NamedTuple):
     """The folded text of neighbouring records."""
 
-    start: int
-    length: int
+    positions: range
     captions: Texts
-    owners: Ints  # the position of each caption's record
-    names: bytes  # the ids that are text, a line for each record
-    numbers: Ints  # the other ids, in rows with their positions
+    owners: Ints  # for each caption, the number of its record in the block
+    names: bytes  # a line for each record, which holds its id if that is text
+    numbers: Ints  # the other ids, and below them their records' numbers
     unreadable: list[int]  # positions
 
     @staticmethod
     def read(store: Store, positions: range) -> "_TextBlock":
-        ids, captions = zip(*ids_and_captions(store, positions), strict=True)
-        numbered = list(zip(ids, positions, strict=True))
+        ids, captions, counts = ids_and_captions(store, positions)
+        names = "\n".join([one.replace("\n", " ") if type(one) is str else "" for one in ids])
+        numbered = [i for i, one in enumerate(ids) if type(one) is int and -_HUGE <= one < _HUGE]
         return _TextBlock(
-            positions.start,
-            len(positions),
-            Texts.of(map(fold, chain.from_iterable(captions))),
-            np.repeat(positions, list(map(len, captions))),
-            b"\n".join(_line(fold(one)) if isinstance(one, str) else b"" for one in ids),
-            np.array([row for row in numbered if _is_number(row[0])], np.int64).reshape(-1, 2),
-            [position for image_id, position in numbered if image_id is None],
+            positions,
+            fold_all(captions),
+            np.arange(len(positions)).repeat(counts),
+            fold(names).encode(errors="surrogatepass"),
+            np.array([[ids[i] for i in numbered], numbered], np.int64),
+            [positions[i] for i, one in enumerate(ids) if one is None],
         )
 
     def matches(self, query: Query) -> Ints:
         """By a caption, by a number as a whole, or by any part of an id that is text."""
-        found = np.zeros(self.length, np.bool_)
-        found[self.owners[query.in_captions(self.captions)] - self.start] = True
-        if (part := _line(query.folded)) and part in self.names:
+        found = np.zeros(len(self.positions), np.bool_)
+        found[self.owners[query.in_captions(self.captions)]] = True
+        part = query.folded.replace("\n", " ").encode(errors="surrogatepass")
+        if part and part in self.names:
             found |= [part in name for name in self.names.split(b"\n")]
-        if _is_number(query.number):
-            found[self.numbers[self.numbers[:, 0] == query.number, 1] - self.start] = True
-        return found.nonzero()[0] + self.start
+        if query.number is not None:
+            found[self.numbers[1, self.numbers[0] == query.number]] = True
+        return found.nonzero()[0] + self.positions.start
 
     def size(self) -> int:
         arrays = *self.captions, self.owners, self.numbers
         return len(self.names) + sum(one.nbytes for one in arrays)
-
-
-def _line(text: str) -> bytes:
-    return text.replace("\n", " ").encode(errors="surrogatepass")
-
-
-def _is_number(image_id: ImageId | None) -> bool:
-    return isinstance(image_id, int) and -(2**63) <= image_id < 2**63
 
 
 def _any_is_back(store: Store, unreadable: Sequence[int]) -> bool:
@@ -202,7 +194,7 @@ class CaptionSearch:
             self._count += len(found)
             self._unreadable += len(block.unreadable)
             self._missed += _edges(block.unreadable)
-            self._scanned += block.length
+            self._scanned += len(block.positions)
             if time.monotonic() > deadline:
                 return
 
@@ -212,7 +204,7 @@ def _look_up(store: Store, query: Query) -> int | None:
     if isinstance(store, VirtexStore):
         return None
     candidates: list[ImageId] = [query.text]
-    if query.number is not None and _is_number(query.number):
+    if query.number is not None:
         candidates.append(query.number)
     for image_id in candidates:
         with suppress(CaptionDBError):

@@ -19,7 +19,7 @@ from captiondb.viewer.app import Site
 from captiondb.viewer.watching import WatchedStore
 
 _PORT_ERRORS = {errno.EADDRINUSE: "taken", errno.EACCES: "reserved"}
-_IDLE = 0.2  # seconds
+_IDLE = 0.02  # seconds
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^\[\]:]+))(?::[0-9]*)?")
 _HEADERS = {

@@ -21,7 +21,7 @@ from captiondb.images.encoded import Blobs, Bytes, Form
 from captiondb.runtime.native import INT, array, kernel, leaf
 from captiondb.store import format as fmt
 from captiondb.store import pickles
-from captiondb.store.base import Head, ImageId, Record
+from captiondb.store.base import Head, Record
 from captiondb.store.format import CHECKSUM, EXTRAS, IMAGES, RECORDS, ROW, ROWS_PER_CHUNK
 from captiondb.store.read.xxh3 import confirmed_digest, digest_of_range
 
@@ -141,13 +141,10 @@ class BatchReader:
             for (image_id, (form, _, _, _), captions), extra in zip(loaded, extras, strict=True)
         ]
 
-    def ids(self, positions: Sequence[int]) -> list[ImageId] | None:
+    def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
         """None unless all are valid."""
         values, failed = self._read(RECORDS, positions, self._locate(positions, _RECORD)[_RECORD])
-        try:
-            return None if failed else pickles.load_ids(list(map(bytes, values.views())))
-        except pickles.InvalidRecord:
-            return None
+        return None if failed else list(map(bytes, values.views()))
 
     def read_slices(self, heads: Sequence[Head], spans: Int64s, out: Any) -> list[int]:
         """As `Store.read_slices`."""

@@ -147,7 +147,7 @@ class FileStore(Store):
         self._handle.check()
         return records
 
-    def _record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
+    def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
         """Twice as quick as by hints. Each key is sought: stepping onto a bad page would abort."""
         with suppress(lmdb.Error, MemoryError), self._handle.begin() as transaction:
             found = transaction.cursor(self._tables[RECORDS]).getmulti(fmt.position_keys(positions))
@@ -160,14 +160,14 @@ class FileStore(Store):
         return None
 
     def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
-        if payloads := self._record_payloads(positions):
+        if payloads := self.record_payloads(positions):
             with suppress(pickles.InvalidRecord):
                 loaded = pickles.load_all(b"".join(payloads), len(positions))
                 return [(image_id, captions) for image_id, _, captions in loaded]
         return super().captions(positions)
 
     def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
-        if payloads := self._record_payloads(positions):
+        if payloads := self.record_payloads(positions):
             with suppress(pickles.InvalidRecord):
                 return pickles.load_ids(payloads)
         return super().ids_at(positions)

@@ -179,10 +179,16 @@ class ShardedStore(Store):
         self._check_shards(positions)
         return records
 
-    def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
-        ids = self._batches.ids(positions) or super().ids_at(positions)
+    def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
+        payloads = self._batches.record_payloads(positions)
         self._check_shards(positions)
-        return ids
+        return payloads
+
+    def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
+        if payloads := self.record_payloads(positions):
+            with suppress(pickles.InvalidRecord):
+                return pickles.load_ids(payloads)
+        return super().ids_at(positions)
 
     def position_of(self, image_id: ImageId) -> int | None:
         if type(image_id).__name__ != self.manifest.id_type:
