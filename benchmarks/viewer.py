@@ -2,7 +2,7 @@
 
 python -m benchmarks.viewer
 
-It times a first search at 100,000 records, and later ones at a million. The files take 1.3 GB.
+It times a first search at 100,000 records, and later ones at a million. The files take 1.1 GB.
 """
 
 import argparse

@@ -23,6 +23,7 @@ _AFTER_CYRILLIC = 0x530
 _APOSTROPHE = "\u02bc"  # Unicode calls it a letter.
 _SPACE = ord(" ")
 _WINDOW = 1 << 13  # bytes that are sifted together
+_SPARSE = 12  # If under one text in so many is wanted, those are quicker to read one by one.
 _GATHER = np.uint64(0x0102040810204080)  # brings the low bits of eight bytes into the top byte
 
 
@@ -34,12 +35,23 @@ class Term:
 
     def narrow(self, texts: Texts, wanted: NDArray[np.bool_]) -> None:
         """Clears `wanted` for each text that does not hold the term."""
-        _narrow(texts.data, texts.ends, wanted, *self._arguments)
+        if len(wanted) != len(texts.ends) or (len(wanted) and texts.ends[-1] != len(texts.data)):
+            raise ValueError("the texts and their flags do not fit together")
+        is_sparse = np.count_nonzero(wanted) * _SPARSE < len(wanted)
+        (_check_each if is_sparse else _sift_all)(texts.data, texts.ends, wanted, *self._arguments)
 
     def spans(self, data: UInt8s, most: int) -> list[list[int]]:
         """The start and end of its first matches in one text, in bytes."""
         spans: list[list[int]] = _spans(data, most, *self._arguments).tolist()
         return spans
+
+
+def load_kernels() -> None:
+    """Ahead of the first search, which would otherwise wait for them."""
+    term, texts = Term(["a"], False), Texts.of(["a"])
+    for wanted in (True, False):
+        term.narrow(texts, np.array([wanted]))
+    term.spans(texts.data, 1)
 
 
 def words_of(text: str) -> list[str]:
@@ -127,15 +139,14 @@ def _sift(text: UInt8s, term: UInt8s, last: int, flags: UInt8s) -> None:
         flags[i] = 0
 
 
+_TEXTS = array("uint8"), array("int64"), array("boolean", writable=True)
 _TERM = array("uint8"), types.boolean, array("uint8")
 
 
-@kernel(array("uint8"), array("int64"), array("boolean", writable=True), *_TERM)
-def _narrow(
+@kernel(*_TEXTS, *_TERM)
+def _sift_all(
     text: UInt8s, ends: Ints, wanted: NDArray[np.bool_], term: UInt8s, whole: bool, kinds: UInt8s
 ) -> None:
-    if len(wanted) != len(ends) or not len(term) or (len(ends) and ends[-1] != len(text)):
-        raise ValueError("the texts or the term are malformed")
     last = 0  # of the first word, whose bytes have fixed places
     while last + 1 < len(term) and term[last + 1] != _SPACE:
         last += 1
@@ -159,6 +170,19 @@ def _narrow(
                     )
     for number in range(len(wanted)):
         wanted[number] = found[number]
+
+
+@kernel(*_TEXTS, *_TERM)
+def _check_each(
+    text: UInt8s, ends: Ints, wanted: NDArray[np.bool_], term: UInt8s, whole: bool, kinds: UInt8s
+) -> None:
+    for number in np.flatnonzero(wanted):
+        start, end = ends[number - 1] if number else 0, ends[number]
+        wanted[number] = False
+        for at in range(start, end):
+            if text[at] == term[0] and _match_end(text, start, at, end, term, whole, kinds) > 0:
+                wanted[number] = True
+                break
 
 
 @kernel(array("uint8"), INT, *_TERM)

@@ -19,6 +19,7 @@ from captiondb.runtime.native import Ints
 from captiondb.store.base import ImageId, Store
 from captiondb.store.read.captions import Texts
 from captiondb.store.read.virtex import VirtexStore
+from captiondb.viewer.matching import load_kernels
 from captiondb.viewer.query import Query, fold, fold_all
 from captiondb.viewer.records import ids_and_captions
 
@@ -121,8 +122,7 @@ class Searches:
 
     def prefetch(self) -> Iterator[None]:
         """Keep the first captions ready for a search, if that is cheap. Each step reads a few."""
-        Query("a").in_captions(Texts.of(["a"]))  # so that the first search finds the kernels loaded
-        Query("a").marked("a")
+        load_kernels()
         if self.store.is_remote or isinstance(self.store, VirtexStore):
             return
         for start in range(0, self.store.count, _BLOCK):

@@ -127,9 +127,11 @@ def test_the_compiled_search_finds_what_a_regular_expression_does(texts, data, w
     texts = ["+" * 8185, *texts, "--".join(words)]  # across the edge of the kernel's window
     edge = "(?!(?<=[abя])[abя])"
     pattern = edge + '[- ,"\u2014]+'.join(map(re.escape, words)) + edge * whole
-    found = np.ones(len(texts), bool)
-    Term(words, whole).narrow(Texts.of(texts), found)
-    assert found.tolist() == [bool(re.search(pattern, text)) for text in texts]
+    due = [bool(re.search(pattern, text)) for text in texts]
+    for unwanted in (0, 20 * len(texts)):  # With few that are wanted, another kernel runs.
+        found = np.array([True] * len(texts) + [False] * unwanted)
+        Term(words, whole).narrow(Texts.of(texts + [" ".join(words)] * unwanted), found)
+        assert found.tolist() == due + [False] * unwanted
 
 
 def test_a_card_holds_only_the_start_of_a_very_long_captions_marks(tmp_path):
