@@ -30,6 +30,7 @@ from captiondb.runtime.native import compile_kernels
 from captiondb.runtime.shared_memory import HasEpoch, SharedEpoch
 from captiondb.sampling import captions, joins, keys
 from captiondb.sampling.column_values import ColumnRecords
+from captiondb.sampling.join_flags import join_call
 from captiondb.sampling.keys import Key
 from captiondb.sampling.order import Indices
 from captiondb.sampling.overrides import Overridden, Slot
@@ -320,9 +321,7 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         files = [self._open_joined(path) for path in paths]
         pictures = {name: self._open_joined(path) for name, path in images.items()}
         selection, slots = joins.join(self._selection, files, pictures, missing)
-        given = [repr(store.name) for store in files]
-        given += [f"{name}={store.name!r}" for name, store in pictures.items()]
-        call = f".join({', '.join(given + ['missing=' + repr(missing)] * (missing != 'error'))})"
+        call = join_call(files, pictures, missing)
         if slots is None:
             return self._view(call, selection, self._settled, self._slot_weights)
         return self._derived_view(call, Derived(selection.at_slots(slots), slots))

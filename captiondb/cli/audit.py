@@ -41,16 +41,22 @@ def stats(
     by: Annotated[
         list[str] | None, Option(help="With --against: compare the classes of this extra field.")
     ] = None,
+    join: flags.JoinOption = None,
+    where: flags.WhereOption = None,
+    missing: flags.MissingOption = "error",
     as_json: flags.JsonOption = False,
 ) -> None:
     """Describe captions and images, or compare two datasets."""
+    from captiondb.audit.columns import column_statistics
     from captiondb.audit.comparison import compare
     from captiondb.audit.statistics import statistics
-    from captiondb.store.read.opening import open_store
+    from captiondb.sampling.join_flags import JoinFlags
 
     if by and against is None:
         raise UsageError("--by compares two datasets. Name the whole with --against.")
-    stores = [open_store(name) for name in (file, against) if name is not None]
+    stores = [JoinFlags(join or (), where or (), missing).open(file)]
+    if against is not None:  # The whole has the columns too, and all its records.
+        stores.append(JoinFlags(join or (), (), missing).open(against))
     classes = None if against is None else compare(stores[0], stores[1], by or [])
     with progress_bar("Reading", sum(store.count for store in stores)) as bar:
         described = [
@@ -65,7 +71,7 @@ def stats(
         ]
     for one in described:
         _warn_of_damage(one["file"], one["damaged"])
-    found = described[0]
+    found = described[0] | ({"columns": column_statistics(stores[0])} if join else {})
     if classes is None:
         sections = _sections(found)
     else:
@@ -149,7 +155,14 @@ def _sections(found: dict[str, Any]) -> list[list[str]]:
         *(_chart(title, found[key]) for key, title in _TITLES.items()),
         _chart("Tokens per caption", tokens and tokens["lengths"]),
         repeated and ["Most repeated captions", *repeated],
+        *(_column(name, column) for name, column in found.get("columns", {}).items()),
     ]
+
+
+def _column(name: str, column: dict[str, Any]) -> list[str]:
+    title = f"Column {name} ({column['type']}{', per caption' * column['per_caption']})"
+    values = [f"{one['count']:>10,}  {one['value']!r:.80}" for one in column["commonest"]]
+    return (_chart(title, column["numbers"]) or [title]) + values
 
 
 def _damage_text(found: dict[str, Any]) -> str | None:

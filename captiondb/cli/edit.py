@@ -50,15 +50,26 @@ def subset(
     subset_seed: Annotated[int, Option("--subset-seed", "--seed", help="As a reader's.")] = 0,
     shard_size: flags.ShardSizeOption = None,
     overwrite: flags.OverwriteOption = None,
+    join: flags.JoinOption = None,
+    where: flags.WhereOption = None,
+    missing: flags.MissingOption = "error",
     as_json: flags.JsonOption = False,
 ) -> None:
     """Copy some of a dataset's records into a new one."""
     from captiondb.editing.subset import SubsetFlags
     from captiondb.editing.subset import subset as run
+    from captiondb.sampling.join_flags import JoinFlags
 
-    chosen = SubsetFlags(percentage, count, ids, exclude, by, stratify, captions, subset_seed)
+    joins = JoinFlags(join or (), where or (), missing)
+    chosen = SubsetFlags(
+        percentage, count, ids, exclude, by, stratify, captions, subset_seed, joins
+    )
     result = run(file, _target(output, overwrite, shard_size), chosen)
-    show(as_json, result, f"{_written(result)} The digest of their ids is {result['digest']}.")
+    text = f"{_written(result)} The digest of their ids is {result['digest']}."
+    beside = (
+        f" Their arrays and pictures are in {result['columns']}." if "columns" in result else ""
+    )
+    show(as_json, result, text + beside)
 
 
 def merge(

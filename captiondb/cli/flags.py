@@ -41,6 +41,17 @@ EncodingOption = Annotated[
     str | None, Option(help="Of text that is not UTF-8, UTF-16 or Windows-1252.")
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+JoinOption = Annotated[
+    list[str] | None,
+    Option(metavar="FILE", help="A column file, or NAME=DATASET for its pictures. May repeat."),
+]
+WhereOption = Annotated[
+    list[str] | None,
+    Option(metavar="TEST", help="Only the records that pass, as in 'score>0.3'. May repeat."),
+]
+MissingOption = Annotated[
+    str, Option(help="For a record that lacks a joined value: error or drop.")
+]
 _AnonymousOption = Annotated[
     bool, Option("--anonymous", help="Read from a public bucket, without credentials.")
 ]

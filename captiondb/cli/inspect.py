@@ -36,9 +36,9 @@ def info(
 ) -> None:
     """Print a dataset's size, settings, fields and fingerprint."""
     from captiondb.editing.provenance import steps_in, without_steps
-    from captiondb.store.read.opening import open_store
+    from captiondb.store.read.opening import open_any
 
-    store = open_store(file)
+    store = open_any(file)
     facts = store.info()
     steps = steps_in(facts["metadata"])
     if bool(steps) if digest is None else digest:
@@ -52,6 +52,9 @@ def info(
         "extra_fields": _listed(facts["extra_fields"], "{} ({})"),
         "metadata": _listed(without_steps(facts["metadata"]), "{}"),
     }
+    if store.holds_columns:  # Its extra fields are among these.
+        lines["columns"] = _listed(facts["columns"], "{} ({})")
+        del lines["extra_fields"]
     if steps and facts.get("digest", steps[-1].digest) != steps[-1].digest:
         lines["digest"] += " (its ids have changed since the subset was made)"
     rows = [*lines.items(), *(("subset", _step_text(step)) for step in steps)]
@@ -112,17 +115,23 @@ def view(
     host: Annotated[
         str, Option(help="The address to listen on. The viewer has no password.")
     ] = "127.0.0.1",
+    join: flags.JoinOption = None,
+    where: flags.WhereOption = None,
+    missing: flags.MissingOption = "error",
     as_json: flags.JsonOption = False,
 ) -> None:
     """Browse a dataset on a local page, until Ctrl-C."""
     for module in ("starlette", "uvicorn"):
         require(module, "view")
+    from captiondb.sampling.join_flags import JoinFlags
     from captiondb.store.read.cache_quota import CacheSettings
     from captiondb.store.read.opening import open_store
     from captiondb.viewer.watching import WatchedStore
 
-    names = [name for name in (file, against) if name is not None]
-    datasets = [WatchedStore(partial(open_store, name, cache=CacheSettings())) for name in names]
+    joins = JoinFlags(join or (), where or (), missing)
+    datasets = [WatchedStore(partial(joins.open, file, CacheSettings()))]
+    if against is not None:
+        datasets.append(WatchedStore(partial(open_store, against, cache=CacheSettings())))
     from captiondb.viewer.server import Viewer  # It may compile, so a bad file is told first.
 
     viewer = Viewer(datasets, host, port)

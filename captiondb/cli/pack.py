@@ -103,14 +103,21 @@ def export(
     annotations_only: Annotated[
         bool, Option("--annotations-only", help="Write just COCO's captions file, as the output.")
     ] = False,
+    join: flags.JoinOption = None,
+    where: flags.WhereOption = None,
+    missing: flags.MissingOption = "error",
     as_json: flags.JsonOption = False,
 ) -> None:
     """Write a dataset in another format. Nothing is ever overwritten."""
     from captiondb.exports import run
+    from captiondb.sampling.join_flags import JoinFlags
+    from captiondb.sampling.selection import Everything
 
     size = None if max_size is None else check_bytes("--max-size", max_size, 1)
+    joins = JoinFlags(join or (), where or (), missing)
+    source = Everything(joins.open(file)) if joins else file
     result = run.export(
-        file,
+        source,
         output,
         format=format,
         max_count=max_count,

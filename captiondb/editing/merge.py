@@ -4,18 +4,20 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from captiondb.editing.columns import check_mergeable
 from captiondb.editing.copying import Target, building, entry_of, read_stored, stored, summary
 from captiondb.errors import CaptionDBError
 from captiondb.runtime.arguments import check_choice
 from captiondb.sampling.selection import Everything
 from captiondb.store.base import ImageId, Store
 from captiondb.store.ids import IdSet
-from captiondb.store.read.opening import open_store
+from captiondb.store.read.opening import open_any
 
 
 def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
     check_choice("--on-clash", on_clash, ("error", "first", "last", "renumber"))
-    stores = [open_store(file) for file in files]
+    stores = [open_any(file) for file in files]
+    check_mergeable(stores, on_clash)
     with building(target, stores) as builder:
         later, last = ({}, {}) if on_clash == "renumber" else _clashes(stores, on_clash)
         for number, store in enumerate(stores):

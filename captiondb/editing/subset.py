@@ -3,11 +3,12 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from captiondb.editing.columns import copying_arrays
 from captiondb.editing.copying import Target, building, copy_into, summary
 from captiondb.editing.provenance import SubsetStep
 from captiondb.errors import CaptionDBError, UsageError
@@ -17,6 +18,7 @@ from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_int, check_seed
 from captiondb.runtime.log import logger
 from captiondb.sampling.captions import with_fewer_captions
+from captiondb.sampling.join_flags import JoinFlags
 from captiondb.sampling.keys import ID, digest_of
 from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Everything, Listed, Selection, percentage_of, sample
@@ -24,7 +26,6 @@ from captiondb.sampling.subsets import Subset
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.decoding import TextFile
 from captiondb.store.base import ImageId, Store
-from captiondb.store.read.opening import open_store
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,11 @@ class SubsetFlags:
     stratify: str | None = None
     captions: int | None = None
     seed: int = 0
+    joins: JoinFlags = field(default_factory=JoinFlags)
 
     def __post_init__(self) -> None:
         chosen = 4 - [self.percentage, self.count, self.ids, self.exclude].count(None)
-        if chosen > 1 or (not chosen and self.captions is None):
+        if chosen > 1 or (not chosen and self.captions is None and not self.joins):
             raise UsageError(
                 "Choose the records with one of --percentage, --count, --ids and --exclude."
             )
@@ -62,19 +64,24 @@ class SubsetFlags:
             "ids": self.ids and shown(self.ids),
             "exclude": self.exclude and shown(self.exclude),
         }
-        return {name: value for name, value in (vars(self) | files).items() if value is not None}
+        given = vars(self) | files | {"joins": None} | self.joins.given()
+        return {name: value for name, value in given.items() if value is not None}
 
 
 def subset(file: str, target: Target, flags: SubsetFlags) -> dict[str, Any]:
-    store = open_store(file)
+    store = flags.joins.open(file, any_kind=True)
+    if store.holds_columns and flags.captions is not None:
+        raise UsageError(
+            f"{store.name} is a column file. For --captions, --join it to its dataset."
+        )
     selection = _chosen(store, flags)
     digest = digest_of(selection)
     step = SubsetStep(
         store.name, store.count, store.fingerprint, flags.given(), selection.count, digest
     )
-    with building(target, [store], step) as builder:
+    with copying_arrays(selection, target) as beside, building(target, [store], step) as builder:
         copy_into(builder, selection)
-    return summary(builder) | {"digest": digest}
+    return summary(builder) | {"digest": digest} | ({"columns": beside} if beside else {})
 
 
 def _chosen(store: Store, flags: SubsetFlags) -> Selection:
@@ -93,6 +100,8 @@ def _chosen(store: Store, flags: SubsetFlags) -> Selection:
         return by_key.of(Everything(store)).selection
     if flags.percentage is not None:
         selection = percentage_of(store, flags.percentage, flags.seed)
+    elif flags.count is None:
+        selection = Everything(store)
     else:
         selection = sample(store, check_int("count", flags.count, 1, store.count), flags.seed)
     if selection.count < store.count:

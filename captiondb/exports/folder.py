@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from captiondb.exports.columns import ValueFile, value_files
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import Records, divided, is_reserved, json_text
 
@@ -27,6 +28,14 @@ def write(records: Records, destination: Destination) -> str:
             outer, inner = divided(row.extra, columns.__contains__)
             line: dict[str, Any] = {"file_name": name, "image_id": row.image_id}
             line |= {"text": "".join(row.captions[:1]), "captions": row.captions, **outer}
+            for column, (ending, data) in value_files(row.columns).items():
+                path = root / f"columns/{row.number // _PER_FOLDER:04d}/{row.stem}.{ending}"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
+                # `datasets` opens the files of a field whose name ends so, as pictures.
+                suffix = "_file_name" if isinstance(row.columns[column], ValueFile) else "_array"
+                line[column + suffix] = path.relative_to(root).as_posix()
+                destination.done(path)
             out.write(json_text(line | ({"extra": json_text(inner)} if has_others else {})) + "\n")
     return destination.name
 

@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from captiondb.errors import CaptionDBError
+from captiondb.exports.columns import ColumnValue, column_values
 from captiondb.images.decode import decode, orientation_of
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded, Form, Pixels
@@ -21,8 +22,10 @@ from captiondb.runtime.cores import usable_cores
 from captiondb.runtime.memory import THREAD_BYTES, fitting
 from captiondb.runtime.text import progress_bar
 from captiondb.runtime.threads import map_in_order
+from captiondb.sampling.joined import columns_of
 from captiondb.sampling.order import Indices
 from captiondb.store.base import ImageId, Store
+from captiondb.store.columns import JSON
 
 Converted = TypeVar("Converted")
 
@@ -67,6 +70,7 @@ class ExportRow(Generic[Converted]):
     extra: dict[str, Any]
     form: Form
     image: Converted
+    columns: dict[str, ColumnValue]  # the joined arrays and pictures
 
     @property
     def stem(self) -> str:
@@ -84,6 +88,7 @@ class Records:
     def __init__(self, store: Store, positions: range | Indices) -> None:
         self.store, self._positions = store, positions
         self.info = store.info()
+        self.columns = {name: one for name, one in columns_of(store).items() if one.kind != JSON}
         self.captions = self.converted = 0
         self._running = ExitStack()
 
@@ -144,7 +149,8 @@ class Records:
         with self.store.decoding(head):
             image = convert(self.store.image(head))
         extra = self.store.extra(head)
-        return ExportRow(number, head.image_id, head.captions, extra, head.form, image)
+        columns = column_values(self.store, head, image_file) if self.columns else {}
+        return ExportRow(number, head.image_id, head.captions, extra, head.form, image, columns)
 
     def _check_id(self, image_id: ImageId, seen: set[ImageId]) -> None:
         """Nothing makes the ids of VirTex's files unique, or of one type."""

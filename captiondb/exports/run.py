@@ -20,7 +20,10 @@ from captiondb.fs.urls import local_path, shown
 from captiondb.runtime.arguments import check_choice, check_flag, check_int
 from captiondb.runtime.text import count_text, size_text
 from captiondb.sampling.protocols import HasSelection
+from captiondb.sampling.selection import Selection
 from captiondb.store.read.opening import open_store
+
+_WITH_COLUMNS = ("folder", "parquet", "webdataset")
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Exported:
 
 
 def export(
-    source: PathLike | HasSelection,
+    source: PathLike | HasSelection | Selection,
     output: PathLike,
     *,
     format: str,
@@ -83,6 +86,12 @@ def export(
     with closing(_records(source, storage_options)) as records:
         if not len(records):
             raise CaptionDBError(f"{records.store.name} has no records to export. Check the file.")
+        if records.columns and format not in _WITH_COLUMNS:
+            logger.warning(
+                "The {} format has no place for {}. Arrays and pictures are written as {}.",
+                *(format, ", ".join(records.columns), ", ".join(_WITH_COLUMNS)),
+            )
+            records.columns = {}
         try:
             destination = AtUrl(path) if path.is_remote else OnDisk(local_path(name))
             written = write(records, destination, **limits, **layout)
@@ -104,10 +113,14 @@ def export(
     )
 
 
-def _records(source: PathLike | HasSelection, storage_options: StorageOptions) -> Records:
+def _records(
+    source: PathLike | HasSelection | Selection, storage_options: StorageOptions
+) -> Records:
     if isinstance(source, str | os.PathLike):
         store = open_store(source, storage_options)
         return Records(store, range(store.count))
+    if isinstance(source, Selection):  # from the command line
+        return Records(source.store, source.positions())
     if not isinstance(source, HasSelection):
         raise TypeError(f"source must be a path or an LmdbReader, not {source!r:.80}")
     selection = source.__captiondb_selection__()

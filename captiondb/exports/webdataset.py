@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from captiondb.errors import UsageError
+from captiondb.exports.columns import value_files
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, ImageFile, Records, divided, is_reserved, json_text
 from captiondb.store.write.limits import WriteLimit
@@ -72,6 +73,7 @@ def _sample(row: ExportRow[ImageFile]) -> bytes:
         "txt": "".join(row.captions[:1]).encode(errors="replace"),
         "json": json_text(fields | ({"extra": inner} if inner else {})).encode(),
     }
+    files.update(value_files(row.columns).values())
     parts = []
     for suffix, data in files.items():
         member = tarfile.TarInfo(f"{row.stem}.{suffix}")

@@ -264,7 +264,7 @@ def _have_values(
             lacking, parts = np.unique(positions[~has]), column.placement.parts
             ids = ", ".join(repr(dataset.head(at).image_id) for at in lacking[:3].tolist())
             others = f" (with {count_text(len(parts) - 1, 'other part')})" * (len(parts) > 1)
-            cure = "leave those records out with missing='drop'"
+            cure = "leave those records out with missing='drop' (--missing drop)"
             raise CaptionDBError(
                 f"{parts[0].name}{others} is missing {name} for "
                 f"{count_text(len(lacking), 'record')} of {dataset.name}, such as image_id {ids}. "

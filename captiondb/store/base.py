@@ -25,6 +25,11 @@ _PREFETCHED = 256  # records that are fetched together
 BAD_RECORD = "its id and captions fail their checksum"
 BAD_IMAGE = "its image fails its checksum"
 BAD_EXTRA = "its extra fields fail their checksum"
+_OF_COLUMNS = {
+    BAD_RECORD: "its id and its list of arrays fail their checksum",
+    BAD_IMAGE: "its arrays fail their checksum",
+    BAD_EXTRA: "its JSON values fail their checksum",
+}
 
 
 @dataclass(slots=True)
@@ -283,6 +288,8 @@ class Store(ABC):
     def damaged(
         self, position: int, reason: str | BadImage, image_id: ImageId | None = None
     ) -> DamagedRecord:
+        if self.holds_columns:
+            reason = _OF_COLUMNS.get(str(reason), reason)
         which = f"record {position}" + ("" if image_id is None else f" (image_id {image_id!r})")
         error = DamagedRecord(
             f"{self.name}: {which} is damaged: {reason}. Copy or pack the file again; "

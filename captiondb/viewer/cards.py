@@ -10,6 +10,7 @@ from typing import Any
 from captiondb.runtime.text import size_text
 from captiondb.store.base import DamagedRecord, Head, LostShard, Record, Store
 from captiondb.store.read.captions import Texts
+from captiondb.viewer.columns import joined_columns
 from captiondb.viewer.query import Query, fold
 from captiondb.viewer.records import previews, without_images
 
@@ -38,6 +39,8 @@ def details(store: Store, position: int) -> Json:
         if "picture" in result:
             result["stored_size"] = size_text(len(store.image(head).data))
         result |= _extras(store.extra(head), len(head.captions))
+        if columns := joined_columns(store, head):
+            result["columns"] = columns
     except (DamagedRecord, LostShard) as error:
         result["damaged"] = error.reason
     return result

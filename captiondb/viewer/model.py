@@ -18,6 +18,7 @@ from captiondb.runtime.arguments import (
     parse_number,
 )
 from captiondb.sampling import keys
+from captiondb.sampling.join_flags import ChosenStore
 from captiondb.sampling.population import Ordered
 from captiondb.sampling.selection import Everything, Selection, percentage_of
 from captiondb.sampling.subsets import Subset
@@ -65,6 +66,8 @@ class EpochPreview:
         assert cropping and chosen
         (crop, crop_code), (members, subset_code) = cropping, chosen
 
+        if isinstance(subsets.store, ChosenStore):
+            subset_code = subset_code.replace(")", f"){subsets.store.calls}", 1)
         views = as_views(crop)
         self._recipe = Recipe(
             views, flip, "random", True, 0, ("flipped",), augment=as_steps(list(steps), views)
@@ -132,10 +135,11 @@ def _members(subsets: Subsets, settings: Settings) -> tuple[Members, str] | None
         check_int("count", given.get("count", store.count), most=store.count)
     with settings.blaming("percentage"):
         members = Members(percentage_of(store, percentage, seed))
-        if not given:  # Only `reader.subset` has those arguments.
+        # Only `reader.subset` has those arguments, or can follow a filter.
+        if not given and (percentage == 100 or not isinstance(store, ChosenStore)):
             return members, f", percentage={percentage}, subset_seed={seed})"
     settings.check()  # before a scan
-    with settings.blaming([*given][-1]):
+    with settings.blaming(["percentage", *given][-1]):
         subset = Subset(None if "count" in given else percentage, seed=seed, **given)
         return subsets.members(subset), f").{subset}"
     return None

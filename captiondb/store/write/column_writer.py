@@ -10,7 +10,7 @@ from typing import Any
 from loguru import logger
 
 from captiondb.errors import BadImage, CaptionDBError, UsageError
-from captiondb.fs.path import PathLike, StorageOptions
+from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_bytes, check_choice
@@ -292,6 +292,13 @@ class ColumnWriter:
             self._output.append(entry)
             self._added[entry.image_id] = record_digest(entry.record)
             self._id_type, self._kinds = type(entry.image_id).__name__, kinds
+
+
+def columns_beside(dataset: AnyPath, shard_size: int | None) -> AnyPath:
+    """`train.columns.lmdb` for `train.lmdb`, and `train.columns` for a folder of shards."""
+    if shard_size is None and dataset.name.endswith(".lmdb"):
+        return dataset.parent / f"{dataset.name.removesuffix('.lmdb')}.columns.lmdb"
+    return dataset.with_ending(".columns" if shard_size else ".columns.lmdb")
 
 
 def _abandon(output: _Output, owner: int) -> None:

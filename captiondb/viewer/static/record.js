@@ -16,7 +16,7 @@ export function create(dataset) {
     const { name, count } = other ? dataset.other : dataset;
     const steps = element("nav.pager", { "aria-label": "Records" });
     const origin = element("p.origin", {}, other && ["In ", element("bdi", {}, name)]);
-    const sections = [captions(record), image(record), extras(record)];
+    const sections = [captions(record), image(record), extras(record), columns(record)];
     const side = element("div.about", {}, heading(record, origin, steps), sections);
     const article = element("article.record", {}, stage(record, which), side);
     const to = (at) =>
@@ -111,4 +111,19 @@ function image({ size, original_size, codec, tiled, orientation, stored_size, po
 function extras({ extra, picture, damaged }) {
   if (picture && damaged) return damage(damaged);
   return extra?.length > 0 && section("Extra fields", fieldList(extra));
+}
+
+function columns({ columns }) {
+  if (!columns) return null;
+  const pictures = columns
+    .filter(({ picture }) => picture)
+    .map(({ name, picture }) =>
+      element(
+        "figure.joined",
+        {},
+        element("img", { src: picture, alt: name }),
+        element("figcaption", {}, name),
+      ),
+    );
+  return section("Columns", fieldList(columns.map(({ name, text }) => [name, text])), pictures);
 }

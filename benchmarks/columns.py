@@ -1,0 +1,159 @@
+"""Column files: an epoch of latents against peers, writing, size, a large join, and a new score.
+
+python -m benchmarks.columns --peers .venv-peers/bin/python
+"""
+
+import argparse
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from loguru import logger
+
+from benchmarks.contenders.latents import BATCH, SHAPES, values
+from benchmarks.measuring import seconds
+from captiondb import ColumnWriter, LmdbReader
+from captiondb.images.encoded import Encoded, Form
+from captiondb.store.write.entry import plain_entry
+from captiondb.store.write.outputs import open_file
+
+_ROUNDS = 5
+_SIDE = 192  # of a raw picture, which is then about as large as one of COCO's JPEGs
+
+
+def _dataset(path: Path, count: int, side: int) -> Path:
+    """No picture is decoded here, so noise will do."""
+    if not path.exists():
+        data = np.random.default_rng(0).bytes(3 * side * side)
+        image = Encoded(Form("raw", side, side, (side, side)), data)
+        builder = open_file(path, None, replace=False, settings={})
+        for image_id in range(count):
+            builder.append(plain_entry(image_id, image, [f"A caption of picture {image_id}."], {}))
+        builder.finish()
+    return path
+
+
+def _writing(folder: Path, count: int) -> None:
+    """From batches in memory, until the file is on the disk."""
+    path, plain = folder / "latents.lmdb", folder / "plain"
+    batch = {name: np.stack([values(n)[name] for n in range(BATCH)]) for name in SHAPES}
+
+    def write_columns(mode: str) -> None:
+        with ColumnWriter(path, mode) as writer:
+            for first in range(0, count, BATCH):
+                writer.add_batch(range(first, first + BATCH), **batch)
+
+    def write_plainly(sync: bool) -> None:
+        with plain.open("wb", buffering=0) as file:
+            for _ in range(0, count, BATCH):
+                for array in batch.values():
+                    file.write(array.data)
+            if sync:
+                os.fsync(file.fileno())
+
+    jobs = {
+        "a plain write, not synced": lambda: write_plainly(False),
+        "a plain write, synced": lambda: write_plainly(True),
+        "ColumnWriter, mode a": lambda: write_columns("a"),
+        "ColumnWriter": lambda: write_columns("x"),
+    }
+    times = seconds(jobs, lambda: [one.unlink(missing_ok=True) for one in (path, plain)], _ROUNDS)
+    raw = count // BATCH * sum(array.nbytes for array in batch.values())
+    for name, taken in times.items():
+        ratio = taken / times["a plain write, synced"]
+        print(f"Writing {raw / 1e6:,.0f} MB, {name}: {taken:.2f} s, {ratio:.2f}x the synced write")
+    print(f"File size: {path.stat().st_size / raw:.3f}x the raw bytes")
+
+
+def _epochs(folder: Path, count: int, peers: str | None) -> None:
+    """The tools take turns. The first epoch of each, which starts its workers, is not counted."""
+    pythons = {"ours": sys.executable, "npz": sys.executable} | (
+        {"litdata": peers} if peers else {}
+    )
+    speeds: dict[str, list[float]] = {tool: [] for tool in pythons}
+    with ExitStack() as stack:
+        running = {}
+        for tool, python in pythons.items():
+            command = [python, "-m", "benchmarks.contenders.latents", tool, folder, str(count)]
+            log = stack.enter_context((folder / f"{tool}.log").open("w"))
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            running[tool] = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+        for _ in range(1 + _ROUNDS):
+            for tool, process in running.items():
+                print(file=process.stdin, flush=True)
+                if not (answer := process.stdout.readline()):
+                    raise SystemExit(f"{tool} failed:\n{(folder / f'{tool}.log').read_text()}")
+                speeds[tool].append(float(answer))
+    medians = {tool: statistics.median(found[1:]) for tool, found in speeds.items()}
+    for tool, speed in medians.items():
+        print(f"An epoch, {tool}: {speed:,.0f} samples/s; ours is {medians['ours'] / speed:.1f}x")
+
+
+def _joining(folder: Path, count: int) -> None:
+    """The columns were written in a shuffled order. A join reads no value, so they are small."""
+    reader, path = LmdbReader(_dataset(folder / "many.lmdb", count, 1)), folder / "many-scores.lmdb"
+    if not path.exists():
+        with ColumnWriter(path) as writer:
+            for ids in np.array_split(np.random.default_rng(0).permutation(count), 1000):
+                writer.add_batch(ids, score=ids / count, latent=np.zeros((len(ids), 4), np.float16))
+    taken = seconds({"join": lambda: reader.join(path)}, lambda: None)["join"]
+    tracemalloc.start()
+    joined = reader.join(path)
+    held, most = (size / len(joined) for size in tracemalloc.get_traced_memory())
+    tracemalloc.stop()
+    print(f"A join of {count:,}: {taken:.2f} s; {held:.1f} bytes a record held, {most:.0f} at most")
+
+
+def _traffic(dataset: Path) -> np.ndarray:
+    """The bytes that this process has read, mapped of the dataset, and written."""
+    counts = dict(re.findall(r"(\w+): (\d+)", Path("/proc/self/io").read_text()))
+    maps = Path("/proc/self/smaps").read_text()
+    mapped = re.findall(rf"{re.escape(dataset.name)}\n(?:.*\n)*?Rss: +(\d+)", maps)
+    return np.array([int(counts["rchar"]), 1024 * sum(map(int, mapped)), int(counts["wchar"])])
+
+
+def _scoring(dataset: Path) -> None:
+    reader, stamp = LmdbReader(dataset), dataset.stat().st_mtime_ns
+    with tempfile.TemporaryDirectory(dir=dataset.parent) as folder:
+        next(reader.records())  # It loads the kernels.
+        before = _traffic(dataset)
+        with ColumnWriter(path := Path(folder, "scores.lmdb")) as writer:
+            for record in reader.records():
+                writer.add(record.image_id, score=len(record.captions[0]) / 100)
+        kept = reader.join(path).filter(lambda record: record.extra["score"] > 0)
+        read, mapped, written = (_traffic(dataset) - before) / len(kept)
+    print(
+        f"Adding a score and filtering by it, in bytes a record: {read:,.0f} read, {mapped:,.0f} "
+        f"mapped and {written:,.0f} written; an image has {3 * _SIDE**2:,}. The dataset is "
+        f"unchanged: {dataset.stat().st_mtime_ns == stamp}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", help="a Python that has LitData")
+    parser.add_argument("--count", type=int, default=3200, help="samples in an epoch")
+    parser.add_argument("--joined", type=int, default=1_000_000, help="records in the large join")
+    parser.add_argument("--work", type=Path, help="keep the files here for the next run")
+    options = parser.parse_args()
+    logger.disable("captiondb")
+    count = options.count // BATCH * BATCH
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.work or Path(scratch)) / f"columns-{count}-{options.joined}"
+        folder.mkdir(parents=True, exist_ok=True)
+        dataset = _dataset(folder / "images.lmdb", count, _SIDE)
+        _writing(folder, count)
+        _epochs(folder, count, options.peers)
+        _joining(folder, options.joined)
+        _scoring(dataset)
+
+
+if __name__ == "__main__":
+    main()

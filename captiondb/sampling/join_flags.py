@@ -1,0 +1,178 @@
+"""`--join`, `--missing` and `--where`: what the commands do in place of `join` and `filter`."""
+
+import json
+import operator
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from captiondb.errors import CaptionDBError, UsageError
+from captiondb.fs.urls import shown
+from captiondb.sampling.joins import join
+from captiondb.sampling.order import Indices
+from captiondb.sampling.selection import Everything, array_hash
+from captiondb.sampling.wrapping import WrappingStore
+from captiondb.store.base import Head, ImageId, Record, Store
+from captiondb.store.read.cache_quota import CacheSettings
+from captiondb.store.read.opening import open_any, open_store
+
+_NAMED = re.compile(r"(\w+)=(.+)", re.DOTALL)
+_CONDITION = re.compile(r"\s*([^<>=!]+?)\s*(<=|>=|==|!=|<|>|=)\s*([^<>=\s].*?)\s*", re.DOTALL)
+_TESTS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+
+
+class Condition(NamedTuple):
+    """A comparison of an extra field with a number or a text."""
+
+    field: str
+    sign: str
+    value: Any
+
+    @staticmethod
+    def parse(text: str) -> "Condition":
+        if not (match := _CONDITION.fullmatch(text)):
+            raise UsageError(f"--where takes a field, a sign and a value, as 'score>0.3': {text!r}")
+        field, sign, value = match.groups()
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+        return Condition(field, "==" if sign == "=" else sign, value)
+
+    def holds(self, record: Record) -> bool:
+        """Not for a record without the field. For a list, if it holds for any item."""
+        if self.field not in record.extra:
+            return False
+        found = record.extra[self.field]
+        return any(map(self._holds_for, found if isinstance(found, list) else [found]))
+
+    def _holds_for(self, found: Any) -> bool:
+        if isinstance(found, str) and type(self.value) in (int, float):
+            with suppress(ValueError):
+                found = float(found)  # A table's numbers may have been packed as text.
+        try:
+            return bool(_TESTS[self.sign](found, self.value))
+        except TypeError:
+            return False
+
+
+@dataclass(frozen=True)
+class JoinFlags:
+    """Each of `files` is a column file, or `NAME=DATASET` for another dataset's pictures."""
+
+    files: Sequence[str] = ()
+    where: Sequence[str] = ()
+    missing: str = "error"
+
+    def __bool__(self) -> bool:
+        return bool(self.files or self.where)
+
+    def given(self) -> dict[str, int | float | str]:
+        """For the record. A URL loses its secrets."""
+        paths, pictures = self._parts()
+        files = [*map(shown, paths), *(f"{name}={shown(path)}" for name, path in pictures.items())]
+        flags = {"join": ", ".join(files), "where": ", ".join(self.where)}
+        flags["missing"] = self.missing if self.missing != "error" else ""
+        return {name: text for name, text in flags.items() if text}
+
+    def _parts(self) -> tuple[list[str], dict[str, str]]:
+        paths, pictures = [], {}
+        for text in self.files:
+            if not (match := _NAMED.fullmatch(text)) or Path(text).exists():
+                paths.append(text)
+            elif pictures.setdefault(match[1], match[2]) != match[2]:
+                raise UsageError(f"The name {match[1]!r} is used twice in --join.")
+        return paths, pictures
+
+    def open(
+        self, file: str, cache: CacheSettings | None = None, *, any_kind: bool = False
+    ) -> Store:
+        """The dataset with the columns joined, and only the records that pass.
+
+        With `any_kind`, and nothing to join to it, it may be a column file.
+        """
+        conditions = list(map(Condition.parse, self.where))
+        store = (open_any if any_kind and not self.files else open_store)(file, cache=cache)
+        if not self:
+            return store
+        positions, calls = np.arange(store.count), ""
+        if self.files:
+            paths, pictures = self._parts()
+            files = [open_any(path, cache=cache) for path in paths]
+            named = {name: open_any(path, cache=cache) for name, path in pictures.items()}
+            selection, slots = join(Everything(store), files, named, self.missing)
+            store, positions = selection.store, positions if slots is None else slots
+            calls = join_call(files, named, self.missing)
+        if conditions:
+            positions = _passing(store, positions, conditions)
+            tests = (f"r.extra[{field!r}] {sign} {value!r}" for field, sign, value in conditions)
+            calls += f".filter(lambda r: {' and '.join(tests)})"
+        return ChosenStore(store, positions, calls)
+
+
+def join_call(files: Sequence[Store], pictures: dict[str, Store], missing: str) -> str:
+    """As Python."""
+    given = [repr(store.name) for store in files]
+    given += [f"{name}={store.name!r}" for name, store in pictures.items()]
+    return f".join({', '.join(given + [f'missing={missing!r}'] * (missing != 'error'))})"
+
+
+def _passing(store: Store, positions: Indices, conditions: list[Condition]) -> Indices:
+    fields = store.info()["extra_fields"]
+    if unknown := [one.field for one in conditions if one.field not in fields]:
+        raise UsageError(
+            f"{store.name} has no extra field or JSON column {unknown[0]!r} (found: "
+            f"{', '.join(map(repr, fields)) or 'none'}). Check --where and --join."
+        )
+    records = (record for run in store.scan(store.records, positions) for record in run)
+    passed = np.fromiter((all(one.holds(record) for one in conditions) for record in records), bool)
+    if not passed.any():
+        raise CaptionDBError(f"No record of {store.name} passes --where. Check its values.")
+    return positions[passed]
+
+
+class ChosenStore(WrappingStore):
+    """The records at these ascending positions. `calls` would make a reader of the same."""
+
+    def __init__(self, inner: Store, positions: Indices, calls: str) -> None:
+        super().__init__(inner, f"at {array_hash(positions)}")
+        self._positions, self.count, self.calls = positions, len(positions), calls
+        self.holds_columns = inner.holds_columns
+
+    def inner_positions(self, positions: Indices) -> Indices:
+        return self._positions[positions]
+
+    def _wrapped(self, positions: Sequence[int], heads: list[Head]) -> list[Head]:
+        return [
+            Head(position, head.image_id, head.captions, head.form, head)
+            for position, head in zip(positions, heads, strict=True)
+        ]
+
+    def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
+        return self.inner.captions(self._below(positions))
+
+    def records(self, positions: Sequence[int]) -> list[Record]:
+        return self.inner.records(self._below(positions))
+
+    def sizes(self) -> NDArray[np.uint32]:
+        return self.inner.sizes()[self._positions]
+
+    def position_of(self, image_id: ImageId) -> int | None:
+        if (below := self.inner.position_of(image_id)) is None:
+            return None
+        at = int(self._positions.searchsorted(below))
+        return at if at < self.count and self._positions[at] == below else None
+
+    def info(self) -> dict[str, Any]:
+        return self.inner.info() | {"count": self.count}
