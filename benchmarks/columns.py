@@ -111,12 +111,18 @@ def _joining(folder: Path, count: int) -> None:
     print(f"A join of {count:,}: {taken:.2f} s; {held:.1f} bytes a record held, {most:.0f} at most")
 
 
+_own_reads: list[int] = []
+
+
 def _traffic(dataset: Path) -> np.ndarray:
     """The bytes that this process has read, mapped of the dataset, and written."""
-    counts = dict(re.findall(r"(\w+): (\d+)", Path("/proc/self/io").read_text()))
     maps = Path("/proc/self/smaps").read_text()
+    counts = dict(re.findall(r"(\w+): (\d+)", Path("/proc/self/io").read_text()))
     mapped = re.findall(rf"{re.escape(dataset.name)}\n(?:.*\n)*?Rss: +(\d+)", maps)
-    return np.array([int(counts["rchar"]), 1024 * sum(map(int, mapped)), int(counts["wchar"])])
+    _own_reads.append(len(maps))
+    return np.array(
+        [int(counts["rchar"]) - sum(_own_reads), 1024 * sum(map(int, mapped)), int(counts["wchar"])]
+    )
 
 
 def _scoring(dataset: Path) -> None:

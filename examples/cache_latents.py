@@ -21,12 +21,13 @@ BUCKETS = AspectBuckets(SIZE, step=8, center=True)
 
 def make_vae() -> Any:
     torch.manual_seed(0)
-    return AutoencoderKL(
+    vae: Any = AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 3,
         up_block_types=("UpDecoderBlock2D",) * 3,
         block_out_channels=(8, 8, 8),
         norm_num_groups=4,
-    ).eval()
+    )
+    return vae.eval()
 
 
 def make_unet() -> Any:
@@ -62,7 +63,8 @@ def cache(reader: LmdbReader, path: Path) -> int:
 
 def train(joined: LmdbReader, steps: int) -> list[float]:
     dataset = CaptionDataset(joined, crop=BUCKETS, image=False, include=["latent", "embedding"])
-    unet, scheduler, losses = make_unet(), DDPMScheduler(), []
+    scheduler: Any = DDPMScheduler()
+    unet, losses = make_unet(), []
     optimizer = torch.optim.AdamW(unet.parameters(), 3e-3)
     for batch in Loader(dataset, 8, steps=steps):
         latents, embeddings = batch["latent"].float(), batch["embedding"].float()

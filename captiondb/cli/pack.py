@@ -35,6 +35,11 @@ def pack(
     caption_lines: flags.CaptionLinesOption = None,
     id_column: flags.IdColumnOption = None,
     encoding: flags.EncodingOption = None,
+    keep_columns: Annotated[
+        bool | None,
+        Option("--keep-columns", help="Keep arrays and second pictures in a file beside OUT."),
+    ] = None,
+    masks: Annotated[str | None, Option(help="A folder of masks to keep in that file.")] = None,
     short_edge_size: Annotated[
         int | None, Option(help="Shrink images to this short edge. Never enlarges.")
     ] = None,

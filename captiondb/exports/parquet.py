@@ -62,7 +62,12 @@ def _rows(records: Records) -> Iterator[dict[str, Any]]:
     for row in records.files():
         records.require_unicode(row)
         image, extra = _picture(row.stem, row.image), json_text(row.extra)
-        cells = {"image_id": row.image_id, "image": image, "captions": row.captions, "extra": extra}
+        cells: dict[str, Any] = {
+            "image_id": row.image_id,
+            "image": image,
+            "captions": row.captions,
+            "extra": extra,
+        }
         for name, value in row.columns.items():
             is_file = isinstance(value, ValueFile)
             cells[name] = _picture(f"{row.stem}.{name}", value) if is_file else value

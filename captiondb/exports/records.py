@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import PurePosixPath
@@ -70,7 +70,7 @@ class ExportRow(Generic[Converted]):
     extra: dict[str, Any]
     form: Form
     image: Converted
-    columns: dict[str, ColumnValue]  # the joined arrays and pictures
+    columns: dict[str, ColumnValue] = field(default_factory=dict)  # the joined arrays and pictures
 
     @property
     def stem(self) -> str:

@@ -12,6 +12,7 @@ from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.retries import Unreachable
 from captiondb.packing.checkpoint import PackCheckpoint
+from captiondb.packing.columns import KeptColumns
 from captiondb.packing.dry_run import preview
 from captiondb.packing.prepare import Prepared, prepare_all
 from captiondb.packing.ray.cluster import connected
@@ -52,6 +53,8 @@ def pack(
     caption_lines: bool | None = None,
     id_column: str | None = None,
     encoding: str | None = None,
+    keep_columns: bool | None = None,
+    masks: PathLike | None = None,
     short_edge_size: int | None = None,
     codec: str | None = None,
     quality: int | None = None,
@@ -90,12 +93,13 @@ def pack(
     if output is None:
         raise UsageError("Name the output with --output, or add --dry-run.")
     path = as_path(output, chosen.source.storage_options)
-    with closing(SkipList(path)) as skips:
+    with closing(SkipList(path)) as skips, closing(KeptColumns(path, chosen)) as kept:
         if chosen.ray is None:
-            opened = open_source(source, chosen.source)
-            packed = _pack_here(source, opened, output, chosen, skips)
+            opened = kept.taken_from(open_source(source, chosen.source))
+            packed = _pack_here(source, opened, output, chosen, skips, kept.taken_from)
         else:
             opened, packed = _pack_on_ray(source, output, chosen, skips)
+        columns = kept.finish()
         try:
             skips.publish()
             unlisted = _list_unlisted(path, opened)
@@ -123,6 +127,7 @@ def pack(
         size=packed.size,
         fingerprint=packed.fingerprint,
         seconds=round(time.perf_counter() - started, 3),
+        columns=columns,
     )
     _warn(report, opened, unlisted)
     return report
@@ -166,7 +171,12 @@ def _pack_on_ray(
 
 
 def _pack_here(
-    source: Any, opened: Source, output: PathLike, settings: PackSettings, skips: SkipList
+    source: Any,
+    opened: Source,
+    output: PathLike,
+    settings: PackSettings,
+    skips: SkipList,
+    reopened: Callable[[Source], Source] = lambda source: source,
 ) -> PackResult:
     checkpoint, resumable = PackCheckpoint(opened, settings, skips), _is_resumable(source, settings)
     builder = open_output(
@@ -180,7 +190,7 @@ def _pack_here(
     )
     try:
         items = _remaining(
-            builder, checkpoint, opened, lambda: open_source(source, settings.source)
+            builder, checkpoint, opened, lambda: reopened(open_source(source, settings.source))
         )
         resumed = len(builder)
         review = Review(opened)

@@ -33,6 +33,7 @@ class Report:
     size: int  # bytes
     fingerprint: str
     seconds: float
+    columns: str | None = None  # the file that `keep_columns` wrote
 
     def __str__(self) -> str:
         skipped = f"Skipped {self.skipped:,}" + (
@@ -40,6 +41,8 @@ class Report:
         )
         if self.dropped:
             skipped = f"The transform dropped {self.dropped:,}. {skipped}"
+        if self.columns:
+            skipped = f"Their arrays and second pictures are in {self.columns}. {skipped}"
         return (
             f"Packed {count_text(self.count, 'image')} and {count_text(self.captions, 'caption')} "
             f"into {self.output} ({size_text(self.size)}) in {self.seconds:.1f} s. {skipped}"

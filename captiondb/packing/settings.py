@@ -43,6 +43,11 @@ class PackSettings:
             raise TypeError(f"transform must be callable, not {self.transform!r}")
         if not isinstance(self.ray, str | None):
             raise TypeError(f"ray must be 'local' or an address, not {self.ray!r}")
+        if self.source.keeps_columns and (self.ray is not None or self.transform is not None):
+            raise UsageError(
+                "--keep-columns and --masks work neither with --ray nor with a transform. Pack "
+                "without those, or write the columns with a ColumnWriter."
+            )
         check_flag("strict", self.strict)
         check_flag("overwrite", self.overwrite)
 

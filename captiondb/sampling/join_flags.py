@@ -87,7 +87,8 @@ class JoinFlags:
         return {name: text for name, text in flags.items() if text}
 
     def _parts(self) -> tuple[list[str], dict[str, str]]:
-        paths, pictures = [], {}
+        paths: list[str] = []
+        pictures: dict[str, str] = {}
         for text in self.files:
             if not (match := _NAMED.fullmatch(text)) or Path(text).exists():
                 paths.append(text)
@@ -139,7 +140,7 @@ def _passing(store: Store, positions: Indices, conditions: list[Condition]) -> I
     passed = np.fromiter((all(one.holds(record) for one in conditions) for record in records), bool)
     if not passed.any():
         raise CaptionDBError(f"No record of {store.name} passes --where. Check its values.")
-    return positions[passed]
+    return positions.compress(passed)
 
 
 class ChosenStore(WrappingStore):

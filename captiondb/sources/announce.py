@@ -29,10 +29,15 @@ def announce(source: Source, inputs: InputFiles) -> None:
     if source.other_texts and not options.caption_column:
         names = ", ".join(map(repr, source.other_texts[:_MOST_NAMED]))
         logger.info("Not taken as captions: {}. See --caption-column.", names)
-    if source.other_pictures and inputs.with_images and not options.image_column:
+    if (
+        source.other_pictures
+        and inputs.with_images
+        and not (options.image_column or options.keeps_columns)
+    ):
         names = ", ".join(map(repr, source.other_pictures[:_MOST_NAMED]))
         logger.warning(
-            "The rows of {} have more pictures, in {}, and a record holds one. See --image-column.",
+            "The rows of {} have more pictures, in {}, and a record holds one. See --image-column "
+            "and --keep-columns.",
             source.name,
             names,
         )

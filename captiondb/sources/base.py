@@ -59,8 +59,13 @@ class SourceOptions:
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     caption_lines: bool = field(default=False, repr=False)  # whether each line is a caption
     dry_run: bool = field(default=False, repr=False)  # A table may then stop at `PREVIEWED` rows.
+    keep_columns: bool = field(default=False, repr=False)  # arrays and second pictures
+    masks: Path | str | None = field(default=None, repr=False)  # a folder, which may be at a URL
 
     def __post_init__(self) -> None:
+        check_flag("keep_columns", self.keep_columns)
+        if not isinstance(self.masks, str | os.PathLike | None):
+            raise TypeError(f"masks must be a path or a URL, not {self.masks!r}")
         check_flag("caption_lines", self.caption_lines)
         check_flag("dry_run", self.dry_run)
         check_storage_options(self.storage_options)
@@ -80,6 +85,10 @@ class SourceOptions:
             raise UsageError(
                 f"encoding must be a name such as cp1251 or gbk, not {self.encoding!r}"
             ) from None
+
+    @property
+    def keeps_columns(self) -> bool:
+        return (self.keep_columns or self.masks is not None) and not self.dry_run
 
     @property
     def identity(self) -> str:
@@ -103,6 +112,7 @@ class Source:
     within_limits: bool = False  # whether all captions and fields are known to be, and to be JSON
     other_texts: tuple[str, ...] = ()  # the columns that might have been the captions
     other_pictures: tuple[str, ...] = ()  # the columns that might have been the image
+    array_types: dict[str, Any] = field(default_factory=dict)  # of its lists of numbers, as dtypes
     unread: list[str] | None = None  # files that may hold captions, if its format knows best
     split: str | None = None  # that was asked for, or that its files are named after
     # Slow work that sets `items`, `count` and `unlisted`. It waits until the choices are announced.

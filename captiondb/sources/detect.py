@@ -20,6 +20,7 @@ from captiondb.sources.formats.registry import FORMATS, REGISTERED
 from captiondb.sources.image_splits import SplitClues
 from captiondb.sources.inputs import InputFiles, InputFormat
 from captiondb.sources.limits import limited
+from captiondb.sources.second_values import keep_second_values
 
 _TABLES = frozenset(["arrow", "columns", "csv", "json", "jsonl", "map", "parquet", "spreadsheet"])
 _NOT_DATASETS = {
@@ -91,6 +92,7 @@ def _ready(source: Source, options: SourceOptions, inputs: InputFiles | None) ->
     if source.index:
         source.index()
         source.index = None
+    keep_second_values(source, options, inputs)
     return limited(source, options, with_images=inputs is None or inputs.with_images)
 
 

@@ -10,7 +10,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from captiondb import AspectBuckets, CaptionDBError, LmdbReader, Loader, pack, to_tensorflow
+from captiondb import (
+    AspectBuckets,
+    CaptionDataset,
+    CaptionDBError,
+    CenterCrop,
+    LmdbReader,
+    Loader,
+    pack,
+    to_tensorflow,
+)
+from tests.columns.support import latent, write
 from tests.support import make_records, picture, pillow_pixels
 from tests.training.support import dataset_of
 
@@ -145,3 +155,32 @@ def test_images_are_channels_last_wherever_process_puts_them(small_file):
     )
     shapes = {tuple(images.shape[1:]) for images, _ in to_tensorflow(dataset, 4, num_workers=0)}
     assert len(shapes) > 1 and {shape[2] for shape in shapes} == {3}
+
+
+def test_joined_arrays_keep_their_axes_and_pictures_become_channels_last(small_file, tmp_path):
+    def by_bucket(image_id):
+        return latent(image_id, (3, 2, 4 + image_id % 4))
+
+    path = write(
+        tmp_path / "columns.lmdb",
+        latent=lambda i: latent(i, (3, 4, 5)),
+        narrow=lambda i: tf.constant([i, 0.5], tf.bfloat16),
+        uneven=by_bucket,
+        score=lambda i: i / 2 if i % 2 else i,
+        tags=lambda i: [i] if i % 2 else None,
+    )
+    joined = LmdbReader(small_file).join(path, control=small_file)
+    options = {"crop": CenterCrop(8), "include": ["latent", "narrow", "score", "tags", "control"]}
+    batches = to_tensorflow(CaptionDataset(joined, **options), 8)
+    assert batches.element_spec["latent"] == tf.TensorSpec((8, 3, 4, 5), tf.float16)
+    for batch in batches.as_numpy_iterator():
+        ids = batch["image_id"].tolist()
+        assert np.array_equal(batch["latent"], [latent(i, (3, 4, 5)) for i in ids])
+        assert batch["narrow"].tolist() == [[i, 0.5] for i in ids]
+        assert batch["score"].tolist() == [i / 2 if i % 2 else i for i in ids]
+        assert list(map(json.loads, batch["tags"])) == [[i] if i % 2 else None for i in ids]
+        assert batch["control"].shape == (8, 8, 8, 3)
+        assert np.array_equal(batch["control"], batch["image"])
+    uneven = to_tensorflow(CaptionDataset(joined, image=False, include=["uneven"]), 1)
+    assert uneven.element_spec["uneven"].shape.as_list() == [1, 3, 2, None]
+    assert {batch["uneven"].shape[3] for batch in uneven} == {4, 5, 6, 7}

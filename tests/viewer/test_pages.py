@@ -15,7 +15,9 @@ import pytest
 import captiondb
 from captiondb import CaptionDataset, CaptionDBError, LmdbReader, RandomResizedCrop
 from captiondb.cli import app
+from captiondb.sampling.join_flags import JoinFlags
 from tests.audit.datasets import halved, packed
+from tests.columns.support import write
 from tests.support import image_bytes, make_records, picture, pillow_pixels
 from tests.viewer import datasets
 from tests.viewer.datasets import ARABIC, AWKWARD, CHINESE, MARKUP, Endless
@@ -593,3 +595,25 @@ def test_a_flipped_samples_id_is_whole_in_a_narrow_window(visit, serve, tmp_path
     page.set_viewport_size({"width": 340, "height": 600})
     script = "nodes => nodes.map(node => node.scrollWidth <= node.clientWidth)"
     assert page.eval_on_selector_all(".id", script) == [True] * 4
+
+
+def test_joined_values_are_shown_searched_and_filtered_by(serve, visit, small_file, tmp_path):
+    path = write(
+        tmp_path / "columns.lmdb",
+        score=float,
+        captions=lambda i: [f"new {i}"],
+        latent=lambda i: np.full((2, 3), i, np.float16),
+    )
+    url = serve(
+        JoinFlags([str(path), f"control={small_file}"], ["score>=130"]).open(str(small_file))
+    )
+    page = visit(url + "record?position=1")
+    assert fields(page)["score"] == "131.0"
+    assert fields(page)["latent"] == "float16[2, 3] from 131 to 131, mean 131"
+    assert pictures(page) == 2
+    assert pictures(visit(url + "?q=new")) == 10
+    code = visit(url + "model").text_content(".code code")
+    exec(code, names := {})
+    assert names["reader"].ids() == list(range(130, 140))
+    for name in ("stats", "duplicates"):
+        visit(url + name)

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+from loguru import logger
+
 from captiondb.fs.path import AnyPath
+from captiondb.sampling.joined import columns_of
 from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.protocols import HasSelection
 from captiondb.sampling.selection import Everything, Selection
@@ -12,6 +15,7 @@ from captiondb.sources.finding.folders import is_there
 from captiondb.sources.inputs import InputFiles, InputFormat
 from captiondb.sources.splits import SplitFilter, require_named
 from captiondb.store.base import DamagedRecord, Store
+from captiondb.store.columns import JSON
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, is_manifest
 from captiondb.store.read.handle import is_lmdb
 from captiondb.store.read.opening import open_store
@@ -25,6 +29,11 @@ def read_selection(
 ) -> Source:
     store, split = selection.store, options.split
     info = store.info()
+    if stored := [name for name, column in columns_of(store).items() if column.kind != JSON]:
+        logger.warning(
+            "The joined {} are left out. They stay in their files, which join by id.",
+            ", ".join(stored),
+        )
     by_split = split is not None and "split" in info["extra_fields"]
     if not by_split:
         require_named(store.name, split)

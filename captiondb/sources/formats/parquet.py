@@ -56,7 +56,23 @@ def _claims(inputs: InputFiles) -> bool:
 
 
 def _read(inputs: InputFiles) -> Source:
-    return read_table(table(inputs))
+    source = read_table(table(inputs))
+    if inputs.options.keeps_columns:
+        with opened(inputs.paths[0]) as file:
+            source.array_types = array_types(file.schema_arrow)
+    return source
+
+
+def array_types(schema: Any) -> dict[str, Any]:
+    """The NumPy type of each column of lists of numbers, however deeply they nest."""
+    kinds, found = require("pyarrow.types", "parquet"), {}
+    for column in schema:
+        inner = getattr(column.type, "storage_type", column.type)
+        while kinds.is_list(inner) or kinds.is_large_list(inner) or kinds.is_fixed_size_list(inner):
+            inner = inner.value_type
+            if kinds.is_integer(inner) or kinds.is_floating(inner) or kinds.is_boolean(inner):
+                found[column.name] = inner.to_pandas_dtype()
+    return found
 
 
 FORMAT = InputFormat(("parquet",), _read, (".parquet", ".parq", ".pq"), _claims, sharded=True)

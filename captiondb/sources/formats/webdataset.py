@@ -29,6 +29,7 @@ from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.finding.names import is_picture
 from captiondb.sources.image_splits import by_folder
 from captiondb.sources.inputs import InputFiles, InputFormat
+from captiondb.sources.second_values import is_array_file, with_files
 from captiondb.sources.sidecar_reader import CAPTION_SUFFIXES, SidecarReader, is_about_the_dataset
 from captiondb.sources.splits import require_named
 from captiondb.sources.tables.fields import BadRow
@@ -242,7 +243,11 @@ class TarShards:
         self._sidecars.finish()
         if left_out := [pair for pair in self._found.most_common() if pair[0].startswith(".")]:
             kinds = ", ".join(f"{n:,} {suffix}" for suffix, n in left_out[:10])
-            logger.warning("Left out members that are neither pictures nor text: {}.", kinds)
+            arrays = any(is_array_file(suffix) for suffix, _ in left_out)
+            hint = " --keep-columns keeps arrays." * arrays
+            logger.warning(
+                "Left out members that are neither pictures nor text: {}.{}", kinds, hint
+            )
         if repeats := self._found["repeats"]:
             logger.warning(
                 "{} in {} had the key of an earlier one in the same tar. Their ids end in #2, #3 "
@@ -296,7 +301,11 @@ class TarShards:
         wanted.sort(key=lambda suffix: (suffix.count("."), not suffix.lower().startswith("jp")))
         name = sample.pictures[wanted[0]] if wanted else None
         texts = {s: readers[n] for s, n in sample.others.items() if self._sidecars.is_text(s)}
-        for suffix in sample.others.keys() - texts.keys():
+        kept = {}
+        if self._inputs.options.keeps_columns:
+            kept = {s: n for s, n in sample.others.items() if is_array_file(s)}
+            kept |= {s: n for s, n in sample.pictures.items() if n != name}
+        for suffix in sample.others.keys() - texts.keys() - kept.keys():
             self._found[f".{suffix[:20]}"] += 1
         if name is None and self._inputs.with_images:
             has_caption = any(suffix in (*CAPTION_SUFFIXES, "json") for suffix in texts)
@@ -305,10 +314,10 @@ class TarShards:
             return
         image = readers[name]() if name and self._inputs.with_images else name
         if item := self._sidecars.item(f"{path}/{name or key}", key, image, texts, split):
-            yield item
-            for other in sample.pictures.values() if not self._image_suffix else ():
+            yield with_files(item, {s: readers[n]() for s, n in kept.items()}) if kept else item
+            for other in sample.pictures.values() if not (self._image_suffix or kept) else ():
                 if other != name:
-                    reason = "its sample has another picture; choose one with --image-column"
+                    reason = "its sample has another picture; see --image-column and --keep-columns"
                     yield Skip(None, f"{path}/{other}", reason)
 
 

@@ -1,0 +1,91 @@
+"""`--keep-columns`: a source's arrays and second pictures go to a column file as its items pass."""
+
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack, closing
+from typing import Any
+
+from loguru import logger
+
+from captiondb.errors import CaptionDBError, UsageError
+from captiondb.fs.path import AnyPath
+from captiondb.packing.settings import PackSettings
+from captiondb.runtime.threads import map_in_order
+from captiondb.sources.base import Item, Skip, Source
+from captiondb.sources.second_values import SecondValue
+from captiondb.sources.tables.fields import BadRow
+from captiondb.store.write.column_writer import ColumnWriter, columns_beside
+
+
+class KeptColumns:
+    """Does nothing unless the settings ask for it. The file appears only on `finish`.
+
+    A pack that resumes passes over its items again, so this file is always written afresh.
+    """
+
+    def __init__(self, output: AnyPath, settings: PackSettings) -> None:
+        self._settings, self._path = settings, columns_beside(output, settings.shard_size)
+        self._running = ExitStack()
+        self._writer: ColumnWriter | None = None
+        self._count = 0
+
+    def taken_from(self, source: Source) -> Source:
+        """The source without those values. What an earlier source gave is dropped."""
+        settings = self._settings
+        if settings.source.keeps_columns:
+            self.close()
+            self._count = 0
+            self._writer = writer = ColumnWriter(
+                self._path.full_name,
+                "w" if settings.overwrite else "x",
+                shard_size=settings.shard_size,
+                storage_options=settings.source.storage_options,
+            )
+            self._running.callback(writer.__exit__, CaptionDBError)
+            source.items = self._running.enter_context(closing(self._taken(source.items, writer)))
+        return source
+
+    def _taken(
+        self, items: Iterable[Item | Skip], writer: ColumnWriter
+    ) -> Generator[Item | Skip, None, None]:
+        threads = self._settings.threads
+        with closing(map_in_order(self._parted, items, threads, 2 * threads)) as parted:
+            for item, values in parted:
+                if values and isinstance(item, Item):
+                    self._add(item, values, writer)
+                yield item
+
+    def _parted(self, item: Item | Skip) -> tuple[Item | Skip, dict[str, Any]]:
+        if isinstance(item, Skip) or not isinstance(item.extra, dict):
+            return item, {}
+        extra: dict[str, Any] = {}
+        values: dict[str, Any] = {}
+        try:
+            for name, value in item.extra.items():
+                if isinstance(value, SecondValue):
+                    values |= value.columns(name, self._settings.source, self._settings.image)
+                else:
+                    extra[name] = value
+        except BadRow as error:
+            return Skip(item.image_id, item.where, str(error)), {}
+        return item._replace(extra=extra), values
+
+    def _add(self, item: Item, values: dict[str, Any], writer: ColumnWriter) -> None:
+        try:
+            if item.image_id not in writer:  # Packing says best what is wrong with a duplicate.
+                writer.add(item.image_id, **values)
+                self._count += 1
+        except (TypeError, UsageError) as error:
+            raise CaptionDBError(f"{item.where}: {str(error).rstrip('.')}.") from None
+
+    def finish(self) -> str | None:
+        """The file's name, unless there was nothing to keep."""
+        if self._writer is None:
+            return None
+        if not self._count:
+            logger.warning("The source has no arrays or second pictures for {}.", self._path)
+            return None
+        self._writer.close()
+        return str(self._path)
+
+    def close(self) -> None:
+        self._running.close()
