@@ -136,7 +136,8 @@ def _kept(group: list[GroupMember], merits: dict[GroupMember, int]) -> KeptCopy:
     best, second, *_ = sorted(group, key=merits.__getitem__, reverse=True)
     lead = merits[best] ^ merits[second]
     reasons = {_UNDAMAGED: "is undamaged", _CAPTIONED: "has a caption", 1: "has the most pixels"}
-    return KeptCopy(best, next((reasons[bit] for bit in reasons if lead >= bit), "comes first"))
+    tie = "comes first" if best == group[0] else "is the first of the best"
+    return KeptCopy(best, next((reasons[bit] for bit in reasons if lead >= bit), tie))
 
 
 class _Collector:

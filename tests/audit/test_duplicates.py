@@ -78,14 +78,15 @@ def test_the_copy_that_stays_is_undamaged_then_captioned_then_the_largest(tmp_pa
         (1, A, ["a"], {"note": "a field to damage"}), (2, halved(A), []),
         (3, B, [" "]), (4, halved(B), ["b"]),
         (5, halved(C), []), (6, halved(C), ["c", "c"]), (7, C, ["c"]),
-        (8, D, ["d"]), (9, D, ["d", "d"]),
+        (0, halved(D), ["d"]), (8, D, ["d"]), (9, D, ["d", "d"]),
     ]  # fmt: skip
     found = find_duplicates(damaged(tmp_path / "a.lmdb", records, b"a field to damage"))
-    assert ids(found) == [[1, 2], [3, 4], [5, 6, 7], [8, 9]]
+    assert ids(found) == [[1, 2], [3, 4], [5, 6, 7], [0, 8, 9]]
     assert {member.image_id: reason for member, reason in found.kept} == {
-        2: "is undamaged", 4: "has a caption", 7: "has the most pixels", 8: "comes first",
+        2: "is undamaged", 4: "has a caption", 7: "has the most pixels",
+        8: "is the first of the best",
     }  # fmt: skip
-    assert found.ids_to_drop() == [1, 3, 5, 6, 9]
+    assert found.ids_to_drop() == [1, 3, 5, 6, 0, 9]
 
 
 def test_pictures_are_compared_upright(tmp_path):
