@@ -18,11 +18,13 @@ import numpy as np
 import captiondb
 from benchmarks import workloads
 from benchmarks.contenders.ours import packed
+from benchmarks.latency import Delayed
 from benchmarks.measuring import seconds
 from benchmarks.workloads import BATCH, SIZE, WORKERS, WORKLOADS
 from captiondb.fs.local import LocalPath
 from captiondb.store.manifest import MANIFEST, Manifest, Shard
-from tests.services import Meter, S3Server, aws_environment
+from tests import hub
+from tests.services import Meter, S3Server, Scripted, aws_environment, file_answer
 
 BLOCK = 16
 SHARD_SIZE, SMALL_SHARD_SIZE = "64MB", "500kB"  # The first is that of LitData's chunks.
@@ -46,8 +48,8 @@ def epoch_of(loader: captiondb.Loader) -> Callable[[], int]:
 
 def first_epochs(folder: Path, url: str, count: int, arguments: argparse.Namespace) -> None:
     cache = arguments.work / "cache"
-    build = [arguments.peers, "-m", "benchmarks.contenders", "litdata", "build", folder, "False"]
-    subprocess.run(build, input=b"", check=True, capture_output=True)
+    build = [arguments.peers, "-m", "benchmarks.contenders", "litdata", "build", folder]
+    subprocess.run([*build, folder.name], input=b"", check=True, capture_output=True)
     ours = f"{url}/{SHARD_SIZE}", cache
     tools = {
         "LitData": (arguments.peers, "litdata", f"{url}/litdata", cache),
@@ -114,6 +116,36 @@ def costs(folder: Path, url: str, count: int, server: S3Server) -> None:
         )
 
 
+def fetched(folder: Path, url: str, server: S3Server) -> None:
+    """For 1% of the records, without a cache. A second epoch has the index in memory."""
+    meter, sizes = (
+        Meter(server.port),
+        {row[0]: row[1].stat().st_size for row in workloads.rows(folder)},
+    )
+    with (
+        Scripted(lambda request: file_answer(request, folder / request.path[1:])) as web,
+        hub.serving({"main": folder}) as stand_in,
+    ):
+        for title, place, options, logs in (
+            ("S3", url, {"endpoint_url": meter.endpoint}, [meter.log]),
+            ("HTTP", web.endpoint, {}, [web.log]),
+            ("hf://", stand_in.url, stand_in.options, [stand_in.server.log, stand_in.cdn.log]),
+        ):
+            settings = {"percentage": 1, "cache_limit": 0, "storage_options": options}
+            loader, ratios = loader_of(f"{place}/{SHARD_SIZE}", **settings), []
+            for _ in range(2):
+                used = sum(sizes[one] for batch in loader for one in batch["image_id"].tolist())
+                ratios.append(sum(entry[-1] for log in logs for entry in log) / used)
+                for log in logs:
+                    log.clear()
+            print(
+                f"  1% from {title:6} fetches {ratios[1]:.2f}x its JPEGs' {used / 1e6:.1f} MB, and "
+                f"{ratios[0]:.2f}x with the manifest and the index",
+                flush=True,
+            )
+    meter.stop()
+
+
 def packing(folder: Path, count: int, output: Path) -> None:
     started = time.process_time()
     settings = {"images": folder / "images", "short_edge_size": 256, "overwrite": True}
@@ -152,7 +184,7 @@ def billion(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = ["first", "local", "costs", "packing", "billion"]
+    parts = ["first", "local", "costs", "fetched", "packing", "billion"]
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--peers", required=True, help="The Python that has LitData installed.")
     parser.add_argument(
@@ -160,6 +192,7 @@ def main() -> None:
     )
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--latency", type=float, default=30, help="Of a first epoch, in ms.")
     arguments = parser.parse_args()
     arguments.work = arguments.work.resolve()
 
@@ -167,16 +200,20 @@ def main() -> None:
     for name, folder in folders.items():
         sharded(folder, SHARD_SIZE)
         server, count = S3Server(arguments.work), WORKLOADS[name].count  # A workload is a bucket.
-        os.environ.update(aws_environment(server.endpoint))
         print(WORKLOADS[name].title)
         server.start()
         try:
             if "first" in arguments.parts:
+                distant = Delayed(server.port, arguments.latency / 1000)
+                os.environ.update(aws_environment(distant.endpoint))
                 first_epochs(folder, f"s3://{name}", count, arguments)
+            os.environ.update(aws_environment(server.endpoint))
             if "local" in arguments.parts:
                 against_a_file(folder, f"s3://{name}", count, arguments)
             if "costs" in arguments.parts:
                 costs(folder, f"s3://{name}", count, server)
+            if "fetched" in arguments.parts:
+                fetched(folder, f"s3://{name}", server)
             if "packing" in arguments.parts and name == "original":
                 packing(folder, count, arguments.work / "shrunk")
         finally:

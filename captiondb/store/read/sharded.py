@@ -43,7 +43,7 @@ _REMOTE_LOOKUP = 1000  # records that could be scanned in its time
 _DIGEST, _CARRIED = {IMAGES: 2, EXTRAS: 3}, 4
 
 # A short look at a dataset costs only what it reads.
-_LEAST_BATCHES, _LEAST_RECORDS, _LEAST_SHARE = 8, 256, 0.02
+_LEAST_BATCHES, _LEAST_RECORDS, _LEAST_SHARE = 4, 256, 0.02
 _RUN_BYTES, _LONGEST_RUN = 4 << 20, 64
 _RUNS_AT_ONCE = 16
 
