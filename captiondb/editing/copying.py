@@ -1,6 +1,6 @@
 """New datasets from the stored bytes of old ones. No image is decoded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from captiondb.images.encoded import Encoded
 from captiondb.packing.report import SkipList
 from captiondb.runtime.text import progress_bar
 from captiondb.sampling.selection import Selection
-from captiondb.store.base import Record, Store, record_of
+from captiondb.store.base import Record, Store, Value, record_of
 from captiondb.store.write.entry import Entry, plain_entry
 from captiondb.store.write.outputs import AnyBuilder, open_output
 
@@ -72,9 +72,20 @@ class StoredImage(NamedTuple):
 
 def stored(selection: Selection) -> Iterator[tuple[Record, StoredImage]]:
     """Each record with its image's bytes, read ahead on a thread."""
+    return _read_ahead(selection, read_stored)
+
+
+def entries(selection: Selection) -> Iterator[Entry]:
+    """Each record as it is, made ready on a thread while the caller writes those before it."""
+    return _read_ahead(selection, read_entries)
+
+
+def _read_ahead(
+    selection: Selection, read: Callable[[Store, list[int]], list[Value]]
+) -> Iterator[Value]:
     store = selection.store
     size = _REMOTE_RUN if store.is_remote else _RUN
-    runs = store.scan(partial(read_stored, store), selection, size=size, threads=1)
+    runs = store.scan(partial(read, store), selection, size=size, threads=1)
     with closing(runs), progress_bar("Copying", selection.count) as bar:
         for run in runs:
             yield from run
@@ -88,13 +99,17 @@ def read_stored(store: Store, positions: list[int]) -> list[tuple[Record, Stored
     ]
 
 
+def read_entries(store: Store, positions: list[int]) -> list[Entry]:
+    return [entry_of(record, image) for record, image in read_stored(store, positions)]
+
+
 def entry_of(record: Record, image: StoredImage) -> Entry:
     return plain_entry(record.image_id, image.encoded, record.captions, record.extra, image.digest)
 
 
 def copy_into(builder: AnyBuilder, selection: Selection) -> None:
-    for record, image in stored(selection):
-        builder.append(entry_of(record, image))
+    for entry in entries(selection):
+        builder.append(entry)
 
 
 def summary(builder: AnyBuilder) -> dict[str, Any]:

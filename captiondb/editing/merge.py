@@ -5,7 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from captiondb.editing.columns import check_mergeable
-from captiondb.editing.copying import Target, building, entry_of, read_stored, stored, summary
+from captiondb.editing.copying import (
+    Target,
+    building,
+    entries,
+    entry_of,
+    read_entries,
+    stored,
+    summary,
+)
 from captiondb.errors import CaptionDBError
 from captiondb.runtime.arguments import check_choice
 from captiondb.sampling.selection import Everything
@@ -21,15 +29,18 @@ def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
     with building(target, stores) as builder:
         later, last = ({}, {}) if on_clash == "renumber" else _clashes(stores, on_clash)
         for number, store in enumerate(stores):
-            for position, (record, image) in enumerate(stored(Everything(store))):
-                if on_clash == "renumber":
+            if on_clash == "renumber":
+                for record, image in stored(Everything(store)):
                     extra = {"source_id": record.image_id, "source_file": store.name} | record.extra
                     record = replace(record, image_id=len(builder), extra=extra)
-                elif position in later.get(number, ()):
+                    builder.append(entry_of(record, image))
+                continue
+            for position, entry in enumerate(entries(Everything(store))):
+                if position in later.get(number, ()):
                     continue
-                elif on_clash == "last" and record.image_id in last:
-                    record, image = read_stored(*last[record.image_id])[0]
-                builder.append(entry_of(record, image))
+                if on_clash == "last" and entry.image_id in last:
+                    entry = read_entries(*last[entry.image_id])[0]
+                builder.append(entry)
     return summary(builder) | {"clashes": sum(map(len, later.values()))}
 
 

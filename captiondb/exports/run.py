@@ -22,6 +22,7 @@ from captiondb.runtime.text import count_text, size_text
 from captiondb.sampling.protocols import HasSelection
 from captiondb.sampling.selection import Selection
 from captiondb.store.read.opening import open_store
+from captiondb.store.write.staging import write_failure
 
 _WITH_COLUMNS = ("folder", "parquet", "webdataset")
 
@@ -96,11 +97,7 @@ def export(
             destination = AtUrl(path) if path.is_remote else OnDisk(local_path(name))
             written = write(records, destination, **limits, **layout)
         except (OSError, lmdb.Error) as error:
-            folder = "TMPDIR" if path.is_remote else "the folder"
-            raise CaptionDBError(
-                f"{shown(name)} could not be written: {getattr(error, 'strerror', None) or error}. "
-                f"Check the path, and {folder}'s free space and permissions."
-            ) from None
+            raise write_failure(shown(name), error) from None
     seconds = round(time.perf_counter() - started, 3)
     return Exported(
         written,

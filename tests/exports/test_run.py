@@ -136,7 +136,7 @@ def test_a_full_disk_is_reported_and_leaves_nothing(small_file, tmp_path, monkey
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(CaptionDBError, match=r"out\.tar could not be written: No space"):
+    with pytest.raises(CaptionDBError, match=r"out\.tar could not be written: the disk is full"):
         export(small_file, tmp_path / "out.tar", format="webdataset")
     assert content(tmp_path) == {}
 
