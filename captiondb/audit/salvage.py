@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from loguru import logger
 from xxhash import xxh3_64_intdigest
 
 from captiondb.audit.local_copies import on_disk
@@ -19,6 +18,7 @@ from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.images.encoded import Encoded
 from captiondb.packing.settings import USUAL_SHARD_SIZE
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text
 from captiondb.store import format as fmt
 from captiondb.store import pickles

@@ -7,8 +7,6 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loguru import logger
-
 from captiondb.audit.checker import CRASH, CheckerProcess, UnreadableFile
 from captiondb.audit.local_copies import copies, manifest_at, on_disk, shards_in
 from captiondb.audit.salvage import CheckedFile, Salvage
@@ -18,6 +16,7 @@ from captiondb.fs.locks import is_being_written
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import progress_bar
 from captiondb.store.base import ImageId, UnreadableDataset
 from captiondb.store.format import Header, changed

@@ -3,7 +3,6 @@
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
-from loguru import logger
 from typer import Argument, Option
 
 from captiondb.cli import flags
@@ -11,6 +10,7 @@ from captiondb.cli.output import show
 from captiondb.errors import CaptionDBError, UsageError, printable
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_bytes
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text, size_text
 from captiondb.sources.base import SourceOptions
 

@@ -8,7 +8,6 @@ from importlib import import_module
 
 import lmdb
 import numpy as np
-from loguru import logger
 
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.exports import FORMATS
@@ -18,6 +17,7 @@ from captiondb.fs.path import PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import local_path, shown
 from captiondb.runtime.arguments import check_choice, check_flag, check_int
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text, size_text
 from captiondb.sampling.protocols import HasSelection
 from captiondb.sampling.selection import Selection

@@ -4,11 +4,10 @@ from collections.abc import Generator, Iterable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from loguru import logger
-
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath
 from captiondb.packing.settings import PackSettings
+from captiondb.runtime.log import logger
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources.base import Item, Skip, Source
 from captiondb.sources.second_values import SecondValue

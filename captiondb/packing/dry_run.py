@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from loguru import logger
-
 from captiondb.fs.path import AnyPath
 from captiondb.fs.transfers import prefetch
 from captiondb.packing.checkpoint import has_remote_image
 from captiondb.packing.report import Report, described
 from captiondb.packing.review import Review, pair_of
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text
 from captiondb.sources.base import PREVIEWED, Item, Skip, Source
 

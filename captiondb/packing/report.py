@@ -6,11 +6,10 @@ import tempfile
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from loguru import logger
-
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
 from captiondb.fs.retries import Denied
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text, size_text
 from captiondb.sources.base import Skip
 from captiondb.store.manifest import MANIFEST

@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from loguru import logger
-
+from captiondb.runtime.log import logger
 from captiondb.sources.announce import files_text
 from captiondb.sources.base import PREVIEWED, Item, Skip, Source
 from captiondb.sources.finding.names import bare

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from loguru import logger
-
+from captiondb.runtime.log import logger
 from captiondb.sources.base import Source
 from captiondb.sources.inputs import InputFiles
 

@@ -11,10 +11,9 @@ from functools import cached_property
 from itertools import islice
 from typing import IO, Any
 
-from loguru import logger
-
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath, reading
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import size_text
 from captiondb.sources.base import SourceOptions
 

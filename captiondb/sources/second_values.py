@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from loguru import logger
 from PIL import Image
 
 from captiondb.errors import BadImage, CaptionDBError
@@ -22,6 +21,7 @@ from captiondb.fs.resolve import as_path
 from captiondb.fs.zips import unzipped
 from captiondb.images.encode import encode
 from captiondb.images.settings import ImageSettings
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text
 from captiondb.sources import limits
 from captiondb.sources.base import Item, Skip, Source, SourceOptions

@@ -9,9 +9,8 @@ from collections.abc import Collection, Iterable
 from itertools import takewhile
 from typing import Any, NoReturn
 
-from loguru import logger
-
 from captiondb.errors import CaptionDBError
+from captiondb.runtime.log import logger
 
 _SPELLINGS = {
     **{word: word for word in ("train", "val", "test", "restval", "eval")},

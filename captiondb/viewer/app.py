@@ -6,7 +6,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-from loguru import logger
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
@@ -14,6 +13,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from captiondb.errors import CaptionDBError, UsageError
+from captiondb.runtime.log import logger
 from captiondb.viewer.routes import Routes
 from captiondb.viewer.settings import BadSettings
 from captiondb.viewer.watching import WatchedStore

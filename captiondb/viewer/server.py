@@ -9,12 +9,12 @@ import threading
 from contextlib import suppress
 
 import uvicorn
-from loguru import logger
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from captiondb.errors import CaptionDBError
+from captiondb.runtime.log import logger
 from captiondb.viewer.app import Site
 from captiondb.viewer.watching import WatchedStore
 

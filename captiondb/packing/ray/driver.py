@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from contextlib import closing
 from typing import Generic, TypeVar
 
-from loguru import logger
 from xxhash import xxh3_128_hexdigest
 
 from captiondb.fs.local import is_readable
@@ -17,6 +16,7 @@ from captiondb.packing.ray.task import PackJob, TaskReport, TaskResult
 from captiondb.packing.ray.workers import RayWorkers
 from captiondb.packing.report import PackResult, SkipList, check_not_empty, note_kept, refusal
 from captiondb.packing.review import Review
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text, progress_bar
 from captiondb.runtime.threads import Threads
 from captiondb.sources.base import Skip

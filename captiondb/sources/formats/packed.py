@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from loguru import logger
-
 from captiondb.fs.path import AnyPath
+from captiondb.runtime.log import logger
 from captiondb.sampling.joined import columns_of
 from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.protocols import HasSelection

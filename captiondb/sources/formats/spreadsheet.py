@@ -5,11 +5,10 @@ import io
 from dataclasses import replace
 from typing import Any
 
-from loguru import logger
-
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import cause_of, reading
 from captiondb.runtime.extras import require
+from captiondb.runtime.log import logger
 from captiondb.sources import splits
 from captiondb.sources.base import Source
 from captiondb.sources.formats.delimited import Delimited

@@ -8,11 +8,10 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from loguru import logger
-
 from captiondb.fs.local import LocalPath, is_readable
 from captiondb.fs.path import AnyPath, reading
 from captiondb.fs.urls import is_remote, protocol_of
+from captiondb.runtime.log import logger
 from captiondb.sampling.protocols import HasSelection
 from captiondb.sampling.selection import Sliced
 from captiondb.sources import detect

@@ -8,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 
 import lmdb
-from loguru import logger
 from xxhash import xxh3_128
 
 from captiondb.errors import CaptionDBError
@@ -20,6 +19,7 @@ from captiondb.fs.remote import RemotePath
 from captiondb.fs.resolve import as_path
 from captiondb.fs.retries import RequestRefused, Unreachable
 from captiondb.fs.urls import local_path
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text
 from captiondb.store import format as fmt
 from captiondb.store import tree

@@ -13,13 +13,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
-from loguru import logger
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.atomic import PARTIAL
 from captiondb.fs.locks import lock_folder, unlock
 from captiondb.fs.path import AnyPath
 from captiondb.fs.transfers import unlink_all
+from captiondb.runtime.log import logger
 from captiondb.runtime.threads import Stopped, Threads
 from captiondb.store.format import version_for
 from captiondb.store.ids import IdSet
