@@ -25,10 +25,10 @@ def seconds(
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def private_megabytes() -> float:
+def private_megabytes(process: int | str = "self") -> float:
     """Mapped pages of a file count towards RSS, and are not the process's own."""
-    found = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(found[1]) * 1024 / 1e6
+    found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(found[1]) * 1024 / 1e6 if found else 0.0  # A process that has ended has none.
 
 
 def drop_from_cache(*paths: Path) -> None:
