@@ -2,8 +2,8 @@
 
     python -m benchmarks.sources [--rows 1000000] [--records 20000] [--samples 300000] [--work DIR]
 
-Every image is the same JPEG of 16 x 16 pixels. Each measurement runs in a fresh process, and memory
-is private memory (RssAnon). The long CSV is packed by the command itself, on a terminal of its own.
+The images are JPEGs of 16 x 16 pixels, or a little more. Each measurement runs in a fresh process,
+and memory is private memory (RssAnon). The long CSV is packed by the command, on a terminal.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import tempfile
 import termios
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -34,8 +35,10 @@ _SAMPLES_IN_A_TAR = 5000
 _PACKED = re.compile(rb"Packing:[^\r]*?(\d+)/\d+")
 
 
-def jpeg() -> bytes:
-    Image.radial_gradient("L").resize((16, 16)).convert("RGB").save(file := io.BytesIO(), "JPEG")
+@cache
+def jpeg(kind: int) -> bytes:
+    picture = Image.radial_gradient("L").resize((16 + kind % 8, 16 + kind // 8))
+    picture.convert("RGB").save(file := io.BytesIO(), "JPEG")
     return file.getvalue()
 
 
@@ -43,7 +46,7 @@ def caption(number: int) -> str:
     return f"A photograph of thing {number} on a wooden table, seen from above"
 
 
-def write_table(root: Path, rows: int) -> Path:
+def write_table(root: Path, rows: int, sizes: int = 1) -> Path:
     """One image in a thousand is missing, which makes the search try other spellings."""
     (root / "images").mkdir(parents=True)
     with (root / "captions.csv").open("w") as table:
@@ -51,8 +54,8 @@ def write_table(root: Path, rows: int) -> Path:
         for number in range(rows):
             table.write(f'{number:09d}.jpg,"{caption(number)}",{number % 97 / 8}\n')
             file = root / f"images/{number:09d}.jpg"
-            if number % _LINKS_TO_A_FILE == 0:
-                (first := file).write_bytes(jpeg())
+            if number % _LINKS_TO_A_FILE == 0 or sizes > 1:
+                (first := file).write_bytes(jpeg(number % sizes))
             elif number % 1000 != 999:
                 file.hardlink_to(first)
     return root / "captions.csv"
@@ -60,7 +63,7 @@ def write_table(root: Path, rows: int) -> Path:
 
 def write_tars(root: Path, samples: int) -> Path:
     root.mkdir()
-    image = jpeg()
+    image = jpeg(0)
     for start in range(0, samples, _SAMPLES_IN_A_TAR):
         with tarfile.open(root / f"{start:09d}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
             for number in range(start, min(start + _SAMPLES_IN_A_TAR, samples)):
@@ -105,7 +108,9 @@ def record_cost(warm_up: Path, source: Path, output: Path) -> tuple[float, float
     pack(warm_up, output, overwrite=True)
     clock, processor = time.perf_counter(), time.process_time()
     count = pack(source, output, overwrite=True).count
-    return 1e3 * (time.perf_counter() - clock) / count, 1e3 * (time.process_time() - processor) / count
+    return 1e3 * (time.perf_counter() - clock) / count, 1e3 * (
+        time.process_time() - processor
+    ) / count
 
 
 def bytes_kept(tars: Path, samples: int) -> float:
@@ -140,19 +145,27 @@ def main() -> None:
         print("| Measure | Result |\n|---|---|")
         if arguments.records:
             warm_up = write_table(root / "warm-up", 10)
-            for name, write in (("CSV", write_table), ("tars", write_tars)):
+            for name, write in (
+                ("a CSV", write_table),
+                ("a CSV, with pictures of 64 sizes", partial(write_table, sizes=64)),
+                ("tars", write_tars),
+            ):
                 source = write(root / name, arguments.records)
                 clock, processor = apart(record_cost, warm_up, source, root / "tiny.lmdb")
                 cost = f"{clock:.3f} ms ({processor:.3f} ms of processor time)"
                 print(f"| A tiny record from {name} | {cost} |", flush=True)
         if arguments.samples:
-            kept = apart(bytes_kept, write_tars(root / "many", arguments.samples), arguments.samples)
+            kept = apart(
+                bytes_kept, write_tars(root / "many", arguments.samples), arguments.samples
+            )
             print(f"| Memory kept for each sample of tars | {kept:.0f} bytes |", flush=True)
         if arguments.rows:
             table = write_table(root / "long", arguments.rows)
             for name, source in (("file", table), ("folder", table.parent)):
                 first, packing, peak = watch_pack(source, root / name, arguments.stop_after)
-                result = f"progress after {first:.1f} s, packing after {packing:.0f} s, {peak:.0f} MB"
+                result = (
+                    f"progress after {first:.1f} s, packing after {packing:.0f} s, {peak:.0f} MB"
+                )
                 print(f"| {arguments.rows:,} rows, given as a {name} | {result} |", flush=True)
 
 

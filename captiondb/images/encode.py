@@ -30,7 +30,7 @@ def encode(image: Any, settings: ImageSettings) -> Encoded:
     if isinstance(image, Encoded):
         return _from_stored(image, settings)
     if isinstance(image, str | os.PathLike):
-        image = read_file(Path(image))
+        image = read_file(image)
     if not isinstance(image, bytes | bytearray | memoryview):
         return _from_pixels(_pixels(image, settings), settings)
 
@@ -67,9 +67,10 @@ def read_pixels(path: Path) -> Pixels:
     return np.require(found.upright_pixels(), requirements="W")
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: "str | os.PathLike[str]") -> bytes:
     try:
-        return path.read_bytes()
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return file.read()
     except (FileNotFoundError, NotADirectoryError):
         raise BadImage("missing file") from None
     except (OSError, ValueError) as error:

@@ -1,7 +1,8 @@
 """From a source's item to an entry. This is what the workers run."""
 
 import copy
-from collections.abc import Generator, Iterable, Mapping
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -24,6 +25,8 @@ from captiondb.store.write.entry import Entry, make_entry, plain_captions, plain
 
 _FIELDS = ("image_id", "image", "captions", "extra")
 _AHEAD_PER_THREAD = 8  # keeps the threads busy while a commit is written
+_QUICK = 0.0004  # seconds. Threads would spend longer than that on passing the GIL around.
+_MOST_OVERRUN = 0.03  # seconds
 
 Prepared = tuple[str, Entry | Skip | None]
 
@@ -48,7 +51,21 @@ def prepare_all(
 
     threads = settings.threads
     with closing(prefetch(fetch, items, has_remote_image)) as fetched:
+        if settings.transform is None:
+            yield from _while_quick(finish, fetched)
         yield from map_in_order(finish, fetched, threads, threads * _AHEAD_PER_THREAD)
+
+
+def _while_quick(function: Callable[[Any], Prepared], tasks: Iterator[Any]) -> Iterator[Prepared]:
+    """On this thread, until the records prove slow enough to be worth handing to others."""
+    overrun = 0.0
+    for task in tasks:
+        started = time.perf_counter()
+        result = function(task)
+        seconds = min(time.perf_counter() - started, _MOST_OVERRUN / 3)  # One may be a hiccup.
+        yield result
+        if (overrun := max(overrun + seconds - _QUICK, 0)) > _MOST_OVERRUN:
+            return
 
 
 def _read(settings: PackSettings, stamped: bool, item: Item | Skip) -> tuple[str, Item | Skip]:
@@ -83,7 +100,8 @@ def _checked(source: str, item: Item, function: Any, *arguments: Any) -> Any:
 
 
 def _entry(item: Item, settings: ImageSettings) -> Entry:
-    return make_entry(item.image_id, encode(item.image, settings), item.captions, item.extra)
+    extra = None if isinstance(item.extra, dict) and not item.extra else item.extra
+    return make_entry(item.image_id, encode(item.image, settings), item.captions, extra)
 
 
 def _transformed(source: str, item: Item, settings: PackSettings) -> Item | None:

@@ -13,6 +13,7 @@ from itertools import chain, count
 from typing import IO, Any
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.local import LocalPath
 from captiondb.fs.path import (
     READ_ERRORS,
     AnyPath,
@@ -28,6 +29,7 @@ from captiondb.sources.tables.fields import BadRow
 
 _NOT_REGULAR = "unreadable file: it is not a regular file"
 _LINE_END = re.compile(r"[\r\n]")
+_CONTAINERS = (dict, list, tuple, Mapping)
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
@@ -66,7 +68,9 @@ def read_path(path: AnyPath, options: SourceOptions) -> bytes:
 
 def with_image_read(item: Item | Skip, options: SourceOptions) -> Item | Skip:
     """Sources leave a zip's member and a file at a URL unread, for the workers to read."""
-    if isinstance(item, Skip) or not isinstance(item.image, AnyPath) or item.image.local:
+    if isinstance(item, Skip) or isinstance(item.image, LocalPath | bytes):
+        return item
+    if not isinstance(item.image, AnyPath):
         return item
     try:
         return item._replace(image=read_path(item.image, options))
@@ -157,7 +161,9 @@ def _with_image(options: SourceOptions, item: Item) -> Item:
 
 def _plain(value: Any, levels: int) -> Any:
     """The value in JSON's types, as far as it has a usual spelling there."""
-    if isinstance(value, dict | list | tuple | Mapping):
+    if value is None:
+        return None
+    if isinstance(value, _CONTAINERS):
         if levels == 0:
             raise BadRow("its fields are nested too deeply; raise --max-nesting")
         if isinstance(value, list | tuple):

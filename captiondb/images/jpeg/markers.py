@@ -2,8 +2,10 @@
 
 import re
 import struct
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,8 @@ _MARKER = re.compile(rb"\xff[\x02-\xcf\xda-\xfe]")
 _MAX_SEGMENTS = 10_000
 _END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _WHOLE_SPECTRUM = bytes([0, 63, 0])  # how the header of a sequential scan should end
+_SOS_MARK = bytes([0xFF, SOS])
+_SHORT_HEADER = 1024
 
 
 class Segment(NamedTuple):
@@ -61,11 +65,30 @@ class JpegHeader:
     def components(self) -> int:
         return self.frame.body[5]
 
+    @cached_property
+    def scan(self) -> "Scan | None":
+        return describe_scan(self)
+
     def __bytes__(self) -> bytes:
         return SOI + b"".join(map(bytes, self.segments))
 
 
 def read_header(data: Bytes) -> JpegHeader:
+    """Small pictures of one size often share a header, which is slower to read than they are."""
+    start = bytes(data[:_SHORT_HEADER])
+    if (scan := start.find(_SOS_MARK)) > 0:
+        end = scan + 2 + int.from_bytes(start[scan + 2 : scan + 4], "big")
+        with suppress(BadImage):  # Those two bytes were inside another segment.
+            return _read_short_header(start[:end])
+    return _read_header(data)
+
+
+@lru_cache(maxsize=16)
+def _read_short_header(data: bytes) -> JpegHeader:
+    return _read_header(data)
+
+
+def _read_header(data: Bytes) -> JpegHeader:
     segments: list[Segment] = []
     at = len(SOI)
     while not segments or segments[-1].marker != SOS:
@@ -157,32 +180,41 @@ def describe_scan(header: JpegHeader) -> Scan | None:
     size_at = len(out) + 5
     out += bytes(header.frame)
 
-    tables = _standard_tables() | _tables(header)
-    names = [(byte >> 4, 0x10 | byte & 15) for byte in scan[2:-3:2]]
-    places, strict = {}, out
-    for name in sorted({name for pair in names for name in pair}):
-        table = own = tables.get(name)
-        if table is not None and name < 0x10:
-            table = _with_every_dc_size(table)
-        if own is None or table is None:
-            return None
-        places[name] = len(out) + 5
-        out += bytes(Segment(DHT, bytes([name]) + table))
-        strict += bytes(Segment(DHT, bytes([name]) + own[:16] + table[16:]))
-
-    coding = [
-        (h * v, places[dc], places[ac]) for (h, v), (dc, ac) in zip(sampling, names, strict=True)
-    ]
+    tables = _huffman_segments(tuple(header.bodies(DHT)), scan[2:-3:2], len(out))
+    if tables is None:
+        return None
+    out, strict = out + tables[0], out + tables[1]
+    coding = [(h * v, dc, ac) for (h, v), (dc, ac) in zip(sampling, tables[2], strict=True)]
     widest, tallest = map(max, zip(*sampling, strict=True))
     interval = int.from_bytes((header.bodies(DRI) or [b""])[-1][:2], "big")
     out += bytes(_scan_header(header))
     return Scan(out, size_at, coding, 8 * tallest, 8 * widest, interval, strict)
 
 
-def _tables(header: JpegHeader) -> dict[int, bytes]:
+@lru_cache(maxsize=16)  # Most encoders write the same tables into every file.
+def _huffman_segments(
+    bodies: tuple[bytes, ...], selectors: bytes, start: int
+) -> tuple[bytes, bytes, list[tuple[int, int]]] | None:
+    """For `Scan.header` and for `strict_header`, and where each component's two tables then lie."""
+    tables = _standard_tables() | _tables(bodies)
+    names = [(byte >> 4, 0x10 | byte & 15) for byte in selectors]
+    places, out, strict = {}, b"", b""
+    for name in sorted({name for pair in names for name in pair}):
+        table = own = tables.get(name)
+        if table is not None and name < 0x10:
+            table = _with_every_dc_size(table)
+        if own is None or table is None:
+            return None
+        places[name] = start + len(out) + 5
+        out += bytes(Segment(DHT, bytes([name]) + table))
+        strict += bytes(Segment(DHT, bytes([name]) + own[:16] + table[16:]))
+    return out, strict, [(places[dc], places[ac]) for dc, ac in names]
+
+
+def _tables(bodies: Iterable[bytes]) -> dict[int, bytes]:
     """Huffman tables (sixteen counts, then the symbols) by their class and number."""
     tables = {}
-    for body in header.bodies(DHT):
+    for body in bodies:
         while body:
             end = 17 + sum(body[1:17])
             if end > min(len(body), 17 + 256):
@@ -194,7 +226,7 @@ def _tables(header: JpegHeader) -> dict[int, bytes]:
 @cache
 def _standard_tables() -> dict[int, bytes]:
     """The tables of annex K, which Motion JPEG frames leave out and libjpeg writes by default."""
-    return _tables(read_header(simplejpeg.encode_jpeg(np.zeros((8, 8, 3), np.uint8))))
+    return _tables(read_header(simplejpeg.encode_jpeg(np.zeros((8, 8, 3), np.uint8))).bodies(DHT))
 
 
 def _with_every_dc_size(table: bytes) -> bytes | None:

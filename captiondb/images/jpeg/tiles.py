@@ -12,7 +12,7 @@ from captiondb.images.jpeg import markers
 from captiondb.images.jpeg.bits import Buffer
 from captiondb.images.jpeg.huffman import BLOCKS, Coding
 from captiondb.images.jpeg.scan import Walk, walk
-from captiondb.runtime.native import Ints, helper, leaf
+from captiondb.runtime.native import INT, Ints, array, helper, kernel, leaf
 
 # The index starts with these 32-bit numbers, and then the coding: three for each of 3 components.
 HEIGHT, WIDTH, MCU_HEIGHT, MCU_WIDTH, STEP, SCAN_AT, _HEADER, SIZE_AT, _COMPONENTS = range(9)
@@ -52,7 +52,7 @@ def tile(data: bytes, header: markers.JpegHeader) -> Tiled | None:
 
     The JPEG is `data` itself, unless that has restart markers. Damage raises `BadImage`.
     """
-    scan = markers.describe_scan(header)
+    scan = header.scan
     if scan is None or sum(row[BLOCKS] for row in scan.coding) > _MOST_BLOCKS:
         return None
     rows, columns = -(-header.height // scan.mcu_height), -(-header.width // scan.mcu_width)
@@ -91,13 +91,27 @@ def _first_mcu(data: bytes, start: int, scan: markers.Scan, found: Walk) -> byte
 
 def _entries(found: Walk, rows: int, columns: int, step: int) -> bytes | None:
     """None if a number does not fit its field."""
-    ends = np.minimum(np.arange(step, columns + step, step), columns)
-    ends = (np.arange(rows)[:, None] * columns + ends).ravel()
-    lengths, dc = np.diff(found.bits[ends], prepend=0), found.dc[ends] + _DC_BIAS
-    if (lengths >> _LENGTH_BITS).any() or (dc >> _DC_BITS).any():
-        return None
-    entries = lengths | dc @ (1 << _LENGTH_BITS + _DC_BITS * np.arange(3))
-    return bytes(entries.astype("<u8").view(np.uint8).reshape(-1, 8)[:, :_ENTRY].tobytes())
+    entries = np.empty(rows * -(-columns // step) * _ENTRY, np.uint8)
+    return entries.tobytes() if _fill(found.bits, found.dc, columns, step, entries) else None
+
+
+@kernel(array("int64"), array("int64", 2), INT, INT, array("uint8", writable=True))
+def _fill(bits: Ints, dc: Ints, columns: int, step: int, entries: Buffer) -> bool:
+    start = 0
+    for at in range(0, len(entries), _ENTRY):
+        end = min(start + step, start - start % columns + columns)
+        entry = bits[end] - (bits[start] if start else 0)
+        if entry >> _LENGTH_BITS:
+            return False
+        for component in range(3):
+            value = dc[end, component] + _DC_BIAS
+            if value >> _DC_BITS:
+                return False
+            entry |= value << _LENGTH_BITS + _DC_BITS * component
+        for byte in range(_ENTRY):
+            entries[at + byte] = entry >> 8 * byte & 0xFF
+        start = end
+    return True
 
 
 @leaf

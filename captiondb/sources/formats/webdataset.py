@@ -93,6 +93,12 @@ class _TarIndex:
 
     def _stored(self, member: tarfile.TarInfo) -> bytes:
         limits.check_size(member.size, self._options)
+        if member.isreg() and not member.issparse():  # `extractfile` takes ten times as long.
+            stream: Any = self._archive.fileobj
+            stream.seek(member.offset_data)
+            if len(data := bytes(stream.read(member.size))) < member.size:
+                raise tarfile.ReadError("unexpected end of data")
+            return data
         if (file := self._archive.extractfile(member)) is None:
             raise BadRow(f"{member.name} is not a regular file")
         return limits.read_within(file, self._options)
@@ -181,6 +187,8 @@ def _keys(name: str) -> list[str]:
     """What a file's sample may be called, from `a.b.c` down to `a` for `a.b.c.txt`."""
     folder, slash, base = name.rpartition("/")
     parts = base.split(".")
+    if len(parts) == 2:
+        return [folder + slash + parts[0]]
     if len(parts) > 16:
         parts = [".".join(parts[:-15]), *parts[-15:]]
     keys = [folder + slash + ".".join(parts[:count]) for count in range(len(parts) - 1, 0, -1)]

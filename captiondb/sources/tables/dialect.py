@@ -33,7 +33,9 @@ SPACE = " "  # stands for whatever follows a name in such lines
 
 
 def unquoted(cell: str) -> str:
-    quoted = _QUOTED.fullmatch(cell) if '"' in cell else None
+    if '"' not in cell:
+        return cell
+    quoted = _QUOTED.fullmatch(cell)
     return quoted[1].replace('""', '"') if quoted else cell
 
 
@@ -74,6 +76,8 @@ class _Splitter:
     def _cells(self, text: str) -> list[str]:
         cells, start = [], 0
         while start <= len(text):
+            if text.find('"', start) < 0:
+                return cells + text[start:].split(self._separator)
             opened = _OPENED.match(text, start)
             if opened and opened.end() == len(text) and (rest := self._rest_of_quote()):
                 text += rest
