@@ -3,6 +3,8 @@
 import base64
 import datetime
 import decimal
+import gzip
+import io
 import os
 import re
 import stat
@@ -10,7 +12,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain, count
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.local import LocalPath
@@ -50,6 +52,13 @@ def read_within(file: IO[bytes], options: SourceOptions) -> bytes:
         return read_limited(file, options.max_file_size)
     except FileTooLarge as error:
         raise _too_large(error.size, options) from None
+
+
+def gunzipped(data: bytes, options: SourceOptions) -> bytes:
+    try:
+        return read_within(cast(IO[bytes], gzip.open(io.BytesIO(data))), options)
+    except READ_ERRORS as error:
+        raise BadRow(f"its .gz file is truncated or damaged: {cause_of(error)}") from None
 
 
 def read_path(path: AnyPath, options: SourceOptions) -> bytes:

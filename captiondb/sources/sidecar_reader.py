@@ -12,7 +12,7 @@ from captiondb.sources.decoding import Decoder
 from captiondb.sources.documents import loads
 from captiondb.sources.spool import ClaimedIds
 from captiondb.sources.tables import fields
-from captiondb.sources.tables.columns import plain
+from captiondb.sources.tables.columns import caption_field
 from captiondb.sources.tables.fields import BadRow, is_whole_number
 from captiondb.sources.tables.nested import reach
 from captiondb.store.base import ImageId
@@ -23,7 +23,6 @@ _ABOUT_THE_DATASET = re.compile(
 CAPTION_SUFFIXES = ("caption", "txt", "text")
 FIELD_SUFFIXES = ("json", "cls", "id", "index", "url")
 _TEXT_SUFFIXES = (*CAPTION_SUFFIXES, *FIELD_SUFFIXES, "tags")
-_CAPTION_FIELDS = ("captions", "caption", "text", "txt", "sentences", "conversations", "messages")
 _SPLIT = "split "  # starts a key of `found`
 
 
@@ -143,8 +142,7 @@ class SidecarReader:
             return fields.captions_of([text for text in dict.fromkeys(usual) if text.strip()])
         if dotted := [s for s in texts if s.rpartition(".")[2] in CAPTION_SUFFIXES]:
             return fields.captions_of([text for s in dotted if (text := texts.pop(s)).strip()])
-        names = (name for known in _CAPTION_FIELDS for name in extra if plain(name) == known)
-        name = next(names, None)
+        name = caption_field(extra)
         return fields.captions_of(extra.pop(name) if name else texts.pop("json", None))
 
     def _id(self, key: str, extra: dict[str, Any]) -> ImageId:

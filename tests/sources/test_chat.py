@@ -72,6 +72,8 @@ LAYOUTS = {
     },
     "pairs": lambda name, text: {"images": [name], "texts": [{"user": ASK, "assistant": text}]},
     "json in a cell": lambda name, text: {"image": name, "messages": json.dumps(turns(text))},
+    "wrapped": lambda name, text: {"image": name, "text": json.dumps({"messages": turns(text)})},
+    "parts as text": lambda name, text: {"image": name, "messages": turns(json.dumps(parts(text)))},
     "prompt and completion": lambda name, text: {
         "prompt": turns("", ask=parts(ASK, {"type": "image", "image": name}))[:1],
         "completion": turns(text)[1:],

@@ -143,3 +143,8 @@ def test_pictures_written_into_a_table(tmp_path, spell, name):
         lines = [mark.join([str(i), t, '"' + p.replace('"', '""') + '"']) for i, t, p in cells]
         content = "\n".join(["id,caption,image", *lines] if name == "t.csv" else lines)
     assert list(Read(write(tmp_path, {name: content})).records.values()) == RECORDS
+
+
+def test_a_column_of_questions_is_not_taken_for_its_name_alone(table):
+    path = table(rows(text=["Describe this picture."] * 2, label=[ONE, TWO]))
+    assert "(found: text, label)" in refusal(path)

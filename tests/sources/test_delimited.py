@@ -71,6 +71,7 @@ def test_a_table_reads_the_same_however_it_was_saved(table, name):
         ('"one\n\n""two"", three"', 'one\n\n"two", three'),
         ('"one\nsee c.jpg, then"', "one\nsee c.jpg, then"),
         ('"tags:\nc.jpg,d.jpg\nend"', "tags:\nc.jpg,d.jpg\nend"),
+        ('"one\nb.jpg,two"', "one\nb.jpg,two"),
         ('"Stop" says the sign', '"Stop" says the sign'),
         ('"never closed', '"never closed'),
         ('a 12" pizza', 'a 12" pizza'),
@@ -264,3 +265,21 @@ def test_a_column_stays_text_unless_every_number_survives_the_round_trip(table, 
     rows = "".join(f"{n}.jpg,x,1.5,{n}\n" for n in range(400))
     extras = Read(table(f"image,caption,v,n\n{rows}b.jpg,y,{odd},0.25\n")).extras
     assert (extras["7.jpg"], extras["b.jpg"]) == ({"v": "1.5", "n": 7}, {"v": odd, "n": 0.25})
+
+
+@pytest.mark.parametrize("style", [{}, {"doublequote": False, "escapechar": "\\"}])
+@pytest.mark.parametrize("header", [[], [("image", "caption")]])
+def test_captions_over_several_lines_that_look_like_tables(table, style, header):
+    captions = [
+        'Say "hi", \\o/\nb.jpg,two',
+        "a;b\nc.jpg;d\ne.jpg;f\ng.jpg;h",
+        "line\n" * 400 + "end",
+    ]
+    csv.writer(text := io.StringIO(), **style).writerows(header + [("a.jpg", c) for c in captions])
+    assert Read(table(text.getvalue())).captions == {"a.jpg": captions}
+
+
+def test_a_table_may_open_with_rows_that_have_no_image(table):
+    rows = "".join(f"t{number},,Four.\n" for number in range(400))
+    read = Read(table(f"id,foto,caption\n{rows}k,a.jpg,x\n"))
+    assert (read.records, len(read.skips)) == ({"k": (A, ["x"])}, 400)

@@ -108,3 +108,9 @@ def test_an_exact_name_is_never_given_up_for_a_prefixed_one(tmp_path):
     files = {"thumb_1.jpg": B, "thumb_2.jpg": B, "full/1.jpg": A}
     read = Read(write(tmp_path, files | {"t.csv": listing("1", "2")}))
     assert [image for image, _ in read.records.values()] == [A, None]
+
+
+def test_cocos_layout_with_no_file_names_goes_by_its_ids(tmp_path):
+    coco = {"images": [{"id": 9}], "annotations": [{"image_id": 9, "caption": "x"}]}
+    write(tmp_path, {"t.json": coco, "val2014/COCO_val2014_000000000009.jpg": A})
+    assert Read(tmp_path).records == {9: (A, ["x"])}

@@ -1,5 +1,7 @@
 """Caption files of any suffix, beside their pictures or in a parallel folder."""
 
+import gzip
+
 import pytest
 
 from tests.sources.support import A, B, C, Read, refusal, tar_bytes, warned, write
@@ -85,3 +87,21 @@ def test_each_line_can_be_a_caption(tmp_path):
     write(tmp_path, {"s.tar": tar_bytes(files), "t.json": {"set/a.jpg": "x\n\ny, z"}})
     for source in (write(tmp_path / "set", files), tmp_path / "s.tar", tmp_path / "t.json"):
         assert list(Read(source, caption_lines=True).captions.values()) == [["x", "y, z"]]
+
+
+def test_cubs_list_of_pictures_is_no_table_of_captions(tmp_path):
+    write(tmp_path, {"images/1.x/a.jpg": A, "images.txt": "1 1.x/a.jpg\n", "text/1.x/a.txt": "x"})
+    read = Read(tmp_path)
+    assert (read.captions, read.skips) == ({"images/1.x/a.jpg": ["x"]}, [])
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.txt.gz": gzip.compress(b"x")},
+        {"a.json": {"prompt": "What is it?", "response": "x"}},
+        {"a.json": {"title": "IMG_1", "blip_caption": "x"}},
+    ],
+)
+def test_gzipped_and_json_sidecars(tmp_path, files):
+    assert Read(write(tmp_path, files | {"a.jpg": A})).captions == {"a.jpg": ["x"]}

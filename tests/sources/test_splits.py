@@ -53,6 +53,10 @@ LAYOUTS = {
     "a column": FLAT | {"t.json": rows(field="Split")},
     "a column of another name": FLAT | {"t.json": rows(field="partition")},
     "a column, in a file named after two": FLAT | {"train_val.json": rows(field="split")},
+    "a column of yes and no": FLAT
+    | {"t.csv": "image,text,is_valid\na.jpg,a,False\nb.jpg,b,False\nc.jpg,c,True\n"},
+    "a field inside another": FLAT
+    | {"t.json": [row | {"meta": {"split": SPLITS[row["text"]]}} for row in rows()]},
     "flickr8k's lists": FLAT
     | {"t.csv": TABLE, "F.trainImages.txt": "a.jpg\nb.jpg\n", "F.devImages.txt": "c.jpg\r\n"},
     "lists of ids": FLAT | SIDECARS | {"sets/main/train.txt": "a\nb\n", "sets/main/val.txt": "c"},
@@ -145,3 +149,20 @@ def test_a_few_classes_with_the_names_of_splits_are_no_splits(tmp_path, logs):
 def test_a_split_may_have_a_name_of_its_own(tmp_path):
     write(tmp_path, samples(lambda name: f"{'hold_out' if name == 'c' else 'train'}/{name}"))
     assert records(tmp_path, split="hold_out") == [(C, ["c"])]
+
+
+def test_a_table_that_holds_its_images_goes_by_their_paths():
+    table = [
+        {"image": {"bytes": data, "path": path}, "text": path[-5]} for path, data in NESTED.items()
+    ]
+    assert records(table, split="val") == [(C, ["c"])]
+
+
+def test_a_split_column_may_first_appear_late(tmp_path):
+    write(tmp_path, FLAT | {"t.json": rows("a") * 300 + rows("c", field="split")})
+    assert records(tmp_path, split="val") == [(C, ["c"])]
+
+
+def test_images_called_after_splits_are_no_top_level_keys(tmp_path):
+    write(tmp_path, {"train_1.jpg": A, "t.json": {"train_1": {"caption": "x"}}})
+    assert records(tmp_path) == [(A, ["x"])]

@@ -98,7 +98,7 @@ class Folder:
 
     def spelling_of_id(self, name: str) -> str | None:
         """`COCO_val2014_000000000042.jpg` for `42`, if that is how the files are named."""
-        stem, spellings = bare(name), set()
+        stem, spellings = bare(name).removesuffix(".0"), set()  # pandas may have made it a float.
         for prefix, width in self._patterns:
             if width is None:
                 spellings.add(prefix + stem)

@@ -30,7 +30,7 @@ def _stems(picture: str) -> tuple[str, str]:
 
 def _cuts(name: str) -> Iterator[tuple[str, str]]:
     """Each way to cut a file's name into a stem and a suffix, the shortest suffix first."""
-    name = composed(name)
+    name = composed(name).removesuffix(".gz")
     if (dot := name.rfind(".")) > (slash := name.rfind("/")):
         marks = [mark.start() for mark in _BEFORE_A_SUFFIX.finditer(name, slash + 2, dot + 1)]
         yield from (

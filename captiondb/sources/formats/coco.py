@@ -303,6 +303,10 @@ class _CocoImages:
             )
         self._inputs, self.entries = inputs, entries
         self.skips: list[Skip] = []
+        # Some files have no names at all, since COCO's images are named after their ids.
+        self._by_id = not inputs.options.image_column and first_of(entries).keys().isdisjoint(
+            _NAMES
+        )
         usual = [] if inputs.options.image_column else decoded_as(raw, list[_CocoImage]) or []
         self.keys: list[ImageId] = [image.id for image in usual]  # what annotations call them
         self.names: list[str] = [image.file_name for image in usual]
@@ -320,6 +324,8 @@ class _CocoImages:
         if not isinstance(value, dict) or (image_id := fields.id_of(value.get("id"))) is None:
             raise fields.BadRow("it has no 'id'")
         name = reach(value, told) if told else next((value[n] for n in _NAMES if n in value), None)
+        name = str(image_id) if name is None and self._by_id else name
+        name = str(name) if told and type(name) is int else name
         if not isinstance(name, str):
             raise fields.BadRow(f"it has no {told or 'file_name'!r}; see --image-column")
         number = numbers.setdefault(image_id, len(self.names))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,7 @@ from captiondb.runtime.text import progress_bar
 from captiondb.sources.base import NO_CAPTIONS, PREVIEWED, Skip, Source
 from captiondb.sources.finding.names import mentions_picture
 from captiondb.sources.inputs import InputFiles, InputFormat, json_has_captions
-from captiondb.sources.tables.columns import choose_roles, names_picture, urls_refusal
+from captiondb.sources.tables.columns import Roles, choose_roles, names_picture, urls_refusal
 from captiondb.sources.tables.dialect import SPACE, find_dialect, split_rows, unquoted
 from captiondb.sources.tables.fields import BadRow, is_url, is_whole_number
 from captiondb.sources.tables.nested import root_of
@@ -20,6 +21,8 @@ from captiondb.sources.tables.rows import InputRow
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".token", ".tab", ".psv")
 _CALLED_CAPTIONS = re.compile(r"(captions|descriptions)\.txt", re.IGNORECASE)
+_BACKSLASHED = re.compile(r'(?:[^"\t]*,)?"[^"\t\\]*\\"[^",]')  # as Spark writes a quote in a cell
+_ESCAPE = re.compile(r'\\(["\\])')
 _SAMPLE_LINES = 300
 _SAMPLE_CHARACTERS = 1 << 20
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
@@ -34,6 +37,11 @@ class Delimited:
     def __init__(self, inputs: InputFiles, lines: Callable[[], Iterable[str]]) -> None:
         self._inputs, self._lines = inputs, lines
         first = _first_lines(lines())
+        if any(map(_BACKSLASHED.match, first)) and not any(
+            '""' in _ESCAPE.sub("x", one) for one in first
+        ):
+            self._lines = lambda: map(_with_doubled_quotes, lines())
+            first = _first_lines(self._lines())
         dialect = find_dialect(first, inputs.options)
         if dialect is None and any(map(is_url, first[:2])):
             raise urls_refusal(inputs.name)
@@ -56,9 +64,7 @@ class Delimited:
         self._regular = [cells for cells in rows if len(cells) == width]
         sample = self._regular or [(cells + [""] * width)[:width] for cells in rows]
         named = [dict(zip(self._columns, map(_trimmed, cells), strict=True)) for cells in sample]
-        self.roles = choose_roles(
-            inputs.name, named, inputs.options, with_images=inputs.with_images
-        )
+        self.roles = self._choose_roles(named)
         self._captions = [root_of(name, self._columns) for name in self.roles.captions]
         self._caption = self._columns.index((self._captions or self._columns)[-1])
 
@@ -78,6 +84,29 @@ class Delimited:
             for name in others
             for cells in self._regular
         )
+
+    def _choose_roles(self, named: list[dict[str, str]]) -> Roles:
+        """A mixture may open with rows that have no image. Later ones then join the sample."""
+        inputs, columns = self._inputs, self._columns
+        choose = partial(
+            choose_roles, inputs.name, options=inputs.options, with_images=inputs.with_images
+        )
+        roles = choose(named)
+        blank = [i for i, name in enumerate(columns) if not any(row[name] for row in named)]
+        if (
+            inputs.with_images
+            and blank
+            and roles.image in (roles.image_id, *(columns[i] for i in blank))
+        ):
+            rows = (cells for _, cells in split_rows(self._lines(), self._dialect.separator))
+            later = (
+                list(map(_trimmed, cells)) for cells in islice(rows, self._dialect.first_line, None)
+            )
+            filled = (c for c in later if len(c) == len(columns) and any(c[i] for i in blank))
+            return choose(
+                [*named, *(dict(zip(columns, c, strict=True)) for c in islice(filled, 1))]
+            )
+        return roles
 
     def table(self, format: str | None = None) -> InputTable:
         format = format or ("tsv" if self._dialect.separator == "\t" else "csv")
@@ -189,6 +218,10 @@ def _first_lines(every: Iterable[str]) -> list[str]:
         if size > _SAMPLE_CHARACTERS:
             break
     return lines
+
+
+def _with_doubled_quotes(line: str) -> str:
+    return _ESCAPE.sub(lambda escape: escape[1].replace('"', '""'), line)
 
 
 def _trimmed(cell: str) -> str:

@@ -1,5 +1,6 @@
 """A JSON object with a key for each split, under which lies any other layout of JSON."""
 
+import re
 from dataclasses import replace
 
 from captiondb.errors import CaptionDBError
@@ -14,6 +15,8 @@ from captiondb.sources.tables.nested import shared_steps
 
 _LAYOUTS = (json_columns.FORMAT, coco.FORMAT, json_map.FORMAT, json_list.FORMAT)
 _MOST_KEYS = 50
+# A list of rows or an object, but not the captions of an image called `train_1`.
+_TABLE = re.compile(r'\[[\[{]|\{"(?!(?:caption|text)":")')
 
 
 def _keys(inputs: InputFiles) -> list[str]:
@@ -27,7 +30,7 @@ def _keys(inputs: InputFiles) -> list[str]:
     return [
         key
         for key, value in document.items()
-        if splits.split_in(key, options.split) and start_of(value).startswith(("[{", "[[", '{"'))
+        if splits.split_in(key, options.split) and _TABLE.match(start_of(value))
     ]
 
 

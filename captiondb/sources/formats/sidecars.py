@@ -75,7 +75,12 @@ class SidecarFolder:
         for picture, files in (item for own in found.values() for item in own.items()):
             for suffix, file in files.items():
                 self.sidecars.setdefault(picture, {}).setdefault(suffix, file.removeprefix(top))
-        self.loose = [name for name in self.loose if top + name not in paired]
+        self.loose = [
+            name
+            for name in self.loose
+            if top + name not in paired
+            and not found.keys().isdisjoint(folded(top + name).split("/"))
+        ]
         self.parallel = str(self.folder) if top else ", ".join(sorted(found)[:3])
 
     @staticmethod
@@ -175,7 +180,8 @@ def _read(inputs: InputFiles) -> Source:
 
 def _attempt(path: AnyPath, options: SourceOptions) -> bytes | BadRow:
     try:
-        return limits.read_path(path, options)
+        data = limits.read_path(path, options)
+        return limits.gunzipped(data, options) if str(path).endswith(".gz") else data
     except BadRow as error:
         return error
 

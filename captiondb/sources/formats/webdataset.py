@@ -1,7 +1,5 @@
 """WebDataset: tars in which the files of a sample share a name and differ in their suffix."""
 
-import gzip
-import io
 import tarfile
 import threading
 from collections import Counter, defaultdict
@@ -9,7 +7,7 @@ from collections.abc import Callable, Container, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from loguru import logger
 
@@ -106,9 +104,7 @@ class _TarIndex:
     def read(self, member: tarfile.TarInfo) -> bytes:
         try:
             data = self._kept[member] if member in self._kept else self._stored(member)
-            if not member.name.endswith(".gz"):
-                return data
-            return limits.read_within(cast(IO[bytes], gzip.open(io.BytesIO(data))), self._options)
+            return limits.gunzipped(data, self._options) if member.name.endswith(".gz") else data
         except READ_ERRORS as error:
             stop_if_transient(error, self._path)
             raise BadRow(f"{member.name} is truncated or damaged: {cause_of(error)}") from None

@@ -152,7 +152,7 @@ def _kept(
         except BadRow:
             yield row, None
         else:
-            if not roles.split or splits.keeps(line.fields.get(roles.split)):
+            if not roles.split or splits.keeps(roles.split_of(line.fields, line.picture.name)):
                 yield row, line
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from captiondb.sources.tables.nested import entries_of
+from captiondb.sources.tables.nested import entries_of, unserialized
 
 _SPEAKER_KEYS = ("from", "role", "speaker", "author")
 _CONTENT_KEYS = ("value", "content", "text", "parts", "message")
@@ -18,6 +18,7 @@ _IMAGE_KEYS = (
     *("image", "images", "image_url", "image_path", "url", "path", "source", "data"),
     *("inline_data", "inlineData", "file_data", "fileData", "file_uri", "fileUri"),
 )
+_PART_TYPES = ("text", "image", "image_url")
 _IMAGE_TAG = re.compile(r"<img>(.*?)</img>")
 
 
@@ -42,6 +43,8 @@ def read_chat(value: Any) -> Chat | None:
     """None for a value that is no conversation, or in which no speaker is known."""
     if isinstance(value, str):
         return None
+    if isinstance(value, Mapping):
+        value = value.get("messages", value.get("conversations", value))
     entries = entries_of(value)
     if not entries or not isinstance(entries[0], Mapping):
         return None
@@ -51,7 +54,7 @@ def read_chat(value: Any) -> Chat | None:
     answers, notes, images, prompt, asked = [], [], [], "", False
     answerer_is_known = any(_ANSWERS.fullmatch(turn.speaker) for turn in turns)
     for speaker, content, fields in turns:
-        parts = content if isinstance(content, list | tuple) else entries_of(content)
+        parts = _parts(content)
         text = "\n".join(filter(None, map(_text_of, parts)))
         images += [image for part in parts for image in _images_of(part)]
         images += _images_in(fields.get("images") or fields.get("image"))
@@ -94,6 +97,14 @@ def _turns(entry: Mapping[str, Any]) -> Iterator[_Turn]:
         fields = {key: value for key, value in entry.items() if key not in asks[:1] + answers[:1]}
         yield from (_Turn(_spelled(key), entry[key], {}) for key in asks[:1])
         yield from (_Turn(_spelled(key), entry[key], fields) for key in answers[:1])
+
+
+def _parts(content: Any) -> list[Any]:
+    """They may be written as text. An answer that is other JSON stays as it is."""
+    if isinstance(content, str) and isinstance(parts := unserialized(content), list):
+        are_parts = all(isinstance(one, dict) and one.get("type") in _PART_TYPES for one in parts)
+        return parts if parts and are_parts else [content]
+    return entries_of(content)
 
 
 def _text_of(part: Any) -> str:

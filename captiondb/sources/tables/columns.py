@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from captiondb.errors import CaptionDBError
 from captiondb.sources.base import NO_CAPTIONS, POSITION, SourceOptions
 from captiondb.sources.finding.names import PICTURES
-from captiondb.sources.splits import is_split
+from captiondb.sources.splits import canonical, is_split, split_in
 from captiondb.sources.tables import nested
 from captiondb.sources.tables.chat import Chat, read_chat
 from captiondb.sources.tables.fields import (
@@ -38,6 +38,7 @@ _TITLES = ("title", "alttext", "alt", "prompt")  # These may stand beside the re
 _TEXTS = (*chain(*_CAPTIONS), *_LESSER_CAPTIONS, *_DESCRIPTIONS, *_TITLES)
 _IDS = ("imageid", "cocoid", "imgid", "id", "key")
 _ROW_IDS = ("id", "key")  # These may number the rows rather than the images.
+_YES, _NO = ("true", "1", "yes"), ("false", "0", "no")
 _NUMBERED = re.compile(r"(caption|text|sentence|comment)\d+")
 _PICTURE_NAME = re.compile(
     rf"({'|'.join(map(re.escape, PICTURES))})(\.\d+)?(#[a-z#]*\d+)?\s*$", re.IGNORECASE
@@ -70,6 +71,16 @@ class Roles:
     other_texts: tuple[str, ...] = field(default=(), repr=False)
     other_pictures: tuple[str, ...] = field(default=(), repr=False)
 
+    def split_of(self, fields: Mapping[str, Any], image_name: str | None) -> Any:
+        if self.split == self.image:
+            return split_in((image_name or "").rpartition("/")[0])
+        column = str(self.split)
+        value = fields[column] if column in fields else nested.reach(fields, column)
+        if column[:2].lower() == "is" and is_split(own := plain(column)[2:]):
+            other = "test" if canonical(own) == "train" else "train"
+            return own if str(value).lower() in _YES else other
+        return value
+
     def __str__(self) -> str:
         chosen = {"image": self.image, "caption": ",".join(self.captions), "id": self.image_id}
         chosen["split"] = self.split
@@ -78,6 +89,14 @@ class Roles:
 
 def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def caption_field(fields: Mapping[str, Any]) -> str | None:
+    """Of one sample's JSON, by the names alone."""
+    names = {plain(name): name for name, value in fields.items() if value is not None}
+    ending = [name for name in names if name.endswith(("caption", "captions"))]
+    known = (*chain(*_CAPTIONS), "messages", *ending[: len(ending) == 1], *_ANSWERS[:3])
+    return next((names[name] for name in (*known, *_DESCRIPTIONS) if name in names), None)
 
 
 def is_blank(value: Any) -> bool:
@@ -152,12 +171,14 @@ class _Chooser:
         captions = self._captions([name for name in self.values if name not in taken])
         roots = {nested.root_of(name, self.values.keys() - self._dotted) for name in self._dotted}
         rest = [name for name in self.values if name not in {image, *taken, *captions, *roots}]
+        # Where the images are files, their folders are looked at once all have been found.
+        is_by_folder = embedded and all(map(_is_in_a_split, pictures))
         return Roles(
             image,
             captions,
             image_id=None if image_id == image and self._mostly(image, _is_named) else image_id,
             name=names[0] if names else None,
-            split=self._split(rest),
+            split=self._split(rest) or (image if is_by_folder else None),
             folder=folders[0] if folders and plain(image or "") == "filename" else None,
             id_may_be_per_row=told is None and plain(image_id or "") in _ROW_IDS,
             spare_captions=tuple(
@@ -182,9 +203,22 @@ class _Chooser:
         return Roles(image, (), image_id, dotted=tuple(self._dotted))
 
     def _split(self, free: list[str]) -> str | None:
-        """`split`, or any column that holds nothing but the names of splits."""
-        holding = [n for n in free if self.values[n] and all(map(is_split, self.values[n]))]
-        return next(iter(self._called("split") + holding), None)
+        """`split`, a column of splits' names alone, one such as `is_valid`, or `*.split`."""
+        filled = [name for name in free if self.values[name]]
+        holding = [name for name in filled if all(map(is_split, self.values[name]))]
+        flags = [
+            name
+            for name in filled
+            if plain(name).startswith("is") and is_split(plain(name)[2:])
+            if all(str(value).lower() in _YES + _NO for value in self.values[name])
+        ]
+        inner = [
+            f"{name}.split"
+            for name in filled
+            if isinstance(first := self.values[name][0], Mapping) and name != "extra"
+            if is_split(first.get("split"))
+        ]
+        return next(iter(self._called("split") + holding + flags + inner), None)
 
     def _image(self) -> str | None:
         if self.options.image_column:
@@ -238,6 +272,8 @@ class _Chooser:
 
         for group in _CAPTIONS:
             if names := called(*group):
+                if self._mostly(names[0], is_question):
+                    names += [n for n in free if n not in names and self._has_prose(n)]
                 return (self._only(names, "caption"),)
         if numbered := [name for name in free if _NUMBERED.fullmatch(plain(name))]:
             return tuple(numbered)
@@ -275,7 +311,7 @@ class _Chooser:
 
     def _is_serialized(self, name: str) -> bool:
         texts = [value for value in self.values[name] if isinstance(value, str)]
-        return bool(texts) and 2 * sum(map(_is_list_as_text, texts)) > len(texts)
+        return bool(texts) and 10 * sum(map(_is_list_as_text, texts)) >= len(texts)
 
     def _called(self, *known: str) -> list[str]:
         return [name for name in self.values if plain(name) in known]
@@ -348,6 +384,11 @@ def has_image_inside(value: Any) -> bool:
 
 def _has_picture(value: Any) -> bool:
     return any(part is not None for part in _picture(value))
+
+
+def _is_in_a_split(value: Any) -> bool:
+    folder = (_picture(value).name or "").rpartition("/")[0]
+    return not folder.startswith("/") and split_in(folder) is not None
 
 
 def _answers(value: Any) -> bool:

@@ -94,8 +94,8 @@ class _Splitter:
     def _rest_of_quote(self) -> str:
         """The lines up to a proper closing quote. If there is none, the quote was only text.
 
-        So it was if those lines are all rows, in a file that quotes nothing else: the other quote
-        is then an inch mark.
+        So it was if those lines are all rows, in a file that quotes nothing else, and they are
+        several or end in an inch mark.
         """
         taken, size = [], 0
         while size < _LONGEST_QUOTE and (numbered := self._next()):
@@ -104,8 +104,9 @@ class _Splitter:
             size += len(line) + 64
             inside = _CONTINUED.match(line)
             if (end := inside.end() if inside else 0) < len(line):
-                are_rows = (self._is_row(text) for _, text in taken if text.strip())
-                if self._closing.match(line, end) and (self._is_quoted or not all(are_rows)):
+                rows = [self._is_row(text) for _, text in taken if text.strip()]
+                is_stray = all(rows) and (len(rows) > 1 or line[end - 1 : end].isdigit())
+                if self._closing.match(line, end) and (self._is_quoted or not is_stray):
                     return "".join(f"\n{text}" for _, text in taken)
                 break
         self._ahead.extendleft(reversed(taken))
@@ -133,7 +134,8 @@ def find_dialect(lines: list[str], options: SourceOptions) -> Dialect | None:
     tries = [_Candidate(lines, s, options) for s in (declared[1] if declared else _SEPARATORS)]
     best = max(tries, key=lambda attempt: attempt.score)
     filled = [line for line in lines if line.strip()]
-    names = [m[1] for line in filled if (m := _PICTURE_FIRST.match(line) or _ID_FIRST.match(line))]
+    matches = filter(None, (_PICTURE_FIRST.match(line) or _ID_FIRST.match(line) for line in filled))
+    names = [match[1] for match in matches if " " in match[3] or not names_picture(match[3])]
     named = sum(set(name).isdisjoint(_SEPARATORS) for name in names)
     has_header, images, known, _ = best.score
     if named > images and not (has_header or (images and best.is_regular)):
@@ -167,7 +169,14 @@ class _Candidate:
         ]
         known = max(self.known, default=0)
         widths = Counter(len(cells) for cells in self.plain if len(cells) > 1)
-        self.score = (known > 1, sum(images), known, max(widths.values(), default=0))
+        # A quote that closes on a later line shows the separator, whatever those lines hold.
+        spans = any(images) and any("\n" in cell for cells in self.raw for cell in cells)
+        self.score = (
+            known > 1,
+            sum(images) + spans * len(lines),
+            known,
+            max(widths.values(), default=0),
+        )
         # whether every row starts with a cell that has no sentence in it
         self.is_regular = all(len(cells) > 1 and " " not in cells[0] for cells in self.plain)
 

@@ -110,7 +110,7 @@ class RowGroups:
                 self._skips.append(Skip(image_id, where, "it names no image file"))
                 continue
             number = numbers.setdefault(name or (str(image_id),), len(numbers))
-            if column and not splits.keeps(fields.get(column)):
+            if column and not splits.keeps(self._roles.split_of(fields, name)):
                 continue
             try:  # Plain tuples pickle several times faster than named ones.
                 self._spool.append((where, image_id, None, captions, notes, fields))

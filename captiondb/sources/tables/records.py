@@ -1,7 +1,7 @@
 """From a table's rows to its records: the rows of one image become one."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -105,6 +105,8 @@ def sampled(
         sample = _Sample(table, rows)
         roles = sample.roles()
         rows = sample.rows()
+    if roles and roles.split and roles.split == roles.image and table.clues.named:
+        roles = replace(roles, split=None)  # Karpathy's training split has images in `val2014`.
     if roles and roles.split is None and (roles.embedded or table.lazy):
         require_named(table.name, options.split)
     return rows, roles
@@ -161,6 +163,8 @@ class _Sample:
         table = self._table
         if table.lazy or not table.with_images or roles.image in roles.dotted:
             return False
+        if table.options.split and not (roles.split or table.has_schema or table.clues.named):
+            return True
         by_id = roles.image == roles.image_id and not table.options.image_column
         return roles.image not in self._filled or (by_id and not table.has_schema)
 
@@ -266,7 +270,7 @@ def _runs(
     for line in lines:
         if isinstance(line, Skip):
             yield line
-        elif not roles.split or splits.keeps(line.fields.get(roles.split)):
+        elif not roles.split or splits.keeps(roles.split_of(line.fields, line.picture.name)):
             if run and not _same_image(run[0], line):
                 yield run
                 run = []
