@@ -5,7 +5,9 @@ import sqlite3
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
@@ -14,15 +16,18 @@ from captiondb.store.base import ImageId
 from captiondb.store.ids import id_key
 
 _IN_MEMORY = 1 << 22
+_BLOCK = 1 << 20
 
 
-class Spool:
+class Spool(Sequence[Any]):
     """A list in a temporary file, at 8 bytes of memory a value. It is filled, and then read."""
 
-    def __init__(self) -> None:
+    def __init__(self, values: Iterable[Any] = ()) -> None:
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._ends = array("q", [0])
         weakref.finalize(self, self._file.close)
+        for value in values:
+            self.append(value)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -34,12 +39,20 @@ class Spool:
         except OSError as error:
             _no_room(error.strerror)
 
-    def __getitem__(self, number: int) -> Any:
+    def __getitem__(self, number: Any) -> Any:
         self._file.seek(start := self._ends[number])
         return pickle.loads(self._file.read(self._ends[number + 1] - start))
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+        start = 0
+        while start < len(self):  # About a megabyte at a time, and at least one value.
+            first = self._ends[start]
+            stop = max(bisect_right(self._ends, first + _BLOCK) - 1, start + 1)
+            self._file.seek(first)
+            block = self._file.read(self._ends[stop] - first)
+            for begin, end in pairwise(self._ends[start : stop + 1]):
+                yield pickle.loads(block[begin - first : end - first])
+            start = stop
 
 
 class ClaimedIds:

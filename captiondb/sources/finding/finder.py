@@ -7,7 +7,7 @@ the name to drop. It is chosen by trying a sample. Guessing for each name alone 
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -58,7 +58,7 @@ class ImageFinder:
     """Finds the files of one source's image names. A name that fits two files is refused."""
 
     def __init__(
-        self, annotation: AnyPath | None, options: SourceOptions, names: Collection[str]
+        self, annotation: AnyPath | None, options: SourceOptions, names: Sequence[str]
     ) -> None:
         """`annotation` is the file that gives the names, or None if Python objects do."""
         images = options.images and as_path(options.images, options.storage_options).cached()
@@ -101,7 +101,7 @@ class ImageFinder:
                 relative = "/".join(rule.shortened(steps))
                 return FoundImage(composed(relative), rule.roots[0], relative)
         if found.folder is not None:
-            found.folder.used.add(found.file)
+            found.folder.used.append(hash(found.file))
         return found
 
     def _find_blind(self, start: str, steps: tuple[str, ...]) -> FoundImage:
@@ -139,6 +139,8 @@ class ImageFinder:
             )
 
     def unlisted(self) -> list[str]:
+        """It ends the search, which would keep every listing alive."""
+        self._more_tiers.close()
         return self._folders.unlisted()
 
     def prefix_of(self, folder: Folder | None) -> str:
@@ -192,7 +194,9 @@ class ImageFinder:
         return os.path.abspath(str(self._home))  # noqa: PTH100
 
     def _choose(self, start: str) -> _Rule:
-        names = [name for name in self._names if start_of(name) == start]
+        names = self._names
+        if any(start_of(name) != start for name in names):
+            names = [name for name in names if start_of(name) == start]
         rule = self._best(names, names)
         if rule is None and len(names) > _SAMPLE:  # Perhaps only a few of the images are there.
             present = {folded(name) for name in self._listed()}
@@ -212,9 +216,11 @@ class ImageFinder:
         names = (name for tier in self._each_tier() for folder in tier for name in folder.entries)
         return islice(names, _MOST_LISTED)
 
-    def _best(self, tried: list[str], names: list[str], as_id: bool = False) -> _Rule | None:
+    def _best(
+        self, tried: Sequence[str], names: Sequence[str], as_id: bool = False
+    ) -> _Rule | None:
         """The plainest rule that finds half of the sample, or else the one that finds most."""
-        spread = tried[:: len(tried) // _SAMPLE + 1]
+        spread = [tried[at] for at in range(0, len(tried), len(tried) // _SAMPLE + 1)]
         sample = [steps for name in spread if (steps := parsed(name)[1])]
         longest = min(max(map(len, sample), default=0), 32)
         best, most = None, 0
@@ -250,7 +256,7 @@ class ImageFinder:
             self._tiers.append(tier)
             yield tier
 
-    def _search(self) -> Iterator[list[Folder]]:
+    def _search(self) -> Generator[list[Folder], None, None]:
         """The folders that may hold the images, the likeliest first."""
         yield from self._downwards(self._home)
         if self._told or self._annotation is None:
@@ -305,7 +311,7 @@ class NameOnly:
         return ""
 
 
-def _confuses(rule: _Rule, names: list[str]) -> bool:
+def _confuses(rule: _Rule, names: Sequence[str]) -> bool:
     """Whether dropping steps would give two images one name."""
     if not rule.dropped:
         return False

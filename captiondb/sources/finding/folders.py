@@ -4,10 +4,11 @@ Where no folder can be listed, a few images are asked for in each likely one ins
 """
 
 import re
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +44,12 @@ class Folder:
 
     def __init__(self, path: AnyPath, refusals: list[AnyPath]) -> None:
         self.path, self._refusals = path, refusals
-        self.used: set[str] = set()
+        self.used = array("q")  # the hashes of the files that were found, in less memory than a set
+
+    def unused(self) -> Iterator[str]:
+        hashes = np.fromiter(map(hash, self.entries), np.int64, len(self.entries))
+        used = np.sort(self.used)
+        return compress(self.entries, used.take(used.searchsorted(hashes), mode="clip") != hashes)
 
     @cached_property
     def entries(self) -> dict[str, bool]:
@@ -126,11 +132,8 @@ class Folders:
             f"{folder.path}/{name}"
             for folder in self._known.values()
             if folder.used
-            for name in folder.entries
-            if name not in folder.used
-            and is_picture(name)
-            and not is_junk(name)
-            and not folder.entries[name]
+            for name in folder.unused()
+            if is_picture(name) and not is_junk(name) and not folder.entries[name]
         )
 
     def at(self, path: AnyPath) -> Folder:

@@ -1,11 +1,11 @@
 """Rows that name their images, in any order, grouped into records.
 
-The rows wait on disk. Memory holds each image's name until its file is found, and after that only
-a few numbers for each row.
+The rows wait on disk. Memory holds the images' names while the rows are read, the folders' listings
+while the files are found, and after that only a few numbers for each row.
 """
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -76,11 +76,11 @@ class RowGroups:
         source: Source,
         rows: Iterable[ParsedRow | Skip],
         count: int | None,
-        finder_of: Callable[[list[str]], ImageFinder | NameOnly],
+        finder_of: Callable[[Sequence[str]], ImageFinder | NameOnly],
         clues: SplitClues,
     ) -> None:
         names = self._take(progress_bar("Reading", count, rows))
-        finder = finder_of([name for name in names if isinstance(name, str)])
+        finder = finder_of(names)
         self._files = _FoundFiles(finder, progress_bar("Finding images", len(names), names))
         source.unlisted = finder.unlisted()
         del finder, names
@@ -97,8 +97,11 @@ class RowGroups:
         source.count = len(leaders) + len(self._skips)
         source.items = self._items(order, starts, leaders)
 
-    def _take(self, rows: Iterable[ParsedRow | Skip]) -> list[str | tuple[str]]:
-        """Returns the images' names, those of other splits too. An id alone comes as a tuple."""
+    def _take(self, rows: Iterable[ParsedRow | Skip]) -> Spool:
+        """Returns the images' names, those of other splits too.
+
+        Where no images are wanted, a row may have only an id. That comes as a tuple.
+        """
         column, splits = self._roles.split, SplitFilter(self._name, self._options.split)
         numbers: dict[str | tuple[str], int] = {}
         for row in rows:
@@ -122,7 +125,7 @@ class RowGroups:
             self._is_text.append(type(image_id) is str)
             self._has_fields |= bool(fields)
         splits.finish()
-        return list(numbers)
+        return Spool(numbers)
 
     def _group(self, rows: Numbers) -> tuple[Numbers, Numbers, Numbers]:
         """The rows record by record, where each record starts, and the row that gives its id."""

@@ -1,6 +1,6 @@
 """From a table's rows to its records: the rows of one image become one."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
@@ -70,7 +70,7 @@ class InputTable:
         facts = inputs.options, inputs.with_images, inputs.paths[0]
         return cls(inputs.name, format, rows, *facts, clues=inputs.clues, **more)
 
-    def finder(self, names: list[str]) -> ImageFinder | NameOnly:
+    def finder(self, names: Sequence[str]) -> ImageFinder | NameOnly:
         return ImageFinder(self.file, self.options, names) if self.with_images else NameOnly()
 
 
