@@ -98,7 +98,7 @@ class Delimited:
             and blank
             and roles.image in (roles.image_id, *(columns[i] for i in blank))
         ):
-            rows = (cells for _, cells in split_rows(self._lines(), self._dialect.separator))
+            rows = (cells for _, cells in self._split())
             later = (
                 list(map(_trimmed, cells)) for cells in islice(rows, self._dialect.first_line, None)
             )
@@ -115,14 +115,23 @@ class Delimited:
 
     def _number_columns(self) -> set[str]:
         """Those whose every cell is a number that would be written the same. `1.10` would not."""
-        columns = self._numeric.copy()
-        rows = islice(self._rows(), PREVIEWED if self._inputs.options.dry_run else None)
-        for row in progress_bar("Checking numbers", None, rows) if columns else ():
-            if not isinstance(row, Skip):
-                unfit = {name for name in columns if not self._is_number(name, row[1].get(name))}
-                if unfit and self._names_picture(row[1]) and not (columns := columns - unfit):
+        columns = {name: self._columns.index(name) for name in self._numeric}
+        every = islice(self._split(), PREVIEWED if self._inputs.options.dry_run else None)
+        doubtful = (
+            (number, cells)
+            for number, cells in (progress_bar("Checking numbers", None, every) if columns else ())
+            if len(cells) != len(self._columns)
+            or not all(self._is_number(name, cells[at]) for name, at in columns.items())
+        )
+        for row in self._rows(doubtful):
+            if not isinstance(row, Skip) and self._names_picture(row[1]):
+                columns = {n: at for n, at in columns.items() if self._is_number(n, row[1].get(n))}
+                if not columns:
                     break
-        return columns
+        return set(columns)
+
+    def _split(self) -> Iterator[tuple[int, list[str]]]:
+        return split_rows(self._lines(), self._dialect.separator)
 
     def _is_number(self, column: str, cell: str | None) -> bool:
         if cell is None or is_whole_number(cell):
@@ -132,7 +141,7 @@ class Delimited:
 
     def _typed_rows(self) -> Iterator[InputRow | Skip]:
         columns = self._number_columns()
-        for row in self._rows():
+        for row in self._rows(self._split()):
             for name in () if isinstance(row, Skip) else columns & row[1].keys():
                 cells: Any = row[1]
                 if is_whole_number(cell := cells[name]):
@@ -144,10 +153,12 @@ class Delimited:
     def _names_picture(self, row: dict[str, Any]) -> bool:
         return not self._by_suffix or names_picture(row.get(self.roles.image or ""))
 
-    def _rows(self) -> Iterator[tuple[str, dict[str, Any]] | Skip]:
+    def _rows(
+        self, lines: Iterable[tuple[int, list[str]]]
+    ) -> Iterator[tuple[str, dict[str, Any]] | Skip]:
         dialect = self._dialect
         name, header, blank = self._inputs.name, dialect.header, f' \t"{dialect.separator}'
-        for number, cells in split_rows(self._lines(), dialect.separator):
+        for number, cells in lines:
             if number < dialect.first_line or not "".join(cells).strip(blank):
                 continue
             if header and header[0] in cells[0] and list(map(_trimmed, cells)) == header:
