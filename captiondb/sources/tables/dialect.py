@@ -74,7 +74,8 @@ class _Splitter:
             yield number, self._cells(line) if '"' in line else line.split(self._separator)
 
     def _cells(self, text: str) -> list[str]:
-        cells, start = [], 0
+        cells: list[str] = []
+        start = 0
         while start <= len(text):
             if text.find('"', start) < 0:
                 return cells + text[start:].split(self._separator)
