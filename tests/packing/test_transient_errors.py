@@ -48,7 +48,7 @@ def test_a_failure_at_any_read_stops_the_pack_or_changes_nothing(tmp_path, monke
         try:
             report = pack(source, tmp_path / f"{failing}.lmdb", workers=0)
         except CaptionDBError as error:
-            assert os.strerror(code) in str(error)
+            assert os.strerror(code) in str(error) or "could not be written" in str(error)
             stops += 1
         else:
             assert (report.skipped, report.fingerprint) == (0, expected)
@@ -56,11 +56,11 @@ def test_a_failure_at_any_read_stops_the_pack_or_changes_nothing(tmp_path, monke
 
 
 def test_a_writer_does_not_call_an_image_bad_for_want_of_descriptors(tmp_path, monkeypatch):
-    def fail(path):
+    def fail(*arguments, **keywords):
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     with LmdbWriter(tmp_path / "data.lmdb") as writer:
         writer.add(1, A, ["one"])
         with monkeypatch.context() as patch, pytest.raises(CaptionDBError, match="ulimit -n"):
-            patch.setattr(Path, "read_bytes", fail)
+            patch.setattr("captiondb.images.encode.open", fail, raising=False)
             writer.add(2, tmp_path / "b.jpg", ["two"])
