@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ _TESTS = {
 class Condition(NamedTuple):
     """A comparison of an extra field with a number or a text."""
 
-    field: str
+    name: str
     sign: str
     value: Any
 
@@ -45,16 +45,16 @@ class Condition(NamedTuple):
     def parse(text: str) -> "Condition":
         if not (match := _CONDITION.fullmatch(text)):
             raise UsageError(f"--where takes a field, a sign and a value, as 'score>0.3': {text!r}")
-        field, sign, value = match.groups()
+        name, sign, value = match.groups()
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
-        return Condition(field, "==" if sign == "=" else sign, value)
+        return Condition(name, "==" if sign == "=" else sign, value)
 
     def holds(self, record: Record) -> bool:
         """Not for a record without the field. For a list, if it holds for any item."""
-        if self.field not in record.extra:
+        if self.name not in record.extra:
             return False
-        found = record.extra[self.field]
+        found = record.extra[self.name]
         return any(map(self._holds_for, found if isinstance(found, list) else [found]))
 
     def _holds_for(self, found: Any) -> bool:
@@ -74,6 +74,8 @@ class JoinFlags:
     files: Sequence[str] = ()
     where: Sequence[str] = ()
     missing: str = "error"
+    # The viewer opens a URL again every few seconds, which must not cost a join each time.
+    _latest: dict[tuple[str, ...], Store] = field(default_factory=dict, init=False, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.files or self.where)
@@ -107,17 +109,28 @@ class JoinFlags:
         store = (open_any if any_kind and not self.files else open_store)(file, cache=cache)
         if not self:
             return store
+        paths, pictures = self._parts()
+        files = [open_any(path, cache=cache) for path in paths]
+        named = {name: open_any(path, cache=cache) for name, path in pictures.items()}
+        stores = [store, *files, *named.values()]
+        content = tuple(one.fingerprint for one in stores)
+        if not (any(one.is_remote for one in stores) and content in self._latest):
+            chosen = self._chosen(store, files, named, conditions)
+            self._latest.clear()
+            self._latest[content] = chosen
+        return self._latest[content]
+
+    def _chosen(
+        self, store: Store, files: list[Store], named: dict[str, Store], conditions: list[Condition]
+    ) -> Store:
         positions, calls = np.arange(store.count), ""
         if self.files:
-            paths, pictures = self._parts()
-            files = [open_any(path, cache=cache) for path in paths]
-            named = {name: open_any(path, cache=cache) for name, path in pictures.items()}
             selection, slots = join(Everything(store), files, named, self.missing)
             store, positions = selection.store, positions if slots is None else slots
             calls = join_call(files, named, self.missing)
         if conditions:
             positions = _passing(store, positions, conditions)
-            tests = (f"r.extra[{field!r}] {sign} {value!r}" for field, sign, value in conditions)
+            tests = (f"r.extra[{name!r}] {sign} {value!r}" for name, sign, value in conditions)
             calls += f".filter(lambda r: {' and '.join(tests)})"
         return ChosenStore(store, positions, calls)
 
@@ -131,7 +144,7 @@ def join_call(files: Sequence[Store], pictures: dict[str, Store], missing: str) 
 
 def _passing(store: Store, positions: Indices, conditions: list[Condition]) -> Indices:
     fields = store.info()["extra_fields"]
-    if unknown := [one.field for one in conditions if one.field not in fields]:
+    if unknown := [one.name for one in conditions if one.name not in fields]:
         raise UsageError(
             f"{store.name} has no extra field or JSON column {unknown[0]!r} (found: "
             f"{', '.join(map(repr, fields)) or 'none'}). Check --where and --join."

@@ -6,6 +6,7 @@ arrays and pictures end to end, and its one "caption" is the directory of those.
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -113,13 +114,16 @@ def directory_of(store: Store, position: int, record: Head | Record) -> Director
 
 def types_in(directory: Directory) -> list[tuple[str, str]]:
     return [
-        (name, PICTURE if pieces[0].form else common_type(map(_type_of, pieces)))
+        (name, _column_type(*[(piece.type, piece.shape) for piece in pieces]))
         for name, pieces in directory.items()
     ]
 
 
-def _type_of(piece: Piece) -> str:
-    return f"{piece.type}[{','.join(map(str, piece.shape))}]"
+@lru_cache(maxsize=1024)
+def _column_type(*pieces: tuple[str, tuple[int, ...]]) -> str:
+    if pieces[0][0] == PICTURE:
+        return PICTURE
+    return common_type(f"{dtype}[{','.join(map(str, shape))}]" for dtype, shape in pieces)
 
 
 def kind_of(type_name: str) -> str:

@@ -15,6 +15,7 @@ from captiondb.runtime.arguments import check_choice
 from captiondb.sampling.joined import Column, columns_of
 from captiondb.sampling.population import Population
 from captiondb.store.columns import ARRAY, PICTURE, Array
+from captiondb.store.read.batches import compile_read_slices
 
 
 def checked_columns(
@@ -32,6 +33,8 @@ def checked_columns(
             "of the samples. Give one of them another name."
         )
     kinds = {column.kind for column in columns.values()}
+    if kinds & {ARRAY, PICTURE}:
+        compile_read_slices()
     mirrored = PICTURE in kinds or any(name + FLIPPED in joined for name in columns)
     flips = recipe.flip_of(next(iter(recipe.views)))
     if flips and not recipe.image and ARRAY in kinds and not mirrored:

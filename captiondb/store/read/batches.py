@@ -351,3 +351,9 @@ def read_slices(
                     digests[i] = digest_of_range(out, place, length)
                 _release(opened, layout, file)
     return digests
+
+
+def compile_read_slices() -> None:
+    """Make the kernel ready, so that workers do not each have to."""
+    nothing, names = np.empty((0, 3), np.int64), np.empty((0, 1), np.uint8)
+    read_slices(-1, names, nothing, nothing, nothing, np.empty(0, np.uint8))

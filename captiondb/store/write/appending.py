@@ -20,6 +20,7 @@ class FileAppender(InPlace):
     """A column file edited in place, which also commits by itself whenever enough is waiting."""
 
     _edits_columns = True
+    _trusts_ids = True  # A `ColumnWriter` has read them all, with their checksums.
 
     def __init__(self, path: PathLike, metadata: Mapping[str, Any] | None) -> None:
         self._waiting = 0

@@ -238,9 +238,11 @@ class ColumnWriter:
     def _checked(self, entries: list[Entry]) -> dict[str, str]:
         """The kinds of the columns, once these are added."""
         kinds = self._kinds.copy()
-        for entry in entries:
+        for number, entry in enumerate(entries):
             id_type = self._id_type or type(entries[0].image_id).__name__
             check_id_type(self._name, entry.image_id, id_type)
+            if number and entry.extra_types == entries[number - 1].extra_types:
+                continue
             for name, kind in self._kinds_of(entry.extra_types).items():
                 if kinds.setdefault(name, kind) != kind:
                     raise Refused(

@@ -84,7 +84,7 @@ def column_entry(
     directory: Directory = {}
     for name in sorted(values):
         stored = _stored(name, values[name], name in per_caption)
-        if isinstance(stored, Mapping):
+        if isinstance(stored, dict):
             fields.update(stored)
             continue
         directory[name] = []
@@ -103,6 +103,8 @@ def _stored(name: str, value: Any, per_caption: bool) -> list[Array | Encoded] |
     """The value's pieces, or else the value as a JSON field."""
     if name == CAPTIONS:
         return {name: plain_captions(value)}
+    if type(value) is Array and value.bits.ndim and not per_caption:  # a row of a batch
+        return [value]
     if isinstance(value, Image.Image):
         value = encode(lossless_file(value), ImageSettings())
     array = as_array(name, value)
@@ -152,5 +154,5 @@ def _piece(name: str, value: Array | Encoded, start: int) -> tuple[Piece, Bytes]
     if isinstance(value, Encoded):
         data = value.data
         return Piece(PICTURE, (), start, len(data), xxh3_64_intdigest(data), value.form), data
-    data = np.ascontiguousarray(value.bits).reshape(-1).view(np.uint8).data
+    data = value.bits.ravel().view(np.uint8).data
     return Piece(value.type, value.bits.shape, start, len(data), xxh3_64_intdigest(data)), data
