@@ -6,7 +6,7 @@ around it, and is taken for a direction unless those say otherwise.
 
 import re
 
-_SIDES = re.compile(r"\b(?:left|right)\b", re.IGNORECASE)
+_SIDES = re.compile(r"\b(?:left|right)(?=(most|wards?|hand(?:ed)?)?\b)", re.IGNORECASE)
 _CONTEXT = 48  # characters on each side of a word
 
 
@@ -21,13 +21,19 @@ _TURNING = _one_of(
     r"(?:fac|mov|curv|gaz|glanc|star|angl|swerv|swip|merg)(?:e|es|ed|ing) go(?:es|ing)? "
     r"keep(?:s|ing)?"
 )
+_MOVING = _one_of(
+    r"runs? running galloping trotting jumping leaping flying swimming sliding slides? skiing "
+    r"sailing driving riding travell?ing rolling"
+)
+_BODY = _one_of("arm leg foot eye ear wing paw shoulder knee wrist elbow cheek lane")
 _PLACING = _one_of(
     "the a an his her its their my your our whose to from on at towards? far upper lower top "
-    "bottom front back rear middle cent(?:er|re) stage camera screen frame hard sharp"
+    "bottom front back rear middle cent(?:er|re) stage camera screen frame hard sharp "
+    "pictured shown second third fourth"
 )
 _HELPING = _one_of(
     "am is are was were be been being has have had having get gets got getting just still "
-    "i you he she we they who that which someone somebody nothing"
+    "already i you he she we they who that which someone somebody nothing"
 )
 _AMOUNT = _one_of(
     r"\d+ one two three four five six seven eight nine ten few some any no none only much many "
@@ -39,11 +45,16 @@ _PLACE = _one_of(
     "onto out outside over past there through to towards? under underneath up upon when where"
 )
 _STATE = _one_of(
-    "alone open ajar closed empty full blank bare ashore outdoors indoors home town his her their "
-    "its them him it a an the some for with without from as "
+    "alone overnight open ajar closed empty full blank bare ashore outdoors indoors home town "
+    "luggage his her their its them him it a an the some for with without from as "
     r"un\w+(?:ed|en|made|done) abandoned stranded parked scattered strewn exposed "
     "standing lying laying sitting hanging running leaning waiting burning"
 )
+_CORRECT = _one_of(
+    "time moment way place size amount answer thing choice temperature person words? tools?"
+)
+_STRAIGHT = _one_of("at into through past ahead")
+_CLOSE = _one_of("next beside there here now")
 
 # The first rule that fits decides. `@` is the word, and the flag says whether it is a direction.
 _COMMON = [
@@ -53,23 +64,24 @@ _COMMON = [
 _RULES = {
     "left": [
         (rf"{_one_of('what nothing little much anything')}(?:'s| is| was)? @ of\b", False),
-        (r"\bthat(?:'s| is| was) @ of\b|@[ -]overs\b|@-over\b", False),
+        (r"\b(?:all|everything|only thing) that(?:'s| is| was) @ of\b", False),
+        (r"@[ -]overs\b|@-over\b", False),
         *_COMMON,
-        (rf"(?:{_PLACING}|{_TURNING})[ -]@", True),
+        (rf"(?:{_PLACING}|{_TURNING}|{_MOVING})[ -]@|@ {_BODY}", True),
         (rf"(?:{_HELPING}|\b(?:what|who|that|it|he|she)'s|'ve) (?:\w+ly |all |not )?@", False),
         (rf"@[ -]{_STATE}|(?:\w |^)@ {_PLACE}|@[ -]behind\b", False),
         (rf"{_AMOUNT} (?:\w+ ){{0,3}}@ ?(?:[.!]|$)", False),
     ],
     "right": [
-        (rf"@[ -]{_one_of('angles? angled of.way side.up way.up whales? click')}", False),
-        (rf"{_one_of('the a an')} @ {_one_of('time moment way place size amount answer')}", False),
-        (rf"{_one_of('the a an')} @ {_one_of('thing choice temperature person words?')}", False),
-        (r"\b(?:has|have|had) (?:the|a|no) @ to\b", False),
+        (rf"@[ -]{_one_of('(?:tri)?angle[sd]? of.way side.up way.up whales? click')}", False),
+        (rf"{_one_of('the a an')} @ {_CORRECT}", False),
+        (r"\b(?:has|have|had) (?:the|a|no) @ to\b|\b(?:gets?|got) it @", False),
+        (rf"@ to {_one_of('vote life choose know remain')}", False),
         *_COMMON,
-        (rf"\b(?:look|star|point|gaz|head|walk|go)\w* @ {_one_of('at into through past')}", False),
-        (rf"{_one_of('back front top on')} @ {_one_of('next beside there here now')}", False),
+        (rf"\b(?:look|star|point|gaz|head|walk|go)\w* @ {_STRAIGHT}", False),
+        (rf"{_one_of('back front top on pictured shown')} @ {_CLOSE}", False),
         (rf"(?:{_PLACING}|{_TURNING}|'s)[ -]@", True),
-        (rf"@ {_PLACE}", False),
+        (rf"@ (?:{_PLACE}|{_one_of('from for as')})", False),
         (rf"{_one_of('all just quite not own exactly human civil legal done feels?')} @", False),
         (rf"(?:{_one_of('is are was were')}|\b(?:that|it)'s) @ ?(?:[.,!?]|$)", False),
     ],
@@ -88,7 +100,8 @@ def swap_sides(caption: str) -> str:
 
 def _mirrored(match: re.Match[str]) -> str:
     word = match[0]
-    if word.lower() not in _COMPILED or not _is_direction(match):
+    is_compound = bool(match[1])  # "Leftmost" and its like have no other meaning.
+    if word.lower() not in _COMPILED or not (is_compound or _is_direction(match)):
         return word
     other = "right" if word.lower() == "left" else "left"
     if word.isupper():

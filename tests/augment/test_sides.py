@@ -47,6 +47,19 @@ A player runs to [left] field.
 The [right] wing of a plane.
 Keep [left] at the fork.
 A man [left], a dog [right]
+The [left]most cup is [right]ward of the [right]hand plate.
+Leftovers, an upright piano and a copyright sign.
+The cup that is [left] of the plate.
+All that is left of the cake.
+A horse galloping [left] across a field.
+A plane flying right over the beach.
+The mayor, pictured [right] at the ceremony, and second [left] in the row.
+The mayor is shown right next to her car.
+A bird with it's [left] wing up.
+Pizza left overnight, and a bus that already left.
+A pizza right from the oven.
+A right triangle on a blackboard.
+A march for the right to vote.
 """.strip().splitlines()
 OTHER = {"left": "right", "right": "left", "Left": "Right", "Right": "Left"}
 
