@@ -22,6 +22,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Importing it would ask for its newest version.
 NO_GPU = "PyTorch finds no GPU"
 
 

@@ -79,8 +79,7 @@ def epoch(loader, view="image"):
     return torch.cat([batch[view] for batch in loader])
 
 
-def test_virtex(recipe, paths, monkeypatch):
-    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # Importing it would ask.
+def test_virtex(recipe, paths):
     alb = pytest.importorskip("albumentations")
     steps = [
         alb.RandomResizedCrop((224, 224), scale=(0.2, 1), ratio=(0.75, 1.333)),
