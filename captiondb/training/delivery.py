@@ -153,7 +153,8 @@ class Delivery:
         """As torchvision's ToTensor and Normalize do it, in at least 32 bits."""
         if self._mean.device != images.device:
             self._mean, self._std = self._mean.to(images.device), self._std.to(images.device)
-        values = images.to(torch.promote_types(self._dtype, torch.float32), copy=True)
+        working = torch.float64 if self._dtype == torch.float64 else torch.float32
+        values = images.to(working, copy=True)
         if images.dtype == torch.uint8:
             if self._off_scale:
                 raise UsageError("mean and std are on a scale of 0 to 1: divide them by 255")
@@ -177,6 +178,8 @@ def _channels(name: str, values: Channels | None, default: float) -> torch.Tenso
     numbers = np.asarray(default if values is None else values, np.float32).reshape(-1, 1, 1)
     if len(numbers) not in (1, 3):
         raise UsageError(f"{name} must be one number or three, not {values!r}")
+    if not np.isfinite(numbers).all():
+        raise UsageError(f"{name} must be finite, not {values!r}")
     return torch.from_numpy(numbers.copy())
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -271,3 +272,15 @@ def test_a_repr_shows_the_settings_that_were_given(small_file):
         "std=[0.25], dtype=torch.float32)"
     )
     assert repr(dataset.batch_sampler(4)) == "BatchSampler(batch_size=4)"
+
+
+def test_an_8_bit_float_is_normalised_in_32_bits(small_file):
+    dataset, narrow = dataset_of(small_file), torch.float8_e4m3fn
+    wide, given = (next(iter(Loader(dataset, 4, mean=0.4, dtype=one))) for one in (None, narrow))
+    assert torch.equal(given["image"].float(), wide["image"].to(narrow).float())
+
+
+@pytest.mark.parametrize("arguments", [{"mean": (0.5, np.nan, 0.5)}, {"std": np.inf}])
+def test_a_mean_or_std_that_would_wipe_out_the_images_is_refused(small_file, arguments):
+    with pytest.raises(ValueError, match="must be finite"):
+        Loader(dataset_of(small_file), 4, **arguments)
