@@ -16,7 +16,6 @@ from typing import Any, Literal, overload
 
 import numpy as np
 import torch
-from loguru import logger
 from torch.utils.data import Dataset
 
 from captiondb.errors import BadImage, CaptionDBError, UsageError
@@ -25,7 +24,14 @@ from captiondb.fs.path import PathLike
 from captiondb.fs.urls import is_remote, is_web, origin, protocol_of, shown
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Pixels
-from captiondb.runtime.arguments import check_index, check_indices, check_int, check_seed
+from captiondb.runtime.arguments import (
+    check_index,
+    check_indices,
+    check_int,
+    check_seed,
+    in_fixed_order,
+)
+from captiondb.runtime.log import logger
 from captiondb.runtime.native import compile_kernels
 from captiondb.runtime.shared_memory import HasEpoch, SharedEpoch
 from captiondb.sampling import captions, joins, keys
@@ -220,7 +226,9 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         """A view of these ids, in this order. 17 and "17" are one id. Raises `KeyError`."""
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
             raise TypeError(f"ids must be a list of image ids, not {ids!r:.80}")
-        given = ids.tolist() if hasattr(ids, "tolist") else ids
+        if getattr(ids, "ndim", 1) != 1:
+            raise TypeError("ids must be one column, such as df['image_id'], and not a table")
+        given = ids.tolist() if hasattr(ids, "tolist") else in_fixed_order(ids)
         wanted = list(map(keys.as_id, given))
         slots = keys.slots_of_ids(self._selection, wanted, f"This reader of {self._name}")
         return self._view_of_slots(".select_ids(...)", slots)
@@ -367,7 +375,7 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
             raise UsageError("set_keys must come before weighted() and pairs(), not after them")
         if isinstance(keys, bytes | str):
             raise TypeError(f"keys must be a list such as [b'0', b'17'], not {keys!r}")
-        positions = np.array([_key_position(key, store) for key in keys], np.int64)
+        positions = np.array([_key_position(key, store) for key in in_fixed_order(keys)], np.int64)
         if not len(positions):
             raise UsageError("keys must name at least one record")
         if np.array_equal(positions, self._selection.positions()):

@@ -15,7 +15,7 @@ import numpy as np
 
 from captiondb.errors import UsageError
 from captiondb.images.resize import FILTERS, HIGH, LOW, START, STEP, Window
-from captiondb.runtime.arguments import check_choice, check_flag, check_int, check_number
+from captiondb.runtime.arguments import check_choice, check_flag, check_int, check_interval
 from captiondb.runtime.native import array, kernel, leaf
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices, RandomKeys
@@ -142,7 +142,10 @@ class RandomResizedCrop(FixedSizeCrop):
         interpolation: str = "bilinear",
     ) -> None:
         super().__init__(size, interpolation=interpolation)
-        self.scale, self.ratio = _interval("scale", scale), _interval("ratio", ratio)
+        self.scale = check_interval("scale", scale, 0, 1e6)
+        self.ratio = check_interval("ratio", ratio, 0, 1e6)
+        if self.scale[1] == 0:
+            raise UsageError(f"scale must reach above 0, not {scale!r}")
         if self.ratio[0] == 0:
             raise UsageError(f"ratio must be above 0, not {ratio!r}")
 
@@ -323,6 +326,15 @@ class AspectBuckets(Crop):
         return self._scaled(sizes, scaled, corners, targets)
 
 
+def check_windows(crop: Crop, sizes: Indices, windows: Window) -> None:
+    """A new crop's mistake would otherwise look like damage to the image."""
+    if windows.shape == (*sizes.shape, 4):
+        low, high = windows[..., LOW], windows[..., HIGH]
+        if ((low >= 0) & (low < high) & (high <= sizes)).all():
+            return
+    raise ValueError(f"the windows of {crop!r} must be images x 2 x 4, and lie inside the images")
+
+
 def public_crops() -> dict[str, type[Crop]]:
     """The crops that users can make, by name, in the order of this file."""
     return {
@@ -331,15 +343,6 @@ def public_crops() -> dict[str, type[Crop]]:
         if isinstance(kind, type) and issubclass(kind, Crop)
         if not (inspect.isabstract(kind) or kind is Whole)
     }
-
-
-def _interval(name: str, pair: Sequence[float]) -> tuple[float, float]:
-    if np.shape(pair) != (2,):
-        raise TypeError(f"{name} must be a pair (least, most), not {pair!r}")
-    least, most = (check_number(name, value, 0, 1e6) for value in pair)
-    if least > most or most == 0:
-        raise UsageError(f"{name} must be (least, most), with most above 0, not {pair!r}")
-    return least, most
 
 
 def _whole(sizes: Indices, targets: Indices) -> Window:

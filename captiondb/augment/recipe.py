@@ -108,10 +108,7 @@ def as_views(crop: Any) -> dict[str, Crop]:
         if not isinstance(name, str) or name in _RESERVED:
             raise UsageError(f"{name!r} cannot name a view: samples use it, or it is no str")
         if not isinstance(view, Crop | None):
-            raise TypeError(
-                f"crop must be one of captiondb's own, such as RandomResizedCrop, not a "
-                f"{type(view).__module__}.{type(view).__name__}. Others go in transform=."
-            )
+            raise _misplaced(view, "crop must be one of captiondb's own, such as RandomResizedCrop")
     return {name: view or Whole() for name, view in views.items()}
 
 
@@ -123,14 +120,23 @@ def as_steps(augment: Any, views: Collection[str]) -> dict[str, tuple[PixelStep,
 
 
 def _listed(steps: Any) -> tuple[PixelStep, ...]:
+    if isinstance(steps, set | frozenset):
+        raise TypeError("augment's steps run in order, which a set does not have: give a list")
     listed = () if steps is None else tuple(steps) if isinstance(steps, Iterable) else (steps,)
     for step in listed:
         if not isinstance(step, PixelStep):
-            raise TypeError(
-                f"augment takes captiondb's own steps, such as ColorJitter, not a "
-                f"{type(step).__module__}.{type(step).__name__}. Others go in transform=."
-            )
+            raise _misplaced(step, "augment takes captiondb's own steps, such as ColorJitter")
     return listed
+
+
+def _misplaced(value: Any, rule: str) -> TypeError:
+    if isinstance(value, type):
+        return TypeError(f"{rule}, not a class. Call it, as in {value.__name__}(...).")
+    if isinstance(value, Crop | PixelStep):
+        argument = "crop" if isinstance(value, Crop) else "augment"
+        return TypeError(f"{rule}, not a {type(value).__name__}. That goes in {argument}=.")
+    kind = f"{type(value).__module__}.{type(value).__name__}"
+    return TypeError(f"{rule}, not a {kind}. Others go in transform=.")
 
 
 def as_names(include: str | Iterable[str]) -> tuple[str, ...]:

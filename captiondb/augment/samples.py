@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import captiondb.store.read.batches  # noqa: F401  (compiled now, so that forked workers inherit it)
 from captiondb.augment.captions import caption_numbers, choose_captions
 from captiondb.augment.columns import BatchColumn, BatchColumns, included_columns
-from captiondb.augment.crops import Crop
+from captiondb.augment.crops import Crop, check_windows
 from captiondb.augment.recipe import Recipe
 from captiondb.augment.steps import PixelStep, programs
 from captiondb.errors import BadImage
@@ -61,6 +61,7 @@ class _View:
     ) -> None:
         self.sizes = sizes = facts.sizes
         self.targets, self.windows = crop.targets(sizes), crop.windows(sizes, keys)
+        check_windows(crop, sizes, self.windows)
         self.flipped = order.uniform(keys, "flip", 1)[:, 0] < flip
         self.regions = Regions(
             facts, self.windows, self.targets, self.flipped,

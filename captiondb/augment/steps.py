@@ -17,7 +17,13 @@ from captiondb.errors import UsageError
 from captiondb.images.operations import program
 from captiondb.images.operations.planes import LARGEST_FACTOR
 from captiondb.images.operations.program import NOTHING, Program, instructions
-from captiondb.runtime.arguments import check_choice, check_int, check_number
+from captiondb.runtime.arguments import (
+    check_choice,
+    check_int,
+    check_interval,
+    check_number,
+    in_fixed_order,
+)
 from captiondb.runtime.text import call_text
 from captiondb.sampling import order
 from captiondb.sampling.order import RandomKeys
@@ -123,9 +129,8 @@ class GaussianBlur(PixelStep):
     draws = 2
 
     def __init__(self, sigma: Spread = (0.1, 2.0), p: float = 1) -> None:
-        self.sigma = _pair(
-            "sigma", (sigma, sigma) if np.ndim(sigma) == 0 else sigma, 0, _LARGEST_SIGMA
-        )
+        pair = (sigma, sigma) if np.ndim(sigma) == 0 else sigma
+        self.sigma = check_interval("sigma", pair, 0, _LARGEST_SIGMA)
         self.p = check_number("p", p, 0, 1)
 
     def program(self, numbers: Numbers) -> Program:
@@ -145,7 +150,10 @@ class RandAugment(PixelStep):
     ) -> None:
         self.num_ops = check_int("num_ops", num_ops, 0, 100)
         self.magnitude = check_int("magnitude", magnitude, 0, _STRONGEST)
-        self.ops = None if ops is None else (ops,) if isinstance(ops, str) else tuple(ops)
+        if not isinstance(ops, Iterable | None):
+            raise TypeError(f"ops must be a list of names, such as ['Rotate'], not {ops!r}")
+        ops = [ops] if isinstance(ops, str) else ops
+        self.ops = None if ops is None else tuple(in_fixed_order(ops))
         if self.ops == ():
             raise UsageError("ops must name at least one operation")
         for name in self.ops or ():
@@ -194,13 +202,4 @@ def _around(name: str, value: Any, centre: float, least: float, most: float) -> 
     if np.ndim(value) == 0:
         reach = check_number(name, value, 0, most - centre)
         value = max(centre - reach, least), centre + reach
-    return _pair(name, value, least, most)
-
-
-def _pair(name: str, value: Any, least: float, most: float) -> tuple[float, float]:
-    if np.shape(value) != (2,):
-        raise TypeError(f"{name} must be a number or a pair (least, most), not {value!r}")
-    low, high = (check_number(name, end, least, most) for end in value)
-    if low > high:
-        raise UsageError(f"{name} must be (least, most), not {value!r}")
-    return low, high
+    return check_interval(name, value, least, most)

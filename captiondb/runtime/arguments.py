@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -33,6 +33,17 @@ def check_number(name: str, value: Any, least: float, most: float) -> float:
     if not least <= float(value) <= most:
         raise UsageError(f"{name} must be from {least} to {most}, not {value}")
     return float(value)
+
+
+def check_interval(name: str, pair: Any, least: float, most: float) -> tuple[float, float]:
+    """Two numbers within these limits, the smaller first."""
+    ends = pair.tolist() if hasattr(pair, "tolist") else pair
+    if not isinstance(ends, Sequence) or len(ends) != 2:
+        raise TypeError(f"{name} must be a pair (least, most), not {pair!r}")
+    low, high = (check_number(name, end, least, most) for end in ends)
+    if low > high:
+        raise UsageError(f"{name} must be (least, most), not {pair!r}")
+    return low, high
 
 
 def check_bytes(name: str, value: Any, least: int) -> int:
@@ -83,6 +94,11 @@ def check_indices(values: Any, count: int) -> Any:
     for extreme in (values.min(), values.max()) if len(values) else ():
         check_index(extreme, count)
     return values.astype("int64") % max(count, 1)
+
+
+def in_fixed_order(values: Iterable[Any]) -> list[Any]:
+    """As a list. A set is sorted as text, since its own order differs from process to process."""
+    return sorted(values, key=str) if isinstance(values, set | frozenset) else list(values)
 
 
 def parse_int(name: str, text: str) -> int:

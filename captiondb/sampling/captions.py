@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from loguru import logger
 from numpy.typing import NDArray
 
+from captiondb.runtime.log import logger
 from captiondb.runtime.shared_arrays import SharesArrays
 from captiondb.runtime.text import count_text
 from captiondb.sampling.keys import caption_hashes
 from captiondb.sampling.order import Indices
-from captiondb.sampling.selection import Derived, Listed, Selection, array_hash
+from captiondb.sampling.selection import Derived, Listed, Selection, array_hash, ranges
 from captiondb.sampling.wrapping import WrappingStore
 from captiondb.store.base import Head, ImageId, Record, Store
 
@@ -144,8 +144,7 @@ def pairs_of(selection: Selection) -> Derived:
         )
     pairs, counts = _PairStore(store, members, counts), counts[rows]
     slots = np.repeat(np.arange(selection.count), counts)
-    positions = (pairs.starts[rows] + counts - np.cumsum(counts))[slots] + np.arange(len(slots))
-    return Derived(Listed(pairs, positions), slots)
+    return Derived(Listed(pairs, ranges(pairs.starts[rows], counts)), slots)
 
 
 def reunited(selection: Selection) -> Selection:

@@ -8,12 +8,12 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from loguru import logger
 from numpy.typing import NDArray
 
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.images.masks import names_a_mask
 from captiondb.runtime.arguments import check_choice
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text
 from captiondb.sampling.captions import holds_pairs
 from captiondb.sampling.joined import Column, JoinedStore, Placement, columns_of

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_digest
 
 from captiondb.errors import UsageError, naming
 from captiondb.sampling.order import Indices, RandomKeys
-from captiondb.sampling.selection import Everything, Selection
+from captiondb.sampling.selection import Everything, Selection, ranges
 from captiondb.store.base import ImageId, Record, Store, UnknownId
 
 Key = str | Callable[[Record], Any]
@@ -205,7 +205,7 @@ def slots_of_ids(selection: Selection, ids: Sequence[ImageId], whose: str) -> In
     starts, stops = held.searchsorted(wanted), held.searchsorted(wanted, "right")
     counts = stops - starts
     _require_known(ids, counts > 0, whose)
-    return slots[np.repeat(stops - np.cumsum(counts), counts) + np.arange(counts.sum())]
+    return slots[ranges(starts, counts)]
 
 
 def _position_of(store: Store, image_id: ImageId) -> int | None:

@@ -197,6 +197,12 @@ def array_hash(values: Indices) -> str:
     return xxh3_64_hexdigest(values.astype("<i8").tobytes())
 
 
+def ranges(starts: Indices, counts: Indices) -> Indices:
+    """`count` consecutive numbers from each start, all in one array."""
+    shifts = starts + counts - np.cumsum(counts)
+    return np.asarray(np.repeat(shifts, counts) + np.arange(counts.sum()))
+
+
 def occurrences(values: Indices) -> Indices:
     """For each value, how many times it came before."""
     if np.diff(np.sort(values)).all():  # This sort is ten times quicker than the next.

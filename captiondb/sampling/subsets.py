@@ -24,8 +24,12 @@ from captiondb.sampling.selection import (
     Selection,
     check_fractions,
     count_of,
+    ranges,
     warn_of_empty_parts,
 )
+
+_NO_ACCIDENT = 1e-6  # a chance so small that something else must be the cause
+_FAR_OFF = 0.2  # of the size that was asked for
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,8 @@ class Subset:
         if self.percentage is None and self.count is None and self.captions is None:
             raise UsageError("Give a subset a percentage, a count or a number of captions.")
         if self.percentage is not None:
-            check_number("percentage", self.percentage, 0, 100)
+            number = check_number("percentage", self.percentage, 0, 100)
+            object.__setattr__(self, "percentage", int(number) if number.is_integer() else number)
         for name in ("count", "captions"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check_int(name, getattr(self, name), 1))
@@ -69,6 +74,11 @@ class Subset:
         taken = groups.first(size)
         groups.warn_of_absent_classes(taken, "The subset")
         slots = groups.slots_of(taken)
+        if abs(len(slots) - size) > max(_FAR_OFF * size, 1):
+            logger.warning(
+                "{}: the subset has {:,} records and not {:,}, as by={} keeps its groups whole.",
+                *(selection.store.name, len(slots), size, keys.key_name(self.by)),
+            )
         if self.captions is None:
             return Derived(selection.at_slots(slots), slots)
         return with_fewer_captions(selection, slots, self.captions, self.seed)
@@ -110,12 +120,27 @@ def split_by_keys(
         groups.require_room(round(selection.count * size / ends[-1]), "A part")
     # Rounding may give a place of 1, which belongs to the last part that has a share.
     last = np.flatnonzero(sizes)[-1]
-    numbers = np.searchsorted(ends[:last] / ends[-1], groups.places(), "right")
+    places = groups.places()
+    numbers = np.searchsorted(ends[:last] / ends[-1], places, "right")
     parts = [np.flatnonzero(numbers == number) for number in range(len(sizes))]
-    warn_of_empty_parts(selection.count, sizes, list(map(len, parts)))
+    if stratify is None and _are_bunched(places):
+        logger.warning(
+            "{}: these records are one part of an earlier split with seed={}, so the same seed "
+            "cannot share them out as {}. Give this split another seed, or split once into all "
+            "the parts.",
+            *(selection.store.name, seed, sizes),
+        )
+    else:
+        warn_of_empty_parts(selection.count, sizes, list(map(len, parts)))
     for number in np.flatnonzero(sizes):
         groups.warn_of_absent_classes(parts[number], f"Part {number} of the split")
     return list(map(groups.slots_of, parts))
+
+
+def _are_bunched(places: Any) -> bool:
+    """Whether they span much less of 0 to 1 than so many random numbers would."""
+    count = len(places)
+    return count > 1 and bool(count * float(np.ptp(places)) ** (count - 1) < _NO_ACCIDENT)
 
 
 class _Groups:
@@ -211,10 +236,7 @@ class _Groups:
         return self._slots[self._rows_of(groups)]
 
     def _rows_of(self, groups: Indices) -> Indices:
-        sizes = self._sizes[groups]
-        shifts = self._starts[groups] + sizes - np.cumsum(sizes)
-        rows: Indices = np.repeat(shifts, sizes) + np.arange(sizes.sum())
-        return rows
+        return ranges(self._starts[groups], self._sizes[groups])
 
     def require_room(self, size: int, what: str) -> None:
         if self._stratify is not None and size < len(self._class_hashes):

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from loguru import logger
 
 from captiondb.augment.columns import FLIPPED, BatchColumn, JsonValues, included_columns
 from captiondb.augment.recipe import INCLUDABLE, Recipe
 from captiondb.errors import UsageError
 from captiondb.reader import as_tensor
 from captiondb.runtime.arguments import check_choice
+from captiondb.runtime.log import logger
 from captiondb.sampling.joined import Column, columns_of
 from captiondb.sampling.population import Population
 from captiondb.store.columns import ARRAY, PICTURE, Array

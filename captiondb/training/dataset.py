@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from loguru import logger
 from torch.utils.data import Dataset
 
 from captiondb.augment.crops import Crop
@@ -21,6 +20,7 @@ from captiondb.errors import UsageError, naming
 from captiondb.images.operations.program import compile_program
 from captiondb.reader import LmdbReader
 from captiondb.runtime.arguments import check_flag, check_index
+from captiondb.runtime.log import logger
 from captiondb.runtime.native import compile_kernels
 from captiondb.runtime.shared_memory import Once
 from captiondb.runtime.text import call_text

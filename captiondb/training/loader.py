@@ -6,10 +6,10 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
-from loguru import logger
 
 from captiondb.augment.samples import Levels
 from captiondb.runtime.arguments import check_int
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import call_text
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.delivery import Channels, Delivery

@@ -105,10 +105,8 @@ class Schedule:
 
     __setstate__ = compat.renaming(place="progress")
     _steps: int | None = None
-    _resumed_at = (
-        0,
-        0,
-    )  # With `steps`: a step's number over all passes, and its offset in the stream.
+    # With `steps`: a step's number over all passes, and its offset in the stream.
+    _resumed_at = 0, 0
     _bucket_stream: tuple[Any, stream.BucketStream] | None = None
     _warned_of_no_batch = False
 

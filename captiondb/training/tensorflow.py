@@ -8,12 +8,12 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from loguru import logger
 
 from captiondb.augment.columns import FLIPPED
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.extras import require
+from captiondb.runtime.log import logger
 from captiondb.sampling.joined import Column, columns_of
 from captiondb.store.columns import JSON, PICTURE, common_type
 from captiondb.training.collate import TOKEN_FIELDS

@@ -220,3 +220,15 @@ def test_resize_and_pad_keeps_a_flat_picture_of_any_shape_between_its_colour_and
 def test_wrong_arguments_are_refused(make):
     with pytest.raises((ValueError, TypeError)):
         make()
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda w: w + 1, lambda w: w - 1, lambda w: w * np.nan, lambda w: w[:, :1]]
+)
+def test_a_wrong_window_is_blamed_on_the_crop_and_not_on_the_file(small_file, spoil):
+    class Careless(Resize):
+        def windows(self, sizes, keys):
+            return spoil(super().windows(sizes, keys))
+
+    with pytest.raises(ValueError, match="the windows of Careless"):
+        captiondb.CaptionDataset(captiondb.LmdbReader(small_file), crop=Careless(8))[0]

@@ -183,3 +183,24 @@ def test_a_repr_makes_the_step_again(small_file):
 def test_wrong_arguments_are_refused(small_file, augment, message):
     with pytest.raises((ValueError, TypeError), match=message):
         dataset_of(small_file, augment=augment())
+
+
+def test_the_order_of_a_set_never_decides_the_pixels(small_file):
+    names = ["Color", "Contrast", "Equalize", "Identity", "Rotate", "ShearX", "Solarize"]
+    assert repr(RandAugment(ops=set(names))) == repr(RandAugment(ops=names))
+    with pytest.raises(TypeError, match="give a list"):
+        CaptionDataset(LmdbReader(small_file), augment=set(EVERY_STEP))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cure"),
+    [
+        ({"augment": [ColorJitter]}, r"Call it, as in ColorJitter\("),
+        ({"crop": CenterCrop}, r"Call it, as in CenterCrop\("),
+        ({"augment": [CenterCrop(8)]}, "goes in crop="),
+        ({"crop": ColorJitter()}, "goes in augment="),
+    ],
+)
+def test_a_misplaced_crop_or_step_is_told_where_it_goes(small_file, arguments, cure):
+    with pytest.raises(TypeError, match=cure):
+        CaptionDataset(LmdbReader(small_file), **arguments)

@@ -62,3 +62,16 @@ def test_the_ids_of_any_view_select_that_view_again(reader):
 def test_a_digest_is_of_the_set_of_ids(reader):
     same = reader[::-1], reader.repeat(2), reader.pairs(), reader.subset(captions=1)
     assert {view.digest() for view in same} == {reader.digest()} != {reader[1:].digest()}
+
+
+def test_a_set_of_ids_or_keys_has_the_same_order_on_every_rank(reader):
+    ids = [str(number) for number in range(100, 130)]
+    assert reader.select_ids(set(ids)).ids() == list(range(100, 130))
+    keys = [b"%d" % number for number in range(10, 40)]
+    reader.set_keys(frozenset(keys))
+    assert reader.get_keys() == keys
+
+
+def test_a_whole_table_is_no_list_of_ids(reader):
+    with pytest.raises(TypeError, match=r"df\['image_id'\]"):
+        reader.select_ids(reader.to_dataframe())

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from fractions import Fraction
 
+import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -238,3 +239,24 @@ def test_classes_that_are_left_out_or_mixed_in_a_group_are_reported(reader, logs
     assert "several classes" in logs[1]
     with pytest.raises(ValueError, match="A part of 1 record would leave a class empty"):
         reader.split([0.98, 0.02], stratify="label")
+
+
+def test_splitting_a_part_again_with_the_same_seed_is_reported(reader, logs):
+    half, _ = reader.split([0.5, 0.5], by="image_id")
+    half.split([0.5, 0.5], by="image_id", seed=1)
+    half.split([0.5, 0.5], stratify="label")
+    reader.subset(50).split([0.5, 0.5], by="image_id")
+    assert logs == []
+    for fractions in [0.5, 0.5], [0.3, 0.7]:
+        half.split(fractions, by="image_id")
+    assert len(logs) == 2 and all("earlier split with seed=0" in line for line in logs)
+
+
+def test_a_size_that_whole_groups_take_far_from_the_request_is_reported(reader, logs):
+    subset = reader.subset(count=3, by="label")
+    assert len(logs) == 1 and f"has {len(subset)} records and not 3" in logs[0]
+
+
+def test_a_percentage_of_any_numeric_type_gives_the_same_subset(reader):
+    for percentage in 10.0, np.uint8(10), np.float16(10), Fraction(10):
+        assert repr(reader.subset(percentage)) == repr(reader.subset(10))
