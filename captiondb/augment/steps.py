@@ -28,7 +28,7 @@ from captiondb.runtime.text import call_text
 from captiondb.sampling import order
 from captiondb.sampling.order import RandomKeys
 
-Numbers = NDArray[np.float64]
+RandomNumbers = NDArray[np.float64]
 Spread = float | Sequence[float]
 
 _LARGEST_SIGMA = 100
@@ -44,7 +44,7 @@ class PixelStep(ABC):
     draws: int  # random numbers for each image
 
     @abstractmethod
-    def program(self, numbers: Numbers) -> Program:
+    def program(self, numbers: RandomNumbers) -> Program:
         """The instructions for each row of numbers, which are uniform in [0, 1)."""
 
     def __repr__(self) -> str:
@@ -87,7 +87,7 @@ class ColorJitter(PixelStep):
         self.hue = _around("hue", hue, 0, -0.5, 0.5)
         self.p = check_number("p", p, 0, 1)
 
-    def program(self, numbers: Numbers) -> Program:
+    def program(self, numbers: RandomNumbers) -> Program:
         least, most = np.array([self.brightness, self.contrast, self.saturation, self.hue]).T
         turns = np.argsort(numbers[:, 1:5], axis=1, kind="stable")
         amounts = least[turns] + (most - least)[turns] * numbers[:, 5:]
@@ -103,7 +103,7 @@ class RandomGrayscale(PixelStep):
     def __init__(self, p: float = 0.1) -> None:
         self.p = check_number("p", p, 0, 1)
 
-    def program(self, numbers: Numbers) -> Program:
+    def program(self, numbers: RandomNumbers) -> Program:
         return instructions(np.where(numbers < self.p, program.SATURATION, NOTHING), 0)
 
 
@@ -118,7 +118,7 @@ class RandomSolarize(PixelStep):
             raise UsageError(f"threshold is on a scale of 0 to 255: multiply {threshold} by 255")
         self.p = check_number("p", p, 0, 1)
 
-    def program(self, numbers: Numbers) -> Program:
+    def program(self, numbers: RandomNumbers) -> Program:
         codes = np.where(numbers < self.p, program.SOLARIZE, NOTHING)
         return instructions(codes, math.ceil(self.threshold))
 
@@ -133,7 +133,7 @@ class GaussianBlur(PixelStep):
         self.sigma = check_interval("sigma", pair, 0, _LARGEST_SIGMA)
         self.p = check_number("p", p, 0, 1)
 
-    def program(self, numbers: Numbers) -> Program:
+    def program(self, numbers: RandomNumbers) -> Program:
         least, most = self.sigma
         codes = np.where(numbers[:, :1] < self.p, program.BLUR, NOTHING)
         return instructions(codes, least + (most - least) * numbers[:, 1:])
@@ -163,14 +163,14 @@ class RandAugment(PixelStep):
     def draws(self) -> int:  # type: ignore[override]
         return self.num_ops
 
-    def program(self, numbers: Numbers) -> Program:
+    def program(self, numbers: RandomNumbers) -> Program:
         choices = _choices(self.magnitude, self.ops)
         chosen: Program = choices[(numbers * len(choices)).astype(np.int64)]
         return chosen
 
 
 @cache
-def _choices(magnitude: int, names: tuple[str, ...] | None) -> Numbers:
+def _choices(magnitude: int, names: tuple[str, ...] | None) -> RandomNumbers:
     """The instruction of each operation, in both its directions."""
     both = _operations(magnitude, 1), _operations(magnitude, -1)
     return np.array([instructions(*one[name]) for name in names or both[0] for one in both])

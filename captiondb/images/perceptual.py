@@ -34,6 +34,8 @@ _NOISE, _PIXEL_NOISE = 0.06, 25
 
 
 class Look(NamedTuple):
+    """What is compared to tell whether two pictures are copies, exact or near."""
+
     digest: int  # of the decoded pixels
     hash: int  # pHash, or FEATURELESS
     sketch: bytes
