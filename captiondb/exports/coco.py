@@ -14,6 +14,7 @@ import numpy as np
 from captiondb.errors import UsageError
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, Records, divided, json_text
+from captiondb.runtime.log import logger
 from captiondb.sources.finding.names import is_picture
 from captiondb.sources.splits import canonical, is_split, split_in
 
@@ -64,8 +65,9 @@ def _folder_name(records: Records, split: str | None) -> str:
 
 def _name_of(row: ExportRow[str]) -> str:
     """The file that the image came from, if that is known."""
-    name = row.extra.get("file_name", row.image_id)
-    return name if isinstance(name, str) and is_picture(name) else f"{row.stem}.{row.image}"
+    names = row.extra.get("file_name"), row.image_id, row.extra.get("source_id")
+    known = (name for name in names if isinstance(name, str) and is_picture(name))
+    return next(known, f"{row.stem}.{row.image}")
 
 
 def _write_annotations(
@@ -78,6 +80,13 @@ def _write_annotations(
         out.write(f'"licenses":{json_text(metadata.get("licenses", []))},"images":[')
         comma = ""
         for row, name in rows:
+            if row.number == 0 and isinstance(row.image_id, str):
+                logger.warning(
+                    "{} has text ids, which torchvision's CocoCaptions cannot read, and which "
+                    "pycocotools finds only in a list. For those, number the records first with "
+                    "`captiondb merge FILE --on-clash renumber -o NEW`.",
+                    records.store.name,
+                )
             image, notes = _entries(row, name, ids)
             out.write(("," if row.number else "") + "\n" + json_text(image))
             for note in notes:

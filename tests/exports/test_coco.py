@@ -1,5 +1,7 @@
 """What the COCO export calls its split, and its annotations alone."""
 
+import json
+
 import pytest
 
 from captiondb import LmdbReader, export, pack
@@ -62,3 +64,22 @@ def test_the_annotations_alone_are_one_file_that_names_the_first_images(validati
 def test_a_wrong_split_is_refused(validation, tmp_path, format, split):
     with pytest.raises(UsageError, match="split"):
         export(validation, tmp_path / "out", format=format, split=split)
+
+
+def test_text_ids_get_a_warning_whose_cure_keeps_the_file_names(tmp_path, logs):
+    named = [(f"{image_id}.jpg", image, captions) for image_id, image, captions in RECORDS]
+    pack(named, tmp_path / "a.lmdb")
+    export(tmp_path / "a.lmdb", tmp_path / "a", format="coco")
+    assert sum("has text ids" in message for message in logs) == 1
+
+    merge = ["merge", tmp_path / "a.lmdb", "--on-clash", "renumber", "-o", tmp_path / "b.lmdb"]
+    assert run_cli(*merge).returncode == 0
+    logs.clear()
+    export(tmp_path / "b.lmdb", tmp_path / "b.json", format="coco", annotations_only=True)
+    images = json.loads((tmp_path / "b.json").read_text())["images"]
+    assert {image["id"]: image["file_name"] for image in images} == {
+        0: "100.jpg",
+        1: "101.jpg",
+        2: "102.jpg",
+    }
+    assert not logs
