@@ -60,7 +60,9 @@ class _View:
         levels: Levels | None = None,
     ) -> None:
         self.sizes = sizes = facts.sizes
-        self.targets, self.windows = crop.targets(sizes), crop.windows(sizes, keys)
+        # The kernels take only these types, and a new crop may well give others.
+        self.targets = np.ascontiguousarray(crop.targets(sizes), np.int64)
+        self.windows = np.ascontiguousarray(crop.windows(sizes, keys), np.float64)
         check_windows(crop, sizes, self.windows)
         self.flipped = order.uniform(keys, "flip", 1)[:, 0] < flip
         self.regions = Regions(

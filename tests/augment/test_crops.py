@@ -232,3 +232,15 @@ def test_a_wrong_window_is_blamed_on_the_crop_and_not_on_the_file(small_file, sp
 
     with pytest.raises(ValueError, match="the windows of Careless"):
         captiondb.CaptionDataset(captiondb.LmdbReader(small_file), crop=Careless(8))[0]
+
+
+@pytest.mark.parametrize("convert", [np.asarray, np.float32, np.asfortranarray])
+def test_a_new_crop_may_give_its_windows_in_any_numeric_type(small_file, convert):
+    class TopLeft(Resize):
+        def windows(self, sizes, keys):
+            zeros = 0 * sizes
+            return convert(np.stack([zeros, zeros + 8, zeros, zeros + 1], axis=-1))
+
+    reader = LmdbReader(small_file)
+    image = CaptionDataset(reader, crop=TopLeft(8))[0]["image"]
+    assert np.array_equal(image.permute(1, 2, 0), reader[0][1][:8, :8])
