@@ -47,7 +47,9 @@ def exit_on_failure() -> Iterator[None]:
     except Exception as error:
         if not hasattr(error, "format_message"):  # Typer's versions share no class for these.
             raise
-        _fail(f"{error.format_message()} See --help.", 2)
+        message = error.format_message()
+        stop = "" if message.endswith((".", "?", "?)")) else "."
+        _fail(f"{message}{stop} See --help.", 2)
 
 
 def _log(message: Any) -> None:

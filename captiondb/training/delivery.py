@@ -140,7 +140,9 @@ class Delivery:
             views = [name for name in self._views if isinstance(batch, Mapping) and name in batch]
             if not views:
                 raise TypeError(
-                    f"mean, std and dtype need a batch that is a dict with {self._views}"
+                    f"mean, std and dtype need a batch that is a dict with {self._views}. They "
+                    "change only images, so leave them out if the dataset has image=False, or if "
+                    "your process or collate_fn returns something else."
                 )
             for name in views:
                 if looked_up:
