@@ -12,6 +12,7 @@ import sys
 import tempfile
 import tracemalloc
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -97,18 +98,31 @@ def _epochs(folder: Path, count: int, peers: str | None) -> None:
 
 
 def _joining(folder: Path, count: int) -> None:
-    """The columns were written in a shuffled order. A join reads no value, so they are small."""
-    reader, path = LmdbReader(_dataset(folder / "many.lmdb", count, 1)), folder / "many-scores.lmdb"
-    if not path.exists():
-        with ColumnWriter(path) as writer:
-            for ids in np.array_split(np.random.default_rng(0).permutation(count), 1000):
-                writer.add_batch(ids, score=ids / count, latent=np.zeros((len(ids), 4), np.float16))
-    taken = seconds({"join": lambda: reader.join(path)}, lambda: None)["join"]
-    tracemalloc.start()
-    joined = reader.join(path)
-    held, most = (size / len(joined) for size in tracemalloc.get_traced_memory())
-    tracemalloc.stop()
-    print(f"A join of {count:,}: {taken:.2f} s; {held:.1f} bytes a record held, {most:.0f} at most")
+    """Values were written in a shuffled order. A join reads no array, so they are small."""
+    reader = LmdbReader(_dataset(folder / "many.lmdb", count, 1))
+    shuffled = np.random.default_rng(0).permutation(count)
+    for name, ranks, per_caption in ("one file", 1, []), ("8 parts, per_caption", 8, ["embedding"]):
+        paths = [folder / f"many-{rank}-of-{ranks}.lmdb" for rank in range(ranks)]
+        for rank, path in enumerate(paths):
+            if not path.exists():
+                _write_small_values(path, shuffled[rank::ranks], per_caption)
+        join = partial(reader.join, *paths)
+        taken = seconds({name: join}, lambda: None)[name]
+        tracemalloc.start()
+        joined = join()
+        held, most = (size / len(joined) for size in tracemalloc.get_traced_memory())
+        tracemalloc.stop()
+        print(
+            f"A join of {count:,}, {name}: {taken:.2f} s; {held:.1f} bytes a record held, "
+            f"{most:.0f} at most"
+        )
+
+
+def _write_small_values(path: Path, ids: np.ndarray, per_caption: list[str]) -> None:
+    with ColumnWriter(path, per_caption=per_caption) as writer:
+        for batch in np.array_split(ids, len(ids) // 1000 + 1):
+            arrays = np.zeros((len(batch), 1, 4), np.float16)
+            writer.add_batch(batch, score=batch / 2, latent=arrays, embedding=arrays)
 
 
 _own_reads: list[int] = []

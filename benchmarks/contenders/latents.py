@@ -79,7 +79,10 @@ def main(tool: str, folder: str, count: str) -> None:
             if any(batch[name].shape[1:] != shape for name, shape in SHAPES.items()):
                 raise ValueError(f"{tool} gave a batch of other shapes")
             seen += len(batch["latent"])
-        print(seen / (time.perf_counter() - started), file=answers)
+        taken = time.perf_counter() - started
+        if seen != int(count):
+            raise ValueError(f"{tool} gave {seen} of {count} samples")
+        print(seen / taken, file=answers)
 
 
 if __name__ == "__main__":
