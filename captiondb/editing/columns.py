@@ -8,11 +8,11 @@ from typing import Any
 from captiondb.editing.copying import Target
 from captiondb.errors import CaptionDBError
 from captiondb.fs.resolve import as_path
-from captiondb.sampling.column_values import ColumnRecords, unstacked
+from captiondb.sampling.column_values import ColumnRecords
 from captiondb.sampling.joined import columns_of
 from captiondb.sampling.selection import Selection
 from captiondb.store.base import ImageId, Store
-from captiondb.store.columns import JSON, PICTURE, kinds_of, per_caption_in
+from captiondb.store.columns import JSON, PICTURE, kinds_of, per_caption_of
 from captiondb.store.write.column_writer import ColumnWriter, columns_beside
 
 _RUN = 32  # records
@@ -53,8 +53,7 @@ def _stored_values(store: Store, positions: list[int]) -> list[tuple[ImageId, di
             if column.kind == PICTURE:
                 values[name] = records.picture(name, number)
             elif column.kind != JSON:
-                arrays = records.arrays(name, number)
-                values[name] = unstacked(arrays) if column.per_caption else arrays
+                values[name] = records.arrays(name, number)
         found.append((head.image_id, values))
     return found
 
@@ -75,14 +74,14 @@ def check_mergeable(stores: list[Store], on_clash: str) -> None:
         )
     filled = [store for store in files if store.count]
     for store in files:
-        if per_caption_in(store.info()["settings"]) != per_caption_in(files[0].info()["settings"]):
+        if per_caption_of(store) != per_caption_of(files[0]):
             raise _other_columns(files[0], store)
         if store.count and _kinds(store) != _kinds(filled[0]):
             raise _other_columns(filled[0], store)
 
 
 def _kinds(store: Store) -> dict[str, set[str]]:
-    per_caption = per_caption_in(store.info()["settings"])
+    per_caption = per_caption_of(store)
     return {name: kinds_of(own, name in per_caption) for name, own in store.field_counts.items()}
 
 

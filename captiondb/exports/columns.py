@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Encoded
-from captiondb.sampling.column_values import ColumnRecords, decoding, unstacked
+from captiondb.sampling.column_values import ColumnRecords, decoding
 from captiondb.sampling.joined import Column
 from captiondb.store.base import Head, Store
 from captiondb.store.columns import ARRAY, DTYPES, PICTURE, Array
@@ -38,8 +38,8 @@ def column_values(
                 values[name] = ValueFile(*as_file(records.picture(name, 0))[:2])
         elif column.kind == ARRAY:
             arrays = records.arrays(name, 0)
-            if isinstance(arrays, list) or column.per_caption:
-                values[name] = [row.widened() for row in unstacked(arrays)]
+            if isinstance(arrays, list):
+                values[name] = [row.widened() for row in arrays]
             else:
                 values[name] = arrays.widened()
     return values

@@ -10,7 +10,7 @@ from PIL import Image
 
 from captiondb.errors import BadImage
 from captiondb.images.decode import decode, orientation_of
-from captiondb.images.encoded import ORIENTATIONS, Encoded
+from captiondb.images.encoded import ORIENTATIONS, Encoded, Form
 from captiondb.images.pillow import open_image
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window
 
@@ -21,6 +21,23 @@ _INVERSE_TURN = {6: 8, 8: 6}
 
 def names_a_mask(name: str) -> bool:
     return _NAME.search(name) is not None
+
+
+def is_crossed(picture: Form, image: Form) -> bool:
+    """Whether one is portrait and the other landscape."""
+    return (picture.height - picture.width) * (image.height - image.width) < 0
+
+
+def turned_with(picture: Form, image: Form) -> Form:
+    """A picture that lies on its side, as the image's file does, takes the image's orientation."""
+    if (
+        picture.orientation == 1
+        and ORIENTATIONS[image.orientation][2]
+        and is_crossed(picture, image)
+    ):
+        height, width = picture.width, picture.height
+        return picture._replace(height=height, width=width, orientation=image.orientation)
+    return picture
 
 
 def lossless_file(picture: Image.Image) -> bytes:

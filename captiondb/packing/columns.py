@@ -1,18 +1,29 @@
 """`--keep-columns`: a source's arrays and second pictures go to a column file as its items pass."""
 
+import os
 from collections.abc import Generator, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from captiondb.errors import CaptionDBError, UsageError
+from PIL import Image
+
+from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath
+from captiondb.images.decode import orientation_of
+from captiondb.images.encode import read_file
+from captiondb.images.encoded import Encoded, Form
+from captiondb.images.masks import turned_with
+from captiondb.images.pillow import open_image
+from captiondb.images.probe import probe
 from captiondb.packing.settings import PackSettings
 from captiondb.runtime.log import logger
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources.base import Item, Skip, Source
+from captiondb.sources.limits import read_path
 from captiondb.sources.second_values import SecondValue
 from captiondb.sources.tables.fields import BadRow
 from captiondb.store.write.column_writer import ColumnWriter, columns_beside
+from captiondb.store.write.values import as_picture
 
 
 class KeptColumns:
@@ -66,7 +77,20 @@ class KeptColumns:
                     extra[name] = value
         except BadRow as error:
             return Skip(item.image_id, item.where, str(error)), {}
+        with suppress(BadImage, BadRow):  # Packing or the writer says what is wrong with it.
+            values |= self._turned_pictures(item, values)
         return item._replace(extra=extra), values
+
+    def _turned_pictures(self, item: Item, values: dict[str, Any]) -> dict[str, Encoded]:
+        """An image that is encoded again is stored upright, and no join can tell how it lay."""
+        names = [name for name, one in values.items() if isinstance(one, Encoded | Image.Image)]
+        if not names or (image := _rotated_form(item.image, self._settings)) is None:
+            return {}
+        turned = {}
+        for name in names:
+            form, data = one if isinstance(one := values[name], Encoded) else as_picture(one)
+            turned[name] = Encoded(turned_with(form, image), data)
+        return turned
 
     def _add(self, item: Item, values: dict[str, Any], writer: ColumnWriter) -> None:
         try:
@@ -88,3 +112,21 @@ class KeptColumns:
 
     def close(self) -> None:
         self._running.close()
+
+
+def _rotated_form(image: Any, settings: PackSettings) -> Form | None:
+    """Of a source's image, if it has an EXIF orientation that the dataset may not keep."""
+    stored = settings.image
+    if not stored.exif:
+        return None
+    if isinstance(image, Image.Image):
+        return None if orientation_of(image) == 1 else as_picture(image).form
+    if stored.codec in ("auto", "copy") and not stored.short_edge_size:
+        return None
+    if isinstance(image, AnyPath):
+        image = read_path(image, settings.source)
+    elif isinstance(image, str | os.PathLike):
+        image = read_file(image)
+    if not isinstance(image, bytes) or orientation_of(open_image(image, stored.max_pixels)) == 1:
+        return None
+    return probe(image, exif=True, max_pixels=stored.max_pixels).plain.form

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.decode import decode
-from captiondb.images.encoded import ORIENTATIONS, Blobs, Encoded, Form, Pixels
-from captiondb.images.masks import mask_values, names_a_mask
+from captiondb.images.encoded import Blobs, Encoded, Form, Pixels
+from captiondb.images.masks import is_crossed, mask_values, names_a_mask, turned_with
+from captiondb.runtime.log import logger
 from captiondb.sampling.joined import JoinedStore, Placement, check_same_ids, origins
-from captiondb.store.base import DamagedRecord, Head, Store
+from captiondb.store.base import Head, Store
 from captiondb.store.columns import ARRAY, DTYPES, PICTURE, Array, Directory, Piece, directory_of
 
 _ALIGNMENT = 16
@@ -63,23 +65,20 @@ class ColumnRecords:
 
     def of_captions(self, name: str, number: int, rows: list[Any]) -> list[Any]:
         """The rows of the captions that the view shows."""
-        kept = self.caption_numbers[number]
-        if not all(0 <= row < len(rows) for row in kept):
+        head, kept = self.heads[number], self.caption_numbers[number]
+        self.columns[name].check_rows(head.position, head, len(rows))
+        if -1 in kept:
             raise CaptionDBError(
-                f"{self.store.name}: the per_caption column {name!r} has fewer rows than image_id "
-                f"{self.heads[number].image_id!r} has captions. Write it again from those."
+                f"{self.store.name}: the reader adds a caption to image_id {head.image_id!r}, for "
+                f"which {name!r} has no row. Join the new captions as a column, with their rows."
             )
         return [rows[row] for row in kept]
 
     def picture_form(self, number: int, picture: Located) -> Form:
-        """A picture that lies on its side as the image was stored is turned as the image is."""
         form = picture.head.form if picture.piece is None else Form(*picture.piece.form or ())
         image = self.heads[number].form
-        crossed = (form.height - form.width) * (image.height - image.width) < 0
-        if crossed and form.orientation == 1 and ORIENTATIONS[image.orientation][2]:
-            return form._replace(
-                height=form.width, width=form.height, orientation=image.orientation
-            )
+        if is_crossed(form := turned_with(form, image), image):
+            _warn_of_stretching(picture.part.name, self.store.name)
         return form
 
     def picture(self, name: str, number: int) -> Encoded:
@@ -87,15 +86,18 @@ class ColumnRecords:
         return Encoded(self.picture_form(number, located), read_pictures([located])[0])
 
     def arrays(self, name: str, number: int) -> Array | list[Array]:
-        """A `per_caption` column's rows are stacked where their shapes agree."""
+        """One, or a list of a `per_caption` column's rows."""
         arrays = read_arrays(self.pieces(name, number))
-        return arrays if self.columns[name].per_caption else unstacked(arrays)[0]
+        rows = arrays if isinstance(arrays, list) else arrays.rows()
+        return rows if self.columns[name].per_caption else rows[0]
 
     def decoded(self, number: int) -> dict[str, Array | list[Array]]:
-        """All of one record's arrays and pictures."""
+        """All of one record's arrays and pictures. Rows are stacked where their shapes agree."""
         values = {}
         for name, column in self.columns.items():
-            if column.kind == ARRAY:
+            if column.kind == ARRAY and column.per_caption:
+                values[name] = read_arrays(self.pieces(name, number))
+            elif column.kind == ARRAY:
                 values[name] = self.arrays(name, number)
             elif column.kind == PICTURE:
                 with decoding(self.pieces(name, number)[0]):
@@ -113,10 +115,13 @@ def decoding(picture: Located) -> Iterator[None]:
         raise picture.part.damaged(picture.head.position, error, picture.head.image_id) from None
 
 
-def unstacked(arrays: Array | list[Array]) -> list[Array]:
-    if isinstance(arrays, list):
-        return arrays
-    return [Array(arrays.bits[number, ...], arrays.type) for number in range(len(arrays.bits))]
+@cache
+def _warn_of_stretching(file: str, dataset: str) -> None:
+    logger.warning(
+        "A picture of {} is portrait where its image in {} is landscape, or the reverse, and is "
+        "stretched to fit. If EXIF orientation rotated the image, rotate the picture too.",
+        *(file, dataset),
+    )
 
 
 def _empty(size: int) -> Pixels:
@@ -169,9 +174,5 @@ def _read_into(buffer: Pixels, places: list[int], wanted: Sequence[Located]) -> 
         for (head, piece, place), payload in zip(failed, payloads, strict=True):
             data = payload[piece.start : piece.start + piece.length]
             if len(data) != piece.length or xxh3_64_intdigest(data) != piece.digest:
-                raise _damaged(part, head)
+                raise part.damaged(head.position, "an array fails its checksum", head.image_id)
             view[place : place + piece.length] = data
-
-
-def _damaged(part: Store, head: Head) -> DamagedRecord:
-    return part.damaged(head.position, "an array fails its checksum", head.image_id)

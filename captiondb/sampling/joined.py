@@ -11,6 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.runtime.shared_arrays import SharesArrays
+from captiondb.runtime.text import count_text
 from captiondb.sampling.overrides import OverriddenStore
 from captiondb.sampling.wrapping import WrappingStore
 from captiondb.store.base import Head, ImageId, Record, Store
@@ -63,6 +64,16 @@ class Column:
     per_caption: bool
     placement: Placement
 
+    def check_rows(self, position: int, record: Head | Record, count: int) -> None:
+        """Of a `per_caption` column, which has `count` rows for that record of the join."""
+        if count != len(record.captions):
+            ((part, _, _),) = self.placement.by_part([record], [position], self.name)
+            raise CaptionDBError(
+                f"{part.name}: the per_caption column {self.name!r} has {count_text(count, 'row')} "
+                f"for image_id {record.image_id!r}, which has "
+                f"{count_text(len(record.captions), 'caption')}. Write it again from those."
+            )
+
 
 class JoinedStore(WrappingStore):
     """Keeps the dataset's positions. JSON values are among its records' extra fields.
@@ -81,10 +92,11 @@ class JoinedStore(WrappingStore):
         self._parts = list({part for one in columns.values() for part in one.placement.parts})
         self.is_remote = any(store.is_remote for store in (inner, *self._parts))
         self._fields = [name for name in columns if columns[name].kind == JSON and name != CAPTIONS]
+        self._per_caption_fields = [name for name in self._fields if columns[name].per_caption]
 
     @property
     def per_caption_fields(self) -> list[str]:
-        return [name for name in self._fields if self.columns[name].per_caption]
+        return self._per_caption_fields
 
     @property
     def read_whole(self) -> bool:
@@ -126,15 +138,20 @@ class JoinedStore(WrappingStore):
             return super().captions(positions)
         return self.inner.captions(positions)
 
-    def _with_values(self, extra: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-        """The fields of each old caption say nothing of the new ones."""
+    def _with_values(
+        self, position: int, record: Head | Record, extra: dict[str, Any], values: dict[str, Any]
+    ) -> dict[str, Any]:
+        for name in self._per_caption_fields:
+            self.columns[name].check_rows(position, record, len(values[name]))
+        # The fields of each old caption say nothing of the new ones.
         if CAPTIONS in self.columns and (without := with_notes(extra, [])) is not None:
             extra = without
         return extra | values
 
     def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        values = self._values(self._fields, heads, [head.position for head in heads])
-        return list(map(self._with_values, super().extras(heads), values))
+        positions = [head.position for head in heads]
+        values = self._values(self._fields, heads, positions)
+        return list(map(self._with_values, positions, heads, super().extras(heads), values))
 
     def json_values(self, names: Sequence[str], heads: Sequence[Head]) -> list[dict[str, Any]]:
         """Without reading the dataset's own extra fields, or any other file's."""
@@ -143,9 +160,10 @@ class JoinedStore(WrappingStore):
     def records(self, positions: Sequence[int]) -> list[Record]:
         records = self.inner.records(positions)
         names = self._fields + [CAPTIONS] * (CAPTIONS in self.columns)
-        for record, values in zip(records, self._values(names, records, positions), strict=True):
+        found = self._values(names, records, positions)
+        for position, record, values in zip(positions, records, found, strict=True):
             record.captions = values.pop(CAPTIONS, record.captions)
-            record.extra = self._with_values(record.extra, values)
+            record.extra = self._with_values(position, record, record.extra, values)
         return records
 
     def info(self) -> dict[str, Any]:

@@ -21,12 +21,13 @@ from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Everything, Picks, Selection
 from captiondb.sampling.wrapping import WrappingStore, unwrapped
 from captiondb.store import columns as stored
-from captiondb.store.base import Head, Store
+from captiondb.store.base import Store
 from captiondb.store.columns import CAPTIONS, JSON, PICTURE, directory_of
 from captiondb.store.ids import IdTable
 from captiondb.store.write.values import check_name
 
 _ID_WORDS = {"int": "numbers", "str": "text"}
+_CHECKED_RUNS, _RUN = 10, 1000  # of records, whose rows a join counts
 
 
 class Rebound(Selection):
@@ -163,7 +164,7 @@ def _check_repeats(
         if one == other:  # Only VirTex's files can repeat an id.
             raise CaptionDBError(f"{parts[one].name} has a duplicate image_id. Pack it again.")
         differing = np.arange(count)
-        if count < max(sizes):
+        if count < max(sizes) or _may_be_of_ranks(parts):
             old, new = (
                 chain.from_iterable(parts[n].scan(partial(_values_in, parts[n], name), rows[n]))
                 for n in rows
@@ -176,13 +177,20 @@ def _check_repeats(
         if 2 * len(differing) > min(sizes):
             raise CaptionDBError(
                 f"{both} a column named {name!r} for {count_text(count, 'duplicate id')}, such as "
-                f"{image_id!r}. Join one of them, or give the columns different names."
+                f"{image_id!r}. Join one of them, or give the columns different names. If they "
+                "are ranks' parts that share their padding, use `captiondb merge --on-clash first`."
             )
         logger.warning(
             "{} {} for {}, such as {!r}, with different values. That is taken for padding, and "
             "the values of the first are used.",
             *(both, name, count_text(len(differing), "duplicate id"), image_id),
         )
+
+
+def _may_be_of_ranks(parts: list[Store]) -> bool:
+    """In a small dataset, padding can give two ranks the very same ids."""
+    names = {frozenset(part.field_counts) for part in parts}
+    return len(names) == 1 and len({part.fingerprint for part in parts}) > 1
 
 
 def _file_columns(ids: _Ids, files: Sequence[Store], taken: dict[str, Store]) -> dict[str, Column]:
@@ -213,9 +221,9 @@ def _file_columns(ids: _Ids, files: Sequence[Store], taken: dict[str, Store]) ->
 
 def _file_column(name: str, placement: Placement) -> Column:
     parts = placement.parts
-    per_caption = {name in stored.per_caption_in(part.info()["settings"]) for part in parts}
+    per_caption = {name in stored.per_caption_of(part) for part in parts}
     types = {type_name for part in parts for type_name in part.field_counts[name]}
-    kind, *others = stored.kinds_of(types, any(per_caption))
+    kind, *others = stored.kinds_of(types, any(per_caption)) or {JSON}
     if others or len(per_caption) > 1:
         raise CaptionDBError(
             f"{', '.join(part.name for part in parts)} disagree on the column {name!r}: on its "
@@ -274,22 +282,18 @@ def _have_values(
 
 
 def _check_rows(joined: JoinedStore, positions: Indices, columns: list[Column]) -> None:
+    """In a large dataset only of some records, since each is checked again when it is read."""
+
     def check(run: list[int]) -> None:
         heads = joined.heads(run, images=False)
         for column in columns:
             for part, numbers, rows in column.placement.by_part(heads, run, column.name):
                 for number, row, record in zip(numbers, rows, part.records(rows), strict=True):
                     held = record.extra if column.kind == JSON else directory_of(part, row, record)
-                    check_row_count(part, column, heads[number], len(held.get(column.name, ())))
+                    column.check_rows(run[number], heads[number], len(held.get(column.name, ())))
 
+    if len(positions) > _CHECKED_RUNS * _RUN:
+        starts = np.linspace(0, len(positions) - _RUN, _CHECKED_RUNS, dtype=np.int64)
+        positions = positions[(starts[:, None] + np.arange(_RUN)).ravel()]
     for _ in joined.scan(check, positions):
         pass
-
-
-def check_row_count(part: Store, column: Column, head: Head, count: int) -> None:
-    if count != len(head.captions):
-        raise CaptionDBError(
-            f"{part.name}: the per_caption column {column.name!r} has {count_text(count, 'row')} "
-            f"for image_id {head.image_id!r}, which has "
-            f"{count_text(len(head.captions), 'caption')}. Write it again from these captions."
-        )

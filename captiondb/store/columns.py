@@ -5,7 +5,7 @@ arrays and pictures end to end, and its one "caption" is the directory of those.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple
 
@@ -44,6 +44,9 @@ class Array(NamedTuple):
     @property
     def is_numpy(self) -> bool:
         return self.type in _NUMPY
+
+    def rows(self) -> list["Array"]:
+        return [Array(self.bits[number, ...], self.type) for number in range(len(self.bits))]
 
     def widened(self) -> NDArray[Any]:
         """As float32 if NumPy lacks the type, which changes no value."""
@@ -147,15 +150,14 @@ def common_type(type_names: Iterable[str]) -> str:
     return " | ".join(texts)
 
 
-def kinds_of(type_names: Collection[str], per_caption: bool) -> set[str]:
-    """A record without captions has an empty JSON list in a `per_caption` column of any kind."""
-    kinds = {kind_of(name) for name in type_names if not (per_caption and name == "list")}
-    return kinds or {JSON}
+def kinds_of(type_names: Iterable[str], per_caption: bool) -> set[str]:
+    """A list says nothing of a `per_caption` column: a record without captions has an empty one."""
+    return {kind_of(name) for name in type_names if not (per_caption and name == "list")}
 
 
 def settings_for(per_caption: Iterable[str]) -> dict[str, Any]:
     return {"per_caption": sorted(set(per_caption))}
 
 
-def per_caption_in(settings: Mapping[str, Any]) -> list[str]:
-    return list(settings["per_caption"])
+def per_caption_of(store: Store) -> set[str]:
+    return set(store.info()["settings"]["per_caption"])

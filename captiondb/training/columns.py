@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from captiondb.augment.columns import FLIPPED, BatchColumn, JsonValues, included_columns
+from captiondb.augment.crops import Whole
 from captiondb.augment.recipe import INCLUDABLE, Recipe
 from captiondb.errors import UsageError
+from captiondb.images.masks import names_a_mask
 from captiondb.reader import as_tensor
 from captiondb.runtime.arguments import check_choice
 from captiondb.runtime.log import logger
@@ -36,13 +38,22 @@ def checked_columns(
     if kinds & {ARRAY, PICTURE}:
         compile_read_slices()
     mirrored = PICTURE in kinds or any(name + FLIPPED in joined for name in columns)
-    flips = recipe.flip_of(next(iter(recipe.views)))
+    flips = recipe.flip_of(first := next(iter(recipe.views)))
     if flips and not recipe.image and ARRAY in kinds and not mirrored:
         logger.warning(
             "flip changes no array, as no column named NAME{} is joined. Captions still have "
             "their left and right swapped.",
             FLIPPED,
         )
+    moves = flips or not isinstance(recipe.views[first], Whole)
+    for name, column in columns.items() if recipe.image and moves else ():
+        has_planes = column.kind == ARRAY and "," in column.type and not column.per_caption
+        if has_planes and names_a_mask(name):
+            logger.warning(
+                "{} is an array, so it is never cropped or flipped with the image. To align a "
+                "mask, give it to ColumnWriter as a picture: PIL.Image.fromarray(mask).",
+                name,
+            )
     return columns
 
 

@@ -105,6 +105,25 @@ def test_a_per_caption_column_of_the_wrong_length_is_refused_at_the_join(reader,
     assert len(reader.filter(lambda record: len(record.captions) == 2).join(path)) == 13
 
 
+@pytest.mark.parametrize("row", [np.ones(3), 0.5])
+def test_rows_that_a_large_join_does_not_count_are_counted_when_read(
+    small_file, tmp_path, monkeypatch, row
+):
+    def rows(wrong):
+        return lambda image_id: [row] * (len(CAPTIONS[image_id]) + (image_id == wrong))
+
+    monkeypatch.setattr("captiondb.sampling.joins._RUN", 1)
+    reader = LmdbReader(small_file, shuffle=False)
+    with pytest.raises(CaptionDBError, match="rows for image_id 139"):
+        reader.join(write(tmp_path / "last.lmdb", ["rows"], rows=rows(139)))
+    joined = reader.join(write(tmp_path / "second.lmdb", ["rows"], rows=rows(101)))
+    message = r"second\.lmdb: .* 3 rows for image_id 101, which has 2 captions"
+    with pytest.raises(CaptionDBError, match=message):
+        joined.record(1), joined.columns(1)
+    with pytest.raises(CaptionDBError, match=message):
+        captiondb.CaptionDataset(joined, image=False, include=["rows"])[1]
+
+
 def test_joined_captions_stand_in_for_the_records_own(labelled_file, column_file, tmp_path):
     reader = LmdbReader(labelled_file, shuffle=False)[:40]
     path = write(tmp_path / "new.lmdb", captions=lambda image_id: [f"new {image_id}", "another"])

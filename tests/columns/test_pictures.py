@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -70,6 +72,37 @@ def test_a_picture_without_a_tag_that_lies_as_the_image_is_stored_is_turned_too(
     for batch in batches(joined, "control", RandomResizedCrop(24)):
         assert torch.equal(batch["control"], batch["image"])
     assert np.array_equal(joined.columns(1)["mask"], upright(6))
+
+
+@pytest.mark.parametrize("options", [{"short_edge_size": 24}, {"codec": "raw"}, {}])
+@pytest.mark.parametrize("given", [Path.read_bytes, str, Image.open], ids=["bytes", "path", "PIL"])
+def test_a_kept_picture_is_turned_with_an_image_that_is_stored_upright(tmp_path, given, options):
+    def record(turn):
+        (path := tmp_path / f"{turn}.jpg").write_bytes(image_of(turn))
+        pictures = {"lying": Image.fromarray(picture(48, 80, turn)), "standing": upright(turn)}
+        return turn, given(path), ["a"], pictures
+
+    records = list(map(record, TURNS[4:]))
+    report = captiondb.pack(records, tmp_path / "a.lmdb", keep_columns=True, **options)
+    joined = LmdbReader(report.output).join(report.columns)
+    for sample in CaptionDataset(joined, crop=CenterCrop(24), include=["lying", "standing"]):
+        assert min(psnr(sample[name], sample["image"]) for name in ("lying", "standing")) > 25
+
+
+def test_a_picture_that_stays_on_its_side_is_said_aloud(tmp_path, logs):
+    reader = LmdbReader(pack(tmp_path / "upright.lmdb", upright))
+    path = write(tmp_path / "a.lmdb", ids=TURNS, mask=lambda turn: labels(turn, "L"))
+    batches(reader.join(path), "mask", CenterCrop(8))
+    assert any("a.lmdb is portrait where its image" in message for message in logs)
+
+
+def test_a_mask_that_is_an_array_is_said_not_to_follow_the_crop(reader, tmp_path, logs):
+    joined = reader.join(write(tmp_path / "a.lmdb", ids=TURNS, mask=lambda turn: np.eye(4)))
+    CaptionDataset(joined, include=["mask"])
+    CaptionDataset(joined, crop=CenterCrop(8), image=False, include=["mask"])
+    assert logs == []
+    CaptionDataset(joined, crop=CenterCrop(8), include=["mask"])
+    assert "mask is an array, so it is never cropped" in logs[0]
 
 
 def test_a_picture_of_another_size_is_cut_in_proportion_and_not_augmented(reader, tmp_path):

@@ -144,6 +144,17 @@ def test_ranks_write_parts_with_padding_and_then_train_from_them(reader, tmp_pat
     assert not any("padding" in message for message in logs)
 
 
+@pytest.mark.parametrize(("ranks", "size"), [(2, 32), (8, 8)])
+def test_ranks_that_padding_gives_the_very_same_ids_join(reader, tmp_path, ranks, size):
+    parts = [tmp_path / f"part-{rank}.lmdb" for rank in range(ranks)]
+    dataset = CaptionDataset(reader, image=False, crop=AspectBuckets(32, step=8))
+    for rank, part in enumerate(parts):
+        with ColumnWriter(part) as writer:
+            for batch in Loader(dataset, size, rank=rank, world_size=ranks, pad=True):
+                writer.add_batch(batch["image_id"], score=batch["image_id"])
+    assert [one.extra["score"] for one in reader.join(*parts).records()] == IDS
+
+
 def test_a_checkpoint_resumes_with_its_own_columns_only(reader, joined, tmp_path):
     due, loader = plain(Loader(latents_of(joined), 8)), Loader(latents_of(joined), 8)
     next(iter(loader))

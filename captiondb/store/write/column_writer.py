@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from loguru import logger
-
 from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_bytes, check_choice
+from captiondb.runtime.log import logger
 from captiondb.store import columns
 from captiondb.store.base import ImageId, Store
 from captiondb.store.format import record_digest
@@ -123,8 +122,7 @@ class ColumnWriter:
 
     def _go_on_from(self, store: Store) -> dict[str, Any]:
         self._check_holds_columns(store)
-        facts = store.info()
-        earlier = set(columns.per_caption_in(facts["settings"]))
+        facts, earlier = store.info(), columns.per_caption_of(store)
         if self._per_caption and self._per_caption != earlier:
             raise UsageError(
                 f"{self._name} was begun with per_caption={sorted(earlier)}, not "
@@ -228,11 +226,10 @@ class ColumnWriter:
             ) from None
 
     def _kinds_of(self, types: Iterable[tuple[str, str]]) -> dict[str, str]:
-        """A list says nothing of a `per_caption` column, as it may be an empty one."""
         return {
-            name: columns.kind_of(type_name)
+            name: kind
             for name, type_name in types
-            if type_name != "list" or name not in self._per_caption
+            for kind in columns.kinds_of([type_name], name in self._per_caption)
         }
 
     def _checked(self, entries: list[Entry]) -> dict[str, str]:

@@ -61,7 +61,7 @@ def _check_type(name: str, type_name: str) -> None:
 def rows_of(name: str, values: Any, count: int) -> list[Any]:
     """One value for each of a batch's `count` ids."""
     if (array := as_array(name, values)) is not None:
-        rows = _rows(array) if array.bits.ndim else None
+        rows = array.rows() if array.bits.ndim else None
     elif isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | set):
         rows = list(values)
     else:
@@ -72,8 +72,9 @@ def rows_of(name: str, values: Any, count: int) -> list[Any]:
     return rows
 
 
-def _rows(array: Array) -> list[Array]:
-    return [Array(array.bits[number, ...], array.type) for number in range(len(array.bits))]
+def as_picture(picture: Image.Image) -> Encoded:
+    """In its own mode, without loss. Raises `BadImage`."""
+    return encode(lossless_file(picture), ImageSettings())
 
 
 def column_entry(
@@ -106,7 +107,7 @@ def _stored(name: str, value: Any, per_caption: bool) -> list[Array | Encoded] |
     if type(value) is Array and value.bits.ndim and not per_caption:  # a row of a batch
         return [value]
     if isinstance(value, Image.Image):
-        value = encode(lossless_file(value), ImageSettings())
+        value = as_picture(value)
     array = as_array(name, value)
     if per_caption:
         return _for_each_caption(name, value, array)
@@ -127,7 +128,7 @@ def _for_each_caption(
     name: str, value: Any, array: Array | None
 ) -> list[Array | Encoded] | dict[str, Any]:
     if array is not None and array.bits.ndim > 1:
-        return [*_rows(array)] or {name: []}
+        return [*array.rows()] or {name: []}
     if array is not None and array.bits.ndim == 1:
         return {name: array.widened().tolist()}
     if array is not None or type(value) not in (list, tuple, np.ndarray):
