@@ -24,7 +24,7 @@ from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Everything, Listed, Selection, percentage_of, sample
 from captiondb.sampling.subsets import Subset
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.decoding import TextFile
+from captiondb.sources.text_file import TextFile
 from captiondb.store.base import ImageId, Store
 
 

@@ -115,9 +115,11 @@ def check_not_empty(source: str, count: int, dropped: int, skips: SkipList) -> N
     if dropped:
         raise CaptionDBError(f"{source}: nothing to pack, as the transform dropped all. Check it.")
     if skips.first:
+        others = f" Skipped {skips.count - 1:,} more." if skips.count > 1 else ""
+        is_lost = skips.first.reason.startswith("missing file")
         raise CaptionDBError(
-            f"{source}: nothing to pack, as all {skips.count:,} were skipped. The first is "
-            f"{described(skips.first)}. Check the images, and --images."
+            f"{source}: nothing to pack, as every record was skipped. {described(skips.first)}."
+            f"{others} {'Give the image folder as --images' if is_lost else 'Check the source'}."
         )
     raise CaptionDBError(f"{source}: nothing to pack, as it has no images. Check the source.")
 

@@ -12,7 +12,7 @@ from captiondb.runtime.log import logger
 from captiondb.sources.announce import files_text
 from captiondb.sources.base import PREVIEWED, Item, Skip, Source
 from captiondb.sources.finding.names import bare
-from captiondb.sources.tables.columns import is_question, names_picture
+from captiondb.sources.tables.cells import is_question, names_picture
 from captiondb.sources.tables.fields import is_url
 from captiondb.sources.tables.nested import unserialized
 

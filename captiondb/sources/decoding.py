@@ -1,32 +1,13 @@
-"""Text as people save it: gzipped or not, in UTF-8, UTF-16 or Windows-1252, with any line ends."""
+"""From bytes to text. What is not Unicode is judged by charset-normalizer."""
 
-import codecs
-import gzip
-import io
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
-from itertools import islice
-from typing import IO, Any
 
-from captiondb.errors import CaptionDBError
-from captiondb.fs.path import AnyPath, reading
 from captiondb.runtime.log import logger
-from captiondb.runtime.text import size_text
-from captiondb.sources.base import SourceOptions
 
-_HEAD = 1 << 16
-_CHUNK = 1 << 20
-_GZIP = b"\x1f\x8b"
-_MOST_GZIP_EXPANDS = 1032
-_JUDGED_LINES = 1000
+UNDECODED = re.compile("[\udc80-\udcff]+")  # what `surrogateescape` makes of bytes
 # Short French or Finnish scores up to 0.75. Polish, Cyrillic and Chinese score 0.8 or more.
 _MOST_CHAOS = 0.78
-# Among long paths and URLs, the few bytes in question would count for nothing.
-_IN_QUESTION = re.compile(rb".{0,8}(?:[\x80-\xff].{0,8})+")
-_UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte
 
 
 class Decoder:
@@ -43,134 +24,35 @@ class Decoder:
         # With no mark, UTF-16 goes by its zeros. It may also be valid UTF-8.
         return self._told or (declared if 10 * head.count(0) > len(head) else "utf-8")
 
-    def guess(self, data: bytes, name: object) -> str:
-        """For text that is not in that encoding. Raises `UnicodeError` if it is no Western text."""
+    def guess(self, text: str, name: object) -> str:
+        """The encoding of its undecoded bytes. Raises `UnicodeError` if it is no Western text."""
         from charset_normalizer import from_bytes
 
         if self._told:
             raise UnicodeError(f"it is not {self._told} text")
-        sample = b"\n".join(_IN_QUESTION.findall(data[:_CHUNK])) or data
-        best = from_bytes(sample, cp_isolation=["cp1252"], threshold=_MOST_CHAOS).best()
+        best = from_bytes(_bytes(text), cp_isolation=["cp1252"], threshold=_MOST_CHAOS).best()
         if best is None:
             raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text")
         if not self._warned:
             self._warned = True
+            start = max(len(UNDECODED.split(text, 1)[0]) - 30, 0)
             logger.bind(kind="encoding").warning(  # Of Ray's workers, only the first is heard.
                 "{} is not UTF-8, so it is read as Windows-1252: {!r}. If that looks wrong, give "
                 "its --encoding, such as cp1250 for Central European text.",
                 name,
-                str(best)[:80].replace("\n", " ... "),
+                completed(text[start : start + 80], best.encoding),
             )
         return best.encoding
 
     def decode(self, data: bytes, name: object) -> str:
-        try:
-            return data.decode(self.encoding(data))
-        except UnicodeError:
-            return data.decode(self.guess(data, name))
+        text = data.decode(self.encoding(data), "surrogateescape")
+        return completed(text, self.guess(text, name)) if UNDECODED.search(text) else text
 
 
-class TextFile:
-    """An annotation file. Every way to read it keeps to the limits."""
-
-    def __init__(self, path: AnyPath, options: SourceOptions) -> None:
-        self.path, self._options = path, options
-        self._decoder, self._gzipped = Decoder(options.encoding), False
-
-    def __str__(self) -> str:
-        return str(self.path)
-
-    @contextmanager
-    def _opened(self) -> Iterator[IO[bytes]]:
-        with reading(self.path), self.path.open("rb") as file:
-            self._gzipped = file.read(2) == _GZIP
-            file.seek(0)
-            unpacked: Any = gzip.GzipFile(fileobj=file) if self._gzipped else file
-            with self._decoding():
-                yield unpacked
-
-    @contextmanager
-    def _decoding(self) -> Iterator[None]:
-        try:
-            yield
-        except UnicodeError as error:
-            raise CaptionDBError(
-                f"{self} cannot be decoded: {getattr(error, 'reason', None) or error}. Save it as "
-                "UTF-8, or give `pack` or `edit` its --encoding, such as cp1250, cp1251 or gbk."
-            ) from None
-
-    @cached_property
-    def first_bytes(self) -> bytes:
-        with self._opened() as file:
-            return file.read(_HEAD)
-
-    @cached_property
-    def head(self) -> str:
-        """Enough of the start to tell its format by."""
-        text = self.first_bytes.decode(self._decoder.encoding(self.first_bytes), "replace")
-        return text.lstrip("\ufeff \t\r\n")
-
-    @cached_property
-    def _size(self) -> int:
-        """At least the unpacked size, and within the limit. Finding it keeps nothing in memory."""
-        limit = self._options.max_annotation_size
-        with self._opened() as file:
-            size = self.path.size() * (_MOST_GZIP_EXPANDS if self._gzipped else 1)
-            if self._gzipped and size > limit:
-                size = 0
-                while size <= limit and (chunk := file.read(_CHUNK)):
-                    size += len(chunk)
-        if size > limit:
-            raise CaptionDBError(
-                f"{self} holds more than {size_text(limit)}. Raise --max-annotation-size."
-            )
-        return size
-
-    def _escaped_lines(self, longest: int) -> Iterator[str]:
-        encoding = self._decoder.encoding(self.first_bytes)
-        with self._opened() as file, io.TextIOWrapper(file, encoding, "surrogateescape") as text:
-            while line := text.readline(longest + 1):
-                if len(line) > longest:
-                    raise CaptionDBError(
-                        f"{self} has a line of over {longest:,} characters. If that is right, "
-                        "raise --max-caption-length: a line may be 100 times as long."
-                    )
-                yield line
-
-    @cached_property
-    def _guess(self) -> str:
-        """For the lines that are not UTF-8. Joined files may have both kinds."""
-        lines = islice(filter(_UNDECODED.search, self._escaped_lines(self._size)), _JUDGED_LINES)
-        return self._decoder.guess("".join(lines).encode("utf-8", "surrogateescape"), self)
-
-    def _lines(self, longest: int) -> Iterator[str]:
-        for line in self._escaped_lines(longest):
-            if not line.isascii() and _UNDECODED.search(line):
-                with self._decoding():
-                    line = line.encode("utf-8", "surrogateescape").decode(self._guess)
-            # Joining files leaves a byte order mark at the start of a line.
-            yield line.removeprefix("\ufeff").removesuffix("\n")
-
-    def lines(self) -> Iterator[str]:
-        """Each line, without its end."""
-        return self._lines(min(self._size, max(1 << 24, 100 * self._options.max_caption_length)))
-
-    def utf8(self) -> bytes:
-        """The whole text."""
-        if self._decoder.encoding(self.first_bytes) in ("utf-8", "utf-8-sig"):
-            with self._opened() as file:
-                if _is_utf8(data := file.read() if self._size else b""):
-                    return data.removeprefix(codecs.BOM_UTF8)
-        return "\n".join(self._lines(self._size)).encode()
+def completed(text: str, encoding: str) -> str:
+    """Decodes the undecoded bytes alone, since an edited or joined file may hold UTF-8 too."""
+    return UNDECODED.sub(lambda run: _bytes(run[0]).decode(encoding), text)
 
 
-def _is_utf8(data: bytes) -> bool:
-    if data.isascii():
-        return True
-    decode = codecs.getincrementaldecoder("utf-8")().decode
-    try:
-        for start in range(0, len(data), _CHUNK):
-            decode(data[start : start + _CHUNK], start + _CHUNK >= len(data))
-    except UnicodeError:
-        return False
-    return True
+def _bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")

@@ -12,7 +12,6 @@ from captiondb.runtime.text import progress_bar
 from captiondb.sources import splits
 from captiondb.sources.announce import files_text
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.decoding import TextFile
 from captiondb.sources.finding.names import is_picture
 from captiondb.sources.finding.pairing import pair
 from captiondb.sources.formats import coco, imagefolder, packed, sidecars
@@ -20,6 +19,7 @@ from captiondb.sources.formats.registry import FORMATS, REGISTERED
 from captiondb.sources.image_splits import SplitClues, find_lists
 from captiondb.sources.inputs import InputFiles, InputFormat
 from captiondb.sources.sidecar_reader import CAPTION_SUFFIXES, is_about_the_dataset, told_suffixes
+from captiondb.sources.text_file import TextFile
 from captiondb.store.manifest import MANIFEST
 
 _DEEPEST_ANNOTATION = 2  # folders down

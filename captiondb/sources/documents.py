@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources.decoding import TextFile
+from captiondb.sources.text_file import TextFile
 
 _BATCH = 64
 _CHUNK = 1 << 18

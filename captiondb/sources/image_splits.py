@@ -12,9 +12,9 @@ from captiondb.fs.path import AnyPath, split_name
 from captiondb.fs.retries import Unreachable
 from captiondb.sources import splits
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.decoding import TextFile
 from captiondb.sources.documents import loads, parsing
 from captiondb.sources.finding.names import bare, is_picture
+from captiondb.sources.text_file import TextFile
 
 _SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".json")
 _MOST_LISTS = 50

@@ -10,10 +10,10 @@ import msgspec
 
 from captiondb.fs.path import AnyPath
 from captiondb.sources.base import Source, SourceOptions
-from captiondb.sources.decoding import TextFile
 from captiondb.sources.documents import children_of, parsing
 from captiondb.sources.finding.names import mentions_picture
 from captiondb.sources.image_splits import SplitClues
+from captiondb.sources.text_file import TextFile
 
 LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson", ".jl")
 JSON_SUFFIXES = (".json", *LINES_SUFFIXES)

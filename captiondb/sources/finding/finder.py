@@ -15,13 +15,13 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
-from loguru import logger
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.local import LocalPath
 from captiondb.fs.path import AnyPath, composed, is_junk, split_name
 from captiondb.fs.resolve import as_path
 from captiondb.fs.zips import is_zip, unzipped
+from captiondb.runtime.log import logger
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.finding.folders import (
     Folder,

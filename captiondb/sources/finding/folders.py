@@ -12,12 +12,12 @@ from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from loguru import logger
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath, composed, is_junk
 from captiondb.fs.retries import CannotList, Denied, Unreachable
 from captiondb.fs.zips import unzipped
+from captiondb.runtime.log import logger
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources.finding.names import bare, folded, is_picture
 

@@ -12,7 +12,8 @@ from captiondb.runtime.text import progress_bar
 from captiondb.sources.base import NO_CAPTIONS, PREVIEWED, Skip, Source
 from captiondb.sources.finding.names import mentions_picture
 from captiondb.sources.inputs import InputFiles, InputFormat, json_has_captions
-from captiondb.sources.tables.columns import Roles, choose_roles, names_picture, urls_refusal
+from captiondb.sources.tables.cells import names_picture
+from captiondb.sources.tables.columns import Roles, choose_roles, urls_refusal
 from captiondb.sources.tables.dialect import SPACE, find_dialect, split_rows, unquoted
 from captiondb.sources.tables.fields import BadRow, is_url, is_whole_number
 from captiondb.sources.tables.nested import root_of

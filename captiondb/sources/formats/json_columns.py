@@ -8,7 +8,8 @@ from captiondb.errors import CaptionDBError
 from captiondb.sources.base import Source
 from captiondb.sources.documents import children_of, parsing, start_of, value_of, values_of
 from captiondb.sources.inputs import JSON_SUFFIXES, InputFiles, InputFormat, json_has_captions
-from captiondb.sources.tables.columns import is_known, names_picture
+from captiondb.sources.tables.cells import names_picture
+from captiondb.sources.tables.columns import is_known
 from captiondb.sources.tables.records import InputTable, read_table
 from captiondb.sources.tables.rows import InputRow
 

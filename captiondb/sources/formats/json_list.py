@@ -8,7 +8,8 @@ from captiondb.sources.base import Skip, Source
 from captiondb.sources.documents import children_of, first_of, parsing, value_of, values_of
 from captiondb.sources.formats.jsonl import as_row
 from captiondb.sources.inputs import JSON_SUFFIXES, InputFiles, InputFormat, json_has_captions
-from captiondb.sources.tables.columns import is_known, names_picture
+from captiondb.sources.tables.cells import names_picture
+from captiondb.sources.tables.columns import is_known
 from captiondb.sources.tables.nested import root_of, shared_steps
 from captiondb.sources.tables.records import InputTable, read_table
 from captiondb.sources.tables.rows import InputRow

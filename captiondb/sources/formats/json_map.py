@@ -9,8 +9,9 @@ from captiondb.errors import CaptionDBError
 from captiondb.sources.base import Source
 from captiondb.sources.documents import first_of, parsing
 from captiondb.sources.inputs import JSON_SUFFIXES, InputFiles, InputFormat, json_has_captions
+from captiondb.sources.tables.cells import names_picture
 from captiondb.sources.tables.chat import read_chat
-from captiondb.sources.tables.columns import is_known, names_picture
+from captiondb.sources.tables.columns import is_known
 from captiondb.sources.tables.records import InputTable, read_table
 from captiondb.sources.tables.rows import InputRow
 

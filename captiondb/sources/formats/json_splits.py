@@ -10,7 +10,7 @@ from captiondb.sources.documents import json_of, start_of
 from captiondb.sources.formats import coco, json_columns, json_list, json_map
 from captiondb.sources.image_splits import SplitClues
 from captiondb.sources.inputs import JSON_SUFFIXES, InputFiles, InputFormat, json_has_captions
-from captiondb.sources.tables.columns import names_picture
+from captiondb.sources.tables.cells import names_picture
 from captiondb.sources.tables.nested import shared_steps
 
 _LAYOUTS = (json_columns.FORMAT, coco.FORMAT, json_map.FORMAT, json_list.FORMAT)

@@ -9,10 +9,10 @@ from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.protocols import HasSelection
 from captiondb.sampling.selection import Everything, Selection
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
-from captiondb.sources.decoding import TextFile
 from captiondb.sources.finding.folders import is_there
 from captiondb.sources.inputs import InputFiles, InputFormat
 from captiondb.sources.splits import SplitFilter, require_named
+from captiondb.sources.text_file import TextFile
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.store.columns import JSON
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, is_manifest

@@ -14,7 +14,6 @@ from captiondb.fs.transfers import prefetch
 from captiondb.fs.zips import unzipped
 from captiondb.sources import limits
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
-from captiondb.sources.decoding import TextFile
 from captiondb.sources.finding.names import folded, is_picture
 from captiondb.sources.finding.pairing import Pairing, Sidecars, pair, parallel_folders
 from captiondb.sources.formats.delimited import is_text
@@ -28,6 +27,7 @@ from captiondb.sources.sidecar_reader import (
     told_suffixes,
 )
 from captiondb.sources.tables.fields import BadRow
+from captiondb.sources.text_file import TextFile
 
 _ELSEWHERE = "\0"  # stands for the source's folder, beside the folders of --images
 

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Any
 
-from loguru import logger
-
 from captiondb.fs.path import (
     READ_ERRORS,
     AnyPath,
@@ -20,6 +18,7 @@ from captiondb.fs.path import (
     split_name,
     stop_if_transient,
 )
+from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources import limits

@@ -218,7 +218,7 @@ def _count(partition: Partition) -> int:
 
 
 @dataclass(frozen=True)
-class _RowGroups(RowRange):
+class _ParquetRange(RowRange):
     """Some neighbouring row groups of one Parquet file."""
 
     path: AnyPath
@@ -248,7 +248,7 @@ def _parquet_roles(table: InputTable, files: list[AnyPath]) -> Roles | None:
     return sampled(table, (row for path in files for row in parquet.rows_of(path)))[1]
 
 
-def _row_groups(size: int, path: AnyPath) -> list[_RowGroups]:
+def _row_groups(size: int, path: AnyPath) -> list[_ParquetRange]:
     """Small row groups go together."""
     with parquet.opened(path) as file:
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
@@ -256,7 +256,7 @@ def _row_groups(size: int, path: AnyPath) -> list[_RowGroups]:
     for end, group in enumerate(groups, 1):
         rows, filled = rows + group.num_rows, filled + group.total_byte_size
         if filled >= size or end == len(groups):
-            row_ranges.append(_RowGroups(path, range(start, end), first))
+            row_ranges.append(_ParquetRange(path, range(start, end), first))
             start, first, filled = end, rows, 0
     return row_ranges
 

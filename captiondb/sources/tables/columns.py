@@ -2,25 +2,16 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
 from captiondb.sources.base import NO_CAPTIONS, POSITION, SourceOptions
-from captiondb.sources.finding.names import PICTURES
 from captiondb.sources.splits import canonical, is_split, split_in
-from captiondb.sources.tables import nested
-from captiondb.sources.tables.chat import Chat, read_chat
+from captiondb.sources.tables import cells, nested
 from captiondb.sources.tables.fields import (
-    BadRow,
-    ImageCell,
-    captions_of,
-    is_absent,
-    is_base64,
     is_url,
-    picture_of,
 )
 
 # Names without case, spaces or punctuation. Earlier groups win; two of one group are ambiguous.
@@ -40,13 +31,6 @@ _IDS = ("imageid", "cocoid", "imgid", "id", "key")
 _ROW_IDS = ("id", "key")  # These may number the rows rather than the images.
 _YES, _NO = ("true", "1", "yes"), ("false", "0", "no")
 _NUMBERED = re.compile(r"(caption|text|sentence|comment)\d+")
-_PICTURE_NAME = re.compile(
-    rf"({'|'.join(map(re.escape, PICTURES))})(\.\d+)?(#[a-z#]*\d+)?\s*$", re.IGNORECASE
-)
-_NUMBER = re.compile(r"[-+\d\s.,:/eE%]*")
-_QUESTION = re.compile(
-    r"<image>|[?\uff1f]\s*$|^\s*(please )?(describe|caption|write|provide|generate|give) ", re.I
-)
 
 
 class MissingColumn(CaptionDBError):
@@ -99,20 +83,6 @@ def caption_field(fields: Mapping[str, Any]) -> str | None:
     return next((names[name] for name in (*known, *_DESCRIPTIONS) if name in names), None)
 
 
-def is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return is_absent(value) or (isinstance(value, list) and not value)
-
-
-def is_question(value: Any) -> bool:
-    return isinstance(value, str) and bool(_QUESTION.search(value))
-
-
-def names_picture(value: Any) -> bool:
-    return isinstance(value, str) and bool(_PICTURE_NAME.search(value[-32:]))
-
-
 def is_known(name: str, options: SourceOptions) -> bool:
     """Whether a cell reads as the name of a column."""
     told = (options.image_column, options.caption_column, options.id_column)
@@ -139,7 +109,7 @@ class _Chooser:
         for row in sample:
             for name, value in row.items():
                 values = self.values.setdefault(name, [])
-                if not is_blank(value):
+                if not cells.is_blank(value):
                     values.append(value)
         self._sample = sample
         self._dotted: list[str] = []
@@ -154,29 +124,31 @@ class _Chooser:
             return self._naming_roles(image_id)
         image = self._image()
         if image is None and image_id is None and list(self.values) == ["1", "2"]:  # no header
-            fits = self._mostly("2", _is_text) and not self._mostly("1", is_url)
-            image_id = "1" if fits and not self._mostly("1", _is_sentence) else None
+            fits = self._mostly("2", cells.is_text) and not self._mostly("1", is_url)
+            image_id = "1" if fits and not self._mostly("1", cells.is_sentence) else None
         if image is None and with_images:
             self._refuse_urls()
             image = image_id  # Ids are often file names without their suffix.
         if image is None and image_id is None:
             self._refuse("has no image column", "image")
-        pictures = [value for value in self.values.get(image or "", []) if _has_picture(value)]
-        embedded = bool(pictures) and 2 * sum(map(is_embedded, pictures)) >= len(pictures)
+        pictures = [value for value in self.values.get(image or "", []) if cells.has_picture(value)]
+        embedded = bool(pictures) and 2 * sum(map(cells.is_embedded, pictures)) >= len(pictures)
         texts = [*self._called(*_TEXTS), self.options.caption_column]
         others = [name for name in self.values if name != image and name not in texts]
-        names = [name for name in others if embedded and self._mostly(name, _is_named)]
-        folders = [n for n in self._called("filepath") if not self._mostly(n, _is_named)]
-        taken = {None if self._mostly(image, _chat) else image, image_id, *names}
+        names = [name for name in others if embedded and self._mostly(name, cells.is_named)]
+        folders = [n for n in self._called("filepath") if not self._mostly(n, cells.is_named)]
+        taken = {None if self._mostly(image, cells.chat_in) else image, image_id, *names}
         captions = self._captions([name for name in self.values if name not in taken])
         roots = {nested.root_of(name, self.values.keys() - self._dotted) for name in self._dotted}
         rest = [name for name in self.values if name not in {image, *taken, *captions, *roots}]
         # Where the images are files, their folders are looked at once all have been found.
-        is_by_folder = embedded and all(map(_is_in_a_split, pictures))
+        is_by_folder = embedded and all(map(cells.is_in_a_split, pictures))
         return Roles(
             image,
             captions,
-            image_id=None if image_id == image and self._mostly(image, _is_named) else image_id,
+            image_id=None
+            if image_id == image and self._mostly(image, cells.is_named)
+            else image_id,
             name=names[0] if names else None,
             split=self._split(rest) or (image if is_by_folder else None),
             folder=folders[0] if folders and plain(image or "") == "filename" else None,
@@ -223,37 +195,40 @@ class _Chooser:
     def _image(self) -> str | None:
         if self.options.image_column:
             image = self._told(self.options.image_column, "image")
-            if self._mostly(image, _is_link):
+            if self._mostly(image, cells.is_link):
                 self._refuse_urls()
             return image
-        local = [name for name in self.values if not self._mostly(name, _is_link)]
+        local = [name for name in self.values if not self._mostly(name, cells.is_link)]
         named = [[name for name in self._called(*group) if name in local] for group in _IMAGES]
         if any(named):  # A caption may end in the name of a file.
             local = [name for name in local if name not in self._called("caption", "captions")]
-        for test in (is_embedded, _is_named):
+        for test in (cells.is_embedded, cells.is_named):
             fitting = [name for name in local if self._mostly(name, test)]
-            if test is is_embedded:  # Embeddings and masks are arrays too.
+            if test is cells.is_embedded:  # Embeddings and masks are arrays too.
                 fitting = [name for name in fitting if self._is_image(name, named)]
             for group in ([name for name in group if name in fitting] for group in named):
                 if group:
                     return self._only(group, "image")
             if fitting:
                 return self._only(fitting, "image")
-        chats = [name for name in local if any(map(has_image_inside, self.values[name]))]
+        chats = [name for name in local if any(map(cells.has_image_inside, self.values[name]))]
         return next((self._only(group, "image") for group in (*named, chats) if group), None)
 
     def _is_image(self, name: str, named: list[list[str]]) -> bool:
-        return any(name in group for group in named) or self._mostly(name, _is_picture_content)
+        return any(name in group for group in named) or self._mostly(name, cells.is_picture_content)
 
     def _is_other_picture(self, name: str, image: str | None) -> bool:
         """Rather than the same picture under another name."""
-        if self._mostly(name, is_embedded):
-            return self._mostly(name, _is_picture_content)
+        if self._mostly(name, cells.is_embedded):
+            return self._mostly(name, cells.is_picture_content)
         ends = [
-            [(_picture(value).name or "").rpartition("/")[2] for value in self.values.get(one, [])]
+            [
+                (cells.first_picture(value).name or "").rpartition("/")[2]
+                for value in self.values.get(one, [])
+            ]
             for one in (name, image or "")
         ]
-        return self._mostly(name, _is_named) and ends[0] != ends[1]
+        return self._mostly(name, cells.is_named) and ends[0] != ends[1]
 
     def _captions(self, free: list[str]) -> tuple[str, ...]:
         if told := self.options.caption_column:
@@ -262,8 +237,8 @@ class _Chooser:
         answers = [
             name
             for name in free
-            if self._mostly(name, _answers)
-            or (plain(name) in _ANSWERS and self._mostly(name, _may_answer))
+            if self._mostly(name, cells.has_answers)
+            or (plain(name) in _ANSWERS and self._mostly(name, cells.may_answer))
         ]
         free = [name for name in free if name in answers or not self._asks(name, bool(answers))]
 
@@ -272,12 +247,14 @@ class _Chooser:
 
         for group in _CAPTIONS:
             if names := called(*group):
-                if self._mostly(names[0], is_question):
+                if self._mostly(names[0], cells.is_question):
                     names += [n for n in free if n not in names and self._has_prose(n)]
                 return (self._only(names, "caption"),)
         if numbered := [name for name in free if _NUMBERED.fullmatch(plain(name))]:
             return tuple(numbered)
-        texts = [name for name in free if self._mostly(name, _is_text) and plain(name) != "split"]
+        texts = [
+            name for name in free if self._mostly(name, cells.is_text) and plain(name) != "split"
+        ]
         prose = [name for name in free if self._has_prose(name)]
         captions = [name for name in texts if "caption" in plain(name)]
         titles = called(*_TITLES)
@@ -293,25 +270,25 @@ class _Chooser:
                 return (self._only(list(dict.fromkeys(names)), "caption"),)
         texts = texts or [name for name in free if name.isdigit() and len(free) == 1]
         if len(texts) > 1 and all(name.isdigit() for name in texts):  # There is no header.
-            texts = [name for name in texts if self._mostly(name, _is_sentence)] or texts
+            texts = [name for name in texts if self._mostly(name, cells.is_sentence)] or texts
         if len(texts) != 1:
             self._refuse("has no caption column", "caption")
         return (texts[0],)
 
     def _asks(self, name: str, is_answered: bool) -> bool:
-        if self._mostly(name, _chat):
+        if self._mostly(name, cells.chat_in):
             return True
-        return is_answered and (plain(name) == "prompt" or self._mostly(name, is_question))
+        return is_answered and (plain(name) == "prompt" or self._mostly(name, cells.is_question))
 
     def _has_prose(self, name: str) -> bool:
         """Sentences that differ from row to row, as those of a licence do not."""
         values = self.values[name]
         varies = len(values) < 3 or any(repr(value) != repr(values[0]) for value in values)
-        return self._mostly(name, _is_prose) and varies
+        return self._mostly(name, cells.is_prose) and varies
 
     def _is_serialized(self, name: str) -> bool:
         texts = [value for value in self.values[name] if isinstance(value, str)]
-        return bool(texts) and 10 * sum(map(_is_list_as_text, texts)) >= len(texts)
+        return bool(texts) and 10 * sum(map(cells.is_list_as_text, texts)) >= len(texts)
 
     def _called(self, *known: str) -> list[str]:
         return [name for name in self.values if plain(name) in known]
@@ -329,7 +306,7 @@ class _Chooser:
         if name.isdecimal() and 1 <= int(name) <= len(self.values):
             return list(self.values)[int(name) - 1]
         reached = [nested.reach(row, name) for row in self._sample]
-        values = [value for value in reached if not is_blank(value)]
+        values = [value for value in reached if not cells.is_blank(value)]
         if not values:
             self._refuse(f"has no column {name!r}", role)
         self.values[name] = values
@@ -353,7 +330,7 @@ class _Chooser:
         )
 
     def _refuse_urls(self) -> None:
-        if any(self._mostly(name, _is_link) for name in self.values):
+        if any(self._mostly(name, cells.is_link) for name in self.values):
             raise urls_refusal(self.source)
 
 
@@ -363,91 +340,3 @@ def urls_refusal(source: str) -> CaptionDBError:
         "folder that it writes. If you have the files, name the column of their names or ids with "
         "--image-column."
     )
-
-
-def _picture(value: Any) -> ImageCell:
-    """The first, if there are several."""
-    with suppress(BadRow):
-        value = nested.unserialized(value)
-        value = chat.images if (chat := _chat(value)) else value
-        return picture_of(value[0] if isinstance(value, list) and value else value)
-    return ImageCell()
-
-
-def _chat(value: Any) -> Chat | None:
-    return read_chat(nested.unserialized(value)) if isinstance(value, str | list | dict) else None
-
-
-def has_image_inside(value: Any) -> bool:
-    return bool((chat := _chat(value)) and chat.images)
-
-
-def _has_picture(value: Any) -> bool:
-    return any(part is not None for part in _picture(value))
-
-
-def _is_in_a_split(value: Any) -> bool:
-    folder = (_picture(value).name or "").rpartition("/")[0]
-    return not folder.startswith("/") and split_in(folder) is not None
-
-
-def _answers(value: Any) -> bool:
-    return bool((chat := _chat(value)) and chat.answers)
-
-
-def _may_answer(value: Any) -> bool:
-    return type(value) in (str, int, list) and not (_is_named(value) or _is_link(value))
-
-
-def _is_link(value: Any) -> bool:
-    picture = _picture(value)
-    return picture.content is None and is_url(picture.name)
-
-
-def is_embedded(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    picture = _picture(value)
-    is_struct = isinstance(first, Mapping) and not _chat(value)
-    return picture.content is not None or (is_struct and picture.name is not None)
-
-
-def _is_picture_content(value: Any) -> bool:
-    content = _picture(value).content
-    if isinstance(content, bytes):
-        return content.startswith((b"\xff\xd8", b"\x89PNG", b"RIFF", b"GIF8", b"BM", b"II*", b"MM"))
-    return content is None or hasattr(content, "getpixel") or getattr(content, "ndim", 0) == 3
-
-
-def _is_named(value: Any) -> bool:
-    return names_picture(_picture(value).name) and not is_url(_picture(value).name)
-
-
-def _first_text(value: Any) -> str:
-    value = nested.unserialized(value)
-    value = value[0] if isinstance(value, list | tuple) and value else value
-    return value if isinstance(value, str) else ""
-
-
-def _is_text(value: Any) -> bool:
-    text = _first_text(value)
-    return not (_NUMBER.fullmatch(text) or is_url(text) or names_picture(text) or is_base64(text))
-
-
-def _is_sentence(value: Any) -> bool:
-    return isinstance(value, str) and " " in value.strip()
-
-
-def _is_prose(value: Any) -> bool:
-    """Chinese and Japanese have no spaces."""
-    text = _first_text(value)
-    words = len(text.split(None, 4)) + sum(letter > "\u2e7f" for letter in text[:20]) // 2
-    return _is_text(text) and words >= 4
-
-
-def _is_list_as_text(text: str) -> bool:
-    """Of captions or of turns. A caption may itself be an object in JSON, and then stays text."""
-    value = nested.unserialized(text)
-    with suppress(BadRow):
-        if isinstance(value, list | tuple):
-            return captions_of(value) is not None
-    return _chat(value) is not None

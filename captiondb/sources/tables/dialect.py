@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.finding.names import PICTURES
-from captiondb.sources.tables.columns import is_known, names_picture
+from captiondb.sources.tables.cells import names_picture
+from captiondb.sources.tables.columns import is_known
 from captiondb.sources.tables.fields import is_base64, is_url
 
 _SEPARATORS = "\t,;|"

@@ -58,7 +58,7 @@ class _FoundFiles:
         return (self._prefixes[folder] + (file or name) for name, folder, file in self._spool)
 
 
-class RowGroups:
+class RowsByImage:
     """Two spellings of one file are one image. Rows with different ids are different records."""
 
     def __init__(self, name: str, roles: Roles, options: SourceOptions, with_images: bool) -> None:

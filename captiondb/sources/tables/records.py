@@ -16,16 +16,10 @@ from captiondb.sources.inputs import InputFiles
 from captiondb.sources.splits import SplitFilter, require_named
 from captiondb.sources.spool import ClaimedIds, Spool
 from captiondb.sources.tables import fields, nested
-from captiondb.sources.tables.columns import (
-    MissingColumn,
-    Roles,
-    choose_roles,
-    has_image_inside,
-    is_blank,
-    is_embedded,
-)
+from captiondb.sources.tables.cells import has_image_inside, is_blank, is_embedded
+from captiondb.sources.tables.columns import MissingColumn, Roles, choose_roles
 from captiondb.sources.tables.fields import ImageCell
-from captiondb.sources.tables.groups import RowGroups
+from captiondb.sources.tables.groups import RowsByImage
 from captiondb.sources.tables.rows import InputRow, ParsedRow, differing, joined, parse_rows
 from captiondb.store.base import ImageId
 
@@ -89,7 +83,7 @@ def read_table(table: InputTable) -> Source:
         source.items, source.count = _streamed(table, roles, lines), table.count
     else:
         lines = islice(lines, PREVIEWED if options.dry_run and not options.split else None)
-        groups = RowGroups(table.name, roles, options, table.with_images)
+        groups = RowsByImage(table.name, roles, options, table.with_images)
         source.index = partial(groups.fill, source, lines, table.count, table.finder, table.clues)
     return source
 
