@@ -1,10 +1,12 @@
 """Small values in memory that a process shares with its DataLoader workers."""
 
+import ctypes
 import os
-import sys
+import tempfile
 import threading
 import weakref
 from array import array
+from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.heap import Arena
 from typing import Any
@@ -14,27 +16,36 @@ from captiondb.runtime.arguments import check_seed
 _SHUFFLE_SEED, _EPOCH, _HAS_EPOCH, _GENERATION = range(4)
 _FIELDS = 4
 _SLOTS_PER_PAGE = 1024
+_MFD_CLOEXEC = 1
 
 
 def shared_block(size: int) -> Arena:
-    """Zeros that forked and spawned workers share. It needs no /dev/shm, nor a writable disk."""
-    if sys.platform != "linux":
-        return Arena(size)
-    descriptor = os.memfd_create("captiondb")
+    """Zeros that forked and spawned workers share. It needs no /dev/shm."""
+    descriptor = _nameless_file()
     os.ftruncate(descriptor, size)
     block = Arena(size, descriptor)
     weakref.finalize(block, os.close, descriptor).atexit = False
     return block
 
 
-class _Page:
-    """Shared 64-bit integers. It pickles only for a worker that is being started."""
+def _nameless_file() -> int:
+    """In memory where the system allows it, and otherwise in TMPDIR."""
+    # Many builds of Python, such as uv's, lack `os.memfd_create` on a system that has it.
+    with suppress(AttributeError):
+        if (descriptor := int(ctypes.CDLL(None).memfd_create(b"captiondb", _MFD_CLOEXEC))) >= 0:
+            return descriptor
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class _SharedIntegers:
+    """A page of them, of 64 bits each. It pickles only for a worker that is being started."""
 
     def __init__(self, block: Arena) -> None:
         self._block, self.values = block, memoryview(block.buffer).cast("q")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Page, (self._block,)
+        return _SharedIntegers, (self._block,)
 
 
 class _SlotAllocator:
@@ -45,13 +56,13 @@ class _SlotAllocator:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.pages: list[_Page] = []
+        self.pages: list[_SharedIntegers] = []
         self.used = _SLOTS_PER_PAGE
 
-    def take(self) -> tuple[_Page, int]:
+    def take(self) -> tuple[_SharedIntegers, int]:
         with self.lock:
             if self.used == _SLOTS_PER_PAGE:
-                self.pages.append(_Page(shared_block(8 * _SLOTS_PER_PAGE * _FIELDS)))
+                self.pages.append(_SharedIntegers(shared_block(8 * _SLOTS_PER_PAGE * _FIELDS)))
                 self.used = 0
             self.used += 1
             return self.pages[-1], (self.used - 1) * _FIELDS
@@ -123,7 +134,7 @@ class SharedEpoch:
         return _attach, (self._page, self._at, self._owner)
 
 
-def _attach(page: _Page, at: int, owner: int) -> SharedEpoch:
+def _attach(page: _SharedIntegers, at: int, owner: int) -> SharedEpoch:
     shared = SharedEpoch.__new__(SharedEpoch)
     shared._page, shared._at, shared._owner = page, at, owner
     _living.add(shared)
@@ -156,7 +167,7 @@ class HasEpoch:
 class Once:
     """Tells the first asker from the rest, among a process and its workers."""
 
-    def __init__(self, slot: tuple[_Page, int] | None = None) -> None:
+    def __init__(self, slot: tuple[_SharedIntegers, int] | None = None) -> None:
         self._slot = slot or _slots.take()
 
     def first(self) -> bool:

@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import lmdb
 import pytest
@@ -18,9 +19,14 @@ from captiondb.runtime.memory import memory_limit
 from captiondb.store.write.staging import write_failure
 
 
-def test_a_reader_shares_its_epoch_without_dev_shm_or_a_temporary_folder(small_file, monkeypatch):
+@pytest.mark.parametrize("libc", ["with memfd", "without memfd"])
+def test_a_reader_shares_its_epoch_without_dev_shm(small_file, monkeypatch, libc):
     monkeypatch.setattr(multiprocessing.heap.Arena, "_dir_candidates", ["/no/shm"])
-    monkeypatch.setattr(tempfile, "tempdir", "/no/tmp")
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in uv's builds of Python
+    if libc == "without memfd":
+        monkeypatch.setattr(shared_memory, "ctypes", SimpleNamespace(CDLL=lambda name: None))
+    else:
+        monkeypatch.setattr(tempfile, "tempdir", "/no/tmp")
     monkeypatch.setattr(shared_memory, "_slots", shared_memory._SlotAllocator())
     reader, (receiving, sending) = LmdbReader(small_file), os.pipe()
     if not (child := os.fork()):
