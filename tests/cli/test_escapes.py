@@ -6,7 +6,7 @@ import captiondb
 from captiondb import CaptionDBError, LmdbReader, LmdbWriter
 from captiondb.cli import app
 from captiondb.errors import printable
-from tests.support import make_records, picture, run_cli
+from tests.support import ROOT, make_records, picture, run_cli
 
 TEXT, SHOWN = "a\x1b]0;b\x07\x9b2J\r\u202e", r"a\x1b]0;b\x07\x9b2J\r\u202e"
 
@@ -36,6 +36,11 @@ def test_errors_and_logs_of_the_library_show_names_as_text(tmp_path, logs):
     captiondb.pack([*make_records(1), (7, b"no image", ["x"])], tmp_path / TEXT)
     for message in (str(caught.value), logs[-1]):
         assert SHOWN in message and message.isprintable()
+
+
+def test_every_module_logs_through_the_logger_that_escapes():
+    direct = [f for f in (ROOT / "captiondb").rglob("*.py") if "loguru import" in f.read_text()]
+    assert direct == [ROOT / "captiondb/cli/output.py"]  # It only sets up the sink.
 
 
 def test_a_wrong_flag_is_shown_as_text():
