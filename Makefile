@@ -1,8 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The kernels are compiled once, and not in each of pytest's workers.
-COMPILE := $(BIN)/python -c "from captiondb import Loader, pack"
+COMPILE := $(BIN)/python -m tests.precompile
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: demo test test-integration lint wheel bench

@@ -16,6 +16,13 @@ from tests.viewer.support import ask, command, fetch, finished
 pytestmark = pytest.mark.usefixtures("view_extra")
 
 
+def last_words(process):
+    """All that it prints until it ends, but the line of a first start."""
+    return re.sub(
+        r"Compiling captiondb's kernels.*\n", "", "".join(process.communicate(timeout=20))
+    )
+
+
 def test_it_serves_on_loopback_changes_nothing_and_ends_quietly_on_ctrl_c(demo_file):
     before = demo_file.read_bytes(), set(demo_file.parent.iterdir())
     with command(demo_file) as (process, url):
@@ -23,7 +30,7 @@ def test_it_serves_on_loopback_changes_nothing_and_ends_quietly_on_ctrl_c(demo_f
         assert finished(url, "stats")["count"] == 130
         with socket.create_connection(("127.0.0.1", urlsplit(url).port)):  # as a browser keeps
             process.send_signal(signal.SIGINT)
-            assert process.communicate(timeout=20) == ("", "")
+            assert last_words(process) == ""
         assert process.returncode == 0
     assert before == (demo_file.read_bytes(), set(demo_file.parent.iterdir()))
 
@@ -51,7 +58,7 @@ def test_it_needs_no_torch_and_ctrl_c_ends_it_while_a_read_hangs(demo_file):
             assert fetch(url)[0] == 200
             assert ask(url, "stats") == {"done": False, "scanned": 0}
             process.send_signal(signal.SIGINT)
-            assert process.communicate(timeout=20) == ("", "")
+            assert last_words(process) == ""
             assert process.returncode == 0
         finally:
             process.kill()
