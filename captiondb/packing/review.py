@@ -18,6 +18,10 @@ from captiondb.sources.tables.nested import unserialized
 
 _NUMBERS = re.compile(r"(?=.*\d)[-+\d\s.,;:/eE%()\[\]]+", re.DOTALL)
 _CAMERA_NAME = re.compile(r"[A-Za-z]{1,6}[_-]?\d{1,9}")
+# Also what no parser here takes: the lists of Spark, PostgreSQL and R, bytes, and Markdown's code.
+_CODE = re.compile(
+    r"""\[[^\],'"]*[,'"].*\]|\{[^:,"]*[:,"].*\}|c\(".*\)|b(['"]).*\1|```.*```""", re.DOTALL
+)
 _SHOWN = 200  # characters of a caption
 _MISSING = "are missing for most images"
 
@@ -41,10 +45,18 @@ def _is_file_name(where: str, caption: str) -> bool:
     return bare(caption) == bare(where.rpartition("/")[2]) and not caption.isalpha()
 
 
+def _is_code(_: str, caption: str) -> bool:
+    return unserialized(caption) is not caption or bool(_CODE.fullmatch(caption.strip()))
+
+
+def _is_cut_into_words(captions: list[str]) -> bool:
+    return len(captions) > 3 and all(word.isascii() and " " not in word for word in captions)
+
+
 _FAULTS: dict[str, Callable[[str, str], object]] = {
     "are numbers": lambda _, caption: _NUMBERS.fullmatch(caption),
     "are file names": _is_file_name,
-    "still look like a list or JSON": lambda _, caption: unserialized(caption) is not caption,
+    "still look like a list or JSON": _is_code,
     "look like questions or instructions": lambda _, caption: is_question(caption),
 }
 
@@ -78,14 +90,20 @@ class Review:
 
     def judge(self, pairs: list[Pair]) -> None:
         self.judge_counts(len(pairs), sum(not pair.captions for pair in pairs))
-        texts = [(where, caption) for where, captions in pairs for caption in captions]
-        if not texts:
+        if not (pairs := [pair for pair in pairs if pair.captions]):
             return
         for fault, test in _FAULTS.items():
-            if 2 * len(faulty := [text[1] for text in texts if test(*text)]) > len(texts):
+            # By the record, since a question may stand beside each answer.
+            firsts = (next((c for c in own if test(where, c)), None) for where, own in pairs)
+            if 2 * len(faulty := list(filter(None, firsts))) > len(pairs):
                 return self._warn(f"{fault}, such as {faulty[0][:_SHOWN]!r}")
-        usual, count = Counter(tuple(p.captions) for p in pairs if p.captions).most_common(1)[0]
-        with_lines = sum("\n" in caption for _, caption in texts)
+        if 2 * len(cut := [p.captions for p in pairs if _is_cut_into_words(p.captions)]) > len(
+            pairs
+        ):
+            return self._warn(f"are single words, such as {cut[0][:4]}")
+        texts = [caption for pair in pairs for caption in pair.captions]
+        usual, count = Counter(tuple(pair.captions) for pair in pairs).most_common(1)[0]
+        with_lines = sum("\n" in caption for caption in texts)
         if count > 2 and 10 * count * len(usual) >= 9 * len(texts):
             self._warn(f"are nearly all the same, {usual[0][:_SHOWN]!r}")
         elif self._source.format in ("sidecars", "webdataset") and 2 * with_lines > len(texts):
@@ -108,10 +126,9 @@ class Review:
             )
 
     def _warn(self, fault: str) -> None:
-        source = self._source
         logger.warning(
             "The texts of {} do not look like captions: they {}. Choose others with "
             "--caption-column, which also takes a dotted name or a file suffix.",
-            source.name,
+            self._source.name,
             fault,
         )

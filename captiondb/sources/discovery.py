@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
@@ -32,7 +33,7 @@ _NOT_CAPTIONS = re.compile(
 )
 _NEVER_CAPTIONS = re.compile(
     r".*\.(md|rst|py|pyc|sh|bat|ipynb|log|lock|toml|ini|cfg|npz|safetensors|ckpt|mp4|mov|svg|ico|"
-    r"html?|css|js|pdf)|[^.]*"
+    r"html?|css|js|pdf)|(?!.*caption)[^.]*"
 )
 _AROUND_NAMES = re.compile(r'["/\\,;|#\t\r\n]')
 
@@ -94,6 +95,8 @@ class _FolderSearch:
         formats = REGISTERED if format is None else (FORMATS[format],)
         single = [one for one in formats if not one.sharded]
         names = list(self._annotations([one for one in single if not one.last_resort]))
+        if format is None and names[1:] and self._are_one_for_each_picture(names):
+            return self._whole
         if names and not (format is None and self._sidecars_prevail(names)):
             return self._one(self._shards(names))
         if format is None and self._has_sidecars():
@@ -129,6 +132,11 @@ class _FolderSearch:
         wanted = {*CAPTION_SUFFIXES, "json", *told}
         suffixes = {suffix for own in self._sidecars.values() for suffix in own}
         return any(suffix in wanted or suffix.rpartition(".")[2] in wanted for suffix in suffixes)
+
+    def _are_one_for_each_picture(self, names: list[str]) -> bool:
+        """As `meta/1.json` is for `images/1.jpg`."""
+        stems = {PurePosixPath(name).stem for name in self._pictures}
+        return all(n.endswith(".json") and PurePosixPath(n).stem in stems for n in names)
 
     def _sidecars_prevail(self, annotations: list[str]) -> bool:
         """Over files that name none of the pictures, such as a trainer's settings."""

@@ -12,9 +12,10 @@ from captiondb.sources.decoding import Decoder
 from captiondb.sources.documents import loads
 from captiondb.sources.spool import ClaimedIds
 from captiondb.sources.tables import fields
+from captiondb.sources.tables.cells import chat_in, is_blank
 from captiondb.sources.tables.columns import caption_field
 from captiondb.sources.tables.fields import BadRow, is_whole_number
-from captiondb.sources.tables.nested import reach
+from captiondb.sources.tables.nested import reach, unserialized
 from captiondb.store.base import ImageId
 
 _ABOUT_THE_DATASET = re.compile(
@@ -76,7 +77,8 @@ class SidecarReader:
                     extra[suffix] = clashing
             else:
                 texts[suffix.lower()] = value
-        if not self._is_wanted(extra.get("split") or split):
+        own = extra.get(splits.field_of(extra))
+        if not self._is_wanted(split if is_blank(own) else own):
             return None
         captions, notes = self._captions(texts, extra)
         extra |= {
@@ -143,7 +145,8 @@ class SidecarReader:
         if dotted := [s for s in texts if s.rpartition(".")[2] in CAPTION_SUFFIXES]:
             return fields.captions_of([text for s in dotted if (text := texts.pop(s)).strip()])
         name = caption_field(extra)
-        return fields.captions_of(extra.pop(name) if name else texts.pop("json", None))
+        value = extra.pop(name) if name else texts.pop("json", None)
+        return fields.captions_of(unserialized(value) if chat_in(value) else value)
 
     def _id(self, key: str, extra: dict[str, Any]) -> ImageId:
         told = self._options.id_column

@@ -5,7 +5,7 @@ Several splits are never joined without a refusal or a warning. Folders above a 
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import takewhile
 from typing import Any, NoReturn
 
@@ -21,6 +21,7 @@ _SPELLINGS = {
     "testing": "test",
     "evaluation": "eval",
 }
+_FIELD = re.compile(r"(.*_)?(split(_?(id|name))?|(sub)?set|partition|fold|stage|phase)")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
@@ -33,6 +34,22 @@ def is_split(value: Any) -> bool:
     return isinstance(value, str) and value.strip().lower() in _SPELLINGS
 
 
+def is_split_field(name: str, value: Any) -> bool:
+    """By its name and its value together, as in `subset: train2014` or `split_id: 2`."""
+    if not _FIELD.fullmatch(name := name.lower()):
+        return False
+    if isinstance(value, str):
+        return " " not in value.strip() and split_in(value) is not None
+    return name.startswith("split") and type(value) is int
+
+
+def field_of(fields: Mapping[str, Any]) -> str:
+    """The name under which one record gives its split, if it does."""
+    if "split" in fields:
+        return "split"
+    return next((name for name, value in fields.items() if is_split_field(name, value)), "split")
+
+
 def _parts(split: str | None) -> list[str]:
     return [part.strip().lower() for part in re.split("[+,]", split)] if split else []
 
@@ -41,7 +58,7 @@ def mentions(name: str, split: str | None = None) -> list[str]:
     """The splits in a name, as it spells them. `split` may add words of the user's own."""
     own = ["_?".join(map(re.escape, part)) for part in _parts(split) if not is_split(part) and part]
     words = "|".join([*own, *_SPELLINGS])
-    found = re.findall(rf"(?<![a-z])({words})(?![a-z])", _CAMEL_CASE.sub("_", name).lower())
+    found = re.findall(rf"(?<![a-z])({words})(?:set)?(?![a-z])", _CAMEL_CASE.sub("_", name).lower())
     spelled = {part.replace("_", ""): part for part in _parts(split)}
     return [spelled.get(word.replace("_", ""), word) for word in found]
 

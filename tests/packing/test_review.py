@@ -27,12 +27,25 @@ def sidecars(root, captions):
         (["p0", "IMG_0001", "images/3.png"], "are file names"),
         (["['a' 'b']", '{"text": "c"}', '["d"]'], "list or JSON"),
         (["What is it?", "<image> Name it.", "Describe the dog."], "questions"),
+        (["What is shown", "Tell me about it", "Explain the scene"], "questions"),
+        (["### Human: Hi", "<|im_start|>user Hi", "[INST] Hi [/INST] A dog"], "questions"),
+        (["[A kite, A tram]", '{"A kite","A tram"}', 'c("A kite", "A tram")'], "list or JSON"),
+        (["b'A kite'", '```json\n{"text": "c"}\n```', "['A tram', nan]"], "list or JSON"),
         (GOOD[:1], "missing for most images"),
     ],
 )
 def test_captions_that_defy_common_sense_are_packed_with_a_warning(tmp_path, logs, captions, words):
     assert pack(sidecars(tmp_path, captions), tmp_path / "a.lmdb").captions == len(captions)
     assert sum(words in line and "--caption-column" in line for line in logs) == 1
+
+
+@pytest.mark.parametrize(
+    ("captions", "words"),
+    [(["What is it?", "A red kite."], "questions"), (["a", "very", "red", "kite"], "single words")],
+)
+def test_the_captions_of_a_record_are_judged_together(tmp_path, logs, captions, words):
+    pack([(1, A, captions)], tmp_path / "a.lmdb")
+    assert warned(logs, words, "--caption-column")
 
 
 def test_good_captions_get_no_warning_and_several_lines_get_a_hint(tmp_path, logs):

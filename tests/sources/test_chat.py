@@ -70,6 +70,8 @@ LAYOUTS = {
         "image": name,
         "conversations": {"from": ["human", "gpt"], "value": [ASK, text]},
     },
+    "langchain": lambda name, text: {"image": name, "chat": turns(text, "human", "ai", "type")},
+    "senders": lambda name, text: {"image": name, "messages": turns(text, who="sender")},
     "pairs": lambda name, text: {"images": [name], "texts": [{"user": ASK, "assistant": text}]},
     "json in a cell": lambda name, text: {"image": name, "messages": json.dumps(turns(text))},
     "wrapped": lambda name, text: {"image": name, "text": json.dumps({"messages": turns(text)})},
@@ -115,6 +117,13 @@ def test_turns_in_a_tars_json_and_in_a_map(root):
     assert Read(write(root, {"m.json": {"a": llava("x")}}) / "m.json").records == {"a": (A, ["x"])}
 
 
+def test_turns_as_text_in_a_sidecar(root):
+    write(
+        root, {f"{n[0]}.json": {"messages": json.dumps(turns(text))} for n, text in TEXTS.items()}
+    )
+    assert list(Read(root).records.values()) == RECORDS
+
+
 def test_each_answer_keeps_its_own_question(root):
     chat = [*turns("x", ask="One?"), {"role": "tool", "content": "7"}, *turns("y", ask="Two?")]
     read = Read(write(root, {"rows.json": [{"image": "a.jpg", "messages": chat}]}))
@@ -122,8 +131,9 @@ def test_each_answer_keeps_its_own_question(root):
     assert read.extras["a.jpg"] == {"captions": [{"prompt": "One?"}, {"prompt": "Two?"}]}
 
 
-def test_unknown_speakers_are_not_guessed_and_a_flag_names_the_turn(root):
-    write(root, {"rows.json": [{"image": "a.jpg", "conversations": turns("x", "ann", "bo")}]})
+@pytest.mark.parametrize("speakers", [("ann", "bo"), ("A", "B")])
+def test_unknown_speakers_are_not_guessed_and_a_flag_names_the_turn(root, speakers):
+    write(root, {"rows.json": [{"image": "a.jpg", "conversations": turns("x", *speakers)}]})
     assert "--caption-column" in Read(root).skips[0].reason
     assert Read(root, caption_column="conversations.-1.content").captions == {"a.jpg": ["x"]}
 

@@ -31,6 +31,7 @@ def rows(**columns):
         *[("blip_caption", name) for name in ("title", "prompt", "alt", "description", "comment")],
         *[(name, "title") for name in ("caption_en", "caption_1", "longCaption", "recaption")],
         *[(name, "prompt") for name in ("response", "completion", "answer", "output")],
+        *[("description", name) for name in ("negative_caption", "caption_prompt")],
         ("answer", "question"),
         ("prompt", "negative_prompt"),
     ],
@@ -49,6 +50,16 @@ def test_two_likely_columns_are_refused(table, names):
     path = table(rows(**dict(zip(names, (OTHERS, [ONE, TWO]), strict=True))))
     assert f"(found: {', '.join(names)}). Name one with --caption-column" in refusal(path)
     assert list(Read(path, caption_column=names[1]).records.values()) == RECORDS
+
+
+def test_a_title_is_not_taken_over_a_caption_inside_another_column(table):
+    path = table(rows(title=OTHERS, result=[{"caption": ONE}, {"caption": TWO}]))
+    assert "(found: title, result.caption)" in refusal(path)
+
+
+def test_urls_inside_objects_point_to_img2dataset(table):
+    photos = [{"url": f"https://example.invalid/{name}.jpg"} for name in "ab"]
+    assert "img2dataset" in refusal(table(rows(image=photos, caption=[ONE, TWO])))
 
 
 @pytest.mark.parametrize("column", ["caption_column", "image_column", "id_column"])

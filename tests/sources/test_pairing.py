@@ -105,3 +105,9 @@ def test_cubs_list_of_pictures_is_no_table_of_captions(tmp_path):
 )
 def test_gzipped_and_json_sidecars(tmp_path, files):
     assert Read(write(tmp_path, files | {"a.jpg": A})).captions == {"a.jpg": ["x"]}
+
+
+def test_a_parallel_folder_may_hold_json(tmp_path):
+    files = {"meta/a.json": {"caption": "x"}, "meta/b.json": {"caption": "y"}}
+    read = Read(write(tmp_path, files | {"images/a.jpg": A, "images/b.jpg": B}))
+    assert list(read.records.values()) == [(A, ["x"]), (B, ["y"])]

@@ -50,6 +50,10 @@ LAYOUTS = {
     "bare names in a table": NESTED | {"t.csv": TABLE},
     "paths in coco": NESTED | {"t.json": coco(folder=lambda name: f"{SPLITS[name]}/")},
     "a field in coco": FLAT | {"t.json": coco(split=True)},
+    "a field of another name in coco": FLAT | {"t.json": coco(subset=True)},
+    "a field of another name in sidecars": samples()
+    | {f"{name}.json": {"phase": split} for name, split in SPLITS.items()},
+    "folders called sets": samples(lambda name: f"{SPLITS[name]}set/{name}"),
     "a column": FLAT | {"t.json": rows(field="Split")},
     "a column of another name": FLAT | {"t.json": rows(field="partition")},
     "a column, in a file named after two": FLAT | {"train_val.json": rows(field="split")},
@@ -103,6 +107,26 @@ def test_a_split_is_taken_alone_and_never_joined_in_silence(tmp_path, layout, lo
 def test_so_it_is_when_the_table_itself_is_the_source(tmp_path, layout):
     root = write(tmp_path / "val", LAYOUTS[layout])
     assert records(root / "t.csv", split="val") == [(C, ["c"])]
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [
+        ("subset", ["train", "train", "holdout"]),
+        ("data_split", ["train2014", "train2014", "val2014"]),
+        ("split_id", [0, 0, 1]),
+        ("is_training_image", [1, 1, 0]),
+    ],
+)
+def test_a_column_with_other_words_for_its_splits_is_noticed(tmp_path, field, values, logs):
+    table = [row | {field: value} for row, value in zip(rows(), values, strict=True)]
+    assert len(records(write(tmp_path, FLAT | {"t.json": table}))) == 3
+    assert warned(logs, "every split", "--split")
+
+
+def test_a_key_that_is_passed_over_is_named(tmp_path, logs):
+    records(write(tmp_path, FLAT | {"t.json": {"train": rows("ab"), "holdout": rows("c")}}))
+    assert warned(logs, "not read: holdout")
 
 
 def test_keys_can_be_joined_on_request(tmp_path):

@@ -280,9 +280,10 @@ def _wanted(inputs: InputFiles, images: "_CocoImages") -> list[bool] | None:
     """Whether each image is of the split, by a field of its own or by its name."""
     name, split = inputs.name, inputs.options.split
     with parsing(inputs.text):
-        if images.entries and "split" in value_of(images.entries[0]):
+        first = value_of(images.entries[0]) if images.entries else {}
+        if (field := splits.field_of(first)) in first:
             rows = splits.SplitFilter(name, split)
-            by_field = [rows.keeps(entry.get("split")) for entry in values_of(images.entries)]
+            by_field = [rows.keeps(entry.get(field)) for entry in values_of(images.entries)]
             rows.finish()
             return by_field
     wanted = select_images(name, lambda: images.names, inputs.options, inputs.clues)

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from captiondb.errors import CaptionDBError
+from captiondb.runtime.log import logger
 from captiondb.sources import splits
 from captiondb.sources.base import Source
 from captiondb.sources.documents import json_of, start_of
@@ -57,6 +58,9 @@ def _read(inputs: InputFiles) -> Source:
         )
     source = layout.read(part)
     source.split = named
+    others = (key for key, value in inputs.document.items() if _TABLE.match(start_of(value)))
+    if unread := [key for key in others if key not in keys]:
+        logger.info("Keys of {} not read: {}.", inputs.name, ", ".join(unread))
     return source
 
 

@@ -24,7 +24,11 @@ _PICTURE_NAME = re.compile(
 )
 _NUMBER = re.compile(r"[-+\d\s.,:/eE%]*")
 _QUESTION = re.compile(
-    r"<image>|[?\uff1f]\s*$|^\s*(please )?(describe|caption|write|provide|generate|give) ", re.I
+    r"<image>|[?\uff1f]\s*$"
+    r"|^\s*(please )?(describe|caption|write|provide|generate|give|explain|summari[sz]e|tell me) "
+    r"|^\s*((what|which|where|who|why|how) (is|are|do|does|can|many|colou?r|kind)|can you) "
+    r"|<\|\w+\|>|<start_of_turn>|\[INST\]|^\W*(user|human|question) ?:",  # a chat template
+    re.IGNORECASE,
 )
 
 
@@ -119,6 +123,12 @@ def is_prose(value: Any) -> bool:
     text = _first_text(value)
     words = len(text.split(None, 4)) + sum(letter > "\u2e7f" for letter in text[:20]) // 2
     return is_text(text) and words >= 4
+
+
+def inner_captions(name: str, value: Any) -> list[str]:
+    """The dotted names that lead to a field which is called a caption."""
+    names = nested.dotted_names(name, value) if not chat_in(value) else ()
+    return [one for one in names if one != name and one.lower().endswith(("caption", "captions"))]
 
 
 def is_list_as_text(text: str) -> bool:

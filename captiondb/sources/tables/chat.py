@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from captiondb.sources.tables.nested import entries_of, unserialized
 
-_SPEAKER_KEYS = ("from", "role", "speaker", "author")
+_SPEAKER_KEYS = ("from", "role", "speaker", "author", "sender")
 _CONTENT_KEYS = ("value", "content", "text", "parts", "message")
 _ASKS = re.compile(r"human|user|question|query|prompt(er)?|instruction|q")
 _ANSWERS = re.compile(r"(chat)?gpt.*|assistant|model|(chat)?bot|ai|answer|response|completion|a")
@@ -49,7 +49,8 @@ def read_chat(value: Any) -> Chat | None:
     if not entries or not isinstance(entries[0], Mapping):
         return None
     turns = [turn for entry in entries if isinstance(entry, Mapping) for turn in _turns(entry)]
-    if not any(_is_known(turn.speaker) for turn in turns):
+    speakers = {turn.speaker for turn in turns}
+    if not any(map(_is_known, speakers)) or speakers == {"a", "b"}:  # Beside B, A is no answer.
         return None
     answers, notes, images, prompt, asked = [], [], [], "", False
     answerer_is_known = any(_ANSWERS.fullmatch(turn.speaker) for turn in turns)
@@ -86,6 +87,8 @@ def _turns(entry: Mapping[str, Any]) -> Iterator[_Turn]:
     """Of `{"role": "user", "content": ...}`, or of a pair such as `{"user": ..., "model": ...}`."""
     who = next((key for key in _SPEAKER_KEYS if isinstance(entry.get(key), str)), None)
     what = next((key for key in _CONTENT_KEYS if key in entry), None)
+    if who is None and what == "content" and entry.get("type") in ("human", "ai", "system"):
+        who = "type"  # as LangChain has it
     if who and what:
         fields = {key: value for key, value in entry.items() if key not in (who, what)}
         if who in ("from", "role") or _is_known(_spelled(entry[who])):

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
 from captiondb.sources.base import NO_CAPTIONS, POSITION, SourceOptions
-from captiondb.sources.splits import canonical, is_split, split_in
+from captiondb.sources.splits import canonical, is_split, is_split_field, split_in
 from captiondb.sources.tables import cells, nested
 from captiondb.sources.tables.fields import (
     is_url,
@@ -30,6 +31,7 @@ _TEXTS = (*chain(*_CAPTIONS), *_LESSER_CAPTIONS, *_DESCRIPTIONS, *_TITLES)
 _IDS = ("imageid", "cocoid", "imgid", "id", "key")
 _ROW_IDS = ("id", "key")  # These may number the rows rather than the images.
 _YES, _NO = ("true", "1", "yes"), ("false", "0", "no")
+_ABOUT_CAPTIONS = re.compile(r"negative|^caption.*(prompt|instruction|model|source)s?$")
 _NUMBERED = re.compile(r"(caption|text|sentence|comment)\d+")
 
 
@@ -60,7 +62,7 @@ class Roles:
             return split_in((image_name or "").rpartition("/")[0])
         column = str(self.split)
         value = fields[column] if column in fields else nested.reach(fields, column)
-        if column[:2].lower() == "is" and is_split(own := plain(column)[2:]):
+        if own := _flagged_split(column):
             other = "test" if canonical(own) == "train" else "train"
             return own if str(value).lower() in _YES else other
         return value
@@ -73,6 +75,13 @@ class Roles:
 
 def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
+
+
+@cache
+def _flagged_split(column: str) -> str | None:
+    """As in `is_valid` or `is_training_image`. `is_valid_url` says something else."""
+    own = split_in(column[2:]) if column[:2].lower() == "is" else None
+    return None if own == "valid" and plain(column) != "isvalid" else own
 
 
 def caption_field(fields: Mapping[str, Any]) -> str | None:
@@ -161,7 +170,7 @@ class _Chooser:
             embedded=embedded,
             dotted=tuple(self._dotted),
             serialized=tuple(name for name in captions if self._is_serialized(name)),
-            other_texts=tuple(name for name in rest if self._has_prose(name)),
+            other_texts=(*filter(self._has_prose, rest), *self._inner(rest)),
             other_pictures=tuple(name for name in rest if self._is_other_picture(name, image)),
         )
 
@@ -175,13 +184,14 @@ class _Chooser:
         return Roles(image, (), image_id, dotted=tuple(self._dotted))
 
     def _split(self, free: list[str]) -> str | None:
-        """`split`, a column of splits' names alone, one such as `is_valid`, or `*.split`."""
+        """`split`, a column of splits' names, one such as `is_valid`, or `*.split`."""
         filled = [name for name in free if self.values[name]]
         holding = [name for name in filled if all(map(is_split, self.values[name]))]
+        holding += [n for n in filled if any(is_split_field(n, one) for one in self.values[n])]
         flags = [
             name
             for name in filled
-            if plain(name).startswith("is") and is_split(plain(name)[2:])
+            if _flagged_split(name)
             if all(str(value).lower() in _YES + _NO for value in self.values[name])
         ]
         inner = [
@@ -256,7 +266,8 @@ class _Chooser:
             name for name in free if self._mostly(name, cells.is_text) and plain(name) != "split"
         ]
         prose = [name for name in free if self._has_prose(name)]
-        captions = [name for name in texts if "caption" in plain(name)]
+        rivals = [name for name in texts if not _ABOUT_CAPTIONS.search(plain(name))]
+        captions = [name for name in rivals if "caption" in plain(name)]
         titles = called(*_TITLES)
         for names in (
             [name for name in captions if name in prose],
@@ -264,7 +275,7 @@ class _Chooser:
             called(*_LESSER_CAPTIONS),
             answers and answers + called(*_DESCRIPTIONS, *_TITLES),
             called(*_DESCRIPTIONS) and called(*_DESCRIPTIONS) + titles,
-            titles and titles + [name for name in prose if "negative" not in plain(name)],
+            titles and titles + [name for name in prose if name in rivals] + self._inner(free),
         ):
             if names:
                 return (self._only(list(dict.fromkeys(names)), "caption"),)
@@ -274,6 +285,10 @@ class _Chooser:
         if len(texts) != 1:
             self._refuse("has no caption column", "caption")
         return (texts[0],)
+
+    def _inner(self, names: list[str]) -> list[str]:
+        firsts = ((name, value) for name in names for value in self.values[name][:1])
+        return [dotted for first in firsts for dotted in cells.inner_captions(*first)]
 
     def _asks(self, name: str, is_answered: bool) -> bool:
         if self._mostly(name, cells.chat_in):

@@ -106,6 +106,8 @@ def picture_of(value: Any) -> ImageCell:
         content = value.get("bytes")
         content = picture_of(content).content if isinstance(content, str | list) else content
         return ImageCell(picture_of(value.get("path")).name, content)
+    if isinstance(value, Mapping) and is_url(value.get("url")):
+        return ImageCell(value["url"])
     if isinstance(value, os.PathLike):
         return ImageCell(os.fsdecode(value).strip() or None)
     if is_absent(value):
@@ -163,7 +165,7 @@ def _text(value: Any) -> str:
         except UnicodeError:
             raise BadRow("its caption is bytes that are not UTF-8") from None
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise BadRow(f"its caption is {value!r:.80}, which is not text")
+        raise BadRow(f"its caption is {value!r:.80}, which is not text; see --caption-column")
     return str(value)
 
 
