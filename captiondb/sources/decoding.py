@@ -8,6 +8,9 @@ from captiondb.runtime.log import logger
 UNDECODED = re.compile("[\udc80-\udcff]+")  # what `surrogateescape` makes of bytes
 # Short French or Finnish scores up to 0.75. Polish, Cyrillic and Chinese score 0.8 or more.
 _MOST_CHAOS = 0.78
+# Among paths and URLs, a few Russian words would count for nothing, and pass as Western text.
+_IN_QUESTION = re.compile(rb".{0,8}(?:[\x80-\xff].{0,8})+")
+_JUDGED = 1 << 20  # characters
 
 
 class Decoder:
@@ -30,17 +33,17 @@ class Decoder:
 
         if self._told:
             raise UnicodeError(f"it is not {self._told} text")
-        best = from_bytes(_bytes(text), cp_isolation=["cp1252"], threshold=_MOST_CHAOS).best()
+        sample = b"\n".join(_IN_QUESTION.findall(_bytes(text[:_JUDGED]))) or _bytes(text)
+        best = from_bytes(sample, cp_isolation=["cp1252"], threshold=_MOST_CHAOS).best()
         if best is None:
             raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text")
         if not self._warned:
             self._warned = True
-            start = max(len(UNDECODED.split(text, 1)[0]) - 30, 0)
             logger.bind(kind="encoding").warning(  # Of Ray's workers, only the first is heard.
                 "{} is not UTF-8, so it is read as Windows-1252: {!r}. If that looks wrong, give "
                 "its --encoding, such as cp1250 for Central European text.",
                 name,
-                completed(text[start : start + 80], best.encoding),
+                str(best)[:80].replace("\n", " ... "),
             )
         return best.encoding
 

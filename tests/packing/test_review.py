@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from captiondb import LmdbReader, pack
-from captiondb.errors import UsageError
+from captiondb.errors import CaptionDBError, UsageError
 from tests.sources.support import A, json_lines, tar_bytes, warned, write
 from tests.support import picture, run_cli
 
@@ -104,3 +104,9 @@ def test_a_ppm_picture_is_packed_without_loss(tmp_path):
     write(tmp_path, {"s.tar": tar_bytes({"1.ppm": file.getvalue(), "1.txt": "x"})})
     pack(tmp_path / "s.tar", tmp_path / "a.lmdb")
     np.testing.assert_equal(LmdbReader(tmp_path / "a.lmdb")[0], ("1", picture(), ["x"]))
+
+
+def test_a_source_whose_only_record_is_skipped_is_refused_with_the_reason(tmp_path):
+    source = write(tmp_path / "set", {"a.jpg": b"no picture", "a.txt": "A red kite."})
+    with pytest.raises(CaptionDBError, match=r"every record was skipped.*a\.jpg.*not an image"):
+        pack(source, tmp_path / "a.lmdb")

@@ -14,7 +14,7 @@ WESTERN = ["café", "It\u2019s a dog", "Ça a été créé à Noël", "Größe 5
 
 def sources(root, caption, encoding):
     """A long table in which only the last row is not ASCII, a JSON file, and a sidecar."""
-    rows = "image,caption\n" + "b.jpg,plain\n" * 6000 + f'a.jpg,"{caption}"\n'
+    rows = "image,url,caption\n" + "b.jpg,u,plain\n" * 6000 + f'a.jpg,{"u" * 200},"{caption}"\n'
     texts = {
         "table/t.csv": rows,
         "json/t.json": json.dumps({"a.jpg": caption}, ensure_ascii=False),
@@ -53,12 +53,6 @@ def test_the_flag_wins_over_a_guess(tmp_path):
     for source in sources(tmp_path, "Žlutý kůň", "cp1250"):
         assert Read(source, encoding="cp1250").captions["a.jpg"] == ["Žlutý kůň"]
     assert "not utf-8" in refusal(tmp_path / "table", encoding="utf-8")
-
-
-def test_the_warning_shows_the_text_in_question_however_late_it_comes(tmp_path, logs):
-    table = f"image,url,caption\na.jpg,{'u' * 200},Собака\n".encode("cp1251")
-    Read(write(tmp_path, {"t.csv": table, "a.jpg": A}))
-    assert warned(logs, "Собака".encode("cp1251").decode("cp1252"), "--encoding")
 
 
 def test_a_stray_byte_leaves_the_utf8_around_it_as_it_is(tmp_path):

@@ -36,7 +36,7 @@ class SidecarFolder:
     """A folder's pictures and their caption files. It refuses where two kinds may be meant."""
 
     def __init__(self, inputs: InputFiles, pairing: Pairing) -> None:
-        self._inputs, self.options = inputs, inputs.options
+        self.options = inputs.options
         self.root = self.folder = inputs.paths[0]  # of the pictures, and of their sidecars
         self.pictures, self.sidecars, self.loose = pairing.pictures, pairing.sidecars, pairing.loose
         self.parallel: str | None = None
@@ -122,12 +122,8 @@ def _read(inputs: InputFiles) -> Source:
     if not _claims(inputs):
         raise CaptionDBError(f"{inputs.name} is not a folder. Check --format.")
     files = SidecarFolder(inputs, pair(inputs.contents))
-    folder, options, pictures, sidecars = (
-        files.folder,
-        files.options,
-        files.pictures,
-        files.sidecars,
-    )
+    folder, options = files.folder, files.options
+    pictures, sidecars = files.pictures, files.sidecars
     suffixes = tuple(f".{suffix}" for suffix in CAPTION_SUFFIXES)
     strays = [
         name
