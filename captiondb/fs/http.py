@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
 from captiondb.fs.clients import Address, Status, status_of
+from captiondb.fs.encodings import cannot_decode, decoded_range, encoding_of, is_own_encoding
 from captiondb.fs.ranges import content_range
-from captiondb.fs.retries import RequestRefused
-from captiondb.fs.urls import shown, split
 from captiondb.runtime.extras import require
 
 Sink = Callable[[int, bytes], None]  # takes an offset, which a retry sets back, and what is there
 
 _LONGEST_INDEX = 1 << 30
-_COMPRESSED = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b", re.IGNORECASE)
 # Any other page may link to only some of the files, and the rest would pass for missing.
 _INDEX = re.compile(rb"<title>\s*(index of|directory listing (for|of)) ", re.IGNORECASE)
 _LINK = re.compile(r"""<a\s[^>]*?href=(?:"([^"]*)"|'([^']*)')""", re.IGNORECASE)
@@ -37,7 +35,7 @@ def get(address: Address, sink: Sink, most: int, start: int | None = None) -> We
     """
     sync = require("fsspec.asyn", "remote").sync
     result: WebResponse = address.call(
-        lambda system, url: sync(system.loop, _get, system, url, sink, most, start)
+        lambda system, url: sync(system.loop, _get, system, address, url, sink, most, start)
     )
     return result
 
@@ -52,7 +50,9 @@ def read(address: Address, most: int, start: int | None = None) -> tuple[bytes, 
     return bytes(data), result
 
 
-async def _get(system: Any, url: str, sink: Sink, most: int, start: int | None) -> WebResponse:
+async def _get(
+    system: Any, file: Address, url: str, sink: Sink, most: int, start: int | None
+) -> WebResponse:
     headers = dict(system.kwargs.get("headers") or {}) | {"Accept-Encoding": "identity"}
     if start is not None:
         headers["Range"] = f"bytes={start}-{start + most - 1}"
@@ -65,7 +65,6 @@ async def _get(system: Any, url: str, sink: Sink, most: int, start: int | None) 
         if response.status == 416 and start == 0:  # An empty file has no first byte.
             return WebResponse(Status(0, ""), True, response.url.raw_path)
         response.raise_for_status()
-        _check_encoding(url, response.headers.get("Content-Encoding", ""))
         size = due = response.content_length
         # Some servers answer a range with 200, so the header decides.
         first, whole = content_range(response.headers)
@@ -75,7 +74,12 @@ async def _get(system: Any, url: str, sink: Sink, most: int, start: int | None) 
             size, due = whole, whole - first
         elif response.status != 200 or start:
             raise OSError(f"the server answered {response.status}, without the bytes asked for")
-        count = 0
+        count, encoding = 0, encoding_of(response.headers)
+        if encoding and not is_own_encoding(file, encoding):
+            if due is None or None in (start, first, whole):  # It may be of any length.
+                raise cannot_decode(file, encoding)
+            count = min(due, most)
+            sink(0, decoded_range(file, await response.read(), encoding, count))
         if start is None and (size or 0) > most:
             most = 0
         while count < most and (chunk := await response.content.read(min(most - count, 1 << 20))):
@@ -85,16 +89,6 @@ async def _get(system: Any, url: str, sink: Sink, most: int, start: int | None) 
             raise OSError(f"it ended after {count:,} of {min(due, most):,} bytes")
         status = Status(0, "") if size == 0 else status_of(size, response.headers)
         return WebResponse(status, None not in (first, whole), response.url.raw_path)
-
-
-def _check_encoding(url: str, encoding: str) -> None:
-    """Some servers say gzip of a `.gz` file, which they send as it is."""
-    is_own = "gzip" in encoding.lower() and split(url)[0].lower().endswith((".gz", ".tgz"))
-    if _COMPRESSED.search(encoding) and not is_own:
-        raise RequestRefused(
-            f"{shown(url)} comes with Content-Encoding: {encoding}, though it was asked for as it "
-            "is. Download the files, or serve them without that."
-        )
 
 
 def index(folder: Address) -> dict[str, bool] | None:

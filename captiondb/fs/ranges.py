@@ -10,35 +10,38 @@ import io
 import os
 import re
 import time
-import zlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import wait
-from contextlib import suppress
 from typing import IO, Any, NamedTuple, cast
 
 from captiondb.fs import urls
 from captiondb.fs.clients import S3, Address, Status, connect, status_of
+from captiondb.fs.encodings import (
+    cannot_decode,
+    decoded_range,
+    encoding_of,
+    inflated,
+    is_own_encoding,
+)
 from captiondb.fs.hub import HubFiles, WebRequest
 from captiondb.fs.retries import (
     Attempts,
     BadStatus,
-    RequestRefused,
     Unreachable,
     asked_wait,
     http_status,
 )
 from captiondb.runtime.extras import require
-from captiondb.runtime.threads import pause
+from captiondb.runtime.threads import is_done, pause
 
 ReadRange = Callable[[int, int], bytes]  # from a start up to an end
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 1 << 16, 1 << 23
 _KEPT = 8  # blocks: a Parquet reader follows several columns at once
 _AT_ONCE = 64  # requests of one process
-_SIGNED_FOR, _SIGNED_AGAIN, _CHECKED_EVERY = 900, 300, 0.1  # seconds
+_SIGNED_FOR, _SIGNED_AGAIN = 900, 300  # seconds
 _FIRST_REST, _LONGEST_REST = 1.0, 600.0  # seconds
-_MOST_INFLATED = 1 << 28
+_NO_END = 1 << 40  # bytes, more than any file that is read into memory
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(?:(\d+)|\*)")
 
 
@@ -59,6 +62,15 @@ class RangeData(NamedTuple):
 
 class NoRanges(Unreachable):
     """The server sends whole files only."""
+
+
+def comes_over_http(url: str) -> bool:
+    """Whether its ranges are fetched here, and not by its file system."""
+    return urls.is_web(url) or urls.is_hub(url) or _can_sign(url)
+
+
+def _can_sign(url: str) -> bool:
+    return urls.protocol_of(url) in S3 and "::" not in url
 
 
 def fetch(ranges: Sequence[ByteRange], *, with_status: bool) -> list[RangeData]:
@@ -83,6 +95,11 @@ def fetch(ranges: Sequence[ByteRange], *, with_status: bool) -> list[RangeData]:
     return [parts[number] for number in range(len(ranges))]
 
 
+def fetch_whole(file: Address) -> bytes:
+    """In one request, whatever its size."""
+    return fetch([ByteRange(file, 0, _NO_END)], with_status=False)[0].data
+
+
 _Outcomes = Sequence[RangeData | Exception | None]  # None for one that was not tried
 
 
@@ -91,7 +108,7 @@ class _RangeClient:
 
     def __init__(self, file: Address, system: Any) -> None:
         self._system = system
-        self._signs = urls.protocol_of(file.url) in S3 and "::" not in file.url
+        self._signs = _can_sign(file.url)
         self._signing_works = False
         self._rest, self._rests_until = _FIRST_REST, 0.0  # from signing, after it has failed
         self._signed: dict[str, Any] = {}
@@ -164,7 +181,7 @@ class _RangeClient:
     ) -> _Outcomes:
         future = asyncio.run_coroutine_threadsafe(self._gather(web, requests, ranges), web.loop)
         try:
-            while not wait([future], _CHECKED_EVERY).done:
+            while not is_done(future):
                 pause(0)
             return future.result()
         finally:
@@ -227,27 +244,15 @@ async def _get(
         elif first != start:
             raise OSError(f"bytes from {start} were asked for, and others came")
         data = await response.read()
-        if (encoding := response.headers.get("Content-Encoding", "identity")) != "identity":
-            whole = first is None and not file.name.endswith((".gz", ".tgz"))
-            due = min(stop, size or stop) - start
-            data = _decoded(file, data, encoding, stop if whole else due, exactly=not whole)
-            size = len(data) if whole else size
+        if encoding := encoding_of(response.headers):
+            is_whole = (first is None or stop == _NO_END) and not is_own_encoding(file, encoding)
+            if is_whole and (plain := inflated(data, stop)) is not None:
+                data, size = plain, len(plain)
+            elif is_whole and first is None:
+                raise cannot_decode(file, encoding)
+            else:
+                data = decoded_range(file, data, encoding, min(stop, size or stop) - start)
         return _checked(RangeData(data, status_of(size, response.headers)), start, stop)
-
-
-def _decoded(file: Address, data: bytes, encoding: str, due: int, *, exactly: bool) -> bytes:
-    """A proxy compresses the range itself. An object store only repeats the file's own label."""
-    with suppress(zlib.error):
-        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip's header, or zlib's
-        plain = inflater.decompress(data, min(due, _MOST_INFLATED) + 1)
-        if inflater.eof and (len(plain) == due or (len(plain) < due and not exactly)):
-            return plain
-    if exactly and len(data) == due:
-        return data
-    raise RequestRefused(
-        f"{file} comes with Content-Encoding: {encoding}, though it was asked for as it is. "
-        "Download the files, or serve them without that."
-    )
 
 
 def _checked(part: RangeData, start: int, stop: int) -> RangeData | Exception:

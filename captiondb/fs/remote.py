@@ -17,7 +17,7 @@ from captiondb.fs import http, urls
 from captiondb.fs.atomic import PARTIAL
 from captiondb.fs.clients import GCS, PART_BYTES, S3, Address, Status, connect
 from captiondb.fs.path import AnyPath, check_limit, is_remote_path
-from captiondb.fs.ranges import ByteRange, fetch, open_ranges
+from captiondb.fs.ranges import NoRanges, comes_over_http, fetch_whole, open_ranges
 from captiondb.fs.retries import CannotList, Denied
 from captiondb.fs.transfers import (
     Download,
@@ -31,7 +31,6 @@ from captiondb.fs.uploads import upload
 
 # Where an upload appears whole or not at all. Elsewhere it goes under another name first.
 _ATOMIC = (*S3, *GCS, "az", "abfs", "abfss", "hf", "oss", "memory")
-_WHOLE = 1 << 40  # bytes, more than any file that is read into memory
 _UNSIZED = Status(None, "")  # of a file that a web server's index names
 
 
@@ -117,8 +116,11 @@ class RemotePath(AnyPath):
         return self.cached().open(mode)
 
     def read_bytes(self) -> bytes:
-        if urls.is_hub(self.address.url):  # Its file system would go by the size that it once saw.
-            return fetch([ByteRange(self.address, 0, _WHOLE)], with_status=False)[0].data
+        # The Hub's file system would go by the size that it once saw, and fsspec's others take a
+        # Content-Encoding otherwise than the ranges do.
+        if comes_over_http(self.address.url):
+            with suppress(NoRanges):  # nor a length
+                return fetch_whole(self.address)
         return bytes(self.address.call(lambda system, path: system.cat_file(path)))
 
     def copy_to(self, target: Path) -> None:

@@ -76,13 +76,23 @@ def http_status(error: BaseException) -> int:
     return next((status for status in given if status and isinstance(status, int)), 0)
 
 
+def _response_of(error: BaseException) -> Any:
+    """File systems wrap their clients' errors."""
+    return getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+
+
+def _boto_metadata(error: BaseException) -> Mapping[str, Any]:
+    response = _response_of(error)
+    return response.get("ResponseMetadata", {}) if isinstance(response, Mapping) else {}
+
+
 def asked_wait(error: BaseException) -> float:
     """The seconds for which the server asked to be left alone, or 0."""
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    if isinstance(response, Mapping):  # boto's
-        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
-    else:
-        headers = getattr(error, "headers", None) or getattr(response, "headers", None)
+    headers = (
+        _boto_metadata(error).get("HTTPHeaders")
+        or getattr(error, "headers", None)
+        or getattr(_response_of(error), "headers", None)
+    )
     if limit := _RATE_LIMIT.search((headers or {}).get("ratelimit", "")):
         return float(limit[1])
     if (text := (headers or {}).get("retry-after", "").strip()).isdecimal():
@@ -96,6 +106,7 @@ def _is_denial(error: BaseException) -> bool:
     return (
         isinstance(error, PermissionError)
         or http_status(error) in (401, 403)
+        or _boto_metadata(error).get("HTTPStatusCode") in (401, 403)  # s3fs knows only AWS's codes.
         or "Credential" in type(error).__name__
         or (type(error) is OSError and str(error).startswith("Forbidden"))  # gcsfs's 403
     )

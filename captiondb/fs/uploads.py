@@ -3,7 +3,6 @@
 import asyncio
 import os
 import time
-from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,10 @@ from captiondb.fs import clients, urls
 from captiondb.fs.clients import GCS, PART_BYTES, PARTS_AT_ONCE, S3
 from captiondb.runtime.extras import require
 from captiondb.runtime.memory import fitting
-from captiondb.runtime.threads import Stopped, pause
+from captiondb.runtime.threads import Stopped, is_done, pause
 
 _MOST_PARTS = 10_000  # of S3's
 _GRACE = 3.0  # seconds to finish once its pool is stopped, so that a quick upload is not wasted
-_CHECKED_EVERY = 0.1  # seconds
 
 
 def upload(system: Any, url: str, path: str, source: Path | bytes) -> None:
@@ -43,7 +41,7 @@ def upload(system: Any, url: str, path: str, source: Path | bytes) -> None:
 def _finish(future: Any, progress: Any, in_flight: int) -> None:
     longest, sent, since = clients.upload_seconds(in_flight), 0, time.monotonic()
     try:
-        while not wait([future], _CHECKED_EVERY).done:
+        while not is_done(future):
             if progress.value != sent:
                 sent, since = progress.value, time.monotonic()
             if time.monotonic() - since > longest:
@@ -51,7 +49,7 @@ def _finish(future: Any, progress: Any, in_flight: int) -> None:
             try:
                 pause(0)
             except Stopped:
-                if not wait([future], _GRACE).done:
+                if not is_done(future, _GRACE):
                     raise
         future.result()
     finally:

@@ -3,8 +3,8 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -35,6 +35,11 @@ def pause(seconds: float) -> None:
     """Sleep. On one of a pool's threads it raises `Stopped` as soon as that pool is stopped."""
     if (getattr(_own, "stopping", None) or threading.Event()).wait(seconds):
         raise Stopped
+
+
+def is_done(future: Future[Any], within: float = 0.1) -> bool:
+    """Waits a moment, so that a loop over it can also see to other things."""
+    return bool(wait([future], within).done)
 
 
 def map_in_order(

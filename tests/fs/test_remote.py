@@ -34,7 +34,7 @@ def test_a_wrong_key_is_refused_at_once_and_not_shown(s3):
     with pytest.raises(CaptionDBError, match="Check the credentials") as caught:
         as_path(f"{s3.url}/x", {"key": KEY, "secret": SECRET + "x"}).read_bytes()
     assert SECRET not in str(caught.value)
-    assert len(s3.meter.log) == 1
+    assert len(s3.meter.log) == 2  # by a signed URL, and by the client library
 
 
 def test_keys_in_an_s3_url_are_refused_and_not_shown(s3):

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from email.utils import formatdate
+from itertools import product
 
 import pytest
 
@@ -50,7 +51,8 @@ def read_range(url):
 
 
 def read_whole(url):
-    return as_path(url).read_bytes()[1:4]
+    """Through the file system's own client."""
+    return as_path(url).address.call(lambda system, path: system.cat_file(path))[1:4]
 
 
 def test_a_busy_answer_leaves_the_quick_way_to_s3_on(server, waits):
@@ -111,15 +113,37 @@ def test_ranges_with_a_content_encoding_give_the_files_bytes(server, tmp_path, c
 
     server.files = encoded
     captiondb.pack(records := make_records(5), tmp_path / "bucket/a.lmdb")
-    for url in (f"{server.endpoint}/bucket/a.lmdb", "s3://bucket/a.lmdb"):
-        reader = LmdbReader(url, shuffle=False, cache_limit=0)
+    captiondb.pack(records, tmp_path / "bucket/shards", shard_size="1MB")
+    for bucket, name in product([f"{server.endpoint}/bucket", "s3://bucket"], ["a.lmdb", "shards"]):
+        reader = LmdbReader(f"{bucket}/{name}", shuffle=False, cache_limit=0)
         assert [item[::2] for item in reader] == [record[::2] for record in records]
+    with as_path(f"{server.endpoint}/bucket/x").open("rb") as source:
+        assert source.read() == b"abcdef"
+
+
+@pytest.mark.parametrize("protocol", ["s3", "http"])
+def test_a_manifest_may_be_stored_compressed(server, protocol):
+    body = gzip.compress(text := b"a manifest " * 50)
+    span = f"bytes 0-{len(body) - 1}/{len(body)}"
+    server.queue.append((206, {"Content-Range": span, "Content-Encoding": "gzip"}, body))
+    bucket = "s3://bucket" if protocol == "s3" else f"{server.endpoint}/bucket"
+    assert as_path(f"{bucket}/manifest.json").read_bytes() == text
 
 
 def test_an_encoding_that_cannot_be_undone_is_named(server):
     server.queue.append((206, {"Content-Range": "bytes 1-3/6", "Content-Encoding": "br"}, b"12345"))
     with pytest.raises(CaptionDBError, match="Content-Encoding: br"):
         read_range(f"{server.endpoint}/bucket/x")
+
+
+@pytest.mark.parametrize("read", [read_range, read_whole])
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_refusal_by_another_store_of_s3s_protocol_is_not_retried(server, waits, read, status):
+    body = b"<Error><Code>Unauthorized</Code><Message>Unauthorized</Message></Error>"
+    server.files = lambda request, path: (status, {}, body)
+    with pytest.raises(Denied, match="AWS_ACCESS_KEY_ID"):
+        read("s3://bucket/x")
+    assert not waits
 
 
 def test_googles_refusal_names_its_credentials():
