@@ -88,7 +88,8 @@ class KeptColumns:
             return {}
         turned = {}
         for name in names:
-            form, data = one if isinstance(one := values[name], Encoded) else as_picture(one)
+            value = values[name]
+            form, data = value if isinstance(value, Encoded) else as_picture(value)
             turned[name] = Encoded(turned_with(form, image), data)
         return turned
 
