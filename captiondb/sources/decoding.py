@@ -11,6 +11,7 @@ _MOST_CHAOS = 0.78
 # Among paths and URLs, a few Russian words would count for nothing, and pass as Western text.
 _IN_QUESTION = re.compile(rb".{0,8}(?:[\x80-\xff].{0,8})+")
 _JUDGED = 1 << 20  # characters
+_FEWEST = 16  # bytes. With no spaces to dilute it, a text such as "£5" would be all chaos.
 
 
 class Decoder:
@@ -34,7 +35,9 @@ class Decoder:
         if self._told:
             raise UnicodeError(f"it is not {self._told} text")
         sample = b"\n".join(_IN_QUESTION.findall(_bytes(text[:_JUDGED]))) or _bytes(text)
-        best = from_bytes(sample, cp_isolation=["cp1252"], threshold=_MOST_CHAOS).best()
+        best = from_bytes(
+            sample.ljust(_FEWEST), cp_isolation=["cp1252"], threshold=_MOST_CHAOS
+        ).best()
         if best is None:
             raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text")
         if not self._warned:
@@ -43,7 +46,7 @@ class Decoder:
                 "{} is not UTF-8, so it is read as Windows-1252: {!r}. If that looks wrong, give "
                 "its --encoding, such as cp1250 for Central European text.",
                 name,
-                str(best)[:80].replace("\n", " ... "),
+                str(best)[:80].rstrip().replace("\n", " ... "),
             )
         return best.encoding
 

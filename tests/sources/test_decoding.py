@@ -10,6 +10,7 @@ from captiondb.sources.decoding import Decoder
 from tests.sources.support import A, Read, refusal, warned, write
 
 WESTERN = ["café", "It\u2019s a dog", "Ça a été créé à Noël", "Größe 5 m², 20 °C", "¿Qué? ½ por €3"]
+WESTERN += ["£5", "½", "±5°"]
 
 
 def sources(root, caption, encoding):
