@@ -10,7 +10,6 @@ import numpy as np
 
 from captiondb.editing.columns import copying_arrays
 from captiondb.editing.copying import Target, building, copy_into, summary
-from captiondb.editing.provenance import SubsetStep
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath
 from captiondb.fs.resolve import as_path
@@ -26,6 +25,7 @@ from captiondb.sampling.subsets import Subset
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.text_file import TextFile
 from captiondb.store.base import ImageId, Store
+from captiondb.store.provenance import SubsetStep
 
 
 @dataclass(frozen=True)

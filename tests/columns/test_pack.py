@@ -193,4 +193,4 @@ def test_python_records_keep_their_arrays_and_nothing_to_keep_is_said(logs):
 def test_a_joined_reader_packs_with_its_json_and_says_that_arrays_stay(joined, logs):
     captiondb.pack(joined, "a.lmdb")
     assert LmdbReader("a.lmdb").by_id(105).extra["score"] == 0.105
-    assert any("embedding, latent are left out" in line for line in logs)
+    assert any("left out (embedding, latent)" in line for line in logs)

@@ -89,3 +89,11 @@ def test_merged_subsets_keep_their_common_metadata(cli, coco_file, tmp_path):
     cli("subset", coco_file, "-o", "b.lmdb", "--exclude", "ids.txt")
     cli("merge", "a.lmdb", "b.lmdb", "-o", "both.lmdb")
     assert cli("info", "both.lmdb")["metadata"] == cli("info", coco_file)["metadata"] != {}
+
+
+def test_packing_part_of_a_subset_does_not_claim_to_be_that_subset(cli, labelled_file):
+    cli("subset", labelled_file, "-o", "half.lmdb", "--percentage", 50, "--by", "image_id")
+    pack("half.lmdb", "same.lmdb")
+    pack(LmdbReader("half.lmdb").subset(count=5), "few.lmdb")
+    assert cli("info", "same.lmdb")["metadata"]["captiondb.subsets"][0]["count"] == 30
+    assert "captiondb.subsets" not in cli("info", "few.lmdb")["metadata"]

@@ -16,6 +16,7 @@ from captiondb.sources.text_file import TextFile
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.store.columns import JSON
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, is_manifest
+from captiondb.store.provenance import without_steps
 from captiondb.store.read.handle import is_lmdb
 from captiondb.store.read.opening import open_store
 
@@ -30,7 +31,7 @@ def read_selection(
     info = store.info()
     if stored := [name for name, column in columns_of(store).items() if column.kind != JSON]:
         logger.warning(
-            "The joined {} are left out. They stay in their files, which join by id.",
+            "Joined arrays and pictures are left out ({}). Their files still join by id.",
             ", ".join(stored),
         )
     by_split = split is not None and "split" in info["extra_fields"]
@@ -38,7 +39,9 @@ def read_selection(
         require_named(store.name, split)
     items = items_of(selection, SplitFilter(store.name, split) if by_split else None, with_images)
     count = None if by_split else selection.count
-    return Source(store.name, info["format"], items, count, info["metadata"])
+    # How the whole was chosen would misdescribe a part of it.
+    metadata = info["metadata"] if count == store.count else without_steps(info["metadata"])
+    return Source(store.name, info["format"], items, count, metadata)
 
 
 def to_send(reader: HasSelection) -> HasSelection | Selection:
