@@ -186,7 +186,7 @@ def billion(folder: Path) -> None:
 def main() -> None:
     parts = ["first", "local", "costs", "fetched", "packing", "billion"]
     parser = workloads.argument_parser(__doc__)
-    parser.add_argument("--peers", required=True, help="The Python that has LitData installed.")
+    parser.add_argument("--peers", help="The Python that has LitData, for the first epochs.")
     parser.add_argument(
         "--workloads", nargs="+", choices=["original", "256"], default=["original", "256"]
     )
@@ -194,6 +194,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--latency", type=float, default=30, help="Of a first epoch, in ms.")
     arguments = parser.parse_args()
+    if "first" in arguments.parts and not arguments.peers:
+        parser.error("the part 'first' needs --peers")
     arguments.work = arguments.work.resolve()
 
     folders = {name: workloads.prepared(name, arguments) for name in arguments.workloads}

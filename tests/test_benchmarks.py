@@ -1,8 +1,10 @@
-"""A benchmark that calls the package's inner functions, on a few records. Nothing is timed."""
+"""Benchmarks that call the package's inner functions, on a few records. Nothing is timed."""
 
+import re
 import runpy
 from dataclasses import replace
 
+import pytest
 from loguru import logger
 
 from benchmarks.workloads import WORKLOADS
@@ -18,3 +20,15 @@ def test_the_writing_benchmark_runs(data, tmp_path, monkeypatch, capsys, request
     monkeypatch.setattr("sys.argv", ["writing", *map(str, arguments)])
     runpy.run_module("benchmarks.writing", run_name="__main__")
     assert "identical pixels: True" in capsys.readouterr().out
+
+
+def test_the_storage_benchmark_counts_a_subsets_bytes(data, s3, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("huggingface_hub")
+    monkeypatch.setitem(WORKLOADS, "original", replace(WORKLOADS["original"], count=200))
+    arguments = [data / "coco", data / "images/exif", "--work", tmp_path]
+    parts = ["--workloads", "original", "--parts", "fetched"]
+    monkeypatch.setattr("sys.argv", ["storage", *map(str, arguments), *parts])
+    runpy.run_module("benchmarks.storage", run_name="__main__")
+    ratios = dict(re.findall(r"1% from (\S+) +fetches ([\d.]+)x", capsys.readouterr().out))
+    assert ratios.keys() == {"S3", "HTTP", "hf://"}
+    assert all(1 <= float(ratio) <= 1.2 for ratio in ratios.values())
