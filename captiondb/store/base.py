@@ -1,5 +1,6 @@
 """What every kind of stored dataset offers."""
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -61,6 +62,20 @@ def record_of(head: Head, extra: dict[str, Any]) -> Record:
 
 def changed_since(name: str) -> CaptionDBError:
     return CaptionDBError(f"{name} has changed since this reader was made. Make a new reader.")
+
+
+class StaleFile(CaptionDBError):
+    """A network disk no longer has the file that was opened."""
+
+
+def read_failure(name: str, error: OSError) -> CaptionDBError:
+    if error.errno == errno.ESTALE:
+        return StaleFile(
+            f"{name} was replaced or removed from another machine while it was open. Make a new "
+            "reader. On a network disk, give a new dataset a new name."
+        )
+    cure = "its permissions" if isinstance(error, PermissionError) else "the disk"
+    return CaptionDBError(f"{name} cannot be read: {error.strerror}. Check {cure}.")
 
 
 class DamagedRecord(CaptionDBError):

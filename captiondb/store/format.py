@@ -170,6 +170,8 @@ ROW = struct.Struct("<IIQIQIQI")
 ROW_DTYPE = np.dtype(
     [(name, "<" + code) for name, code in zip(IndexRow._fields, ROW.format[1:], strict=True)]
 )
+SPAN = struct.Struct("<QI")  # a value's offset and length
+SPAN_AT = {RECORDS: 8, IMAGES: 20, EXTRAS: 32}  # in a row
 ROWS_PER_CHUNK = 64  # A chunk then fits one page.
 
 

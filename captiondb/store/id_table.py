@@ -15,7 +15,6 @@ from captiondb.store.format import CHECKSUM, IDS, TABLES
 from captiondb.store.ids import IdTable, key_array
 
 _PAGES_TOGETHER = 1024
-_DEEPEST = 16
 _KEY_LENGTHS = {"int": 8, "str": 16}
 
 
@@ -30,7 +29,7 @@ def read_id_table(
     if id_type not in _KEY_LENGTHS:
         return None
     level, found = np.array([roots[TABLES.index(IDS)]]), []
-    for _ in range(_DEEPEST):
+    for _ in range(tree.DEEPEST):
         below = []
         for first in range(0, len(level), _PAGES_TOGETHER):
             numbers = level[first : first + _PAGES_TOGETHER]

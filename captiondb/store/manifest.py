@@ -8,9 +8,8 @@ from typing import Annotated, Any
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
-from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
-from captiondb.store.base import ImageId, NotADataset, UnreadableDataset
+from captiondb.store.base import ImageId, NotADataset, UnreadableDataset, read_failure
 from captiondb.store.format import NEWEST_VERSION, VERSION, Header, changed, count_fields
 
 MANIFEST = "manifest.json"
@@ -102,9 +101,7 @@ def _read(folder: AnyPath) -> Manifest:
     except (FileNotFoundError, NotADirectoryError):
         raise
     except OSError as error:
-        raise CaptionDBError(
-            f"{file} cannot be read: {error.strerror}. Check its permissions."
-        ) from None
+        raise read_failure(str(file), error) from None
     if not (start := _START.match(data)):
         raise NotADataset(
             f"{folder} is not a packed dataset: its {MANIFEST} is not captiondb's. Give a folder "

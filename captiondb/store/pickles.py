@@ -137,6 +137,13 @@ def load_ids(payloads: Sequence[bytes]) -> list[ImageId]:
     raise InvalidRecord("it does not start with an id")
 
 
+def ids_in(payloads: Sequence[bytes] | None) -> list[ImageId] | None:
+    """As `load_ids`, but None where the records have to be read one by one."""
+    with suppress(InvalidRecord):
+        return load_ids(payloads) if payloads else None
+    return None
+
+
 def load(payload: Bytes) -> tuple[ImageId, list[str], Form, int, int]:
     """The inverse of `dump`."""
     image_id, (form, image_digest, extra_digest, _), captions = load_all(payload, 1)[0]

@@ -21,6 +21,8 @@ COMMIT = struct.Struct("<128xQQQ")  # the root of the table of tables, the last 
 ROOT_AT = 40  # in a table's description
 BRANCH, LEAF = 0x01, 0x02  # of a page
 OWN_PAGES = 0x01  # of a node
+INTEGER_KEYS = 0x08  # of a table
+DEEPEST = 16  # levels of a valid tree
 PAGE_SIZES = (4096, 8192, 16384, 32768)
 NEW_PAGE_SIZE = 4096  # of the files that captiondb makes, on any machine
 NO_ROOT = 0  # of an empty table
@@ -28,8 +30,7 @@ NO_ROOT = 0  # of an empty table
 _START = struct.Struct("<16x4s20xI")  # the magic number, the size of a page
 # A page's header; magic, version and map size; the free list and the table of tables; last page.
 _EMPTY_COMMIT = struct.Struct("<QxxH4x" + "4sI8xQ" + "IH34xq" + "40xq" + "Q")
-_META, _INTEGER_KEYS = 0x08, 0x08
-_DEEPEST = 16
+_META = 0x08  # of a page
 _LONGEST_HEADER = 1 << 26
 
 ReadAt = Callable[[int, int], bytes]  # from an offset, for a length
@@ -56,7 +57,7 @@ def find(
     """
     found = [DAMAGED if search.root else ABSENT for search in searches]
     places = {number: search.root for number, search in enumerate(searches) if search.root}
-    for _ in range(_DEEPEST):
+    for _ in range(DEEPEST):
         if not places:
             break
         level, places = places, {}
@@ -128,7 +129,7 @@ def _last_commit(read: ReadAt) -> tuple[int, int, int] | None:
 
 def empty_file(page_size: int) -> bytes:
     """LMDB keeps a file's size of page, and would give a new one the machine's own."""
-    fields = (_META, fmt.LMDB_MAGIC, 1, 1 << 20, page_size, _INTEGER_KEYS, -1, -1, 1)
+    fields = (_META, fmt.LMDB_MAGIC, 1, 1 << 20, page_size, INTEGER_KEYS, -1, -1, 1)
     return b"".join(_EMPTY_COMMIT.pack(page, *fields).ljust(page_size, b"\0") for page in (0, 1))
 
 

@@ -12,7 +12,7 @@ import lmdb
 import pytest
 
 import captiondb
-from captiondb import LmdbReader
+from captiondb import CaptionDBError, LmdbReader
 from captiondb.packing.settings import make_settings
 from captiondb.runtime import cores, shared_memory
 from captiondb.runtime.memory import memory_limit
@@ -70,6 +70,19 @@ def test_a_memory_limit_bounds_the_threads_of_a_pack(
 def test_a_full_disk_is_not_blamed_on_permissions(name, error, cause):
     message = str(write_failure(name, error))
     assert cause in message and "permissions" not in message
+
+
+@pytest.mark.parametrize("shard_size", [None, "1MB"])
+def test_a_disk_that_is_full_from_the_start_is_told_by_the_outputs_name(
+    small_file, tmp_path, monkeypatch, shard_size
+):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("captiondb.store.tree.empty_file", full)
+    with pytest.raises(CaptionDBError) as caught:
+        captiondb.pack(small_file, tmp_path / "out", shard_size=shard_size)
+    assert str(caught.value).startswith(f"{tmp_path}/out could not be written: the disk is full")
 
 
 def test_windows_is_told_what_is_supported(monkeypatch):

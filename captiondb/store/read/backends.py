@@ -1,6 +1,5 @@
 """Where shards' bytes come from: a local folder, or a URL behind the cache."""
 
-import errno
 import os
 import resource
 import weakref
@@ -18,11 +17,11 @@ from captiondb.fs.local import LocalPath
 from captiondb.fs.ranges import ByteRange, fetch
 from captiondb.fs.remote import RemotePath
 from captiondb.images.encoded import Bytes
-from captiondb.store.base import LostShard
+from captiondb.store.base import LostShard, read_failure
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.cache import Cache
 from captiondb.store.read.handle import cut_short
-from captiondb.store.read.watch import Watch, stale
+from captiondb.store.read.watch import Watch
 
 _MOST = 640  # More would give other files descriptors above 1,023, which `select` refuses.
 _all_held: set[int] = set()
@@ -205,12 +204,7 @@ class LocalBackend(ShardBackend):
         except FileNotFoundError:
             raise self._missing(shard) from None
         except OSError as error:
-            if error.errno == errno.ESTALE:
-                raise stale(self.name_of(shard)) from None
-            raise CaptionDBError(
-                f"{self.name_of(shard)} cannot be read: {error.strerror}. Check the disk, and the "
-                "file's permissions."
-            ) from None
+            raise read_failure(self.name_of(shard), error) from None
 
 
 class RemoteBackend(ShardBackend):

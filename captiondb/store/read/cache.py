@@ -6,7 +6,6 @@ keep their checksums, so whatever a killed or racing writer leaves is only a mis
 """
 
 import os
-import struct
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,15 +16,20 @@ import numpy as np
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Bytes
 from captiondb.runtime.log import logger
-from captiondb.store.format import CHECKSUM, EXTRAS, IMAGES, RECORDS, ROW, ROW_DTYPE, ROWS_PER_CHUNK
+from captiondb.store.format import (
+    CHECKSUM,
+    ROW,
+    ROW_DTYPE,
+    ROWS_PER_CHUNK,
+    SPAN,
+    SPAN_AT,
+)
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.cache_quota import CacheQuota, CacheSettings
 
 ROWS_AT = 8
 CHUNK_BYTES = ROWS_PER_CHUNK * ROW.size
 
-_SPAN = struct.Struct("<QI")
-_SPAN_AT = {RECORDS: 8, IMAGES: 20, EXTRAS: 32}  # in a row
 _CLAIM_SECONDS = 60
 _REST = 120  # seconds without writing after a failure, which may have been a long wait
 _WRITTEN_TOGETHER = 512  # values: the system takes at most 1,024
@@ -110,7 +114,7 @@ class Cache:
                 for first in range(0, len(values), _WRITTEN_TOGETHER):
                     os.pwritev(file, parts[first : first + _WRITTEN_TOGETHER], at)
                     for table, position, value in values[first : first + _WRITTEN_TOGETHER]:
-                        fixed.append((_span_at(table, position), _SPAN.pack(at, len(value))))
+                        fixed.append((_span_at(table, position), SPAN.pack(at, len(value))))
                         at += len(value)
                 for place, data in fixed:
                     os.pwrite(file, data, place)
@@ -137,11 +141,11 @@ class Cache:
 
 
 def _span_at(table: bytes, position: int) -> int:
-    return ROWS_AT + position * ROW.size + _SPAN_AT[table]
+    return ROWS_AT + position * ROW.size + SPAN_AT[table]
 
 
 def _is_kept(file: int, table: bytes, position: int, value: Bytes) -> bool:
     """Another reader may have fetched it meanwhile."""
-    span = os.pread(file, _SPAN.size, _span_at(table, position)).ljust(_SPAN.size, b"\0")
-    offset, length = _SPAN.unpack(span)
+    span = os.pread(file, SPAN.size, _span_at(table, position)).ljust(SPAN.size, b"\0")
+    offset, length = SPAN.unpack(span)
     return length == len(value) and offset < 1 << 62 and os.pread(file, length, offset) == value

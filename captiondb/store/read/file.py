@@ -25,12 +25,12 @@ from captiondb.store.base import (
     Record,
     Store,
     UnreadableDataset,
+    read_failure,
 )
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK, IndexRow
 from captiondb.store.id_table import read_id_table
 from captiondb.store.ids import IdTable, id_key
 from captiondb.store.read.handle import Handle
-from captiondb.store.read.watch import stale
 from captiondb.store.tree import LocalTree
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class FileStore(Store):
                 value = os.pread(self._handle.descriptor, length, offset)
             except OSError as error:
                 if error.errno == errno.ESTALE:
-                    raise stale(self.name) from None
+                    raise read_failure(self.name, error) from None
                 raise self.damaged(position, f"the disk answered '{error.strerror}'") from None
             if (payload := fmt.checked_payload(table, key, value, digest)) is not None:
                 return payload
@@ -167,10 +167,7 @@ class FileStore(Store):
         return super().captions(positions)
 
     def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
-        if payloads := self.record_payloads(positions):
-            with suppress(pickles.InvalidRecord):
-                return pickles.load_ids(payloads)
-        return super().ids_at(positions)
+        return pickles.ids_in(self.record_payloads(positions)) or super().ids_at(positions)
 
     def extra(self, head: Head) -> dict[str, Any]:
         if not (digest := head.locator[3]):

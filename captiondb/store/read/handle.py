@@ -6,6 +6,7 @@ import stat
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.fs.locks import is_at, try_lock
 from captiondb.runtime.text import size_text
 from captiondb.store import tree
-from captiondb.store.base import NotADataset
+from captiondb.store.base import NotADataset, StaleFile
 from captiondb.store.format import LMDB_MAGIC, TABLES
 from captiondb.store.read.watch import Watch
 
@@ -134,9 +135,10 @@ def _acquire(name: str) -> _SharedEnvironment | None:
         status = os.fstat(descriptor)
         identity = status.st_dev, status.st_ino
         if shared := _open.get(identity):
-            if shared.watch.is_unchanged(shared.descriptor):
-                shared.users += 1
-                return shared
+            with suppress(StaleFile):  # A server gives a removed file's number to a later one.
+                if shared.watch.is_unchanged(shared.descriptor):
+                    shared.users += 1
+                    return shared
             if shared.opener != os.getpid():  # It cannot be closed here, nor opened twice.
                 raise CaptionDBError(
                     f"{name} was overwritten after this process's parent opened it. Start again."

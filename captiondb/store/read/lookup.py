@@ -13,12 +13,11 @@ from captiondb.images.encoded import Bytes
 from captiondb.runtime.memory import fitting
 from captiondb.store import format as fmt
 from captiondb.store import tree
-from captiondb.store.format import CHECKSUM, EXTRAS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK
+from captiondb.store.format import CHECKSUM, EXTRAS, META, ROW, ROWS_PER_CHUNK
 from captiondb.store.read.backends import ShardBackend, ShardRange
 
 _MOST_REMEMBERED = 16_384  # pages, and as many chunks: about 100 MB
 _PAGE_AND_CHUNK = 28_000  # bytes, in each of a few worker processes
-_COLUMN = {RECORDS: 2, IMAGES: 4, EXTRAS: 6}
 
 ShardOrdinal = tuple[int, int]  # a shard, and the number of a page, chunk or record in it
 
@@ -51,7 +50,7 @@ class Lookup:
         asked = {}
         for number, ((shard, position, table), row) in enumerate(zip(wanted, rows, strict=True)):
             # With the index damaged, only the tree knows.
-            hint = ROW.unpack(row)[_COLUMN[table] :][:2] if row else (0, 1)
+            hint = fmt.SPAN.unpack_from(row, fmt.SPAN_AT[table]) if row else (0, 1)
             if hint[1] or table != EXTRAS:
                 asked[number] = ValueRequest(shard, table, fmt.position_key(position), hint)
         payloads: list[Bytes | None] = [b""] * len(wanted)

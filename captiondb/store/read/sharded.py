@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from captiondb.images.encoded import Blobs, Bytes, Encoded
+from captiondb.runtime.memory import fitting
 from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import (
@@ -46,6 +47,7 @@ _DIGEST, _CARRIED = {IMAGES: 2, EXTRAS: 3}, 4
 _LEAST_BATCHES, _LEAST_RECORDS, _LEAST_SHARE = 4, 256, 0.02
 _RUN_BYTES, _LONGEST_RUN = 4 << 20, 64
 _RUNS_AT_ONCE = 16
+_READING_THREADS = 4  # about so many read ahead together
 
 
 class ShardedStore(Store):
@@ -185,10 +187,7 @@ class ShardedStore(Store):
         return payloads
 
     def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
-        if payloads := self.record_payloads(positions):
-            with suppress(pickles.InvalidRecord):
-                return pickles.load_ids(payloads)
-        return super().ids_at(positions)
+        return pickles.ids_in(self.record_payloads(positions)) or super().ids_at(positions)
 
     def position_of(self, image_id: ImageId) -> int | None:
         if type(image_id).__name__ != self.manifest.id_type:
@@ -267,6 +266,7 @@ class Readahead:
     def __init__(self, manifest: Manifest, cache: Cache, lookup: Lookup) -> None:
         self._shards, self._cache, self._lookup = manifest.shards, cache, lookup
         self._run = min(max(_RUN_BYTES * manifest.count // max(manifest.size, 1), 1), _LONGEST_RUN)
+        self._runs_at_once = fitting(_RUNS_AT_ONCE, _RUN_BYTES * _READING_THREADS)
         self._batches = self._records = 0
 
     def fetch_around(self, missing: Sequence[tuple[int, int]]) -> bool:
@@ -275,11 +275,11 @@ class Readahead:
         if self._batches <= _LEAST_BATCHES or self._records <= _LEAST_RECORDS:
             return False
         runs = sorted({(shard, position - position % self._run) for shard, position in missing})
-        for first in range(0, len(runs), _RUNS_AT_ONCE):
+        for first in range(0, len(runs), self._runs_at_once):
             self._lookup.payloads(
                 [
                     (shard, position, table)
-                    for shard, start in runs[first : first + _RUNS_AT_ONCE]
+                    for shard, start in runs[first : first + self._runs_at_once]
                     for position in self._claim(shard, start)
                     for table in (RECORDS, IMAGES, EXTRAS)
                 ]

@@ -3,24 +3,16 @@
 No lock stops that, and the new file's values pass their checksums.
 """
 
-import errno
 import os
 import time
 
 from xxhash import xxh3_64_intdigest
 
-from captiondb.errors import CaptionDBError
+from captiondb.store.base import read_failure
 from captiondb.store.tree import LocalTree
 
 _START = 1 << 17  # bytes: LMDB's commits, and the first values
 _TICK = 50_000_000  # nanoseconds, within which two writes may leave the same time
-
-
-def stale(name: str) -> CaptionDBError:
-    return CaptionDBError(
-        f"{name} was replaced or removed from another machine while it was open. Make a new "
-        "reader. On a network disk, give a new dataset a new name."
-    )
 
 
 class Watch:
@@ -51,11 +43,7 @@ class Watch:
                     self._overwritten = True
                 self._stamp = stamp
         except OSError as error:
-            if error.errno == errno.ESTALE:
-                raise stale(self._name) from None
-            raise CaptionDBError(
-                f"{self._name} cannot be read: {error.strerror}. Check the disk."
-            ) from None
+            raise read_failure(self._name, error) from None
         return not self._overwritten
 
 

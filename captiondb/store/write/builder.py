@@ -28,6 +28,7 @@ class Builder(Editor):
 
     With `progress`, each commit also stores what that returns, and a build that stops is kept. The
     next builder that has `progress` starts from its last commit, with those notes in `earlier`.
+    Messages call it `name`, if that is given.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Builder(Editor):
         settings: dict[str, Any],
         metadata: Any = None,
         progress: Callable[[], Any] | None = None,
+        name: str | None = None,
     ) -> None:
         super().__init__()
         self._metadata, self._settings = to_json("metadata", metadata), settings
@@ -45,7 +47,7 @@ class Builder(Editor):
         self._version = fmt.version_for(settings)
         self.earlier: list[Any] = []
         self._notes = self._committed = self.size = 0
-        self._staging = Staging(path, replace=replace)
+        self._staging = Staging(path, replace=replace, name=name)
         self.name, self.found_leftover = self._staging.name, not self._staging.is_empty()
         if not (progress and self.found_leftover and self._resume()):
             self.restart()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import lmdb
 import numpy as np
 
-from captiondb.store.tree import BRANCH, LEAF, NODE, OWN_PAGES, PAGE
+from captiondb.store.tree import BRANCH, DEEPEST, INTEGER_KEYS, LEAF, NODE, OWN_PAGES, PAGE
 
 _BOUNDS = struct.Struct("<QxxHHH")  # a page's number, its flags, and the ends of its free space
 _RUN = struct.Struct("<QxxHI")  # the first of a value's own pages: number, flags, how many
@@ -23,8 +23,7 @@ _TABLE = struct.Struct("<4xHHQQQ8xq")
 _COMMIT = struct.Struct("<40x48s48sQQ")  # the free list, the table of tables, last page, number
 _OVERFLOW = 0x04  # of a page
 _IS_TABLE = 0x02  # of a node
-_INTEGER_KEYS, _TABLE_FLAGS = 0x08, 0x7E
-_DEEPEST = 16
+_TABLE_FLAGS = 0x7E
 _AFTER_ALL = b"\xff" * 17  # No key is as long.
 
 
@@ -88,7 +87,7 @@ class CommittedTree:
         """These tables are there, and the list of free pages accounts for all that they leave."""
         tables = [self._main, *self._tables.values()]
         _require(set(names) <= set(self._tables) and not any(table.flags for table in tables))
-        _require(self._free.flags & _TABLE_FLAGS == _INTEGER_KEYS)
+        _require(self._free.flags & _TABLE_FLAGS == INTEGER_KEYS)
         _require(all((table.depth == 0) == (table.root == -1) for table in (self._free, *tables)))
         lists = [np.zeros(0, "<u8")]
         for leaf in self._leaves(self._free.root, self._free.depth, OWN_PAGES):
@@ -171,7 +170,7 @@ class CommittedTree:
         _, depth, _, _, _, number = self._tables[table]
         if not depth:
             return None
-        _require(depth <= _DEEPEST)
+        _require(depth <= DEEPEST)
         branches, low, high = [], b"", _AFTER_ALL
         for _ in range(depth - 1):
             if (branch := self._branches.get(number)) is None:
@@ -190,7 +189,7 @@ class CommittedTree:
         return leaf
 
     def _leaves(self, number: int, depth: int, node_flags: int) -> Iterator[_Page]:
-        _require(depth <= _DEEPEST)
+        _require(depth <= DEEPEST)
         if depth == 1:
             yield self._page(number, LEAF, node_flags)
         elif depth:

@@ -32,8 +32,7 @@ class Uploader(Builder):
         self._check_target()
         # The same URL has the same place, where the same command finds the work so far.
         self._built = scratch_root() / f"{xxh3_64_hexdigest(os.fsencode(str(target)))}.lmdb"
-        super().__init__(self._built, replace=True, **details)
-        self.name = str(target)
+        super().__init__(self._built, replace=True, name=str(target), **details)
 
     def _check_target(self) -> None:
         target = self._target

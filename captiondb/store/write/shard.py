@@ -77,8 +77,9 @@ class ShardWriter:
                 replace=False,
                 settings=self._plan.settings,
                 metadata=self._plan.metadata,
+                name=self._name,
             )
-            self._builder.name, self._builder.first_position = self._name, self._position
+            self._builder.first_position = self._position
         self._builder.append(entry)
         self._ids.append(entry.image_id)
         self._size += footprint(entry)

@@ -28,12 +28,14 @@ from captiondb.store.read.opening import is_dataset
 class Staging:
     """The locked file at `partial`, which may hold what a stopped writer left."""
 
-    def __init__(self, output: PathLike, *, replace: bool) -> None:
-        self.name, self._replace = os.fsdecode(output), replace
-        if not self.name or self.name.endswith(os.sep):
-            raise CaptionDBError(f"'{self.name}' is no file's name. Give one, such as train.lmdb.")
+    def __init__(self, output: PathLike, *, replace: bool, name: str | None = None) -> None:
+        """`name` is the user's output, if this file is only on its way there."""
+        path = os.fsdecode(output)
+        self.name, self._replace = name or path, replace
+        if not path or path.endswith(os.sep):
+            raise CaptionDBError(f"'{path}' is no file's name. Give one, such as train.lmdb.")
         # A link to a bigger disk stays a link.
-        self._target = Path(os.path.realpath(self.name))
+        self._target = Path(os.path.realpath(path))
         self.check_target()
         self.partial = self._target.with_name(self._target.name + PARTIAL)
         try:

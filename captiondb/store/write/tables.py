@@ -3,7 +3,6 @@
 import io
 import os
 import resource
-import struct
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any
@@ -20,7 +19,6 @@ from captiondb.store.write.committed import CommittedTree
 _SPARE = 1 << 20
 _CHUNKS_TOGETHER = 256
 
-_RANGE = struct.Struct("<QI")
 _COLUMNS = {RECORDS: "record", IMAGES: "image", EXTRAS: "extra"}
 _PAGE_PER_NEIGHBOUR = 2048  # Small values of the chunks on each side share a changed one's page.
 
@@ -231,13 +229,11 @@ class IndexWriter:
 
     def set_lengths(self, table: bytes, positions: list[int], lengths: list[int]) -> None:
         """Of values that were just put."""
-        column = 2 + 2 * list(_COLUMNS).index(table)
-        at = struct.calcsize(ROW.format[: column + 1])
         for position, length in zip(positions, lengths, strict=True):
             number, line = divmod(position, ROWS_PER_CHUNK)
             if len(chunk := self._changed.get(number) or self._chunk(number)) <= line * ROW.size:
                 raise DamagedIndex(number)
-            _RANGE.pack_into(chunk, line * ROW.size + at, 0, length)
+            fmt.SPAN.pack_into(chunk, line * ROW.size + fmt.SPAN_AT[table], 0, length)
 
     def is_valid(self, count: int) -> bool:
         """Whether every value of the first `count` records passes its checksum."""

@@ -121,3 +121,18 @@ def test_a_stale_handle_of_nfs_says_what_happened(files, monkeypatch):
         with pytest.raises(CaptionDBError, match="replaced or removed from another machine"):
             reader[0]
         reader.close()
+
+
+def test_a_new_reader_opens_beside_a_stale_one_whose_file_had_the_same_number(files, monkeypatch):
+    reader, fstat = LmdbReader(files[0]), os.fstat
+    old = reader._selection.store._handle.descriptor
+    shutil.copyfile(files[1], files[0])
+
+    def stale_if_old(descriptor):
+        if descriptor == old:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return fstat(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", stale_if_old)
+        assert LmdbReader(files[0])[0][2] == ["2"]
