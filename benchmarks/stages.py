@@ -36,9 +36,9 @@ _spent: Counter[str] = Counter()
 def _time_calls(stage: str, owner: Any, name: str) -> None:
     function = getattr(owner, name)
 
-    def timed(*arguments: Any) -> Any:
+    def timed(*arguments: Any, **keywords: Any) -> Any:
         started = time.perf_counter_ns()
-        result = function(*arguments)
+        result = function(*arguments, **keywords)
         _spent[stage] += time.perf_counter_ns() - started
         return result
 
