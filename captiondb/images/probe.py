@@ -15,6 +15,8 @@ from captiondb.images.pillow import check_size, open_image
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
 _FEW_BYTES = 4
 _OWN_COLOURS = {1: "GRAY", 4: "CMYK"}  # libjpeg converts no colours of a lossless JPEG.
+_MOST_HEADERS = 64
+_accepted_headers: set[bytes] = set()
 
 
 class Probed(NamedTuple):
@@ -73,7 +75,7 @@ def _probe_jpeg(data: bytes, exif: bool, max_pixels: int) -> Probed:
     tiled = None
     if parts := tiles.tile(data, header):  # Tiling checks every block.
         tiled = Encoded(form._replace(tiles=len(parts.tile_index)), parts.jpeg + parts.tile_index)
-        flawless = markers.has_one_scan(data, header) and _decodes(parts.first_mcu)
+        flawless = markers.has_one_scan(data, header) and _decodes(header, parts.first_mcu)
         tiled = tiled if flawless else None
     else:
         flawless = _check_scans(data, header)
@@ -83,12 +85,19 @@ def _probe_jpeg(data: bytes, exif: bool, max_pixels: int) -> Probed:
     return Probed(plain, tiled, load_rgb(open_image(data, max_pixels))[0])
 
 
-def _decodes(jpeg: bytes) -> bool:
-    """Tiling reads no quantisation table, so the decoder has to accept the header too."""
-    try:
-        simplejpeg.decode_jpeg(jpeg, strict=True)
-    except ValueError:
-        return False
+def _decodes(header: markers.JpegHeader, first_mcu: bytes) -> bool:
+    """Tiling reads no quantisation table, so the decoder has to accept the header too.
+
+    Most pictures of a dataset have one of a few headers, apart from their sizes.
+    """
+    assert header.scan is not None
+    if (sizeless := first_mcu[: len(header.scan.header)]) not in _accepted_headers:
+        try:
+            simplejpeg.decode_jpeg(first_mcu, strict=True)
+        except ValueError:
+            return False
+        if len(_accepted_headers) < _MOST_HEADERS:
+            _accepted_headers.add(sizeless)
     return True
 
 

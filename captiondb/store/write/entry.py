@@ -14,6 +14,7 @@ from captiondb.store.base import ImageId
 from captiondb.store.format import dump_extra, extra_digest, load_extra
 
 _ONLY_TEXT = frozenset([str])
+_SCALARS = frozenset([str, float, bool, type(None)])  # An int may be too long to write.
 
 
 class Entry(NamedTuple):
@@ -67,6 +68,11 @@ def with_notes(extra: dict[str, Any], notes: list[Any]) -> dict[str, Any] | None
 
 
 def plain_extra(extra: Any, name: str = "extra") -> dict[str, Any]:
+    """A copy that holds only JSON's own types."""
+    if type(extra) is dict and _ONLY_TEXT.issuperset(map(type, extra)):
+        values = extra.values()
+        if all(type(one) in _SCALARS or (type(one) is int and abs(one) < 2**63) for one in values):
+            return extra.copy()
     return {} if extra is None else load_extra(to_json(name, extra))
 
 
