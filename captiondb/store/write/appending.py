@@ -13,7 +13,7 @@ from captiondb.store.write.limits import WriteLimit
 from captiondb.store.write.shard import ShardPlan, ShardWriter
 from captiondb.store.write.sharded import Draft
 
-_COMMIT = WriteLimit(64 << 20, 1 << 16)  # LMDB holds a commit's pages in memory.
+_COMMIT = WriteLimit(32 << 20, 1 << 16)  # LMDB holds a commit's pages in memory.
 
 
 class FileAppender(InPlace):

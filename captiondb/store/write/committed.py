@@ -135,16 +135,23 @@ class CommittedTree:
         if key and not bisect_left(self._checked[table], key) & 1:
             self._check_path(table, self._path(table, key, before=True))
 
-    def offsets(self, table: bytes, keys: list[bytes]) -> list[int]:
-        """Where the values of these ascending keys lie. 0 for one that is absent."""
+    def offsets(self, table: bytes, keys: list[bytes], earlier: list[int]) -> list[int]:
+        """Where the values of these ascending keys lie. 0 for one that is absent.
+
+        `earlier` is where they lay one commit ago. A commit moves each page that it changes, so
+        a page that is still in its place need not be read.
+        """
         offsets: list[int] = []
-        while len(offsets) < len(keys):
-            if not (path := self._path(table, keys[len(offsets)])):
+        while (start := len(offsets)) < len(keys):
+            if not (path := self._path(table, keys[start])):
                 return [0] * len(keys)
-            leaf = self._leaf(path)
-            found = dict(zip(leaf.keys, leaf.targets, strict=True))
-            held = keys[len(offsets) : bisect_left(keys, path.high)]
-            offsets += [found.get(key, 0) for key in held]
+            stop = bisect_left(keys, path.high, start)
+            if all(offset // self._page_size == path.leaf for offset in earlier[start:stop]):
+                offsets += earlier[start:stop]
+            else:
+                leaf = self._leaf(path)
+                found = dict(zip(leaf.keys, leaf.targets, strict=True))
+                offsets += [found.get(key, 0) for key in keys[start:stop]]
         return offsets
 
     def _check_path(self, table: bytes, path: _Path | None) -> None:

@@ -17,6 +17,7 @@ from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, ROW, ROWS_PER_
 from captiondb.store.write.committed import CommittedTree
 
 _SPARE = 1 << 20
+_LARGE_BLOCK = 30 << 20
 _CHUNKS_TOGETHER = 256
 
 _COLUMNS = {RECORDS: "record", IMAGES: "image", EXTRAS: "extra"}
@@ -31,6 +32,9 @@ class Tables:
 
     def __init__(self, path: str, descriptor: int, *, sync: bool) -> None:
         self._descriptor, self._sync = descriptor, sync
+        # LMDB allocates each commit's pages afresh, and glibc would give them back to the system
+        # each time. Once it has freed one large block, it keeps twice as much for reuse.
+        np.empty(_LARGE_BLOCK, np.uint8)
         self._checks_pages = os.fstat(descriptor).st_size > 0
         if not self._checks_pages:
             with open(descriptor, "wb", closefd=False) as file:
@@ -288,7 +292,8 @@ class IndexWriter:
             offsets, lengths = rows[f"{column}_offset"], rows[f"{column}_length"]
             # A value with pages of its own never moves.
             unsure = (lengths > 0) & ((offsets == 0) | (lengths < tables.page // 2))
-            offsets[unsure] = tables.committed.offsets(table, fmt.position_keys(positions[unsure]))
+            keys = fmt.position_keys(positions[unsure])
+            offsets[unsure] = tables.committed.offsets(table, keys, offsets[unsure].tolist())
         corrected = io.BytesIO(rows.tobytes())
         for number, old in chunks.items():
             if (new := corrected.read(len(old))) != bytes(old):
