@@ -22,6 +22,7 @@ from captiondb.store.read.opening import open_store
 
 def _open_and_read(warm_up: Path, path: Path) -> tuple[float, float]:
     """Milliseconds to open, and private megabytes after that and 2,000 reads."""
+    logger.disable("captiondb")  # `percentage` gives a warning.
     captiondb.LmdbReader(warm_up)[0]
     memory, started = private_megabytes(), time.perf_counter()
     reader = captiondb.LmdbReader(path, percentage=99)
