@@ -6,7 +6,7 @@ docs/api.md. Datasets, loaders, checkpoints and the viewer need nothing more.
 
 import inspect
 import math
-from abc import ABC, abstractmethod
+from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -340,7 +340,8 @@ def public_crops() -> dict[str, type[Crop]]:
     return {
         name: kind
         for name, kind in globals().items()
-        if isinstance(kind, type) and issubclass(kind, Crop)
+        # In Python 3.10, a generic alias passes `isinstance(kind, type)` and breaks `issubclass`.
+        if type(kind) is ABCMeta and issubclass(kind, Crop)
         if not (inspect.isabstract(kind) or kind is Whole)
     }
 
