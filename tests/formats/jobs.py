@@ -1,34 +1,43 @@
-"""Training jobs whose checkpoints, pickles and batches each release leaves in the tests.
+"""Training jobs whose checkpoints and batches each release leaves in the tests.
 
 To add a release, run this file with that release's code, and never again:
 
-    python -m tests.formats.jobs release-2
+    python -m tests.formats.jobs release-3
 """
 
 import hashlib
 import json
-import pickle
-import shutil
 import sys
 from itertools import chain, islice
 from pathlib import Path
 
-import captiondb
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
 from captiondb import (
     AspectBuckets,
     CaptionDataset,
     CenterCrop,
+    ColorJitter,
+    ColumnWriter,
+    GaussianBlur,
     LmdbReader,
     Loader,
     Mix,
+    RandAugment,
     RandomCrop,
+    RandomGrayscale,
     RandomResizedCrop,
+    RandomSolarize,
     Resize,
+    ResizeAndPad,
 )
-from tests.support import image_bytes, picture
 
-MADE_IN = "/tmp/captiondb-release/"  # A pickle holds its dataset's absolute path.
-URL = "memory://release/train.lmdb"
+HERE = Path(__file__).parent
+DATASET = HERE / "release-1" / "train.lmdb"
+COLUMNS = HERE / "release-2" / "columns.lmdb"
 BATCH = 3
 
 
@@ -36,37 +45,85 @@ def _crops(reader, crop=None, **options):
     return CaptionDataset(reader, crop=crop or RandomResizedCrop(24), flip=0.5, **options)
 
 
-def code_points(text):
+def _reader(**options):
+    return LmdbReader(DATASET, **options)
+
+
+def _code_points(text):
     return list(map(ord, text))
 
 
-def _view(reader):
-    train = reader.split([0.75, 0.25], seed=2)[0]
-    return train.filter(lambda record: record.image_id % 5).repeat(2)[1:25]
+def _video(record):
+    return record.image_id // 3
 
 
-def _keys(reader):
+def _label(record):
+    return record.image_id % 2
+
+
+def _view(by=None, shuffle=None):
+    train = _reader(seed=5, **shuffle or {}).split([0.75, 0.25], seed=2, **by or {})[0]
+    return _crops(train.filter(lambda one: one.image_id % 5).repeat(2)[1:25], include=["flipped"])
+
+
+def _keys():
+    reader = _reader()
     reader.set_keys([b"%d" % position for position in range(22, 0, -2)])
-    return reader
+    return _crops(reader)
 
 
-def _mix(path):
-    readers = [LmdbReader(path)[:10], LmdbReader(path, percentage=50)]
-    return Mix(readers, [1, 3], epoch_size=20, seed=4)
+def _mix(by=None, shuffle=None):
+    readers = [_reader(**shuffle or {})[:10], _reader(percentage=50, **by or {})]
+    return _crops(Mix(readers, [1, 3], epoch_size=20, seed=4))
+
+
+def _augmented():
+    steps = [ColorJitter(0.4, 0.4, 0.4, 0.1), RandomGrayscale(), RandomSolarize(), GaussianBlur()]
+    return _crops(_reader(), ResizeAndPad(24, fill=9), augment=[*steps, RandAugment()])
+
+
+def _joined():
+    return _crops(_reader().join(COLUMNS), include=["latent", "embedding", "mask", "score"])
 
 
 VIEWS = {"a": RandomCrop(16, 20), "b": CenterCrop(16), "c": Resize(8, interpolation="bicubic")}
+# A job's keywords take the changelog's upgrade steps, and it ran without them.
 DATASETS = {
-    "plain": lambda path: _crops(LmdbReader(path, seed=1), caption_dropout=0.2),
-    "whole": lambda path: CaptionDataset(LmdbReader(path, shuffle=False).select([0, 3, 6] * 3)),
-    "percentage": lambda path: _crops(LmdbReader(path, percentage=60, subset_seed=3)),
-    "blocks": lambda path: _crops(LmdbReader(path, shuffle_block=4), VIEWS, caption="first"),
-    "view": lambda path: _crops(_view(LmdbReader(path, seed=5)), include=["flipped"]),
-    "keys": lambda path: _crops(_keys(LmdbReader(path))),
-    "tokens": lambda path: _crops(LmdbReader(path), tokenizer=code_points, max_length=9, pad_id=0),
-    "mix": lambda path: _crops(_mix(path)),
-    "buckets": lambda path: _crops(LmdbReader(path, seed=6), AspectBuckets(32, 8)),
+    "plain": lambda: _crops(_reader(seed=1), caption_dropout=0.2),
+    "whole": lambda: CaptionDataset(_reader(shuffle=False).select([0, 3, 6] * 3)),
+    "percentage": lambda by=None: _crops(_reader(percentage=60, subset_seed=3, **by or {})),
+    "blocks": lambda: _crops(_reader(shuffle_block=4), VIEWS, caption="first"),
+    "view": _view,
+    "keys": _keys,
+    "tokens": lambda: _crops(_reader(), tokenizer=_code_points, max_length=9, pad_id=0),
+    "mix": _mix,
+    "buckets": lambda: _crops(_reader(seed=6), AspectBuckets(32, 8)),
+    "slice": lambda shuffle=None: _crops(_reader(**shuffle or {})[2:14]),
+    "select": lambda shuffle=None: _crops(_reader(**shuffle or {}).select([9, 1, 4, 4, 20, 7, 0])),
+    "mask": lambda: _crops(_reader().select([number % 3 > 0 for number in range(24)])),
+    "select_ids": lambda: _crops(_reader().select_ids([111, 100, 123, 104, 105, 117, 102])),
+    "filter": lambda: _crops(_reader().filter(_label).repeat(2)),
+    "subset": lambda: _crops(_reader(shuffle_block=2).subset(50, seed=1)),
+    "subset of groups": lambda: _crops(_reader().subset(50, by=_video, captions=1)),
+    "stratified subset": lambda: _crops(_reader().subset(count=10, stratify=_label)),
+    "split": lambda by=None: _crops(_reader().split([0.5, 0.5], seed=1, **by or {})[1]),
+    "split by counts": lambda by=None: _crops(_reader().split([14, 10], **by or {})[1]),
+    "split by id": lambda: _crops(_reader().split([0.5, 0.5], by="image_id")[0]),
+    "split by id and counts": lambda: _crops(_reader().split([14, 10], by="image_id")[0]),
+    "stratified split": lambda: _crops(_reader().split([0.5, 0.5], stratify=_label)[1]),
+    "weighted": lambda: _crops(_reader(seed=2).weighted(range(24), epoch_size=14)),
+    "weighted slice": lambda: _crops(_reader().weighted(range(24))[:12]),
+    "pairs": lambda: _crops(_reader().subset(count=6).pairs()),
+    "mix by id": lambda: _crops(Mix(_reader().split([0.5, 0.5], by="image_id"), [2, 1])),
+    "augment": _augmented,
+    "joined": _joined,
+    "steps": lambda: _crops(_reader().subset(count=5)),
+    "bucket steps": lambda: _crops(_reader().subset(count=8), AspectBuckets(32, 8)),
 }
+
+
+def loader_of(name, **upgrade):
+    return Loader(DATASETS[name](**upgrade), BATCH, steps=4 if name.endswith("steps") else None)
 
 
 def summary(batch):
@@ -87,6 +144,7 @@ def next_batches(loader):
 
 
 def first_items(reader):
+    reader.set_epoch(2)
     return [
         [image_id, hashlib.sha256(image.tobytes()).hexdigest()[:16], captions]
         for image_id, image, captions in (reader[index] for index in range(4))
@@ -94,48 +152,51 @@ def first_items(reader):
 
 
 def first_samples(dataset):
+    dataset.set_epoch(2)
     return summary(dataset.collate(dataset.__getitems__([0])))
 
 
-def _records():
-    for number in range(24):
-        height, width = [(40, 72), (56, 56), (70, 38)][number % 3]
-        data = image_bytes(picture(height, width, number), subsampling=number // 3 % 3)
-        yield 100 + number, data, [f"picture {number} on the left", f"photo {number}"]
+def sampled_ids(**upgrade):
+    """The order of a DataLoader that shuffles too."""
+    dataset = _crops(_reader(**upgrade))
+    dataset.set_epoch(2)
+    sampler = torch.utils.data.DistributedSampler(dataset, num_replicas=1, rank=0)
+    return next(iter(DataLoader(dataset, 24, sampler=sampler)))["image_id"].tolist()
 
 
-def _save(folder, name, path):
-    dataset = DATASETS[name](path) if name in DATASETS else _crops(LmdbReader(path))
-    loader = Loader(dataset, BATCH, num_workers=0)
+def _write_columns():
+    with ColumnWriter(COLUMNS, per_caption=["embedding"]) as writer:
+        for number in range(24):
+            latent = np.arange(4, dtype=np.float32) + number
+            writer.add(
+                100 + number,
+                latent=latent,
+                latent_flipped=-latent,
+                embedding=np.full((2, 3), number, np.int16) + np.int16([[0], [100]]),
+                mask=Image.fromarray(np.arange(16, dtype=np.uint8).reshape(4, 4) + number),
+                score=number / 4,
+            )
+
+
+def _run(name):
+    loader = loader_of(name)
     loader.set_epoch(1)
     batches = iter(loader)
     next(batches)
     made = {"state": loader.state_dict()}
-    dataset.set_epoch(2)
-    objects = {"reader": dataset.reader, "dataset": dataset, "loader": loader}
-    (folder / f"{name}.pickle").write_bytes(pickle.dumps(objects))
     made["batches"] = [summary(batch) for batch in chain(batches, islice(loader, 2))]
+    dataset = loader.dataset
     return made | {"items": first_items(dataset.reader), "samples": first_samples(dataset)}
 
 
 def main(release):
-    import fsspec
-
-    folder, path = Path(__file__).with_name(release), Path(MADE_IN, "train.lmdb")
-    report = captiondb.pack(list(_records()), path, overwrite=True)
-    folder.mkdir()
-    shutil.copy(path, folder)
-    fsspec.filesystem("memory").pipe(URL, path.read_bytes())
-    made = {name: _save(folder, name, str(path)) for name in DATASETS}
-    made["url"] = _save(folder, "url", URL)
-    results = {"record": LmdbReader(path).by_id(100), "report": report}
-    results["verification"] = captiondb.verify(path)
-    (folder / "results.pickle").write_bytes(pickle.dumps(results))
+    (HERE / release).mkdir()
+    if not COLUMNS.exists():
+        _write_columns()
+    made = {name: _run(name) for name in DATASETS} | {"sampled": sampled_ids()}
     lines = [f"{json.dumps(name)}: {json.dumps(values)}" for name, values in made.items()]
-    (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (HERE / release / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    from tests.formats import jobs  # Pickles then name this module, and not `__main__`.
-
-    jobs.main(sys.argv[1])
+    main(sys.argv[1])
