@@ -8,11 +8,7 @@ import sys
 
 import lazy_loader
 
-from captiondb import compat
-
 if sys.platform == "win32":
     raise ImportError("captiondb runs on Linux and macOS, and on Windows only inside WSL 2.")
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-
-compat.install()

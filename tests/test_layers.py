@@ -9,7 +9,6 @@ import pytest
 from tests.support import ROOT, run_python
 
 LAYERS = [
-    "compat",
     "errors",
     "runtime",
     "fs",

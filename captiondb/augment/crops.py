@@ -237,7 +237,7 @@ class AspectBuckets(Crop):
     """
 
     one_size = False
-    # An option is set on an instance only if it differs, so released checkpoints and pickles fit.
+    # An option is set on an instance only if it differs, so that released checkpoints fit.
     center, upscale = False, True
     min_side: int | None = None
     max_side: int | None = None

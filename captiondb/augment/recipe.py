@@ -19,8 +19,7 @@ _RESERVED = ("image_id", "caption", "source", "valid", "input_ids", "attention_m
 class Recipe:
     """Checked settings, which with a record and its random key decide a sample.
 
-    A new field needs a default, for released pickles, and stays out of `describe` while it has that
-    value, for released checkpoints.
+    A new field stays out of `describe` while it has its default, so that released checkpoints fit.
     """
 
     views: dict[str, Crop]  # The first is the one that the caption and `include` describe.

@@ -36,7 +36,7 @@ class Picks(NamedTuple):
 class Selection(SharesArrays, ABC):
     """Maps slots 0 to `count` to a store's records, the same in every process.
 
-    Checkpoints hold `description`, and pickled readers the attributes, so neither may change.
+    Checkpoints hold `description`, so it may never change.
     """
 
     store: Store
@@ -119,11 +119,6 @@ class Listed(Selection):
 
     def pick(self, slots: Indices) -> Picks:
         return Picks(self._positions[slots], self._repeats[slots].astype(np.int64))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_picks" in state:  # as the first release pickled it
-            state["_positions"], state["_repeats"] = state.pop("_picks")
-        vars(self).update(state)
 
 
 class Permuted(Selection):

@@ -69,9 +69,6 @@ class Loader(Scheduled):
         self._delivery = Delivery(dataset._recipe.views, device, mean, std, dtype, output)
         self._processes = WorkerProcesses(multiprocessing_context)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_processes": WorkerProcesses(None)} | state)  # for released pickles
-
     def __repr__(self) -> str:
         own = {
             "num_workers": self._workers,

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch.distributed
 
-from captiondb import compat
 from captiondb.augment.crops import AspectBuckets
 from captiondb.augment.recipe import Recipe
 from captiondb.errors import CaptionDBError, UsageError
@@ -32,8 +31,6 @@ class Progress:
 
     With `steps`, `epoch` counts passes and `consumed` their steps.
     """
-
-    __setstate__ = compat.renaming(_era="_generation")
 
     def __init__(self) -> None:
         self.epoch = self.consumed = 0
@@ -103,7 +100,6 @@ class Schedule:
     ranks (with buckets, of the same global batch size), and is refused for other data or settings.
     """
 
-    __setstate__ = compat.renaming(place="progress")
     _steps: int | None = None
     # With `steps`: a step's number over all passes, and its offset in the stream.
     _resumed_at = 0, 0
