@@ -22,10 +22,9 @@ from captiondb.store.read.opening import open_store
 
 def _open_and_read(warm_up: Path, path: Path) -> tuple[float, float]:
     """Milliseconds to open, and private megabytes after that and 2,000 reads."""
-    logger.disable("captiondb")  # `percentage` gives a warning.
     captiondb.LmdbReader(warm_up)[0]
     memory, started = private_megabytes(), time.perf_counter()
-    reader = captiondb.LmdbReader(path, percentage=99)
+    reader = captiondb.LmdbReader(path, percentage=99, by="@position")
     taken = time.perf_counter() - started
     for index in range(2000):
         reader[index]

@@ -131,7 +131,8 @@ def fetched(folder: Path, url: str, server: S3Server) -> None:
             ("HTTP", web.endpoint, {}, [web.log]),
             ("hf://", stand_in.url, stand_in.options, [stand_in.server.log, stand_in.cdn.log]),
         ):
-            settings = {"percentage": 1, "cache_limit": 0, "storage_options": options}
+            settings = {"percentage": 1, "by": "@position", "cache_limit": 0}
+            settings["storage_options"] = options
             loader, ratios = loader_of(f"{place}/{SHARD_SIZE}", **settings), []
             for _ in range(2):
                 used = sum(sizes[one] for batch in loader for one in batch["image_id"].tolist())

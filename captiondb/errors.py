@@ -1,7 +1,9 @@
 """The exceptions that every layer raises, and text that is safe to show in a message."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 # Control codes, and those that end a line or turn the direction of the text after them.
 _UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -27,6 +29,16 @@ class UsageError(ValueError):
     """A value that the user gave is wrong. Any other `ValueError` is a bug, and keeps its trace."""
 
     __str__ = _safe_text
+
+
+class Mismatch(CaptionDBError, ValueError):
+    """A checkpoint or a rank that does not fit: both a fault of the data and a wrong argument."""
+
+
+def differences(one: Mapping[str, Any], other: Mapping[str, Any], form: str) -> str:
+    """The settings that differ, each as `form` with its name and its two values."""
+    names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
+    return "; ".join(form.format(name, one.get(name), other.get(name)) for name in names)
 
 
 class BadImage(CaptionDBError):

@@ -9,7 +9,6 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -22,20 +21,19 @@ from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.exports.frame import to_dataframe
 from captiondb.fs.path import PathLike
 from captiondb.fs.urls import is_remote, is_web, origin, protocol_of, shown
-from captiondb.images.decode import decode
-from captiondb.images.encoded import Pixels
+from captiondb.items import ReaderItem, read_item
 from captiondb.runtime.arguments import (
     check_index,
     check_indices,
     check_int,
+    check_number,
     check_seed,
     in_fixed_order,
 )
-from captiondb.runtime.log import logger
 from captiondb.runtime.native import compile_kernels
-from captiondb.runtime.shared_memory import HasEpoch, SharedEpoch
-from captiondb.sampling import captions, joins, keys
+from captiondb.sampling import captions, frames, joins, keys
 from captiondb.sampling.column_values import ColumnRecords
+from captiondb.sampling.epochs import SharedEpoch, Shuffles, locate
 from captiondb.sampling.join_flags import join_call
 from captiondb.sampling.keys import Key
 from captiondb.sampling.order import Indices
@@ -43,14 +41,13 @@ from captiondb.sampling.overrides import Overridden, Slot
 from captiondb.sampling.population import Ordered
 from captiondb.sampling.selection import (
     Derived,
+    Everything,
     Listed,
     Repeated,
     Selection,
     Sliced,
-    percentage_of,
-    split,
 )
-from captiondb.sampling.subsets import Subset, grouping_text, split_by_keys
+from captiondb.sampling.subsets import Span, Split, Subset, default_key
 from captiondb.sampling.weights import Weights, weight_values
 from captiondb.sampling.wrapping import unwrapped
 from captiondb.sources.base import Item as SourceItem
@@ -60,42 +57,46 @@ from captiondb.store.read.cache_quota import CacheSettings
 from captiondb.store.read.opening import open_any, open_store
 from captiondb.store.write.entry import plain_id
 
-ReaderItem = tuple[ImageId, Pixels, list[str]]
-
 _MOST_PREFETCHED = 64  # items that a loop over a remote reader fetches at once
 _MOSTLY = 0.75  # of a dataset's records, from which a reader is taken to read it whole
 
 
-class LmdbReader(HasEpoch, Dataset[ReaderItem]):
+class LmdbReader(Shuffles, Dataset[ReaderItem]):
     """Records of a packed file or folder of shards, as `(image_id, RGB array, captions)`.
 
-    `percentage` keeps a random subset that depends on `subset_seed` alone: it is the same on every
-    rank and in every epoch, and holds every smaller one. With `shuffle`, `reader[i]` follows a
-    permutation keyed by `seed` and the shuffle seed. Opening reads only a header or manifest.
-    That subset goes by position; `subset` goes by id, and so survives a repack.
+    Opening reads only a header or manifest, and with `percentage` the ids. No order depends on
+    where the dataset is.
 
-    `lmdb_path` may be a URL, opened with fsspec's `storage_options`. Records are then fetched as
-    they are needed, and kept in `cache_dir` up to `cache_limit`. `shuffle_block` shuffles runs of
-    that many neighbours, which takes fewer requests. No order depends on where the dataset is.
+    Args:
+        lmdb_path: A path or a URL.
+        shuffle: By default `reader[i]` is row `i` of `records()` until you set an epoch, and a
+            `Loader` shuffles. With True, `reader[i]` and slices follow a shuffle from the start.
+            With False, nothing is ever shuffled.
+        percentage: Keep the records of `subset(percentage, seed=subset_seed, by=by)`.
+        seed: The seed of the order and the augmentation.
+        subset_seed: The seed of `percentage`.
+        by: What `percentage` goes by, if not by id. "@position" reads nothing.
+        shuffle_block: Shuffle runs of this many neighbours, which takes fewer requests.
+        storage_options: For fsspec, to open a URL. Records are fetched as they are needed.
+        cache_dir: Where fetched records are kept.
+        cache_limit: The size of that cache, such as "100GB".
     """
 
     _prefetched: range | frozenset[int] = frozenset()  # the indices of the latest prefetch
     _slot_weights: Weights | None = None
     _view_calls: tuple[str, ...] = ()  # those that made this view, for its repr
-    _percentage, _subset_seed = 100.0, 0  # as given, whatever `percentage` is set to later
-    _was_listed = False  # The user has seen the order before the shuffle, and may count by it.
+    _split_spans: Mapping[int, Span] = {}  # by seed, of the splits by id that this is a part of
     _reunited: Selection | None = None  # of a view of pairs, made on first use
-    _storage_options: Mapping[str, Any] | None = None  # These two are for joined files too.
-    _cache: CacheSettings | None = None
 
     def __init__(
         self,
         lmdb_path: PathLike,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         percentage: float = 100,
         *,
         seed: int = 0,
         subset_seed: int = 0,
+        by: Key | None = None,
         shuffle_block: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: PathLike | None = None,
@@ -103,32 +104,28 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     ) -> None:
         self.lmdb_path, self.shuffle, self.percentage = lmdb_path, shuffle, percentage
         self._seed = check_seed("seed", seed)
-        self._percentage, self._subset_seed = percentage, check_seed("subset_seed", subset_seed)
+        self._subset_seed, self._by = check_seed("subset_seed", subset_seed), by
         self._block = (
             1 if shuffle_block is None else check_int("shuffle_block", shuffle_block, 1, 2**62)
         )
         self._name = shown(lmdb_path)
-        self._storage_options, self._cache = (
-            storage_options,
-            CacheSettings.of(cache_dir, cache_limit),
-        )
-        self._selected: Selection | None = percentage_of(
-            open_store(lmdb_path, storage_options, self._cache), percentage, self._subset_seed
-        )
+        # These two are for joined files too.
+        self._storage_options = storage_options
+        self._cache = CacheSettings.of(cache_dir, cache_limit)
+        selection: Selection = Everything(open_store(lmdb_path, storage_options, self._cache))
+        if check_number("percentage", percentage, 0, 100) != 100:
+            key = default_key(selection.store) if by is None else by
+            selection = self._ready(Subset(percentage, seed=subset_seed, by=key).of(selection))
+        self._selected: Selection | None = selection
         self._shared = SharedEpoch()
         self._generation = 0
         self._settled: int | None = None
-        if percentage != 100:
-            _warn_once(
-                f"{self._name}: percentage= chooses by position, so a repack or one missing image "
-                "gives other records. reader.subset(percentage) chooses by id."
-            )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "percentage" and "_selected" in vars(self) and value != self.percentage:
-            _warn_once(
-                f"{self._name}: setting percentage changes nothing once a reader is made. "
-                "reader.subset(percentage) gives a part of any reader or view."
+            raise AttributeError(
+                f"{self._name}: percentage cannot be set once a reader is made. "
+                f"reader.subset({value}) gives that part of any reader or view."
             )
         super().__setattr__(name, value)
 
@@ -140,21 +137,22 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
     @overload
     def __getitem__(self, index: slice) -> "LmdbReader": ...
     def __getitem__(self, index: int | slice) -> "ReaderItem | LmdbReader":
-        """An item, or a view of the records that a slice names at this moment."""
+        """An item, or for a slice a view. A slice counts as `select` does."""
         if isinstance(index, slice):
             ends = [index.start, index.stop] + [index.step] * (index.step is not None)
             call = f"[{':'.join('' if end is None else str(end) for end in ends)}]"
-            return self._view(call, Sliced(self._in_order(), index), self.shuffle_seed)
+            counted, settled = self._counted()
+            return self._view(call, Sliced(counted, index), settled)
         if self._selection.store.is_remote and not isinstance(index, Slot):
-            self._prefetch_from(check_index(index, self._epoch_size))
+            self._prefetch_from(index)
         return read_item(self._selection.store, self._position(index))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """A DataLoader's batch, which from a URL is fetched at once."""
         if self._selection.store.is_remote:
             with suppress(IndexError, TypeError):  # A subclass may take indices of its own.
-                count = self._epoch_size
-                self._prefetch(frozenset(check_index(index, count) for index in indices))
+                self._prefetch(indices)
+                self._prefetched = frozenset(check_index(one, self._epoch_size) for one in indices)
         return [self[index] for index in indices]
 
     def record(self, index: int) -> Record:
@@ -163,12 +161,10 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
 
     def records(self) -> Iterator[Record]:
         """Every record without its image, in the order before the shuffle."""
-        self._was_listed = True
         return self._selection.records()
 
     def ids(self) -> list[ImageId]:
         """The id of each of `records()`."""
-        self._was_listed = True
         return list(chain.from_iterable(keys.id_runs(self._selection)))
 
     def digest(self) -> str:
@@ -205,22 +201,21 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         return to_dataframe(self.records())
 
     def select(self, indices: Iterable[int]) -> "LmdbReader":
-        """A view of the records that these indices name at this moment.
+        """Return a view of these rows of `records()` and `to_dataframe()`, in the order given.
 
-        A mask of booleans is matched with `records()` and `to_dataframe()` instead.
+        Args:
+            indices: Row numbers, or a mask of booleans. A pandas mask is aligned by its index.
+                With `shuffle=True`, or in a weighted view, numbers count in this epoch's order.
         """
+        count = self._selection.count
         values = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
-        if values.dtype == bool and values.shape == (self._selection.count,):
-            return self._view_of_slots(".select(...)", np.flatnonzero(values))
-        numbers, in_order = check_indices(values, self._epoch_size), self._in_order()
-        from_pandas = type(indices).__module__.startswith("pandas")
-        if in_order is not self._selection and (self._was_listed or from_pandas):
-            _warn_once(
-                f"{self._name}: select(indices) counts as reader[i] does, in the epoch's order, "
-                "and not as the rows of to_dataframe() or records() do. To choose those, use "
-                "reader.select_ids(df['image_id']) or a mask of booleans."
-            )
-        return self._view(".select(...)", in_order.at_slots(numbers), self.shuffle_seed)
+        if values.dtype == bool and (values.shape == (count,) or frames.is_pandas(indices)):
+            mask = frames.in_row_order(indices, values, count, "mask")
+            return self._view_of_slots(".select(...)", np.flatnonzero(mask))
+        counted, settled = self._counted()
+        frames.check_row_numbers(indices, counts_rows=counted is self._selection)
+        numbers = check_indices(values, self._epoch_size)
+        return self._view(".select(...)", counted.at_slots(numbers), settled)
 
     def select_ids(self, ids: Iterable[ImageId]) -> "LmdbReader":
         """A view of these ids, in this order. 17 and "17" are one id. Raises `KeyError`."""
@@ -258,12 +253,19 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         stratify: Key | None = None,
         captions: int | None = None,
     ) -> "LmdbReader":
-        """A view of the records with the lowest hash of `(seed, key)`. No image is read.
+        """Return a view of the records with the lowest hash of `(seed, key)`. No image is read.
 
-        It has `count` records, or `int(n * percentage / 100)`. For one seed, smaller subsets lie
-        inside larger ones. `by` keeps groups whole, as near to that size as they allow. The classes
-        of `stratify` keep their shares, to within a record. `captions` keeps that many of each
-        image's. A key is "image_id", the name of an extra field, or a function of a `Record`.
+        For one seed, smaller subsets lie inside larger ones. A key is "image_id", the name of an
+        extra field, or a function of a `Record`.
+
+        Args:
+            percentage: The share to keep, from 0 to 100, rounded down. Give this or `count`.
+            count: The number of records to keep.
+            seed: Chooses the records.
+            by: A key whose groups stay whole, as near to the size as they allow. "@position" reads
+                nothing, but gives other records after a repack.
+            stratify: A key whose classes keep their shares, to within a record.
+            captions: Keep this many captions of each image.
         """
         subset = Subset(percentage, count, seed, by, stratify, captions)
         return self._derived_view(f".{subset}", subset.of(self._selection))
@@ -276,24 +278,24 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         by: Key | None = None,
         stratify: Key | None = None,
     ) -> list["LmdbReader"]:
-        """Views that share out the records at random.
+        """Return views that share out the records by a hash of their ids. No image is read.
 
-        With `by`, a record's part depends on `seed` and its key alone, and sizes are approximate.
-        With `stratify`, each class is shared out exactly. With neither, it goes by position.
+        Args:
+            fractions: The parts' shares, which add up to 1. A record's part then depends on `seed`
+                and its id alone, and sizes are approximate. Or their counts, which are exact
+                without `by`.
+            seed: Chooses the parts.
+            by: A key whose groups stay whole, as `subset` takes it, or "@position".
+            stratify: A key whose classes are each shared out exactly.
         """
-        seed, fractions = check_seed("seed", seed), list(fractions)
-        call = f".split([{', '.join(map(str, fractions))}], {grouping_text(seed, by, stratify)})"
-        if by is not None or stratify is not None:
-            slots = split_by_keys(self._selection, fractions, seed, by, stratify)
-            return [self._view_of_slots(f"{call}[{n}]", own) for n, own in enumerate(slots)]
-        if self._slot_weights is not None:
-            raise UsageError("a weighted view has no fixed order: split first, or by='image_id'")
-        parts = split(self._selection, fractions, seed)
-        _warn_once(
-            f"{self._name}: a plain split goes by position, so a repack or one missing image moves "
-            "records between its parts. reader.split(fractions, by='image_id') goes by id."
-        )
-        return [self._view(f"{call}[{number}]", part) for number, part in enumerate(parts)]
+        seed = check_seed("seed", seed)
+        span = self._split_spans.get(seed)
+        split = Split(self._selection, list(fractions), seed, by, stratify, span)
+        views = [self._derived_view(f".{split}[{n}]", part) for n, part in enumerate(split.parts())]
+        if split.by == keys.ID:
+            for view, own in zip(views, split.spans(), strict=True):
+                view._split_spans = {**self._split_spans, seed: own}
+        return views
 
     def weighted(
         self, weights: Key | Iterable[float], *, epoch_size: int | None = None
@@ -357,11 +359,11 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
 
     @property
     def shuffle_seed(self) -> int:
-        return self._shared.shuffle_seed
+        return self._shared.state.shuffle_seed or 0
 
     @shuffle_seed.setter
     def shuffle_seed(self, seed: int) -> None:
-        HasEpoch.set_shuffle_seed(self, seed)
+        Shuffles.set_shuffle_seed(self, seed)
 
     def get_keys(self) -> list[bytes]:
         """The keys of the records in use, before the shuffle."""
@@ -399,8 +401,9 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         if self._selected is None:
             return f"<{type(self).__name__} {self._name!r}: closed>"
         shown = [f"{len(self):,} records", f"shuffle={self.shuffle}", f"seed={self._seed}"]
-        if self._percentage != 100:
-            shown += [f"percentage={self._percentage}", f"subset_seed={self._subset_seed}"]
+        if self.percentage != 100:
+            shown += [f"percentage={self.percentage}", f"subset_seed={self._subset_seed}"]
+            shown += [] if self._by is None else [f"by={keys.key_name(self._by)}"]
         shown += [f"shuffle_block={self._block}"] if self._block > 1 else []
         shown += [f"view={''.join(self._view_calls).removeprefix('.')}"] if self._view_calls else []
         return f"<{type(self).__name__} {self._name!r}: {', '.join(shown)}>"
@@ -411,9 +414,10 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
 
         if self._selected is None:
             return None
-        return html_grid(
-            self._ordered(self._item_selection()).at(self.shuffle_seed), repr(self)[1:-1]
-        )
+        population, state = self._ordered(self._item_selection()), self._shared.state
+        is_in_rows = self.shuffle is None and state.own_seed is None and not population.varies
+        first = population.selection if is_in_rows else population.at(self.shuffle_seed)
+        return html_grid(first, repr(self)[1:-1])
 
     @property
     def _selection(self) -> Selection:
@@ -440,18 +444,28 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         weights: Weights | None = None,
     ) -> "LmdbReader":
         view = copy.copy(self)
-        view._selected, view._settled = selection, settled if self.shuffle else None
+        view._selected, view._settled = selection, settled if self._is_shuffled else None
         view._slot_weights, view._view_calls = weights, (*self._view_calls, call)
-        view._was_listed, view._reunited = False, None
+        view._reunited = None
         return view
 
     def _derived_view(self, call: str, derived: Derived) -> "LmdbReader":
         """Its records keep any weights that they have here."""
-        selection, slots = derived
-        weights = self._slot_weights.at_slots(slots) if self._slot_weights and len(slots) else None
-        if self._block > 1 and weights is None:
-            selection.stored_order(slots[:0])  # sorted once, here, and not in each worker
-        return self._view(call, selection, weights=weights)
+        slots, weights = derived.slots, self._slot_weights
+        if weights is None:
+            return self._view(call, self._ready(derived))
+        if slots is None:
+            raise UsageError(
+                "a weighted view has no positions: weight it last, or go by='image_id'"
+            )
+        return self._view(
+            call, derived.selection, weights=weights.at_slots(slots) if len(slots) else None
+        )
+
+    def _ready(self, derived: Derived) -> Selection:
+        if self._block > 1 and derived.slots is not None:
+            derived.selection.stored_order(derived.slots[:0])  # sorted here, not in each worker
+        return derived.selection
 
     def _view_of_slots(self, call: str, slots: Indices) -> "LmdbReader":
         return self._derived_view(call, Derived(self._selection.at_slots(slots), slots))
@@ -462,31 +476,45 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
             self._reunited = captions.reunited(self._selection)
         return self._view("", self._reunited)
 
+    @property
+    def _is_shuffled(self) -> bool:
+        return self.shuffle is None or bool(self.shuffle)
+
     def _ordered(self, selection: Selection) -> Ordered:
-        shuffle = bool(self.shuffle)
         return Ordered(
-            selection, shuffle, self._seed, self._settled, self._block, self._slot_weights
+            selection, self.shuffle, self._seed, self._settled, self._block, self._slot_weights
         )
 
-    def _in_order(self) -> Selection:
-        return self._ordered(self._selection).at(self.shuffle_seed)
+    def _counted(self) -> tuple[Selection, int | None]:
+        """What slices and `select` count in, and the shuffle seed whose order that is."""
+        if self._slot_weights is None and not self.shuffle:
+            return self._selection, None
+        return self._ordered(self._selection).at(self.shuffle_seed), self.shuffle_seed
 
     def _position(self, index: int) -> int:
-        selection = self._selection if isinstance(index, Slot) else self._in_order()
-        return int(selection.pick(np.array([check_index(index, selection.count)])).positions[0])
+        return int(self._positions([index])[0])
+
+    def _positions(self, indices: Sequence[int]) -> Indices:
+        selection = self._selection
+        if isinstance(indices[0], Slot):
+            slots = [check_index(index, selection.count) for index in indices]
+            return selection.pick(np.array(slots, np.int64)).positions
+        population = self._ordered(selection)
+        return locate(population, self._shared.state, indices, population.count).positions
 
     def _prefetch_from(self, index: int) -> None:
         """Twice as many each time, for as long as the indices follow one another."""
-        if index not in (last := self._prefetched):
-            follows = isinstance(last, range) and index == last.stop
+        number, last = check_index(index, self._epoch_size), self._prefetched
+        if number not in last:
+            follows = isinstance(last, range) and number == last.stop
             count = min(2 * len(last), _MOST_PREFETCHED) if follows else 1
-            self._prefetch(range(index, min(index + count, self._epoch_size)))
+            run = range(number, min(number + count, self._epoch_size))
+            self._prefetch(run if follows else [index])
+            self._prefetched = run
 
-    def _prefetch(self, indices: range | frozenset[int]) -> None:
+    def _prefetch(self, indices: Sequence[int]) -> None:
         self._hint_whole_read()
-        positions = self._in_order().pick(np.array(list(indices), np.int64)).positions
-        self._selection.store.prefetch(positions.tolist())
-        self._prefetched = indices
+        self._selection.store.prefetch(self._positions(indices).tolist())
 
     def _hint_whole_read(self) -> None:
         selection = self._selection
@@ -513,18 +541,6 @@ class LmdbReader(HasEpoch, Dataset[ReaderItem]):
         """The selection, as `__getitem__` shows it."""
         selection = self._selection
         return Overridden(selection, self.__getitem__) if self._is_overridden else selection
-
-
-@cache
-def _warn_once(message: str) -> None:
-    """Each message names its file, so that a sweep over one dataset is told once."""
-    logger.warning("{}", message)
-
-
-def read_item(store: Store, position: int) -> ReaderItem:
-    head = store.head(position)
-    with store.decoding(head):
-        return head.image_id, decode(store.image(head)), head.captions
 
 
 def as_tensor(array: Array) -> torch.Tensor:

@@ -22,6 +22,7 @@ LAYERS = [
     "exports",
     "audit",
     "viewer",
+    "items",
     "reader",
     "training",
     "cli",
@@ -113,7 +114,9 @@ def test_nothing_before_the_reader_loads_torch_or_a_large_extra():
     heavy = {"torch", "ray", "tensorflow", "transformers", "s3fs"}
     pytest.importorskip("starlette")
     pytest.importorskip("pyarrow")
-    early = [path for path in FILES if layer_of(path) not in ("reader", "training", "__main__")]
+    early = [
+        path for path in FILES if layer_of(path) not in ("items", "reader", "training", "__main__")
+    ]
     program = (
         f"import sys, {', '.join(map(module_name, early))}; print(*sys.modules.keys() & {heavy})"
     )

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import captiondb
 from captiondb import CaptionDataset, CaptionDBError, LmdbReader, SimpleCocoCaptionsReader
-from tests.support import make_records, pillow_pixels, run_python, write_coco
+from tests.support import make_records, picture, pillow_pixels, run_python, write_coco
 
 IDS = list(range(100, 140))
 
@@ -57,13 +57,16 @@ def test_the_plain_reader_reads_2014_and_names_a_missing_file(tmp_path):
 
 
 def test_the_shuffle_is_real_and_follows_both_seeds(small_file):
-    reader = LmdbReader(small_file)
+    reader = LmdbReader(small_file, shuffle=True)
     first = ids(reader)
     assert sorted(first) == IDS != first
-    assert first == ids(LmdbReader(small_file)) == [item[0] for item in reader]
+    assert first == ids(LmdbReader(small_file, True)) == [item[0] for item in reader]
     reader.set_shuffle_seed(1)
     assert reader.shuffle_seed == 1
-    assert len({tuple(first), tuple(ids(reader)), tuple(ids(LmdbReader(small_file, seed=1)))}) == 3
+    assert (
+        len({tuple(first), tuple(ids(reader)), tuple(ids(LmdbReader(small_file, True, seed=1)))})
+        == 3
+    )
     assert ids(LmdbReader(small_file, shuffle=False)) == IDS
 
 
@@ -244,7 +247,7 @@ def test_training_does_not_bypass_a_subclasss_getitem(small_file):
 def test_a_repr_shows_the_settings_and_the_calls_that_made_a_view(small_file):
     reader = LmdbReader(small_file, percentage=50, seed=3, subset_seed=4, shuffle_block=2)
     assert repr(reader) == (
-        f"<LmdbReader {str(small_file)!r}: 20 records, shuffle=True, seed=3, percentage=50, "
+        f"<LmdbReader {str(small_file)!r}: 20 records, shuffle=None, seed=3, percentage=50, "
         "subset_seed=4, shuffle_block=2>"
     )
     view = reader.split([0.5, 0.5], by="image_id")[1].subset(50, seed=2, captions=1).pairs()[1:]
@@ -254,40 +257,28 @@ def test_a_repr_shows_the_settings_and_the_calls_that_made_a_view(small_file):
     )
 
 
-def _set_percentage(path):
-    LmdbReader(path)[:20].percentage = 10
+def test_setting_percentage_is_refused(small_file):
+    view = LmdbReader(small_file)[:20]
+    with pytest.raises(AttributeError, match=r"reader\.subset\(10\)"):
+        view.percentage = 10
+    assert (view.percentage, len(view)) == (100, 20)
 
 
-def _select_rows(path, rows):
-    pytest.importorskip("pandas")
-    reader = LmdbReader(path)
-    reader.select(rows(reader))
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataloader_needs_no_collate_fn(data, coco_file, workers):
+    source = SimpleCocoCaptionsReader(data / "coco")
+    found = []
+    for image_ids, images, captions in DataLoader(LmdbReader(coco_file), 4, num_workers=workers):
+        assert isinstance(images, list) == (len({image.shape for image in images}) > 1)
+        found += zip(image_ids.tolist(), images, captions, strict=True)
+    for (image_id, image, captions), (own, path) in zip(found, source.id_filename, strict=True):
+        assert image_id == own and np.array_equal(image, pillow_pixels(path))
+        assert captions == source._captions[own] and type(captions) is list
 
 
-@pytest.mark.parametrize(
-    ("trap", "cure"),
-    [
-        (lambda path: LmdbReader(path, percentage=10), "reader.subset(percentage)"),
-        (lambda path: LmdbReader(path).split([0.5, 0.5]), "by='image_id'"),
-        (_set_percentage, "reader.subset(percentage)"),
-        (lambda p: _select_rows(p, lambda one: one.to_dataframe().index.tolist()), "select_ids"),
-        (lambda p: _select_rows(p, lambda _: LmdbReader(p).to_dataframe().index), "select_ids"),
-    ],
-    ids=["percentage", "split", "setting percentage", "row numbers", "a frame's index"],
-)
-def test_each_trap_gets_one_warning_that_names_the_cure(small_file, tmp_path, logs, trap, cure):
-    (path := tmp_path / "own.lmdb").symlink_to(small_file)
-    trap(path), trap(path)
-    [warning] = logs
-    assert cure in warning and str(path) in warning
-
-
-def test_calls_that_are_no_trap_get_no_warning(small_file, tmp_path, logs):
-    (path := tmp_path / "own.lmdb").symlink_to(small_file)
-    reader, unshuffled = LmdbReader(path), LmdbReader(path, shuffle=False)
-    reader.filter(lambda record: True).select([1, 2])
-    reader.select([1, 2])
-    reader.select([image_id > 110 for image_id in reader.ids()])
-    unshuffled.select(range(len(unshuffled.ids())))
-    reader.split([0.5, 0.5], by="image_id")[0].subset(50)
-    assert logs == []
+def test_images_of_one_size_are_stacked_and_text_ids_stay_a_list(tmp_path):
+    records = [(f"id {n}", picture(seed=n), [f"{n} a", f"{n} b"]) for n in range(3)]
+    captiondb.pack(records, tmp_path / "a.lmdb")
+    ((image_ids, images, captions),) = DataLoader(LmdbReader(tmp_path / "a.lmdb"), 3)
+    assert [image_ids, captions] == [[record[part] for record in records] for part in (0, 2)]
+    assert np.array_equal(images.numpy(), [record[1] for record in records])

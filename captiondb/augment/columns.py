@@ -153,7 +153,7 @@ class BatchColumns:
             self._values[name] = read_arrays(located, allocator)
             return
         pairs = zip(self._samples, located, strict=True)
-        facts = Facts.of([records.picture_form(number, one) for (records, number), one in pairs])
+        facts = Facts.of([records.aligned_form(number, one) for (records, number), one in pairs])
         following = Following(crop, self._first)
         if names_a_mask(name):
             self._pictures[name] = _Masks(located, facts, following, self._flipped)

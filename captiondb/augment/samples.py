@@ -13,6 +13,7 @@ from captiondb.augment.captions import caption_numbers, choose_captions
 from captiondb.augment.columns import BatchColumn, BatchColumns, included_columns
 from captiondb.augment.crops import Crop, check_windows
 from captiondb.augment.recipe import Recipe
+from captiondb.augment.sides import swap_prompts
 from captiondb.augment.steps import PixelStep, programs
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Blobs, Pixels
@@ -166,6 +167,9 @@ class Samples:
         for name in recipe.include:
             if name not in joined:
                 self.fields[name] = self._included(name)
+        if "extra" in self.fields and recipe.swap_left_right:  # An answer must fit its question.
+            pairs = zip(self.fields["extra"], flipped, strict=True)
+            self.fields["extra"] = [swap_prompts(extra) if swap else extra for extra, swap in pairs]
 
     def _read_columns(
         self, recipe: Recipe, joined: Iterable[Column], allocator: Allocator

@@ -5,8 +5,16 @@ around it, and is taken for a direction unless those say otherwise.
 """
 
 import re
+from typing import Any
 
 _SIDES = re.compile(r"\b(?:left|right)(?=(most|wards?|hand(?:ed)?)?\b)", re.IGNORECASE)
+# Words in quotation marks are a sign's or a speaker's. An apostrophe has a letter on both sides.
+_QUOTED = re.compile(
+    r"""(?<!\w)(?:"[^"]*"|``.*?''|['\u2018](?:[^'\u2019]|(?<=\w)['\u2019](?=\w))*['\u2019](?!\w))"""
+    r"|\u201c[^\u201d]*\u201d|\u00ab[^\u00bb]*\u00bb"
+)
+_PROMPTS = "prompt", "question", "instruction"  # the fields that a caption may be an answer to
+_LONGEST_SIGN = 3  # words
 _CONTEXT = 48  # characters on each side of a word
 
 
@@ -93,9 +101,32 @@ _COMPILED = {
 
 
 def swap_sides(caption: str) -> str:
-    """Swap left and right where they are directions, keeping their case."""
+    """Swap left and right where they are directions and not quoted, keeping their case."""
     lowered = caption.lower()
-    return _SIDES.sub(_mirrored, caption) if "left" in lowered or "right" in lowered else caption
+    if "left" not in lowered and "right" not in lowered:
+        return caption
+    # Some files put a whole caption in quotation marks.
+    quoted = [
+        range(*match.span())
+        for match in _QUOTED.finditer(caption)
+        if match[0] != caption.strip().rstrip(". ") or len(match[0].split()) <= _LONGEST_SIGN
+    ]
+
+    def swapped(match: re.Match[str]) -> str:
+        return match[0] if any(match.start() in span for span in quoted) else _mirrored(match)
+
+    return _SIDES.sub(swapped, caption)
+
+
+def swap_prompts(extra: dict[str, Any]) -> dict[str, Any]:
+    """Swap them in the questions among a record's extra fields, and among each caption's."""
+    swapped = {
+        name: swap_sides(extra[name]) for name in _PROMPTS if isinstance(extra.get(name), str)
+    }
+    if isinstance(notes := extra.get("captions"), list):
+        swapped_notes = [swap_prompts(one) if isinstance(one, dict) else one for one in notes]
+        return extra | swapped | {"captions": swapped_notes}
+    return extra | swapped
 
 
 def _mirrored(match: re.Match[str]) -> str:

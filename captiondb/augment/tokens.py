@@ -1,7 +1,9 @@
 """Captions to token ids of one length, with any of the tokenizers that users bring."""
 
+import copy
 import inspect
 import os
+import pickle
 import threading
 from typing import Any
 
@@ -12,6 +14,7 @@ from captiondb.runtime.arguments import check_choice, check_int
 from captiondb.sampling.order import Indices
 
 _NO_LIMIT = 100_000  # Hugging Face gives a huge `model_max_length` where the model has none.
+_LONGEST_PADDED = 512  # A larger limit is a language model's context, which no caption nears.
 # Hugging Face's fast tokenizers change their own settings on each call.
 _lock = threading.Lock()
 
@@ -22,16 +25,15 @@ class Tokenizer:
     That length is `max_length`, or with `padding="longest"` that of the longest row in the call.
     """
 
-    to_longest = False
-
     def __init__(
         self,
         tokenizer: Any,
         max_length: int | None,
         pad_id: int | None,
-        padding: str = "max_length",
+        padding: str | None = None,
     ) -> None:
-        check_choice("padding", padding, ("max_length", "longest"))
+        if padding is not None:
+            check_choice("padding", padding, ("max_length", "longest"))
         self._tokenizer, self.to_longest = tokenizer, padding == "longest"
         self._hugging_face = hasattr(tokenizer, "model_max_length")
         if not callable(tokenizer):
@@ -43,6 +45,8 @@ class Tokenizer:
             max_length = getattr(tokenizer, "model_max_length", None) or getattr(
                 tokenizer, "context_length", None
             )
+            if padding is None and (max_length or 0) > _LONGEST_PADDED:
+                self.to_longest = True
             if max_length is None or max_length > _NO_LIMIT:
                 if not self.to_longest:
                     raise UsageError("this tokenizer has no length of its own: give max_length")
@@ -50,8 +54,10 @@ class Tokenizer:
         self._length = check_int("max_length", max_length, 1)
         has_context = self._length != _NO_LIMIT and _takes(tokenizer, "context_length")
         self._options = {"context_length": self._length} if has_context else {}
-        # OpenCLIP wraps the Hugging Face tokenizers of some of its models.
-        inner = tokenizer if self._hugging_face else getattr(tokenizer, "tokenizer", None)
+        inner = _inner(tokenizer)
+        # Anything else may wrap a tokenizer that the user calls too, so no thread may run it.
+        self.is_private = hasattr(inner, "model_max_length") or hasattr(tokenizer, "context_length")
+        self._copy = _Copy(tokenizer) if getattr(inner, "is_fast", False) else None
         self._own_pad, self._end = (
             getattr(inner, f"{name}_token_id", None) for name in ("pad", "eos")
         )
@@ -105,11 +111,12 @@ class Tokenizer:
 
     def _encode(self, captions: list[str]) -> Any:
         with _lock:
+            if self._copy is not None and not self._copy.is_like(self._tokenizer):
+                self._copy = _Copy(self._tokenizer)
+            tokenizer = self._tokenizer if self._copy is None else self._copy.tokenizer
             if self._hugging_face:
-                return self._tokenizer(captions, truncation=True, max_length=self._length)[
-                    "input_ids"
-                ]
-            return [self._unpadded(self._tokenizer(text, **self._options)) for text in captions]
+                return tokenizer(captions, truncation=True, max_length=self._length)["input_ids"]
+            return [self._unpadded(tokenizer(text, **self._options)) for text in captions]
 
     def _unpadded(self, tokens: Any) -> Any:
         """OpenCLIP gives one padded row. Its pad, 0, is also "!", so only the tail is padding."""
@@ -117,6 +124,33 @@ class Tokenizer:
             return tokens
         row, pad = np.asarray(tokens[0]), self._pad if self._own_pad is None else self._own_pad
         return row[: len(np.trim_zeros(row - pad, "b")) + (pad == self._end)]
+
+
+def _inner(tokenizer: Any) -> Any:
+    """OpenCLIP wraps the Hugging Face tokenizers of some of its models."""
+    is_bare = hasattr(tokenizer, "model_max_length")
+    return tokenizer if is_bare else getattr(tokenizer, "tokenizer", None)
+
+
+class _Copy:
+    """A fast tokenizer's, which the user's own calls cannot reach.
+
+    Each call leaves its truncation and padding in a backend that all threads share.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer, self._size = copy.deepcopy(tokenizer), len(_inner(tokenizer))
+        self._settings = self._settings_of(tokenizer)
+
+    def is_like(self, tokenizer: Any) -> bool:
+        """Programs add tokens, or choose a language, after they have made the dataset."""
+        return self._settings == self._settings_of(tokenizer)
+
+    def _settings_of(self, tokenizer: Any) -> tuple[Any, ...]:
+        inner = _inner(tokenizer)
+        backend = inner.backend_tokenizer
+        special_tokens = pickle.dumps(backend.post_processor)
+        return backend.id_to_token(self._size), inner.truncation_side, special_tokens
 
 
 def _takes(function: Any, name: str) -> bool:

@@ -39,7 +39,7 @@ def subset(
     count: Annotated[int | None, Option(help="This many records.")] = None,
     by: Annotated[
         str | None,
-        Option(help="image_id, or an extra field whose groups stay whole. Default: by position."),
+        Option(help="An extra field whose groups stay whole, or @position. Default: image_id."),
     ] = None,
     stratify: Annotated[
         str | None, Option(help="An extra field whose classes keep their shares.")

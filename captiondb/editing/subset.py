@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,12 @@ from captiondb.fs.path import AnyPath
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_int, check_seed
-from captiondb.runtime.log import logger
 from captiondb.sampling.captions import with_fewer_captions
 from captiondb.sampling.join_flags import JoinFlags
 from captiondb.sampling.keys import ID, digest_of
 from captiondb.sampling.order import Indices
-from captiondb.sampling.selection import Everything, Listed, Selection, percentage_of, sample
-from captiondb.sampling.subsets import Subset
+from captiondb.sampling.selection import Everything, Listed, Selection
+from captiondb.sampling.subsets import Subset, default_key
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.text_file import TextFile
 from captiondb.store.base import ImageId, Store
@@ -30,7 +29,7 @@ from captiondb.store.provenance import SubsetStep
 
 @dataclass(frozen=True)
 class SubsetFlags:
-    """Which records to take. Without `by`, `stratify` or `captions`, a size goes by position."""
+    """Which records to take."""
 
     percentage: float | None = None
     count: int | None = None
@@ -58,6 +57,12 @@ class SubsetFlags:
     def is_listed(self) -> bool:
         return (self.ids, self.exclude) != (None, None)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a size is all that it gives."""
+        has_size = (self.percentage, self.count) != (None, None)
+        return has_size and (self.by, self.stratify, self.captions) == (None, None, None)
+
     def given(self) -> dict[str, int | float | str]:
         """For the record. A URL loses its secrets."""
         files = {
@@ -74,6 +79,8 @@ def subset(file: str, target: Target, flags: SubsetFlags) -> dict[str, Any]:
         raise UsageError(
             f"{store.name} is a column file. For --captions, --join it to its dataset."
         )
+    if flags.is_plain:  # The record of this step then says what it went by.
+        flags = replace(flags, by=default_key(store))
     selection = _chosen(store, flags)
     digest = digest_of(selection)
     step = SubsetStep(
@@ -92,25 +99,11 @@ def _chosen(store: Store, flags: SubsetFlags) -> Selection:
         return with_fewer_captions(
             Everything(store), positions, flags.captions, flags.seed
         ).selection
-    if (flags.by, flags.stratify, flags.captions) != (None, None, None):
-        by = ID if flags.by is None else flags.by
-        by_key = Subset(
-            flags.percentage, flags.count, flags.seed, by, flags.stratify, flags.captions
-        )
-        return by_key.of(Everything(store)).selection
-    if flags.percentage is not None:
-        selection = percentage_of(store, flags.percentage, flags.seed)
-    elif flags.count is None:
-        selection = Everything(store)
-    else:
-        selection = sample(store, check_int("count", flags.count, 1, store.count), flags.seed)
-    if selection.count < store.count:
-        logger.warning(
-            "This subset goes by position, so a repack of {} or one missing image gives other "
-            "records. Add --by image_id to choose by id.",
-            store.name,
-        )
-    return selection
+    if (flags.by, flags.stratify, flags.captions) == (None, None, None):
+        return Everything(store)
+    by = ID if flags.by is None else flags.by
+    chosen = Subset(flags.percentage, flags.count, flags.seed, by, flags.stratify, flags.captions)
+    return chosen.of(Everything(store)).selection
 
 
 def _listed(store: Store, flags: SubsetFlags) -> Indices:

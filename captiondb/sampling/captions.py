@@ -138,7 +138,7 @@ def pairs_of(selection: Selection) -> Derived:
     runs = store.scan(store.captions, members)
     counts = np.fromiter((len(captions) for run in runs for _, captions in run), np.int64)
     if uncaptioned := int((counts == 0).sum()):
-        logger.warning(
+        logger.info(
             "{}: pairs() leaves out {} with no caption.",
             *(store.name, count_text(uncaptioned, "record")),
         )

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Blobs, Encoded, Form, Pixels
 from captiondb.images.masks import is_crossed, mask_values, names_a_mask, turned_with
-from captiondb.runtime.log import logger
 from captiondb.sampling.joined import JoinedStore, Placement, check_same_ids, origins
 from captiondb.store.base import Head, Store
 from captiondb.store.columns import ARRAY, DTYPES, PICTURE, Array, Directory, Piece, directory_of
@@ -76,9 +74,17 @@ class ColumnRecords:
 
     def picture_form(self, number: int, picture: Located) -> Form:
         form = picture.head.form if picture.piece is None else Form(*picture.piece.form or ())
-        image = self.heads[number].form
-        if is_crossed(form := turned_with(form, image), image):
-            _warn_of_stretching(picture.part.name, self.store.name)
+        return turned_with(form, self.heads[number].form)
+
+    def aligned_form(self, number: int, picture: Located) -> Form:
+        """For a picture that is to take its image's crop."""
+        form, head = self.picture_form(number, picture), self.heads[number]
+        if is_crossed(form, head.form):
+            raise CaptionDBError(
+                f"{picture.part.name}: the picture of image_id {head.image_id!r} is portrait where "
+                f"its image in {self.store.name} is landscape, or the reverse, so they cannot be "
+                "aligned. If EXIF orientation rotated the image, rotate the picture too."
+            )
         return form
 
     def picture(self, name: str, number: int) -> Encoded:
@@ -113,15 +119,6 @@ def decoding(picture: Located) -> Iterator[None]:
         yield
     except BadImage as error:
         raise picture.part.damaged(picture.head.position, error, picture.head.image_id) from None
-
-
-@cache
-def _warn_of_stretching(file: str, dataset: str) -> None:
-    logger.warning(
-        "A picture of {} is portrait where its image in {} is landscape, or the reverse, and is "
-        "stretched to fit. If EXIF orientation rotated the image, rotate the picture too.",
-        *(file, dataset),
-    )
 
 
 def _empty(size: int) -> Pixels:

@@ -180,7 +180,7 @@ def _check_repeats(
                 f"{image_id!r}. Join one of them, or give the columns different names. If they "
                 "are ranks' parts that share their padding, use `captiondb merge --on-clash first`."
             )
-        logger.warning(
+        logger.info(
             "{} {} for {}, such as {!r}, with different values. That is taken for padding, and "
             "the values of the first are used.",
             *(both, name, count_text(len(differing), "duplicate id"), image_id),

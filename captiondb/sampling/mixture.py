@@ -27,7 +27,7 @@ class Mixture(Population):
     Each part gives all its records before it gives any again, across epochs too.
     """
 
-    is_mix = varies = shuffled = True
+    is_mix = varies = shuffle = True
 
     def __init__(
         self, parts: list[Ordered], weights: list[int], count: int, seed: int, mixed_id_types: bool
@@ -45,15 +45,15 @@ class Mixture(Population):
             draws, rest = draws - taken[-1], rest - weight
         return taken
 
-    def draw(self, indices: Indices, shuffle_seed: int) -> Draws:
-        draws = Draws(*(np.empty_like(indices) for _ in Draws._fields))
-        by_block = np.argsort(indices, kind="stable")
-        edges = np.flatnonzero(np.diff(indices[by_block] // _BLOCK)) + 1
-        for rows in np.split(by_block, edges):
-            self._draw_in_block(indices[rows], shuffle_seed * self.count, draws, rows)
+    def draw(self, rows: Indices, shuffle_seed: int) -> Draws:
+        draws = Draws(*(np.empty_like(rows) for _ in Draws._fields))
+        by_block = np.argsort(rows, kind="stable")
+        edges = np.flatnonzero(np.diff(rows[by_block] // _BLOCK)) + 1
+        for places in np.split(by_block, edges):
+            self._draw_in_block(rows[places], shuffle_seed * self.count, draws, places)
         return draws
 
-    def _draw_in_block(self, indices: Indices, origin: int, draws: Draws, rows: Indices) -> None:
+    def _draw_in_block(self, indices: Indices, origin: int, draws: Draws, into: Indices) -> None:
         start = int(indices[0]) // _BLOCK * _BLOCK
         size = min(_BLOCK, self.count - start)
         before, after = self._taken(origin + start), self._taken(origin + start + size)
@@ -64,9 +64,9 @@ class Mixture(Population):
             order.permute(np.arange(size), size, order.key("mix", self.seed, origin + start))
         ]
         turns, sources = occurrences(sources)[indices - start], sources[indices - start]
-        draws.sources[rows] = sources
+        draws.sources[into] = sources
         for source in np.unique(sources).tolist():
-            part, own = self._parts[source], rows[sources == source]
+            part, own = self._parts[source], into[sources == source]
             first_cycle, offset = divmod(before[source], part.count)
             cycles, slots = np.divmod(offset + turns[sources == source], part.count)
             for cycle in np.unique(cycles).tolist():
@@ -74,7 +74,7 @@ class Mixture(Population):
                     order.key("cycle", self.seed, source, first_cycle + cycle),
                     cycles == cycle,
                 )
-                drawn = part.draw(slots[chosen], key)
+                drawn = part.draw(part.rows(slots[chosen], key, part.count), key)
                 draws.positions[own[chosen]] = drawn.positions
                 draws.repeats[own[chosen]] = order.keys(key, drawn.repeats).view(np.int64)
 

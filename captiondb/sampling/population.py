@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from captiondb.sampling import order
 from captiondb.sampling.order import Indices
 from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.selection import Blocked, Permuted, Selection
@@ -21,19 +22,29 @@ class Draws(NamedTuple):
 
 
 class Population(ABC):
-    """What a reader or a mix offers to training: for any shuffle seed, a record at each index."""
+    """What a reader or a mix offers to training: a row at each index, and a record at each row."""
 
     stores: list[Store]
     count: int
     seed: int
-    shuffled: bool
+    shuffle: bool | None  # as a reader takes it
     runs_user_code: bool  # Records come from a reader's overridden `__getitem__`.
     is_mix = False
     varies = False  # Epochs differ in which records they hold, and not only in their order.
     mixed_id_types = False  # Then samples give every id as a string, so that they collate.
 
+    @property
+    def shuffled(self) -> bool:
+        """Whether a loader's epochs are."""
+        return self.shuffle is None or bool(self.shuffle)
+
+    def rows(self, indices: Indices, shuffle_seed: int, length: int) -> Indices:
+        """The row at each place of an epoch. `length` differs from `count` only in a subclass."""
+        return indices
+
     @abstractmethod
-    def draw(self, indices: Indices, shuffle_seed: int) -> Draws: ...
+    def draw(self, rows: Indices, shuffle_seed: int) -> Draws:
+        """The record at each row. The seed matters only if the population `varies`."""
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -43,7 +54,7 @@ class Population(ABC):
 class Ordered(Population):
     """A selection, shuffled or not.
 
-    A slice of a shuffled reader is in order already. It is `settled` at that shuffle seed, and
+    A slice of an epoch's order is in order already. It is `settled` at that shuffle seed, and
     shuffled anew for any other. With `weights`, each epoch is drawn from the selection. Its draws
     are no neighbours in the store, so they are not shuffled in blocks.
     """
@@ -51,30 +62,43 @@ class Ordered(Population):
     def __init__(
         self,
         selection: Selection,
-        shuffled: bool,
+        shuffle: bool | None,
         seed: int,
         settled: int | None,
         block: int = 1,
         weights: Weights | None = None,
     ) -> None:
-        self.selection, self.shuffled, self.seed, self._settled = selection, shuffled, seed, settled
+        self.selection, self.shuffle, self.seed, self._settled = selection, shuffle, seed, settled
         self.stores, self._weights, self.varies = [selection.store], weights, weights is not None
         self.count = selection.count if weights is None else weights.epoch_size
-        self._block = block if shuffled and weights is None else 1
+        self._block = block if self.shuffled and weights is None else 1
         self.runs_user_code = isinstance(selection, Overridden)
 
     def at(self, shuffle_seed: int) -> Selection:
+        """That epoch's records, in their order."""
         selection = self.selection
         if self._weights is not None:
             selection = Drawn(selection, self._weights, shuffle_seed)
+        return self._shuffled(selection, shuffle_seed) or selection
+
+    def _shuffled(self, selection: Selection, shuffle_seed: int) -> Blocked | Permuted | None:
         if not self.shuffled or shuffle_seed == self._settled:
-            return selection
+            return None
         if self._block > 1:
             return Blocked(selection, self._block, "shuffle", self.seed, shuffle_seed)
         return Permuted(selection, "shuffle", self.seed, shuffle_seed)
 
-    def draw(self, indices: Indices, shuffle_seed: int) -> Draws:
-        return Draws(np.zeros(len(indices), np.int64), *self.at(shuffle_seed).pick(indices))
+    def rows(self, indices: Indices, shuffle_seed: int, length: int) -> Indices:
+        shuffled = None if self.varies else self._shuffled(self.selection, shuffle_seed)
+        if shuffled is None:
+            return indices
+        if length != self.count:
+            return order.permute(indices, length, order.key("shuffle", self.seed, shuffle_seed))
+        return shuffled.base_slots(indices)
+
+    def draw(self, rows: Indices, shuffle_seed: int) -> Draws:
+        selection = self.at(shuffle_seed) if self.varies else self.selection
+        return Draws(np.zeros(len(rows), np.int64), *selection.pick(rows))
 
     def describe(self) -> dict[str, Any]:
         settled = "" if self._settled is None or not self.shuffled else f", as of {self._settled}"

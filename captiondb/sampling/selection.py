@@ -4,19 +4,14 @@ A selection never changes. Its indices are called slots, to tell them from the s
 from a reader's shuffled indices.
 """
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from captiondb.errors import UsageError
-from captiondb.runtime.arguments import check_number
-from captiondb.runtime.log import logger
 from captiondb.runtime.shared_arrays import SharesArrays
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices
@@ -86,7 +81,7 @@ class Derived(NamedTuple):
     """A selection, and for each of its slots the one that it came from in another."""
 
     selection: Selection
-    slots: Indices
+    slots: Indices | None  # None for a choice by position, which takes no memory
 
 
 class Everything(Selection):
@@ -135,7 +130,10 @@ class Permuted(Selection):
         self.may_repeat = base.may_repeat
 
     def pick(self, slots: Indices) -> Picks:
-        return self._base.pick(order.permute(slots, self.count, self._key))
+        return self._base.pick(self.base_slots(slots))
+
+    def base_slots(self, slots: Indices) -> Indices:
+        return order.permute(slots, self.count, self._key)
 
 
 class Blocked(Selection):
@@ -151,11 +149,14 @@ class Blocked(Selection):
         self.may_repeat = base.may_repeat
 
     def pick(self, slots: Indices) -> Picks:
+        return self._base.pick(self.base_slots(slots))
+
+    def base_slots(self, slots: Indices) -> Indices:
         runs, offsets = np.divmod(slots, self._block)
         whole = runs < self.count // self._block  # What is left over comes last.
         runs[whole] = order.permute(runs[whole], self.count // self._block, self._key)
         slots = (self._start + runs * self._block + offsets) % max(self.count, 1)
-        return self._base.pick(self._base.stored_order(slots))
+        return self._base.stored_order(slots)
 
 
 class Sliced(Selection):
@@ -207,51 +208,3 @@ def occurrences(values: Indices) -> Indices:
     counts = np.empty_like(values)
     counts[by_value] = np.arange(len(values)) - np.searchsorted(ordered, ordered)
     return counts
-
-
-def sample(store: Store, count: int, subset_seed: int) -> Selection:
-    """A random subset. For one seed, a smaller one is a prefix of a larger one."""
-    return Sliced(Permuted(Everything(store), "subset", subset_seed), slice(count))
-
-
-def percentage_of(store: Store, percentage: float, subset_seed: int) -> Selection:
-    if check_number("percentage", percentage, 0, 100) == 100:
-        return Everything(store)
-    return sample(store, count_of(percentage, store.count, store.name), subset_seed)
-
-
-def count_of(percentage: float, total: int, name: str) -> int:
-    if not (count := int(total * percentage / 100)):
-        raise UsageError(f"percentage={percentage} leaves none of the {total} records of {name}")
-    return count
-
-
-def split(selection: Selection, fractions: Sequence[float], seed: int) -> list[Selection]:
-    """Disjoint parts that make up the whole. `fractions` add up to 1, or are the parts' sizes."""
-    if selection.may_repeat and selection.at_slots(np.arange(selection.count)).may_repeat:
-        raise UsageError(
-            "records that repeat, and the pairs of one image, would land in several parts: split "
-            "first, or split by='image_id'"
-        )
-    sizes = check_fractions(fractions, selection.count)
-    total = math.fsum(sizes)
-    bounds = [round(selection.count * part / total) for part in accumulate([0, *sizes[:-1]])]
-    shuffled = Permuted(selection, "split", seed)
-    parts: list[Selection] = [
-        Sliced(shuffled, slice(*ends)) for ends in pairwise([*bounds, selection.count])
-    ]
-    warn_of_empty_parts(selection.count, sizes, [part.count for part in parts])
-    return parts
-
-
-def check_fractions(fractions: Sequence[float], count: int) -> list[float]:
-    sizes = [check_number("a fraction", fraction, 0, math.inf) for fraction in fractions]
-    total = math.fsum(sizes)
-    if not (math.isclose(total, 1, abs_tol=1e-6) or total == count > 0):
-        raise UsageError(f"fractions must add up to 1, or to the {count} records: {sizes}")
-    return sizes
-
-
-def warn_of_empty_parts(count: int, sizes: list[float], counts: list[int]) -> None:
-    if any(size and not found for size, found in zip(sizes, counts, strict=True)):
-        logger.warning("Splitting {} records by {} leaves a part empty.", count, sizes)

@@ -1,13 +1,16 @@
-"""Subsets and splits that go by keys, and so depend on no record's position.
+"""Subsets and splits.
 
 Both put the records in an order that follows from their keys alone, and cut it. docs/low-data.md
-defines that order, and it may never change.
+defines that order, and it may never change. By `POSITION`, the order is a permutation instead,
+which reads nothing and takes no memory.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,17 +22,26 @@ from captiondb.sampling import keys
 from captiondb.sampling.captions import with_fewer_captions
 from captiondb.sampling.keys import ID, Key
 from captiondb.sampling.order import Indices, RandomKeys
-from captiondb.sampling.selection import (
-    Derived,
-    Selection,
-    check_fractions,
-    count_of,
-    ranges,
-    warn_of_empty_parts,
-)
+from captiondb.sampling.selection import Derived, Permuted, Selection, Sliced, ranges
+from captiondb.store.base import Store
+
+POSITION = "@position"
 
 _NO_ACCIDENT = 1e-6  # a chance so small that something else must be the cause
-_FAR_OFF = 0.2  # of the size that was asked for
+_FAR_OFF = 2  # times the size that was asked for, or a share as small
+
+
+def default_key(store: Store) -> str:
+    """What `percentage=` and a plain split go by."""
+    return ID if store.has_id_index else POSITION
+
+
+def _check_keys(by: Key | None, stratify: Key | None) -> None:
+    for role, key in ("by", by), ("stratify", stratify):
+        if key is not None:
+            keys.check_key(role, key)
+    if by == POSITION and stratify is not None:
+        raise UsageError(f"stratify reads the records' keys, so it cannot go by={POSITION!r}.")
 
 
 @dataclass(frozen=True)
@@ -56,38 +68,57 @@ class Subset:
                 object.__setattr__(self, name, check_int(name, getattr(self, name), 1))
         object.__setattr__(self, "seed", check_seed("seed", self.seed))
         keys.check_key("by", self.by)
-        if self.stratify is not None:
-            keys.check_key("stratify", self.stratify)
+        _check_keys(self.by, self.stratify)
 
     def __str__(self) -> str:
         """The call that makes it."""
         given = [] if self.percentage is None else [str(self.percentage)]
         given += [] if self.count is None else [f"count={self.count}"]
-        given += [grouping_text(self.seed, None if self.by == ID else self.by, self.stratify)]
+        given += [_grouping_text(self.seed, None if self.by == ID else self.by, self.stratify)]
         given += [] if self.captions is None else [f"captions={self.captions}"]
         return f"subset({', '.join(given)})"
 
     def of(self, selection: Selection) -> Derived:
-        size = self._size(selection)
+        chosen = self._by_position(selection) if self.by == POSITION else self._by_key(selection)
+        if self.captions is None:
+            return chosen
+        if chosen.slots is not None:
+            return with_fewer_captions(selection, chosen.slots, self.captions, self.seed)
+        every_slot = np.arange(chosen.selection.count)
+        fewer = with_fewer_captions(chosen.selection, every_slot, self.captions, self.seed)
+        return Derived(fewer.selection, None)
+
+    def _by_position(self, selection: Selection) -> Derived:
+        size = self.size_in(selection)
+        if self.count is None and size == selection.count:
+            return Derived(selection, None)
+        return Derived(Sliced(Permuted(selection, "subset", self.seed), slice(size)), None)
+
+    def _by_key(self, selection: Selection) -> Derived:
+        size = self.size_in(selection)
         groups = _Groups(selection, "subset", self.seed, self.by, self.stratify)
         groups.require_room(size, "A subset")
         taken = groups.first(size)
-        groups.warn_of_absent_classes(taken, "The subset")
         slots = groups.slots_of(taken)
-        if abs(len(slots) - size) > max(_FAR_OFF * size, 1):
-            logger.warning(
-                "{}: the subset has {:,} records and not {:,}, as by={} keeps its groups whole.",
-                *(selection.store.name, len(slots), size, keys.key_name(self.by)),
+        if not size / _FAR_OFF <= len(slots) <= size * _FAR_OFF:
+            raise UsageError(
+                f"{selection.store.name}: by={keys.key_name(self.by)} keeps its groups whole, so "
+                f"the subset would have {len(slots):,} records and not {size:,}. Ask for "
+                f"count={len(slots)} if that will do, or use a key with smaller groups."
             )
-        if self.captions is None:
-            return Derived(selection.at_slots(slots), slots)
-        return with_fewer_captions(selection, slots, self.captions, self.seed)
+        groups.log_absent_classes(taken, "The subset")
+        return Derived(selection.at_slots(slots), slots)
 
-    def _size(self, selection: Selection) -> int:
+    def size_in(self, selection: Selection) -> int:
         name = selection.store.name
         if self.count is None:
             percentage = 100 if self.percentage is None else self.percentage
-            return count_of(percentage, selection.count, name)
+            if not (count := int(selection.count * percentage / 100)):
+                raise UsageError(
+                    f"percentage={percentage} leaves none of the {selection.count} records of "
+                    f"{name}"
+                )
+            return count
         if self.count > selection.count:
             raise UsageError(
                 f"count={self.count} is more than the {count_text(selection.count, 'record')} that "
@@ -96,45 +127,118 @@ class Subset:
         return self.count
 
 
-def grouping_text(seed: int, by: Key | None, stratify: Key | None) -> str:
+def _grouping_text(seed: int, by: Key | None, stratify: Key | None) -> str:
     given = {"by": by, "stratify": stratify}
     named = [f"{role}={keys.key_name(key)}" for role, key in given.items() if key is not None]
     return ", ".join([f"seed={seed}", *named])
 
 
-def split_by_keys(
-    selection: Selection,
-    fractions: Sequence[float],
-    seed: int,
-    by: Key | None,
-    stratify: Key | None,
-) -> list[Indices]:
-    """The slots of each part. Without `stratify`, a record's part follows from its key alone."""
-    for role, key in ("by", by), ("stratify", stratify):
-        if key is not None:
-            keys.check_key(role, key)
-    sizes = check_fractions(fractions, selection.count)
-    ends = np.cumsum(sizes)
-    groups = _Groups(selection, "split", seed, ID if by is None else by, stratify)
-    for size in filter(None, sizes):
-        groups.require_room(round(selection.count * size / ends[-1]), "A part")
-    # Rounding may give a place of 1, which belongs to the last part that has a share.
-    last = np.flatnonzero(sizes)[-1]
-    places = groups.places()
-    numbers = np.searchsorted(ends[:last] / ends[-1], places, "right")
-    parts = [np.flatnonzero(numbers == number) for number in range(len(sizes))]
-    if stratify is None and _are_bunched(places):
-        logger.warning(
-            "{}: these records are one part of an earlier split with seed={}, so the same seed "
-            "cannot share them out as {}. Give this split another seed, or split once into all "
-            "the parts.",
-            *(selection.store.name, seed, sizes),
+class Span(NamedTuple):
+    """The range of places that a part of a split has, within 0 to 1."""
+
+    low: float = 0.0
+    high: float = 1.0
+
+
+class Split:
+    """The arguments of `LmdbReader.split`, checked against the records that they share out.
+
+    `span` is that of those records, if they are one part of an earlier split by id with this seed.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        fractions: Sequence[float],
+        seed: int,
+        by: Key | None = None,
+        stratify: Key | None = None,
+        span: Span | None = None,
+    ) -> None:
+        _check_keys(by, stratify)
+        self._selection, self._seed, self._stratify = selection, seed, stratify
+        self._call = (
+            f"split([{', '.join(map(str, fractions))}], {_grouping_text(seed, by, stratify)})"
         )
-    else:
-        warn_of_empty_parts(selection.count, sizes, list(map(len, parts)))
-    for number in np.flatnonzero(sizes):
-        groups.warn_of_absent_classes(parts[number], f"Part {number} of the split")
-    return list(map(groups.slots_of, parts))
+        self._sizes = [check_number("a fraction", one, 0, math.inf) for one in fractions]
+        self._total = math.fsum(self._sizes)
+        are_fractions = math.isclose(self._total, 1, abs_tol=1e-6)
+        if not (are_fractions or self._total == selection.count > 0):
+            raise UsageError(
+                f"fractions must add up to 1, or to the {selection.count} records: {self._sizes}"
+            )
+        is_plain = by is None and stratify is None
+        self._by_rank = is_plain and not are_fractions
+        # With `by` alone, a record's part depends on its key and on nothing that came before.
+        self._span = span if span and (by is None or stratify is not None) else Span()
+        self.by = by if by is not None else default_key(selection.store) if is_plain else ID
+
+    def __str__(self) -> str:
+        return self._call
+
+    def spans(self) -> list[Span]:
+        low, high = self._span
+        ends = [low + (high - low) * end / self._total for end in accumulate([0, *self._sizes])]
+        return [Span(*pair) for pair in pairwise(ends)]
+
+    def parts(self) -> list[Derived]:
+        parts = self._by_position() if self.by == POSITION else self._by_key()
+        if any(
+            size and not part.selection.count for size, part in zip(self._sizes, parts, strict=True)
+        ):
+            counts = [end - start for start, end in pairwise(self._bounds())]
+            can_be_exact = self.by == ID and all(counts) and not self._selection.may_repeat
+            raise UsageError(
+                f"{self._selection.store.name}: {self} leaves a part empty, with "
+                f"{count_text(self._selection.count, 'record')} to share out. Give that part more, "
+                "or use another seed."
+                + (f" A split by counts is exact: split({counts})." if can_be_exact else "")
+            )
+        return parts
+
+    def _bounds(self) -> list[int]:
+        """Where the parts start and end, if they have exactly their shares."""
+        count, starts = self._selection.count, accumulate([0, *self._sizes[:-1]])
+        return [*(round(count * start / self._total) for start in starts), count]
+
+    def _by_position(self) -> list[Derived]:
+        selection = self._selection
+        if selection.may_repeat and selection.at_slots(np.arange(selection.count)).may_repeat:
+            raise UsageError(
+                "records that repeat, and the pairs of one image, would land in several parts: "
+                "split first, or split by='image_id'"
+            )
+        shuffled = Permuted(selection, "split", self._seed)
+        return [Derived(Sliced(shuffled, slice(*ends)), None) for ends in pairwise(self._bounds())]
+
+    def _by_key(self) -> list[Derived]:
+        selection, sizes = self._selection, self._sizes
+        groups = _Groups(selection, "split", self._seed, self.by, self._stratify)
+        for size in filter(None, sizes):
+            groups.require_room(round(selection.count * size / self._total), "A part")
+        # Rounding may give a place of 1, which belongs to the last part that has a share.
+        ends, last = np.cumsum(sizes), np.flatnonzero(sizes)[-1]
+        if self._by_rank:
+            numbers = np.searchsorted(self._bounds()[1 : last + 1], groups.starts, "right")
+        else:
+            numbers = np.searchsorted(ends[:last] / ends[-1], self._places(groups), "right")
+        parts = [np.flatnonzero(numbers == number) for number in range(len(sizes))]
+        for number in np.flatnonzero(sizes):
+            groups.log_absent_classes(parts[number], f"Part {number} of the split")
+        return [Derived(selection.at_slots(slots), slots) for slots in map(groups.slots_of, parts)]
+
+    def _places(self, groups: "_Groups") -> Any:
+        if self._stratify is not None:
+            return groups.places()
+        low, high = self._span
+        places = ((groups.places() - low) / (high - low)).clip(0)
+        if _are_bunched(places):
+            raise UsageError(
+                f"{self._selection.store.name}: these records are one part of an earlier split "
+                f"with seed={self._seed}, so the same seed cannot share them out as {self._sizes}. "
+                "Give this split another seed, or split once into all the parts."
+            )
+        return places
 
 
 def _are_bunched(places: Any) -> bool:
@@ -160,8 +264,8 @@ class _Groups:
         else:
             self._slots = np.lexsort((keys.hashes(purpose, seed, digests[ID]), hashes))
         hashes = hashes[self._slots]
-        self._starts = _starts_of_runs(hashes)
-        self._hashes, self._sizes = hashes[self._starts], np.diff(self._starts, append=len(hashes))
+        self.starts = _starts_of_runs(hashes)  # for each group, the records before it
+        self._hashes, self._sizes = hashes[self.starts], np.diff(self.starts, append=len(hashes))
         if stratify is not None:
             of_records = keys.hashes("class", seed, digests["stratify"])[self._slots]
             self._class_hashes, self._record_classes = np.unique(of_records, return_inverse=True)
@@ -169,11 +273,11 @@ class _Groups:
 
     def _commonest_classes(self) -> Indices:
         classes, count = self._record_classes, len(self._class_hashes)
-        if np.array_equal(np.repeat(classes[self._starts], self._sizes), classes):
-            return classes[self._starts]
+        if np.array_equal(np.repeat(classes[self.starts], self._sizes), classes):
+            return classes[self.starts]
         groups = np.repeat(np.arange(len(self._sizes)), self._sizes)
         found, counts = np.unique(groups * count + classes, return_counts=True)
-        logger.warning(
+        logger.info(
             "{}: some groups of by={} hold several classes. Each counts for its commonest, so the "
             "classes keep their shares only roughly.",
             *(self._selection.store.name, keys.key_name(self._by)),
@@ -236,7 +340,7 @@ class _Groups:
         return self._slots[self._rows_of(groups)]
 
     def _rows_of(self, groups: Indices) -> Indices:
-        return ranges(self._starts[groups], self._sizes[groups])
+        return ranges(self.starts[groups], self._sizes[groups])
 
     def require_room(self, size: int, what: str) -> None:
         if self._stratify is not None and size < len(self._class_hashes):
@@ -246,14 +350,14 @@ class _Groups:
                 f"in {self._selection.store.name}. Take more records, or a key with fewer classes."
             )
 
-    def warn_of_absent_classes(self, groups: Indices, what: str) -> None:
+    def log_absent_classes(self, groups: Indices, what: str) -> None:
         if self._stratify is None:
             return
         classes, count = self._record_classes, len(self._class_hashes)
         absent = np.bincount(classes[self._rows_of(groups)], minlength=count) == 0
         if absent.any():
             example = self._selection.at_slots(self._slots[[absent[classes].argmax()]])
-            logger.warning(
+            logger.info(
                 "{} has no record of {:,} of the {:,} classes of {}, such as {!r:.80}: they are "
                 "too rare to have a share of it.",
                 *(what, int(absent.sum()), count, self._selection.store.name),

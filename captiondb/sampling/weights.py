@@ -16,7 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import UsageError
 from captiondb.runtime.shared_arrays import SharesArrays
-from captiondb.sampling import keys, order
+from captiondb.sampling import frames, keys, order
 from captiondb.sampling.keys import Key
 from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Picks, Selection
@@ -117,6 +117,8 @@ def _numbers(weights: Any, selection: Selection) -> Floats:
             "weights must be the name of an extra field, a function of a Record, or a number for "
             f"each record in the order of records(), not {weights!r:.80}"
         )
+    if frames.is_pandas(weights):
+        values = frames.in_row_order(weights, values, selection.count, "column of weights")
     if len(values) != selection.count:
         raise UsageError(
             f"{len(values):,} weights do not fit the {selection.count:,} records of this reader of "

@@ -27,6 +27,7 @@ class WrappingStore(Store):
         self.inner, self.fingerprint = inner, f"{inner.fingerprint}, {change}"
         self.name, self.path, self.count = inner.name, inner.path, inner.count
         self.is_remote, self.scan_size = inner.is_remote, inner.scan_size
+        self.has_id_index = inner.has_id_index
 
     @abstractmethod
     def _wrapped(self, positions: Sequence[int], heads: list[Head]) -> list[Head]:

@@ -161,6 +161,7 @@ class Store(ABC):
     is_remote = False  # If so, each call may wait for the network: use those that take several.
     scan_size = 1024  # records that a scan reads together, if it reads no images
     read_whole = False  # A reader sets this if its epochs take in most of the records.
+    has_id_index = True  # If not, listing its ids reads every image.
     holds_columns = False  # If so, its records are those of `store.columns`, and have no images.
     field_counts: Mapping[str, Mapping[str, int]] = {}  # as a header's `extra_fields`
 

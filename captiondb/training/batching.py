@@ -4,17 +4,16 @@ All of it is a pure function of its arguments, so every rank works out the same 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.sampling import order
+from captiondb.sampling.epochs import SampleIndex, Turn, by_seed
 from captiondb.sampling.order import Indices
-from captiondb.sampling.population import Draws, Population
+from captiondb.sampling.population import Population
 
 
 class GlobalBatch(NamedTuple):
@@ -34,6 +33,10 @@ class Batching(ABC):
     def batches(self, consumed: int) -> Iterator[GlobalBatch]:
         """Those that follow the first `consumed` samples."""
 
+    @abstractmethod
+    def sizes(self, consumed: int) -> set[int]:
+        """The sizes that those have."""
+
 
 class Consecutive(Batching):
     """Runs of `size` indices. The last may be short, and is padded from the start of the epoch."""
@@ -49,6 +52,10 @@ class Consecutive(Batching):
         padding = np.arange(min(self._size, self._count))
         for start in range(consumed, self._stop, self._size):
             yield GlobalBatch(np.arange(start, min(start + self._size, self._count)), padding)
+
+    def sizes(self, consumed: int) -> set[int]:
+        starts = range(consumed, self._stop, self._size)
+        return {min(self._size, self._count - start) for start in (*starts[:1], *starts[-1:])}
 
 
 class Bucketed(Batching):
@@ -71,9 +78,16 @@ class Bucketed(Batching):
     def __len__(self) -> int:
         return len(self._spans)
 
-    def batches(self, consumed: int) -> Iterator[GlobalBatch]:
+    def _spans_after(self, consumed: int) -> Indices:
         done = np.searchsorted(np.cumsum(self._spans[:, 1] - self._spans[:, 0]), consumed, "right")
-        for start, stop, first, end in self._spans[done:]:
+        return self._spans[done:]
+
+    def sizes(self, consumed: int) -> set[int]:
+        spans = self._spans_after(consumed)
+        return set((spans[:, 1] - spans[:, 0]).tolist())
+
+    def batches(self, consumed: int) -> Iterator[GlobalBatch]:
+        for start, stop, first, end in self._spans_after(consumed):
             padding = self._members[first : min(first + self._size, end)]
             yield GlobalBatch(self._members[start:stop], padding)
 
@@ -92,54 +106,41 @@ def rank_share(
     return np.concatenate([batch.indices[slots[valid]], padding]), valid
 
 
-class SampleIndex(int):
-    """An index that carries its epoch, and whether it is padding, to the worker that fetches it."""
+class Share(NamedTuple):
+    """One rank's part of a global batch."""
 
-    epoch: int | None
-    valid: bool | None
+    indices: Indices  # places in an epoch's order
+    turns: list[Turn]
+    # The progress after it: the pass's number, and how much of that all ranks have consumed.
+    progress: tuple[int, int]
 
 
 class Step(NamedTuple):
-    """One rank's batch, with all that a thread or process needs to make the same samples of it."""
+    """A share, with all that a thread or process needs to make the same samples of it."""
 
-    indices: Indices
-    shuffle_seed: int
-    epoch: int | None  # None draws on torch's generator. In a schedule, it is the shuffle seed.
-    valid: NDArray[np.bool_] | None = None
-    # The progress after this step: the pass's number, and how much of it all ranks have consumed.
-    progress: tuple[int, int] = 0, 0
-    epochs: list[int] | None = None  # each sample's own, if the batch runs over an epoch's edge
-
-    def sample_indices(self) -> list[int]:
-        samples = [SampleIndex(index) for index in self.indices.tolist()]
-        for row, index in enumerate(samples):
-            index.epoch = self.epoch if self.epochs is None else self.epochs[row]
-            index.valid = None if self.valid is None else bool(self.valid[row])
-        return list(samples)
+    rows: Indices
+    share: Share
 
     @staticmethod
-    def of(indices: Indices, samples: Sequence[Any]) -> "Step":
-        valid = None if samples[0].valid is None else np.array([one.valid for one in samples])
-        epochs = [one.epoch for one in samples]
-        several = epochs if len(set(epochs)) > 1 else None
-        return Step(indices, epochs[0], epochs[0], valid, epochs=several)
+    def of(share: Share, population: Population, length: int) -> "Step":
+        runs = by_seed(share.indices, share.turns)
+        return Step(np.concatenate([population.rows(*run, length) for run in runs]), share)
 
-    def draws(self, population: Population) -> Draws:
-        """The records at the indices, each in its own epoch."""
-        if self.epochs is None:
-            return population.draw(self.indices, self.shuffle_seed)
-        runs = groupby(zip(self.epochs, self.indices, strict=True), itemgetter(0))
-        parts = [population.draw(np.array([row[1] for row in rows]), epoch) for epoch, rows in runs]
-        return Draws(*map(np.concatenate, zip(*parts, strict=True)))
+    def sample_indices(self) -> list[int]:
+        return list(map(SampleIndex.of, self.rows.tolist(), self.share.turns))
 
 
-def rank_steps(
+def rank_shares(
     batching: Batching, epoch: int, consumed: int, rank: int, world_size: int, size: int | None
-) -> Iterator[Step]:
-    """One rank's steps after the first `consumed` samples. `size` pads each to that many."""
+) -> Iterator[Share]:
+    """One rank's shares after the first `consumed` samples. `size` pads each to that many."""
+    is_marked = world_size > 1 or size is not None
+    whole = world_size * (size or 1)
+    has_padding = any(count % whole for count in batching.sizes(consumed))
+    turns = [
+        Turn(epoch, epoch, valid if is_marked else None, has_padding) for valid in (False, True)
+    ]
     for batch in batching.batches(consumed):
         consumed += len(batch.indices)
         indices, valid = rank_share(batch, rank, world_size, size)
-        yield Step(
-            indices, epoch, epoch, valid if world_size > 1 or size else None, (epoch, consumed)
-        )
+        yield Share(indices, [turns[one] for one in valid.tolist()], (epoch, consumed))

@@ -7,13 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from captiondb.augment.samples import Samples
 from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import UsageError
+from captiondb.items import Captions
+from captiondb.sampling.epochs import Turn
 from captiondb.training.columns import as_column, as_rows, stacked
 
 TOKEN_FIELDS = ("input_ids", "attention_mask")
+
+
+class AllCaptions(dict[str, Any]):
+    """A sample of `caption="all"`, for which the default collate does what `collate` does."""
+
+    joined: Collection[str] = ()
 
 
 def rows(samples: Samples) -> list[dict[str, Any]]:
@@ -22,6 +31,8 @@ def rows(samples: Samples) -> list[dict[str, Any]]:
     for name, column in samples.fields.items():
         if isinstance(column, np.ndarray):
             column = column.tolist() if column.ndim == 1 else list(torch.from_numpy(column))
+        elif name == "caption" and isinstance(column[0], list):
+            column = list(map(Captions, column))
         columns[name] = column
     columns |= {name: as_rows(column) for name, column in samples.columns().items()}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -43,8 +54,34 @@ def collate(samples: Sequence[Any], joined: Collection[str] = ()) -> Any:
             continue
         if name not in ragged and isinstance(column[0], torch.Tensor):
             _check_one_shape(name, column)
-        batch[name] = column if name in ragged else default_collate(column)
-    return batch if type(first) is dict else _same_kind(first, batch)
+        is_kept = name in ragged and not isinstance(column[0], Captions)
+        batch[name] = column if is_kept else default_collate(column)
+    return batch if type(first) in (dict, AllCaptions) else _same_kind(first, batch)
+
+
+default_collate_fn_map[AllCaptions] = lambda samples, **_: collate(samples, samples[0].joined)
+
+
+def with_valid(sample: Any, turn: Turn) -> Any:
+    """Keep `valid` in what the user's code has made of a sample, or padding would count twice."""
+    if turn.valid is not None and isinstance(sample, MutableMapping):
+        sample.setdefault("valid", turn.valid)
+    elif turn.beside_padding and not _holds_a_flag(sample):
+        raise UsageError(
+            f"This loop's batches hold padding, and a {type(sample).__name__} has no place for "
+            "`valid`, which marks it. Return a dict, pass sample['valid'] on, or give the loader "
+            "drop_last=True."
+        )
+    return sample
+
+
+def _holds_a_flag(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return "valid" in value or any(map(_holds_a_flag, value.values()))
+    if isinstance(value, tuple | list):
+        return any(map(_holds_a_flag, value))
+    is_flag = isinstance(value, bool | np.bool_) or getattr(value, "dtype", None) is torch.bool
+    return is_flag or hasattr(value, "valid")
 
 
 def padded_alike(tokenizer: Tokenizer, samples: Sequence[Any]) -> list[Any]:

@@ -1,6 +1,6 @@
 """Joined columns in samples and batches: tensors where they can be, and lists otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from captiondb.errors import UsageError
 from captiondb.images.masks import names_a_mask
 from captiondb.reader import as_tensor
 from captiondb.runtime.arguments import check_choice
-from captiondb.runtime.log import logger
 from captiondb.sampling.joined import Column, columns_of
 from captiondb.sampling.population import Population
 from captiondb.store.columns import ARRAY, PICTURE, Array
@@ -21,7 +20,7 @@ from captiondb.store.read.batches import compile_read_slices
 
 
 def checked_columns(
-    recipe: Recipe, population: Population, others: Sequence[str]
+    recipe: Recipe, population: Population, others: Sequence[str], invariant: Sequence[str]
 ) -> dict[str, Column]:
     """The included ones. `others` are fields that the dataset will add to each sample."""
     columns = included_columns(population.stores, recipe.include)
@@ -37,24 +36,34 @@ def checked_columns(
     kinds = {column.kind for column in columns.values()}
     if kinds & {ARRAY, PICTURE}:
         compile_read_slices()
-    mirrored = PICTURE in kinds or any(name + FLIPPED in joined for name in columns)
-    flips = recipe.flip_of(first := next(iter(recipe.views)))
-    if flips and not recipe.image and ARRAY in kinds and not mirrored:
-        logger.warning(
-            "flip changes no array, as no column named NAME{} is joined. Captions still have "
-            "their left and right swapped.",
-            FLIPPED,
-        )
-    moves = flips or not isinstance(recipe.views[first], Whole)
-    for name, column in columns.items() if recipe.image and moves else ():
-        has_planes = column.kind == ARRAY and "," in column.type and not column.per_caption
-        if has_planes and names_a_mask(name):
-            logger.warning(
-                "{} is an array, so it is never cropped or flipped with the image. To align a "
-                "mask, give it to ColumnWriter as a picture: PIL.Image.fromarray(mask).",
-                name,
-            )
+    for name in invariant:
+        check_choice("invariant", name, columns)
+    arrays = {n: one for n, one in columns.items() if one.kind == ARRAY and n not in invariant}
+    _check_arrays_follow(recipe, arrays, joined)
     return columns
+
+
+def _check_arrays_follow(
+    recipe: Recipe, arrays: dict[str, Column], joined: Collection[str]
+) -> None:
+    """An array is never cropped or flipped, so it must not seem to be."""
+    first = next(iter(recipe.views))
+    flips = recipe.flip_of(first) > 0
+    moves = flips or not isinstance(recipe.views[first], Whole)
+    for name, column in arrays.items():
+        if column.per_caption:
+            continue
+        if flips and not recipe.image and name + FLIPPED not in joined:
+            raise UsageError(
+                f"flip cannot flip the array {name}, as no column {name}{FLIPPED} is joined. Store "
+                f"one, or leave flip out. If a flip does not change it, give invariant=[{name!r}]."
+            )
+        if moves and recipe.image and "," in column.type and names_a_mask(name):
+            raise UsageError(
+                f"{name} is an array, so it cannot be cropped or flipped with the image. Give a "
+                "mask to ColumnWriter as a picture: PIL.Image.fromarray(mask). If it is no mask of "
+                f"the image, give invariant=[{name!r}]."
+            )
 
 
 def as_rows(column: BatchColumn) -> list[Any]:

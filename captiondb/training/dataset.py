@@ -1,10 +1,8 @@
 """`CaptionDataset`: training samples from a reader, with users' own code run reproducibly."""
 
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import nullcontext
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -19,40 +17,66 @@ from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import UsageError, naming
 from captiondb.images.operations.program import compile_program
 from captiondb.reader import LmdbReader
-from captiondb.runtime.arguments import check_flag, check_index
+from captiondb.runtime import callers
+from captiondb.runtime.arguments import check_flag
 from captiondb.runtime.log import logger
 from captiondb.runtime.native import compile_kernels
 from captiondb.runtime.shared_memory import Once
 from captiondb.runtime.text import call_text
-from captiondb.sampling import order
+from captiondb.sampling import epochs, order
+from captiondb.sampling.epochs import HasEpoch, Turn
+from captiondb.sampling.order import Indices
 from captiondb.sampling.population import Population
-from captiondb.training.batching import SampleIndex, Step
-from captiondb.training.collate import TOKEN_FIELDS, collate, collate_padded, padded_alike, rows
+from captiondb.training import hooks
+from captiondb.training.collate import (
+    TOKEN_FIELDS,
+    AllCaptions,
+    collate,
+    collate_padded,
+    padded_alike,
+    rows,
+    with_valid,
+)
 from captiondb.training.columns import checked_columns
-from captiondb.training.mix import Mix
+from captiondb.training.mix import Mix, wrong_kind
+from captiondb.training.ranks import Ranks
 from captiondb.training.sampler import BatchSampler
 from captiondb.training.schedule import Schedule
 
-# The index that a subclass's `__getitem__` is serving, in case it passes on another.
-_serving: ContextVar[Any] = ContextVar("serving", default=None)
 
-
-class CaptionDataset(Dataset[Any]):
+class CaptionDataset(HasEpoch, Dataset[Any]):
     """Samples `{"image", "image_id", "caption"}`, decoding only what each crop needs.
 
     Once an epoch is set, a sample depends on the reader's seed, the epoch and the record, and on
-    nothing else. Until then it draws on torch's generator.
+    nothing else. Until then it draws on torch's generator. The epoch is the dataset's own.
 
-    The image's steps are `crop` (or a dict of named crops), `flip`, `augment` and
-    `transform(image)`. The caption's are the choice, left and right,
-    `caption_transform(caption, rng)` and dropout. Then come `process(sample, rng)`, which may
-    return anything, and `tokenizer`. `flip` and `augment` may be dicts too, by the views' names.
-
-    `include` may name the columns of a joined reader, and only those are read. With `image=False`
-    no image is: the crop still decides the buckets, and the box of any joined picture.
+    Args:
+        reader: An `LmdbReader`, a view of one, or a `Mix`.
+        crop: One of captiondb's crops, or a dict of named ones. By default, the whole image.
+        flip: The chance of a horizontal flip, or a dict of those by view.
+        augment: Compiled steps that follow the flip, or a dict of those by view.
+        caption: "random", "first" or "all".
+        swap_left_right: Whether a flip swaps those words in the caption and its prompt.
+        caption_transform: `(caption, rng)` to a new caption.
+        caption_dropout: The chance that the caption becomes "".
+        include: More fields, such as "extra", and the joined columns to read.
+        invariant: The included arrays that a crop or a flip does not affect.
+        image: If False, none is read. The crop still decides buckets, and joined pictures' boxes.
+        transform: A function of each image tensor, or an albumentations `Compose`.
+        process: `(sample, rng)` to anything. It runs after all else but the tokenizer.
+        tokenizer: Hugging Face's, OpenCLIP's, or a function from text to a list of ids.
+        max_length: The most tokens of a caption. By default, the tokenizer's limit.
+        pad_id: The token to pad with. By default, the tokenizer's.
+        padding: "max_length" or "longest". The latter is the default if there is no `max_length`
+            and the tokenizer's limit is over 512.
     """
 
     _joined: tuple[str, ...] = ()  # the names of the included columns
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if cls.__getitem__ is not CaptionDataset.__getitem__:
+            cls.__getitem__ = _given_rows(cls.__getitem__)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -66,23 +90,24 @@ class CaptionDataset(Dataset[Any]):
         caption_transform: Callable[[str, np.random.Generator], str] | None = None,
         caption_dropout: float = 0.0,
         include: Iterable[str] = (),
+        invariant: Iterable[str] = (),
         image: bool = True,
         transform: Callable[[torch.Tensor], Any] | None = None,
         process: Callable[[dict[str, Any], np.random.Generator], Any] | None = None,
         tokenizer: Any = None,
         max_length: int | None = None,
         pad_id: int | None = None,
-        padding: str = "max_length",
+        padding: str | None = None,
     ) -> None:
         if not isinstance(reader, LmdbReader | Mix):
-            raise TypeError(f"reader must be an LmdbReader or a Mix, not a {type(reader).__name__}")
+            raise wrong_kind("reader must be an LmdbReader or a Mix", reader)
         if isinstance(reader, Mix) and type(reader).__getitem__ is not Mix.__getitem__:
             raise TypeError("training would bypass a Mix's __getitem__: override its readers'")
-        hooks = {"transform": transform, "process": process, "caption_transform": caption_transform}
-        for name, hook in hooks.items():
+        given = {"transform": transform, "process": process, "caption_transform": caption_transform}
+        for name, hook in given.items():
             if hook is not None and not callable(hook):
                 raise TypeError(f"{name} must be callable, not {hook!r}")
-        if tokenizer is None and (max_length, pad_id, padding) != (None, None, "max_length"):
+        if tokenizer is None and ((max_length, pad_id) != (None, None) or padding == "longest"):
             raise UsageError("max_length, pad_id and padding need a tokenizer")
         check_flag("image", image)
         if transform is not None and not image:
@@ -99,14 +124,17 @@ class CaptionDataset(Dataset[Any]):
             as_steps(augment, views),
             image,
         )
-        if self._recipe.include:
+        self._shared = reader.__captiondb_epoch__().follower()
+        self._invariant = as_names(invariant)
+        if self._recipe.include or self._invariant:
             tokens = () if tokenizer is None else TOKEN_FIELDS
-            self._joined = tuple(checked_columns(self._recipe, self._population(), tokens))
+            columns = checked_columns(self._recipe, self._population(), tokens, self._invariant)
+            self._joined = tuple(columns)
         self._transform, self._process = transform, process
         self._tokenizer = (
             None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id, padding)
         )
-        self._uncaptioned, self._unmarked = Once(), Once()
+        self._uncaptioned, self._unshuffled = Once(), Once()
         if self._recipe.has_program:
             compile_program()
 
@@ -115,24 +143,21 @@ class CaptionDataset(Dataset[Any]):
 
     def __repr__(self) -> str:
         tokens = {} if self._tokenizer is None else self._tokenizer.arguments()
-        settings = self._recipe.arguments() | self._hooks() | tokens
+        settings = self._recipe.arguments() | {"invariant": list(self._invariant) or None}
+        settings |= self._hooks() | tokens
         return call_text(type(self).__name__, self.reader, **settings)
 
     def __getitem__(self, index: int) -> Any:
         return self._fetch([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        if type(self).__getitem__ is not CaptionDataset.__getitem__:
-            samples = [self._through_override(index) for index in indices]
+        if self._is_overridden:
+            samples = [self[index] for index in indices]
         else:
             samples = self._fetch(indices) if len(indices) else []
         if samples and self._tokenizer is not None and self._tokenizer.to_longest:
             return padded_alike(self._tokenizer, samples)
         return samples
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch's order and augmentation. Running DataLoader workers see it."""
-        self.reader.set_epoch(epoch)
 
     def batch_sampler(
         self,
@@ -140,14 +165,15 @@ class CaptionDataset(Dataset[Any]):
         *,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         drop_last: bool = False,
     ) -> BatchSampler:
-        """`Loader`'s schedule, with an epoch of its own, for a DataLoader's `batch_sampler`."""
-        return BatchSampler(Schedule(self, batch_size, rank, world_size, drop_last))
+        """Return `Loader`'s schedule, for a DataLoader's `batch_sampler`. The arguments are its."""
+        return BatchSampler(Schedule(self, batch_size, Ranks(rank, world_size, group), drop_last))
 
     @property
     def collate(self) -> Callable[[Sequence[Any]], Any]:
-        """A `collate_fn` that leaves `extra` and `caption="all"` as lists, one entry per sample."""
+        """A `collate_fn` that leaves `extra` as a list, and takes columns of several shapes."""
         if self._tokenizer is not None and self._tokenizer.to_longest:
             return partial(collate_padded, self._tokenizer, joined=self._joined)
         return partial(collate, joined=self._joined) if self._joined else collate
@@ -167,61 +193,90 @@ class CaptionDataset(Dataset[Any]):
         return (
             self._transform is not None
             or self._process is not None
-            or type(self).__getitem__ is not CaptionDataset.__getitem__
+            or self._is_overridden
             or type(self).__getitems__ is not CaptionDataset.__getitems__
             or self._population().runs_user_code
         )
 
+    @property
+    def _is_overridden(self) -> bool:
+        return type(self).__getitem__ is not CaptionDataset.__getitem__
+
+    @property
+    def _index_count(self) -> int:
+        """The indices that an epoch shuffles. A subclass's own `__getitem__` takes its own."""
+        return len(self) if self._is_overridden else len(self.reader)
+
     def _population(self) -> Population:
         return self.reader.__captiondb_population__()
 
-    def _through_override(self, index: int) -> Any:
-        token = _serving.set(index)
-        try:
-            return self._with_valid(self[index], getattr(index, "valid", None))
-        finally:
-            _serving.reset(token)
-
     def _fetch(self, indices: Sequence[int]) -> list[Any]:
-        population, shared = self._population(), self.reader.__captiondb_epoch__()
-        numbers = np.array([check_index(index, population.count) for index in indices])
-        if isinstance(indices[0], SampleIndex):
-            step = Step.of(numbers, indices)
-        elif isinstance(served := _serving.get(), SampleIndex):
-            step = Step.of(numbers, [served] * len(numbers))
-        else:
-            step = Step(numbers, shared.shuffle_seed, shared.epoch)
-        samples = self._plan(population, step)
+        population = self._population()
+        numbers, turns = epochs.rows_and_turns(
+            population, self._shared.state, indices, population.count
+        )
+        self._log_stored_order(population)
+        samples = self._plan(population, numbers, turns)
         samples.render_all()
+        self._finish(samples)
         made = rows(samples)
-        if self._transform is None and self._process is None:
-            return made
-        with nullcontext() if step.epoch is None else globals_restored():
-            return self._hooked(made, samples, seeded=step.epoch is not None)
+        if self._transform is not None or self._process is not None:
+            with nullcontext() if turns[0].epoch is None else hooks.globals_restored():
+                made = self._hooked(made, samples, turns)
+        return list(map(self._marked, made)) if self._recipe.caption == "all" else made
+
+    def _marked(self, sample: Any) -> Any:
+        if type(sample) is dict:
+            sample = AllCaptions(sample)
+            sample.joined = self._joined
+        return sample
+
+    def _log_stored_order(self, population: Population) -> None:
+        """A random crop suggests training, which wants a shuffle."""
+        is_random = not all(crop.exact for crop in self._recipe.views.values())
+        if not is_random or population.shuffle is not None or population.varies:
+            return
+        indexer = callers.indexer()
+        follows_epoch = indexer.kind == "sequence" and self._shared.state.own_seed is not None
+        if indexer.in_stored_order and not follows_epoch and self._unshuffled.first():
+            logger.warning(
+                "{}: this DataLoader reads in stored order. To train, give it or its sampler "
+                "shuffle=True, or use a Loader. With no sampler, dataset.set_epoch shuffles too.",
+                population.stores[0].name,
+            )
 
     def _plan(
         self,
         population: Population,
-        step: Step,
+        numbers: Indices,
+        turns: list[Turn],
         allocator: Allocator = allocate,
         levels: Levels | None = None,
     ) -> Samples:
-        """Everything but the pixels and the hooks. Any thread may call it."""
-        draws, count = step.draws(population), len(step.indices)
-        randomness = _fresh_keys(count) if step.epoch is None else step.epochs or step.epoch
+        """Everything of these rows but the pixels and the hooks. Any thread may call it."""
+        draws = epochs.draws_of(population, numbers, turns)
+        known = [turn.epoch for turn in turns if turn.epoch is not None]
+        randomness = known or hooks.fresh_keys(len(turns))
+        if len(set(known)) == 1:
+            randomness = known[:1]
         samples = Samples(self._recipe, population, draws, randomness, allocator, levels)
-        if step.valid is not None:
-            samples.fields["valid"] = step.valid
-        if self._process is None and self._tokenizer is not None:
+        if turns[0].valid is not None:
+            samples.fields["valid"] = np.array([turn.valid for turn in turns])
+        if self._process is None and self._tokenizer is not None and self._tokenizer.is_private:
             samples.fields |= self._tokenized(samples)
         for head, source in zip(samples.heads, draws.sources.tolist(), strict=True):
             if not head.captions and self._uncaptioned.first():
-                logger.warning(
+                logger.info(
                     "{}: image_id {!r} has no caption, so it and any like it get an empty one.",
                     population.stores[source].name,
                     head.image_id,
                 )
         return samples
+
+    def _finish(self, samples: Samples) -> None:
+        """What is left for the user's own thread, where it cannot run beside their calls."""
+        if self._process is None and self._tokenizer is not None and not self._tokenizer.is_private:
+            samples.fields |= self._tokenized(samples)
 
     def _tokenized(self, samples: Samples) -> dict[str, Any]:
         try:
@@ -243,35 +298,31 @@ class CaptionDataset(Dataset[Any]):
         each = ([part.clone() for part in torch.from_numpy(own).split(counts)] for own in columns)
         return dict(zip(TOKEN_FIELDS, each, strict=True))
 
-    def _hooked(self, made: list[dict[str, Any]], samples: Samples, seeded: bool) -> list[Any]:
-        seed = seed_globals if seeded else lambda key: None
+    def _hooked(self, made: list[dict[str, Any]], samples: Samples, turns: list[Turn]) -> list[Any]:
+        pipelines = hooks.pipelines_in(self._transform, self._process)
+
+        def seed(key: int) -> None:
+            hooks.seed_pipelines(pipelines, key)
+            if turns[0].epoch is not None:
+                hooks.seed_globals(key)
+
         results = []
-        for sample, head, key in zip(made, samples.heads, samples.keys.tolist(), strict=True):
+        for sample, head, key, turn in zip(
+            made, samples.heads, samples.keys.tolist(), turns, strict=True
+        ):
             try:
                 if self._transform is not None:
                     for number, name in enumerate(self._recipe.views):
                         seed(order.key("transform", key, number))
-                        sample[name] = self._transform(sample[name])
+                        sample[name] = hooks.transformed(self._transform, sample[name])
                 if self._process is not None:
                     seed(order.key("process", key))
-                    valid = sample.get("valid")
                     result = self._process(sample, np.random.default_rng(key))
-                    sample = self._with_tokens(self._with_valid(result, valid))
+                    sample = self._with_tokens(with_valid(result, turn))
             except Exception as error:
                 raise naming(error, head.image_id) from error
             results.append(sample)
         return results
-
-    def _with_valid(self, result: Any, valid: bool | None) -> Any:
-        if valid is not None and isinstance(result, MutableMapping):
-            result.setdefault("valid", valid)
-        elif valid is False and self._unmarked.first():
-            logger.warning(
-                "Batches hold padding, and a {} has no place for `valid`. Return a dict, or pass "
-                "sample['valid'] on yourself.",
-                type(result).__name__,
-            )
-        return result
 
     def _with_tokens(self, result: Any) -> Any:
         if self._tokenizer is not None:
@@ -282,29 +333,25 @@ class CaptionDataset(Dataset[Any]):
         return result
 
 
-def _fresh_keys(count: int) -> order.RandomKeys:
-    """From the generator itself: `torch.initial_seed()` never changes in a persistent worker."""
-    return torch.randint(2**63 - 1, (count,), device="cpu").numpy().astype(np.uint64)
+def _given_rows(override: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Have a subclass's `__getitem__` called with the row that an index stands for.
 
+    It can then look the row up in its own lists or in the reader, and find the sample's record.
+    """
 
-def seed_globals(key: int) -> None:
-    random.seed(key)
-    np.random.seed(key % 2**32)
-    torch.default_generator.manual_seed(key)  # `torch.manual_seed` would reseed every GPU too.
+    @wraps(override)
+    def __getitem__(self: CaptionDataset, index: Any) -> Any:
+        if epochs.is_serving() or not hasattr(index, "__index__"):
+            return override(self, index)
+        rows, turns = epochs.rows_and_turns(
+            self._population(), self._shared.state, [index], len(self)
+        )
+        if pipelines := hooks.pipelines_in(override, vars(self)):
+            hooks.seed_pipelines(pipelines, int(hooks.fresh_keys(1)[0]))
+        with epochs.serving(turns[0]):
+            return with_valid(override(self, int(rows[0])), turns[0])
 
-
-@contextmanager
-def globals_restored(key: int | None = None) -> Iterator[None]:
-    """Leave the generators of Python, NumPy and torch as they were. `key` seeds them first."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        if key is not None:
-            seed_globals(key)
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
+    return __getitem__
 
 
 compile_kernels()  # Now, so that forked workers inherit the code and none of them compiles.

@@ -1,6 +1,7 @@
 """The memory that batches are written to, their way to a device, and their normalisation there."""
 
 import copy
+import dataclasses
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from captiondb.augment.samples import Allocator, Levels
 from captiondb.errors import UsageError
@@ -205,8 +207,14 @@ def prefetch_one(items: Iterator[Label]) -> Iterator[Label]:
 
 
 def map_tensors(value: Any, function: Callable[..., Any]) -> Any:
+    """Copy a batch of any shape, with `function` applied to its tensors."""
     if isinstance(value, torch.Tensor):
         return function(value)
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, PackedSequence):  # Its `batch_sizes` must stay on the CPU.
+        data, *indices = map_tensors([value.data, *value[2:]], function)
+        return PackedSequence(data, value.batch_sizes, *indices)
     if isinstance(value, MutableMapping):
         changed = copy.copy(value)
         changed.update({name: map_tensors(item, function) for name, item in value.items()})
@@ -215,7 +223,24 @@ def map_tensors(value: Any, function: Callable[..., Any]) -> Any:
         return value._make(map_tensors(item, function) for item in value)
     if isinstance(value, list | tuple):
         return type(value)(map_tensors(item, function) for item in value)
+    if isinstance(value, Mapping):
+        return type(value)(map_tensors(dict(value), function))  # type: ignore[call-arg]
+    if fields := _fields_of(value):
+        value = copy.copy(value)
+        for name, item in fields.items():
+            object.__setattr__(value, name, map_tensors(item, function))  # It may be frozen.
     return value
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    """Of a dataclass, or of another plain object that holds a tensor. A model is not one."""
+    if callable(value):
+        return {}
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    fields: dict[str, Any] = getattr(value, "__dict__", {})
+    return fields if any(isinstance(item, torch.Tensor) for item in fields.values()) else {}
 
 
 class BufferPool:

@@ -13,7 +13,9 @@ from captiondb.runtime.log import logger
 from captiondb.runtime.text import call_text
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.delivery import Channels, Delivery
+from captiondb.training.mix import wrong_kind
 from captiondb.training.processes import WorkerProcesses
+from captiondb.training.ranks import Ranks
 from captiondb.training.sampler import Scheduled
 from captiondb.training.schedule import Pass, Schedule
 from captiondb.training.worker_count import default_workers
@@ -21,21 +23,33 @@ from captiondb.training.workers import Batches, Collate, on_threads
 
 
 class Loader(Scheduled):
-    """Batches of a `CaptionDataset`. Every pass is a whole new epoch, starting from 0.
+    """Batches of a `CaptionDataset`. Every loop is a whole new epoch, from the dataset's or 0.
 
-    The batches are the same for any `num_workers`. `rank` and `world_size` default to
-    torch.distributed's; every rank takes the same steps with batches of the same size, and with
-    several ranks `batch["valid"]` is false for padding. `mean`, `std` and `dtype` turn images into
-    `(image / 255 - mean) / std` on `device`.
-    `pad` fills a short batch too, and `output="numpy"` gives arrays in place of tensors.
-    With `steps`, a pass is that many full batches, which run on through the epochs' edges, and the
-    next pass goes on from there. `set_epoch` then chooses a pass.
+    Every rank takes the same steps, with batches of the same size. With several ranks,
+    `batch["valid"]` is false for padding.
 
-    Workers are threads, or processes if the dataset has a `transform` or a `process`. Those start
-    by `multiprocessing_context`, as a DataLoader's do, and last from one pass to the next.
+    Args:
+        dataset: Its `set_epoch` chooses the next loop, as the loader's does.
+        batch_size: The samples in a batch, on each rank.
+        num_workers: Threads, or processes if the dataset has a `transform` or a `process`. The
+            batches are the same for any number. By default, this rank's share of the cores.
+        rank: Which share of the data to give. By default, that of `group`.
+        world_size: The number of shares. Give 1 for a loop that only this rank runs.
+        group: The data-parallel process group or device mesh. By default Accelerate's, or else all
+            ranks. Its ranks are checked to have the same data, seed and epoch.
+        drop_last: Drop a short last batch.
+        pad: Fill a short last batch instead.
+        steps: Make each loop this many full batches, which run on through the epochs' edges. The
+            next loop goes on from there, and `set_epoch` chooses a loop.
+        collate_fn: Makes a batch from a list of samples.
+        device: Where the batch's tensors go.
+        mean: With this, `std` or `dtype`, images become `(image / 255 - mean) / std`.
+        std: One number or three, as `mean` is.
+        dtype: A floating-point type, by default float32.
+        output: "numpy" gives arrays in place of tensors.
+        multiprocessing_context: How worker processes start. They last from one loop to the next.
     """
 
-    batch_sampler = None  # Lightning reads it from any validation loader that has a `sampler`.
     _logged_workers: tuple[int, str] | None = None
 
     def __init__(
@@ -46,6 +60,7 @@ class Loader(Scheduled):
         num_workers: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         drop_last: bool = False,
         pad: bool = False,
         steps: int | None = None,
@@ -58,16 +73,20 @@ class Loader(Scheduled):
         multiprocessing_context: str | BaseContext | None = None,
     ) -> None:
         if not isinstance(dataset, CaptionDataset):
-            raise TypeError(
-                f"dataset must be a CaptionDataset, not a {type(dataset).__name__}. Wrap a reader "
-                "as CaptionDataset(reader, crop=...)."
-            )
-        super().__init__(Schedule(dataset, batch_size, rank, world_size, drop_last, pad, steps))
+            cure = " Wrap a reader as CaptionDataset(reader, crop=...)."
+            raise wrong_kind("dataset must be a CaptionDataset", dataset, cure)
+        ranks = Ranks(rank, world_size, group)
+        super().__init__(Schedule(dataset, batch_size, ranks, drop_last, pad, steps))
         self.dataset = dataset
         self._workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
         self._collate_fn = collate_fn
         self._delivery = Delivery(dataset._recipe.views, device, mean, std, dtype, output)
         self._processes = WorkerProcesses(multiprocessing_context)
+
+    @property
+    def batch_sampler(self) -> "Loader":
+        """Itself: Lightning looks here for `sampler`, and with DeepSpeed for `batch_size`."""
+        return self
 
     def __repr__(self) -> str:
         own = {
@@ -83,11 +102,13 @@ class Loader(Scheduled):
         # A hook or a `collate_fn` is given bytes, so the threads can normalise only without them.
         plain = self._collate_fn is None and not self.dataset._runs_user_code
         levels = self._delivery.levels() if plain else None
-        with closing(self._batches(current, levels)) as batches:
+        with closing(current), closing(self._batches(current, levels)) as batches:
             for step, batch in self._delivery.deliver(batches, looked_up=levels is not None):
-                self._schedule.progress.handed_out(current.generation, step)
+                current.compare_ranks()
+                current.handed_out(step)
                 yield batch
-        self._schedule.progress.ended(current.generation, current.epoch)
+            current.await_ranks()
+        current.ended()
 
     def _batches(self, current: Pass, levels: Levels | None) -> Batches:
         dataset, delivery = self.dataset, self._delivery

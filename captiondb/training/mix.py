@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from captiondb.errors import UsageError
-from captiondb.reader import LmdbReader, ReaderItem, read_item
-from captiondb.runtime.arguments import check_index, check_int, check_number, check_seed
-from captiondb.runtime.shared_memory import HasEpoch, SharedEpoch
+from captiondb.items import ReaderItem, read_item
+from captiondb.reader import LmdbReader
+from captiondb.runtime.arguments import check_int, check_number, check_seed
+from captiondb.sampling.epochs import SharedEpoch, Shuffles, locate
 from captiondb.sampling.mixture import Mixture, whole_weights
 from captiondb.sampling.population import Population
 from captiondb.store.base import Record, Store
 
 
-class Mix(HasEpoch, Dataset[ReaderItem]):
+class Mix(Shuffles, Dataset[ReaderItem]):
     """Stands where a reader does. `CaptionDataset` adds `source`, the reader's number in the list.
 
     Each reader gives all its records before it gives any again, across epochs too. An epoch has
@@ -32,7 +32,7 @@ class Mix(HasEpoch, Dataset[ReaderItem]):
         self._readers = list(readers)
         for reader in self._readers:
             if not isinstance(reader, LmdbReader):
-                raise TypeError(f"readers must be LmdbReaders, not a {type(reader).__name__}")
+                raise wrong_kind("readers must be LmdbReaders", reader)
             if not len(reader):
                 raise UsageError(f"{reader!r} has nothing to draw")
         shares = [check_number("a weight", weight, 0, 1e300) for weight in weights]
@@ -63,11 +63,18 @@ class Mix(HasEpoch, Dataset[ReaderItem]):
 
     def _locate(self, index: int) -> tuple[Store, int]:
         population = self.__captiondb_population__()
-        draws = population.draw(
-            np.array([check_index(index, self._size)]), self._shared.shuffle_seed
-        )
+        draws = locate(population, self._shared.state, [index], self._size)
         return population.stores[draws.sources[0]], int(draws.positions[0])
 
     def __captiondb_population__(self) -> Population:
         parts = [reader.__captiondb_population__() for reader in self._readers]
         return Mixture(parts, self._weights, self._size, self._seed, self._mixed_id_types)
+
+
+def wrong_kind(rule: str, given: object, cure: str = "") -> TypeError:
+    """The error for something that is no reader or dataset of ours."""
+    if isinstance(given, Subset):
+        cure = " Use reader.split, reader.subset or reader.select in place of torch's Subset."
+    elif isinstance(given, ConcatDataset):
+        cure = " Use a Mix of the readers in place of torch's ConcatDataset."
+    return TypeError(f"{rule}, not a {type(given).__name__}.{cure}")

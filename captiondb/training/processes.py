@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from itertools import tee
 from multiprocessing.context import BaseContext
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -94,7 +95,7 @@ class _ProcessPool:
             batch_size=None,
             sampler=self._sampler,
             num_workers=count,
-            collate_fn=_unchanged,
+            collate_fn=_Pickled,
             pin_memory=pin_for is not None,
             multiprocessing_context=context,
             persistent_workers=True,
@@ -185,8 +186,24 @@ class _StepDataset(Dataset[Any]):
         return None
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+class _Pickled:
+    """A batch that its worker has pickled, and that unpickles as the batch itself.
+
+    The queue would pickle it on a thread that drops errors, and the loop would wait for ever.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        try:
+            self._data = bytes(ForkingPickler.dumps(batch))
+        except (pickle.PicklingError, AttributeError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"A batch cannot be pickled ({error}), so it cannot leave its worker process. Have "
+                "process, transform and collate_fn return tensors, plain values or objects of "
+                "top-level classes, or give the Loader num_workers=0."
+            ) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
 
 
 _pools: "weakref.WeakSet[_ProcessPool]" = weakref.WeakSet()

@@ -1,13 +1,13 @@
 """What users and trainers see of a schedule, and the batch sampler."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from captiondb.errors import UsageError
+from captiondb.runtime import callers
 from captiondb.runtime.arguments import check_seed
 from captiondb.runtime.text import call_text
-from captiondb.training.schedule import Schedule
+from captiondb.training.schedule import Pass, Schedule
 
 
 class Scheduled:
@@ -53,33 +53,58 @@ class BatchSampler(Scheduled):
         return call_text(type(self).__name__, **self._schedule.arguments())
 
     def __iter__(self) -> Iterator[list[int]]:
-        if not self._schedule.can_be_sharded() and _sharded_by_accelerate():
+        return _Batches(self._schedule)
+
+
+class _Batches(Iterator[list[int]]):
+    """One pass, which begins with its first batch.
+
+    A DataLoader with workers asks for several batches ahead, and then for one more as it hands out
+    each, even when there are none left. Only those later calls show how far the user has come.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._pass: Pass | None = None
+        self._given = self._asked = 0
+        self._is_exhausted = False
+
+    def __next__(self) -> list[int]:
+        current = self._pass = self._pass or self._begin()
+        step = next(current.steps, None)
+        self._given += step is not None
+        if not callers.is_prefetching():
+            self._asked += 1
+            if self._asked <= self._given:
+                self._check_epoch(current)
+                current.compare_ranks()
+        if step is not None:
+            current.handed_out(step)
+            return step.sample_indices()
+        if not self._is_exhausted:
+            self._is_exhausted = True
+            current.ended()
+        if self._asked >= max(self._given, 2):  # The first call may be a peek.
+            current.await_ranks()
+        raise StopIteration
+
+    def __del__(self) -> None:
+        if self._pass is not None:
+            self._pass.close()
+
+    def _begin(self) -> Pass:
+        if not self._schedule.can_be_sharded() and callers.is_sharded_by_accelerate():
             raise UsageError(
                 "accelerator.prepare splits this batch_sampler's batches across ranks again, which "
                 "loses records. Leave the DataLoader out of prepare, or use a Loader."
             )
         # StatefulDataLoader starts a pass of its own after a finished one, so that must stay empty.
-        current = self._schedule.begin(skip_finished_epoch=False)
-        for step in current.steps:
-            self._schedule.progress.handed_out(current.generation, step)
-            yield step.sample_indices()
-        self._schedule.progress.ended(current.generation, current.epoch)
+        return self._schedule.begin(skip_finished_epoch=False)
 
-
-def _sharded_by_accelerate() -> bool:
-    """Whether a caller is one of Accelerate's wrappers that share batches among processes.
-
-    The stack is the only evidence. `prepare` wraps the batch sampler of every DataLoader, whatever
-    its type, and has no switch for one that is split already. The wrapper reads only what Lightning
-    reads too (`batch_size`, `drop_last`, `sampler`), and then iterates. Nor does Accelerate's
-    global state tell: it is the same when the DataLoader is rightly left out of `prepare`. Without
-    this check, each of two ranks would drop half of its records in silence.
-    """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == "accelerate.data_loader":
-            wrapper = frame.f_locals.get("self")
-            # A BatchSamplerShard has the count itself, and a DataLoaderDispatcher in its state.
-            if getattr(getattr(wrapper, "state", wrapper), "num_processes", 1) > 1:
-                return True
-    return False
+    def _check_epoch(self, current: Pass) -> None:
+        if self._asked == 1 and (epoch := current.overruled_by) is not None:
+            raise UsageError(
+                f"set_epoch({epoch}) came after this DataLoader's workers had begun epoch "
+                f"{current.epoch}, which they would repeat. Lightning does this when it resumes. "
+                "Use a Loader or a StatefulDataLoader, or set the epoch before the loop."
+            )

@@ -2,24 +2,30 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
-import torch.distributed
 
 from captiondb.augment.crops import AspectBuckets
 from captiondb.augment.recipe import Recipe
-from captiondb.errors import CaptionDBError, UsageError
+from captiondb.errors import Mismatch, UsageError, differences
 from captiondb.runtime.arguments import check_int, check_seed
 from captiondb.runtime.log import logger
 from captiondb.sampling import order
+from captiondb.sampling.epochs import SharedEpoch
 from captiondb.sampling.order import Indices
 from captiondb.sampling.population import Population
 from captiondb.training import stream
-from captiondb.training.batching import Batching, Bucketed, Consecutive, Step, rank_steps
+from captiondb.training.agreement import Agreement, can_compare
+from captiondb.training.batching import Batching, Bucketed, Consecutive, Share, Step, rank_shares
+from captiondb.training.ranks import Ranks
 
 _STATE_VERSION = 1
+_MOST_UNSEEN = 0.01  # of the records, that `drop_last` may keep out of every batch
+_OLDER_VIEWS = (
+    ' If captiondb 0.1 saved it, add by="@position" to percentage= and to split, and shuffle=True '
+    "to a reader that is sliced or selected from."
+)
 
 
 class Progress:
@@ -36,12 +42,11 @@ class Progress:
         self.epoch = self.consumed = 0
         self.begun = False  # A pass has taken this epoch, so the next one takes another.
         self._held = False  # `set_epoch` has asked for this very epoch.
-        self._generation = 0  # counts the calls of `move_to`
-        self._reported = -1  # the last generation whose pass went on in spite of `set_epoch`
+        self.generation = 0  # counts the calls of `move_to`
 
     def move_to(self, epoch: int, consumed: int) -> None:
         self._start(epoch, consumed)
-        self._generation += 1
+        self.generation += 1
 
     def _start(self, epoch: int, consumed: int = 0) -> None:
         self.epoch, self.consumed, self.begun, self._held = epoch, consumed, False, False
@@ -55,32 +60,19 @@ class Progress:
             self._start(epoch)
         self._held = True
 
-    def begin(self, skip: bool) -> int:
-        """Start a pass, and return its generation. `skip` passes over an epoch not asked for."""
+    def begin(self, skip: bool) -> None:
+        """Start a pass. `skip` passes over an epoch that was not asked for."""
         if self.begun or (skip and not self._held):
             self._start(self.epoch + 1)
         self.begun = True
-        return self._generation
 
     def handed_out(self, generation: int, step: Step) -> None:
-        if generation == self._generation:
-            (self.epoch, self.consumed), self.begun = step.progress, True
-        elif self._held and not self.begun and self._reported != generation:
-            self._reported = generation
-            logger.warning(
-                "set_epoch({}) came after a pass had begun, which keeps epoch {}'s order and "
-                "crops. Lightning does this when it resumes a DataLoader that has workers: give "
-                "it a Loader instead.",
-                *(self.epoch, step.epoch),
-            )
+        if generation == self.generation:
+            (self.epoch, self.consumed), self.begun = step.share.progress, True
 
     def ended(self, generation: int, epoch: int) -> None:
-        if generation == self._generation:
+        if generation == self.generation:
             self._start(epoch + 1)
-
-
-class StateMismatch(CaptionDBError, ValueError):
-    """A checkpoint that does not fit: both a fault of the data and a wrong argument."""
 
 
 class Schedulable(Protocol):
@@ -92,6 +84,11 @@ class Schedulable(Protocol):
 
     def _population(self) -> Population: ...
 
+    @property
+    def _index_count(self) -> int: ...
+
+    def __captiondb_epoch__(self) -> SharedEpoch: ...
+
 
 class Schedule:
     """One rank's steps, epoch after epoch, and how far they have come.
@@ -100,109 +97,129 @@ class Schedule:
     ranks (with buckets, of the same global batch size), and is refused for other data or settings.
     """
 
-    _steps: int | None = None
-    # With `steps`: a step's number over all passes, and its offset in the stream.
-    _resumed_at = 0, 0
-    _bucket_stream: tuple[Any, stream.BucketStream] | None = None
-    _warned_of_no_batch = False
-
     def __init__(
         self,
         dataset: Schedulable,
         batch_size: int,
-        rank: int | None,
-        world_size: int | None,
+        ranks: Ranks,
         drop_last: bool,
         pad: bool = False,
         steps: int | None = None,
     ) -> None:
         if pad and drop_last:
             raise UsageError("pad fills the last batch and drop_last drops it: choose one")
-        if steps is not None:
-            self._steps = check_int("steps", steps, 1)
-            if not len(dataset):
-                raise UsageError(f"steps={steps} needs records to draw, and the dataset has none")
-        self._pad = pad
-        self._dataset, self._recipe, self._drop_last = dataset, dataset._recipe, bool(drop_last)
+        self._steps = None if steps is None else check_int("steps", steps, 1)
+        if steps is not None and not len(dataset):
+            raise UsageError(f"steps={steps} needs records to draw, and the dataset has none")
+        self._dataset, self._recipe, self._ranks = dataset, dataset._recipe, ranks
+        self._drop_last, self._pad = bool(drop_last), pad
         self.batch_size = check_int("batch_size", batch_size, 1)
-        self._rank = None if rank is None else check_int("rank", rank, 0)
-        self._world_size = None if world_size is None else check_int("world_size", world_size, 1)
-        if rank is not None and world_size is not None:
-            self.ranks()
-        self.progress = Progress()
+        self._progress = Progress()
+        self._followed_calls = 0  # of the dataset's `set_epoch`
+        # With `steps`: a step's number over all passes, and its offset in the stream.
+        self._resumed_at = 0, 0
         self._warned = False
         self._logged: tuple[int, int] | None = None
+        self._checked_size: int | None = None  # the global batch that `drop_last` is known to suit
         self._bucketed: tuple[Any, Batching] | None = None
+        self._bucket_stream: tuple[Any, stream.BucketStream] | None = None
         self._buckets: dict[str, Indices] = {}
 
     def arguments(self) -> dict[str, Any]:
         """For a repr. Those left at their defaults are None."""
         return {
             "batch_size": self.batch_size,
-            "rank": self._rank,
-            "world_size": self._world_size,
+            **self._ranks.arguments(),
             "drop_last": self._drop_last or None,
             "pad": self._pad or None,
             "steps": self._steps,
         }
 
-    def ranks(self) -> tuple[int, int]:
-        """Looked up on use: a trainer may start its process group after the loader is made."""
-        rank, world_size = 0, 1
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        elif self._rank is None and (self._world_size or 1) > 1:
-            raise UsageError("world_size needs a rank too, as torch.distributed is not running")
-        world_size = self._world_size or world_size
-        rank = self._rank if self._rank is not None else rank if world_size > 1 else 0
-        if rank >= world_size:
-            raise UsageError(f"rank must be below world_size ({world_size}), not {rank}")
-        return rank, world_size
+    @property
+    def progress(self) -> Progress:
+        """With any new call of the dataset's `set_epoch` taken as a call of the loader's."""
+        state = self._dataset.__captiondb_epoch__().state
+        if state.own_calls != self._followed_calls:
+            self._followed_calls = state.own_calls
+            self._progress.set_epoch(state.own_epoch)
+        return self._progress
+
+    @property
+    def global_size(self) -> int:
+        """The samples that all ranks take in one step."""
+        return self.batch_size * self._ranks.share()[1]
 
     def can_be_sharded(self) -> bool:
         """Whether these are all the batches, with none short but the last, as Accelerate needs."""
-        return self.ranks()[1] == 1 and self._recipe.buckets is None
+        return self._ranks.share()[1] == 1 and self._recipe.buckets is None
 
     def __len__(self) -> int:
         return self._steps or len(self._batching(self._dataset._population(), self.progress.epoch))
 
     def begin(self, *, skip_finished_epoch: bool) -> "Pass":
         """`skip_finished_epoch` goes on to the next epoch after a state saved at the last batch."""
+        self._ranks.check_started()
         progress, population = self.progress, self._dataset._population()
-        rank, world_size = self.ranks()
+        (rank, world_size), group = self._ranks.share(), self._ranks.group()
         left = not progress.consumed or self._has_steps_left(population)
-        if world_size > 1 and progress.begun and left and not self._warned:
+        is_unchecked = world_size > 1 and not can_compare(group)
+        if is_unchecked and progress.begun and left and not self._warned:
             self._warned = True
             logger.warning(
-                "Rank {} left epoch {} unfinished and goes on to the next. Unless every rank does, "
-                "they repeat and lose records: call set_epoch before each pass.",
+                "Rank {} left epoch {} unfinished and goes on to the next. Ranks that are given by "
+                "number cannot be compared, so call set_epoch before each pass.",
                 *(rank, progress.epoch),
             )
-        generation = progress.begin(skip=skip_finished_epoch and not left)
+        progress.begin(skip=skip_finished_epoch and not left)
         if world_size > 1 and self._logged != (rank, world_size):
             self._logged = rank, world_size
             logger.info(
                 "Rank {} of {} takes {} of every {} records: {:,} steps for {:,} records.",
-                *(rank, world_size, self.batch_size, self.batch_size * world_size),
+                *(rank, world_size, self.batch_size, self.global_size),
                 *(len(self), len(self._dataset)),
             )
         if self._steps is None:
             batching = self._batching(population, progress.epoch)
             size = self.batch_size if self._pad else None
-            steps = rank_steps(batching, progress.epoch, progress.consumed, rank, world_size, size)
+            shares = rank_shares(
+                batching, progress.epoch, progress.consumed, rank, world_size, size
+            )
         else:
-            steps = self._streamed_steps(population, self._steps)
-        return Pass(population, steps, progress.epoch, generation)
+            shares = self._streamed_shares(population, self._steps)
+        length = self._dataset._index_count
+        steps = (Step.of(share, population, length) for share in shares)
+        agreement = None
+        if group is not None and can_compare(group):
+            agreement = Agreement(group, self._shared_settings(population))
+        return Pass(self, population, steps, agreement)
+
+    def _shared_settings(self, population: Population) -> dict[str, Any]:
+        """What ranks must agree on, if each record is to come once."""
+        settings = population.describe() | {
+            "len(dataset)": len(self._dataset),
+            "batch_size": self.batch_size,
+            "drop_last": self._drop_last,
+            "pad": bool(self._pad),
+            "steps": self._steps,
+            "AspectBuckets": self._recipe.buckets and self._recipe.buckets.layout,
+            "epoch": self.progress.epoch,
+            "consumed": self.progress.consumed,
+        }
+        if self._steps is not None:
+            settings["offset"] = self._offset(self._steps)
+        elif not (population.shuffled or population.varies):
+            del settings["seed"], settings["epoch"]
+        return settings
 
     def _has_steps_left(self, population: Population) -> bool:
         if self._steps is not None:
             return self.progress.consumed < self._steps
         return any(self._batching(population, self.progress.epoch).batches(self.progress.consumed))
 
-    def _streamed_steps(self, population: Population, steps: int) -> Iterator[Step]:
-        (rank, world_size), buckets = self.ranks(), self._recipe.buckets
+    def _streamed_shares(self, population: Population, steps: int) -> Iterator[Share]:
+        (rank, world_size), buckets = self._ranks.share(), self._recipe.buckets
         number, done, count = self.progress.epoch, self.progress.consumed, len(self._dataset)
-        size = self.batch_size * world_size
+        size = self.global_size
         if buckets is None:
             batches = stream.consecutive(self._offset(steps), count, size)
         else:
@@ -211,11 +228,9 @@ class Schedule:
                 self._bucket_stream = identity, stream.BucketStream(size)
             buckets_in = partial(self._bucket_of_each, population, buckets=buckets)
             batches = self._bucket_stream[1].batches(number * steps + done, buckets_in)
-        marked = world_size > 1 or self._pad
+        valid = True if world_size > 1 or self._pad else None
         return (
-            stream.rank_step(batch, count, rank, world_size)._replace(
-                valid=np.ones(self.batch_size, bool) if marked else None, progress=(number, step)
-            )
+            Share(*stream.rank_share(batch, count, rank, world_size, valid), (number, step))
             for step, batch in zip(range(done + 1, steps + 1), batches, strict=False)
         )
 
@@ -223,29 +238,41 @@ class Schedule:
         """Where in the stream the next step starts. Before a resume, batches may have differed."""
         step = self.progress.epoch * steps + self.progress.consumed
         since, offset = self._resumed_at if step >= self._resumed_at[0] else (0, 0)
-        return offset + (step - since) * self.batch_size * self.ranks()[1]
+        return offset + (step - since) * self.global_size
 
     def _batching(self, population: Population, epoch: int) -> Batching:
-        batching = self._epoch_batching(population, epoch)
-        if self._drop_last and not len(batching) and not self._warned_of_no_batch:
-            self._warned_of_no_batch = True
-            logger.warning(
-                "{:,} records fill no batch of {:,}, so drop_last leaves nothing to train on. Use "
-                "Loader(..., steps=N), whose batches are full and run on through the epochs.",
-                *(len(self._dataset), self.batch_size * self.ranks()[1]),
-            )
-        return batching
-
-    def _epoch_batching(self, population: Population, epoch: int) -> Batching:
-        size, buckets = self.batch_size * self.ranks()[1], self._recipe.buckets
+        size, buckets, count = self.global_size, self._recipe.buckets, len(self._dataset)
         if buckets is None:
-            return Consecutive(len(self._dataset), size, self._drop_last)
+            self._check_unseen(count if count < size else 0, "fill no batch")
+            return Consecutive(count, size, self._drop_last)
         identity = (population.describe(), epoch, size)
         if self._bucketed is None or self._bucketed[0] != identity:
             key = order.key("buckets", population.seed, epoch) if population.shuffled else None
             members = self._bucket_of_each(population, epoch, buckets)
+            sizes = np.bincount(members)
+            # Under a shuffle, what a bucket has left over is other records in each epoch.
+            unseen = sizes[sizes < size] if population.shuffled else sizes % size
+            self._check_unseen(int(unseen.sum()), "never fill their bucket's batch")
             self._bucketed = identity, Bucketed(members, size, self._drop_last, key)
         return self._bucketed[1]
+
+    def _check_unseen(self, unseen: int, reason: str) -> None:
+        """Only once: the buckets of a mix differ a little, and a later epoch must not fail."""
+        size, count = self.global_size, len(self._dataset)
+        if not self._drop_last or size == self._checked_size:
+            return
+        found = (
+            f"{unseen:,} of the {count:,} records {reason} of {size:,}, so drop_last leaves them "
+            "out of every epoch."
+        )
+        if unseen > _MOST_UNSEEN * count:
+            raise UsageError(
+                f"{found} Use Loader(..., steps=N), whose batches are full and run on through the "
+                "epochs, or leave out drop_last."
+            )
+        if unseen:
+            logger.info("{}", found)
+        self._checked_size = size
 
     def _bucket_of_each(
         self, population: Population, epoch: int, buckets: AspectBuckets
@@ -254,7 +281,8 @@ class Schedule:
             raise UsageError(
                 "AspectBuckets cannot follow an overridden __len__: use a view instead"
             )
-        draws = population.draw(np.arange(population.count), epoch)
+        rows = population.rows(np.arange(population.count), epoch, population.count)
+        draws = population.draw(rows, epoch)
         members = np.empty(population.count, np.int64)
         for source, store in enumerate(population.stores):
             if store.fingerprint not in self._buckets:
@@ -269,7 +297,7 @@ class Schedule:
         if self._steps is not None:
             settings["steps"] = self._steps
         if self._recipe.buckets:
-            settings["batch_size * world_size"] = self.batch_size * self.ranks()[1]
+            settings["batch_size * world_size"] = self.global_size
         return settings
 
     def state_dict(self) -> dict[str, Any]:
@@ -281,20 +309,17 @@ class Schedule:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
             if state["version"] > _STATE_VERSION:
-                raise StateMismatch("This state comes from a newer captiondb. Upgrade captiondb.")
+                raise Mismatch("This state comes from a newer captiondb. Upgrade captiondb.")
             epoch, consumed, saved = state["epoch"], state["consumed"], dict(state["settings"])
         except (KeyError, TypeError):
-            raise StateMismatch(f"This is not a loader's state_dict(): {state!r:.200}") from None
+            raise Mismatch(f"This is not a loader's state_dict(): {state!r:.200}") from None
         settings = self._settings()
-        differences = [
-            f"{name} was {saved.get(name)!r} and is {settings.get(name)!r}"
-            for name in dict.fromkeys(chain(settings, saved))
-            if saved.get(name) != settings.get(name)
-        ]
-        if differences:
-            raise StateMismatch(
-                f"This state is of other data or settings: {'; '.join(differences)}. Put those "
-                "back, or start an epoch afresh with set_epoch."
+        if found := differences(saved, settings, "{} was {!r} and is {!r}"):
+            views = [name for name in settings if name.startswith(("selection", "readers"))]
+            is_of_other_view = any(saved.get(name) != settings[name] for name in views)
+            raise Mismatch(
+                f"This state is of other data or settings: {found}. Put those back, or start an "
+                f"epoch afresh with set_epoch.{_OLDER_VIEWS if is_of_other_view else ''}"
             )
         epoch = check_seed("epoch", epoch)
         consumed = check_int("consumed", consumed, 0, self._steps or len(self._dataset))
@@ -304,10 +329,43 @@ class Schedule:
         self.progress.move_to(epoch, consumed)
 
 
-class Pass(NamedTuple):
+class Pass:
     """One loop over a loader. Its population is fixed as it begins."""
 
-    population: Population
-    steps: Iterator[Step]
-    epoch: int
-    generation: int  # see `Progress`
+    def __init__(
+        self,
+        schedule: Schedule,
+        population: Population,
+        steps: Iterator[Step],
+        agreement: Agreement | None,
+    ) -> None:
+        self.population, self.steps = population, steps
+        self._schedule, self._agreement = schedule, agreement
+        self.epoch, self._generation = schedule.progress.epoch, schedule.progress.generation
+
+    def compare_ranks(self) -> None:
+        """Call this as each batch is about to reach the user."""
+        if self._agreement is not None:
+            self._agreement.next_batch()
+
+    def await_ranks(self) -> None:
+        """Call this once the user has had them all."""
+        if self._agreement is not None:
+            self._agreement.finish()
+
+    def close(self) -> None:
+        if self._agreement is not None:
+            self._agreement.close()
+
+    def handed_out(self, step: Step) -> None:
+        self._schedule.progress.handed_out(self._generation, step)
+
+    def ended(self) -> None:
+        self._schedule.progress.ended(self._generation, self.epoch)
+
+    @property
+    def overruled_by(self) -> int | None:
+        """The other epoch that has been set since this began, if no pass has taken that up."""
+        progress = self._schedule.progress
+        is_overruled = progress.generation != self._generation and not progress.begun
+        return progress.epoch if is_overruled and progress.epoch != self.epoch else None

@@ -9,9 +9,9 @@ from itertools import count
 
 import numpy as np
 
+from captiondb.sampling.epochs import Turn
 from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import occurrences
-from captiondb.training.batching import Step
 
 StreamBatch = tuple[int, Indices]  # an epoch, and offsets from its start, which may lie outside it
 
@@ -52,10 +52,11 @@ class BucketStream:
             offsets, buckets = offsets[~full] - len(arriving), buckets[~full]
 
 
-def rank_step(batch: StreamBatch, epoch_size: int, rank: int, world_size: int) -> Step:
-    """One rank's equal share of a batch."""
+def rank_share(
+    batch: StreamBatch, epoch_size: int, rank: int, world_size: int, valid: bool | None
+) -> tuple[Indices, list[Turn]]:
+    """One rank's equal share of a batch: each sample's index in its own epoch, and its turn."""
     epoch, offsets = batch
     later, indices = np.divmod(offsets.reshape(world_size, -1)[rank], epoch_size)
-    first = epoch + int(later[0])
-    epochs = None if later[0] == later[-1] else [epoch + n for n in later.tolist()]
-    return Step(indices, first, first, epochs=epochs)
+    turns = {n: Turn(epoch + n, epoch + n, valid) for n in set(later.tolist())}
+    return indices, [turns[n] for n in later.tolist()]

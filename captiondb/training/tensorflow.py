@@ -13,7 +13,6 @@ from captiondb.augment.columns import FLIPPED
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.extras import require
-from captiondb.runtime.log import logger
 from captiondb.sampling.joined import Column, columns_of
 from captiondb.store.columns import JSON, PICTURE, common_type
 from captiondb.training.collate import TOKEN_FIELDS
@@ -44,7 +43,7 @@ def to_tensorflow(
     if not len(loader):
         raise UsageError(f"{len(dataset)} records make no batch of {batch_size}")
 
-    global_size = batch_size * loader._schedule.ranks()[1]
+    global_size = loader._schedule.global_size
     full = drop_last or (recipe.buckets is None and len(dataset) % global_size == 0)
     one_size = all(crop.one_size for crop in recipe.views.values())
     columns = _stored_columns(dataset)
@@ -86,23 +85,31 @@ class _Passes:
         self, dataset: CaptionDataset, batch_size: int, epochs: int | None, **options: Any
     ) -> None:
         self.loader = partial(Loader, dataset, batch_size, output="numpy", **options)
-        self._epochs, self._first = epochs, dataset.reader.__captiondb_epoch__().epoch or 0
-        self._next, self._running = count(self._first), 0
+        self._epochs, self._first = epochs, dataset.__captiondb_epoch__().state.epoch or 0
+        self._next = count(self._first)
+        self._running: set[int] = set()  # the epochs of the passes under way
 
     def batches(self) -> Iterator[Any]:
         loader = self.loader()
-        loader.set_epoch(next(self._next) if self._epochs == 1 else self._first)
-        if self._running and self._epochs == 1:
-            logger.warning(
-                "Two passes over one to_tensorflow dataset run at once, and are different epochs. "
-                "To pair images with labels, use one map rather than a zip of two."
-            )
-        self._running += 1
-        try:
+        if self._epochs != 1:
+            loader.set_epoch(self._first)
             for _ in count() if self._epochs is None else range(self._epochs):
                 yield from loader
+            return
+        loader.set_epoch(epoch := next(self._next))
+        self._running.add(epoch)
+        try:
+            for batch in loader:
+                # Only the older pass fails, so one that was left after a peek harms nobody.
+                if max(self._running) > epoch:
+                    raise UsageError(
+                        "Two passes over one to_tensorflow dataset run at once, and are different "
+                        "epochs. To pair images with labels, use one map and not a zip of two. To "
+                        "look at batches during a pass, call to_tensorflow again."
+                    )
+                yield batch
         finally:
-            self._running -= 1
+            self._running.discard(epoch)
 
 
 def _stored_columns(dataset: CaptionDataset) -> dict[str, list[Column]]:

@@ -5,6 +5,7 @@ import os
 import torch
 
 from captiondb.runtime.cores import allowed_cores, cpu_quota
+from captiondb.training.ranks import is_distributed
 
 _MOST = 16
 
@@ -34,9 +35,7 @@ def _number(variable: str) -> int:
 
 
 def _world_size() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_world_size()
-    return 1
+    return torch.distributed.get_world_size() if is_distributed() else 1
 
 
 def _is_slurm_task() -> bool:

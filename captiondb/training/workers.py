@@ -13,7 +13,8 @@ from captiondb.runtime.threads import Threads
 from captiondb.sampling import order
 from captiondb.training.batching import Step
 from captiondb.training.collate import as_batch, rows
-from captiondb.training.dataset import CaptionDataset, globals_restored
+from captiondb.training.dataset import CaptionDataset
+from captiondb.training.hooks import globals_restored
 from captiondb.training.schedule import Pass
 
 Collate = Callable[[Sequence[Any]], Any]
@@ -34,7 +35,11 @@ def on_threads(
 ) -> Batches:
     """Threads write straight into the batch. With none, the caller's own thread does."""
 
+    def plan(step: Step) -> Samples:
+        return dataset._plan(current.population, step.rows, step.share.turns, allocator, levels)
+
     def finished(step: Step, samples: Samples) -> tuple[Step, Any]:
+        dataset._finish(samples)
         if collate_fn is None:
             return step, as_batch(samples)
         with seeded(current.population.seed, step):
@@ -42,13 +47,13 @@ def on_threads(
 
     if threads == 0:
         for step in current.steps:
-            samples = dataset._plan(current.population, step, allocator, levels)
+            samples = plan(step)
             samples.render_all()
             yield finished(step, samples)
         return
 
     def start(step: Step) -> tuple[Samples, list[Future[None]]]:
-        samples = dataset._plan(current.population, step, allocator, levels)
+        samples = plan(step)
         return samples, [pool.submit(samples.render, *part) for part in samples.parts()]
 
     prefetch = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES
@@ -60,8 +65,8 @@ def on_threads(
         # The first batch has the network to itself, and finds parts of the index for the others.
         waiting = deque(islice(started, 1 if remote else prefetch))
         while waiting:
-            step, plan = waiting.popleft()
-            samples, parts = plan.result()
+            step, planned = waiting.popleft()
+            samples, parts = planned.result()
             waiting.extend(islice(started, prefetch - 1 - len(waiting)))
             parts[-1].exception()  # Waiting for the last first saves waking for each.
             for part in parts:
@@ -78,7 +83,8 @@ def on_threads(
 
 def seeded(seed: int, step: Step) -> AbstractContextManager[None]:
     """The global generators, as a `collate_fn` finds them in this step."""
-    return globals_restored(order.key("step", seed, step.shuffle_seed, int(step.indices[0])))
+    indices, turns, _ = step.share
+    return globals_restored(order.key("step", seed, turns[0].shuffle_seed, int(indices[0])))
 
 
 def check_not_forked(owner: int) -> None:

@@ -19,9 +19,9 @@ from captiondb.runtime.arguments import (
 )
 from captiondb.sampling import keys
 from captiondb.sampling.join_flags import ChosenStore
-from captiondb.sampling.population import Ordered
-from captiondb.sampling.selection import Everything, Selection, percentage_of
-from captiondb.sampling.subsets import Subset
+from captiondb.sampling.population import Draws, Ordered
+from captiondb.sampling.selection import Everything, Selection
+from captiondb.sampling.subsets import POSITION, Subset, default_key
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.viewer.cards import Json
 from captiondb.viewer.records import data_url, png, read_each
@@ -31,7 +31,7 @@ _REMEMBERED = 8  # subsets
 
 
 class Members(NamedTuple):
-    """The records of a subset. One that goes by position has no digest, which would take a scan."""
+    """The records of a subset. Unless a scan has chosen them, they have no digest."""
 
     selection: Selection
     digest: str | None = None
@@ -50,7 +50,7 @@ class Subsets:
 
     def _scan(self, subset: Subset) -> Members:
         selection = subset.of(Everything(self.store)).selection
-        return Members(selection, keys.digest_of(selection))
+        return Members(selection, None if subset.by == POSITION else keys.digest_of(selection))
 
 
 class EpochPreview:
@@ -66,8 +66,8 @@ class EpochPreview:
         assert cropping and chosen
         (crop, crop_code), (members, subset_code) = cropping, chosen
 
-        if isinstance(subsets.store, ChosenStore):
-            subset_code = subset_code.replace(")", f"){subsets.store.calls}", 1)
+        order_code = f"seed={seed}" if shuffle else f"shuffle=False, seed={seed}"
+        calls = subsets.store.calls if isinstance(subsets.store, ChosenStore) else ""
         views = as_views(crop)
         self._recipe = Recipe(
             views, flip, "random", True, 0, ("flipped",), augment=as_steps(list(steps), views)
@@ -80,8 +80,7 @@ class EpochPreview:
         arguments += [f"augment=[{', '.join(steps.values())}]"] if steps else []
         self.code = (
             f"from captiondb import {', '.join(sorted(names))}\n\n"
-            f"reader = LmdbReader({subsets.store.name!r}, shuffle={shuffle}, seed={seed}"
-            f"{subset_code}\n"
+            f"reader = LmdbReader({subsets.store.name!r}, {order_code}){calls}{subset_code}\n"
             f"dataset = CaptionDataset({', '.join(arguments)})\n"
             f"dataset.set_epoch({self._epoch})"
         )
@@ -89,8 +88,7 @@ class EpochPreview:
     def samples(self, start: int, stop: int) -> list[Json]:
         """`dataset[start]` and on. Pictures are PNGs, so every pixel is the model's."""
         indices = range(self.count)[start:stop]
-        draws = self._population.draw(np.array(indices, np.int64), self._epoch)
-        positions = draws.positions.tolist()
+        positions = self._draws(indices).positions.tolist()
         samples = read_each(self._store, self._rendered, indices, positions)
         return [
             {"index": index, "position": position}
@@ -98,9 +96,12 @@ class EpochPreview:
             for index, position, sample in zip(indices, positions, samples, strict=True)
         ]
 
+    def _draws(self, indices: Sequence[int]) -> Draws:
+        rows = self._population.rows(np.array(indices, np.int64), self._epoch, self.count)
+        return self._population.draw(rows, self._epoch)
+
     def _rendered(self, indices: Sequence[int]) -> list[Json]:
-        draws = self._population.draw(np.array(indices, np.int64), self._epoch)
-        samples = Samples(self._recipe, self._population, draws, self._epoch)
+        samples = Samples(self._recipe, self._population, self._draws(indices), self._epoch)
         samples.render_all()
         columns = (samples.fields[name] for name in ("image_id", "caption", "flipped"))
         return [
@@ -118,7 +119,7 @@ class EpochPreview:
 
 
 def _members(subsets: Subsets, settings: Settings) -> tuple[Members, str] | None:
-    """The subset and the end of the reader's code, or None if a field is wrong."""
+    """The subset and the call that makes it, or None if a field is wrong."""
     store, seed = subsets.store, settings.read("subset_seed", _seed)
     percentage = settings.read("percentage", _percentage)
     given = settings.given(
@@ -128,20 +129,21 @@ def _members(subsets: Subsets, settings: Settings) -> tuple[Members, str] | None
         return None
     for name in given.keys() & {"by", "stratify"}:
         with settings.blaming(name):
-            check_choice(name, given[name], [keys.ID, *store.info()["extra_fields"]])
+            choices = [keys.ID, *store.info()["extra_fields"], *[POSITION] * (name == "by")]
+            check_choice(name, given[name], choices)
     if "count" in given and percentage != 100:
         settings.blame("count", "count takes the place of percentage. Clear one of the two")
     with settings.blaming("count"):
         check_int("count", given.get("count", store.count), most=store.count)
+    if not given and percentage == 100:
+        return Members(Everything(store)), ""
     with settings.blaming("percentage"):
-        members = Members(percentage_of(store, percentage, seed))
-        # Only `reader.subset` has those arguments, or can follow a filter.
-        if not given and (percentage == 100 or not isinstance(store, ChosenStore)):
-            return members, f", percentage={percentage}, subset_seed={seed})"
+        Subset(percentage).size_in(Everything(store))
     settings.check()  # before a scan
     with settings.blaming(["percentage", *given][-1]):
-        subset = Subset(None if "count" in given else percentage, seed=seed, **given)
-        return subsets.members(subset), f").{subset}"
+        keywords = given or {"by": default_key(store)}
+        subset = Subset(None if "count" in given else percentage, seed=seed, **keywords)
+        return subsets.members(subset), f".{subset}"
     return None
 
 

@@ -89,20 +89,21 @@ def test_a_kept_picture_is_turned_with_an_image_that_is_stored_upright(tmp_path,
         assert min(psnr(sample[name], sample["image"]) for name in ("lying", "standing")) > 25
 
 
-def test_a_picture_that_stays_on_its_side_is_said_aloud(tmp_path, logs):
+def test_a_picture_that_stays_on_its_side_is_refused(tmp_path):
     reader = LmdbReader(pack(tmp_path / "upright.lmdb", upright))
     path = write(tmp_path / "a.lmdb", ids=TURNS, mask=lambda turn: labels(turn, "L"))
-    batches(reader.join(path), "mask", CenterCrop(8))
-    assert any("a.lmdb is portrait where its image" in message for message in logs)
+    with pytest.raises(captiondb.CaptionDBError, match=r"a\.lmdb: .* is portrait where its image"):
+        batches(reader.join(path), "mask", CenterCrop(8))
 
 
-def test_a_mask_that_is_an_array_is_said_not_to_follow_the_crop(reader, tmp_path, logs):
+def test_a_mask_that_is_an_array_is_refused_beside_a_crop(reader, tmp_path):
     joined = reader.join(write(tmp_path / "a.lmdb", ids=TURNS, mask=lambda turn: np.eye(4)))
     CaptionDataset(joined, include=["mask"])
     CaptionDataset(joined, crop=CenterCrop(8), image=False, include=["mask"])
-    assert logs == []
-    CaptionDataset(joined, crop=CenterCrop(8), include=["mask"])
-    assert "mask is an array, so it is never cropped" in logs[0]
+    with pytest.raises(ValueError, match=r"mask is an array.*invariant=\['mask'\]"):
+        CaptionDataset(joined, crop=CenterCrop(8), include=["mask"])
+    kept = CaptionDataset(joined, crop=CenterCrop(8), include=["mask"], invariant="mask")
+    assert np.array_equal(kept[0]["mask"], np.eye(4))
 
 
 def test_a_picture_of_another_size_is_cut_in_proportion_and_not_augmented(reader, tmp_path):

@@ -75,6 +75,7 @@ def test_without_the_image_samples_are_the_same_and_only_what_is_named_is_read(
     small_file, tmp_path, joined
 ):
     options = {"crop": RandomResizedCrop(8), "flip": 0.5, "include": ["latent", "flipped"]}
+    options["invariant"] = ["latent"]
     due = plain(Loader(CaptionDataset(joined, **options), 8))
     shutil.copy(small_file, path := tmp_path / "images.lmdb")
     columns = write_columns(tmp_path / "columns.lmdb")
@@ -245,9 +246,12 @@ def test_settings_that_cannot_work_are_refused(joined, options, message):
         CaptionDataset(joined, **options)
 
 
-def test_a_flip_that_changes_no_array_is_said_aloud(joined, logs):
-    latents_of(joined, flip=0.5)
-    assert "NAME_flipped" in logs[0]
+def test_a_flip_that_changes_no_array_is_refused_until_that_is_declared(joined):
+    with pytest.raises(ValueError, match=r"latent_flipped.*invariant=\['latent'\]"):
+        latents_of(joined, flip=0.5)
+    with pytest.raises(ValueError, match="invariant must be one of"):
+        latents_of(joined, flip=0.5, invariant=["latnet"])
+    assert "invariant=['latent']" in repr(latents_of(joined, flip=0.5, invariant=["latent"]))
 
 
 @pytest.mark.parametrize("shard_size", [None, "150kB"])

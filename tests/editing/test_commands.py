@@ -47,7 +47,7 @@ def test_subset_takes_a_file_of_ids_however_it_was_saved(cli, small_file, tmp_pa
     ("flags", "message"),
     [
         (["--ids", "ids.txt"], "'7'"),
-        (["--count", 41], "at most 40"),
+        (["--count", 41], "more than the 40"),
         ([], "one of"),
         (["--count", 1, "--percentage", 5], "one of"),
     ],

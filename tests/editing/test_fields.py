@@ -53,8 +53,8 @@ def test_update_sets_fields_and_keeps_the_others(before, logs):
         writer.update(101, fields={"label": "z", "score": None})
         writer.update(102, captions=["new"], fields={"score": 1})
         writer.update(103, fields={})
-        with pytest.raises(ValueError, match="not both"):
-            writer.update(104, extra={}, fields={})
+        with pytest.raises(ValueError, match="both set and remove the field 'label'"):
+            writer.update(104, extra={"label": 1}, remove=["label"])
         with pytest.raises(TypeError, match="fields must be a dict"):
             writer.update(104, fields=["label"])
     expected = with_fields(before, {101: {"label": "z", "score": None}, 102: {"score": 1}})
@@ -63,16 +63,15 @@ def test_update_sets_fields_and_keeps_the_others(before, logs):
     assert records_in("a.lmdb") == expected and logs == []
 
 
-def test_an_update_that_erases_fields_warns_once(before, logs):
+def test_update_erases_only_the_fields_that_it_is_told_to_remove(before):
     with LmdbWriter("a.lmdb", "a") as writer:
-        writer.update(100, extra=before[100].extra | {"score": 1})
+        writer.update(100, extra={"score": 1})
         writer.update(101, extra={})
-        assert logs == []
-        for image_id in 102, 103:
-            writer.update(image_id, extra={"score": 1})
-    [warning] = logs
-    assert "update(fields=...)" in warning and "102 loses 'captions', 'label'" in warning
-    assert records_in("a.lmdb")[103].extra == {"score": 1}
+        writer.update(102, remove="label")
+        writer.update(103, extra={"score": 2}, remove=["label", "video", "absent"])
+    expected = with_fields(before, {100: {"score": 1}, 103: {"score": 2}})
+    del expected[102].extra["label"], expected[103].extra["label"], expected[103].extra["video"]
+    assert records_in("a.lmdb") == expected
 
 
 @pytest.mark.parametrize("name", TABLES)

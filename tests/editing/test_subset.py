@@ -13,7 +13,11 @@ from tests.support import labelled
 @pytest.mark.parametrize(
     ("flags", "arguments"),
     [
+        ("--percentage 25", {"percentage": 25}),
+        ("--count 7", {"count": 7}),
         ("--percentage 25 --by image_id", {"percentage": 25}),
+        ("--percentage 25 --by @position", {"percentage": 25, "by": "@position"}),
+        ("--count 9 --by @position --captions 1", {"count": 9, "by": "@position", "captions": 1}),
         ("--count 20 --by video --seed 3", {"count": 20, "by": "video", "seed": 3}),
         ("--count 9 --stratify label", {"count": 9, "stratify": "label"}),
         ("--percentage 50 --captions 1", {"percentage": 50, "captions": 1}),
@@ -39,11 +43,10 @@ def test_a_list_keeps_its_order_and_the_captions_that_any_subset_would(
         cli("subset", labelled_file, "-o", "b.lmdb", "--ids", "ids.txt", "--by", "video")
 
 
-def test_a_subset_by_position_warns_unless_it_keeps_everything(cli, labelled_file, logs):
-    cli("subset", labelled_file, "-o", "all.lmdb", "--count", 60)
+def test_a_subset_records_what_it_went_by(cli, labelled_file):
     cli("subset", labelled_file, "-o", "some.lmdb", "--count", 6)
-    [warning] = logs
-    assert "--by image_id" in warning
+    [step] = cli("info", "some.lmdb")["metadata"]["captiondb.subsets"]
+    assert step["flags"] == {"count": 6, "by": "image_id", "seed": 0}
 
 
 def info_text(capsys, *arguments):

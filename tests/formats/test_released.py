@@ -16,7 +16,8 @@ from captiondb import (
     RandomCrop,
     RandomResizedCrop,
 )
-from captiondb.sampling.selection import sample
+from captiondb.sampling.selection import Everything
+from captiondb.sampling.subsets import Subset
 from captiondb.store.read.opening import open_store
 from tests.images.jpeg.test_tiles import rendered
 from tests.support import pillow_pixels
@@ -64,10 +65,12 @@ def first_ids(source):
 
 
 def test_subsets_never_change(small_file):
-    assert LmdbReader(small_file, percentage=10).get_keys() == [b"31", b"33", b"16", b"8"]
+    tenth = LmdbReader(small_file, percentage=10, by="@position")
+    assert tenth.get_keys() == [b"31", b"33", b"16", b"8"]
     store = open_store(small_file)
     store.count = 118_287  # COCO's: past the size up to which a permutation is a sort
-    assert sample(store, 5, subset_seed=1).positions().tolist() == [
+    five = Subset(count=5, seed=1, by="@position").of(Everything(store)).selection
+    assert five.positions().tolist() == [
         18115,
         117365,
         110781,
@@ -76,10 +79,19 @@ def test_subsets_never_change(small_file):
     ]
 
 
-def test_orders_never_change(reader):
+def test_orders_never_change(small_file, reader):
     assert first_ids(reader) == [110, 133, 102, 106, 111, 130]
     assert first_ids(reader.repeat(100)) == [127, 131, 104, 121, 126, 130]
-    assert first_ids(reader.split([0.5, 0.5], seed=1)[1]) == [110, 100, 122, 105, 127, 124]
+    assert first_ids(reader.split([0.5, 0.5], seed=1, by="@position")[1]) == [
+        110,
+        100,
+        122,
+        105,
+        127,
+        124,
+    ]
+    reader = LmdbReader(small_file, shuffle=True, seed=3)
+    reader.set_epoch(2)
     assert first_ids(Mix([reader[:10], reader[10:]], [1, 2], seed=4)) == [
         126,
         118,
@@ -93,7 +105,7 @@ def test_orders_never_change(reader):
 def test_orders_in_blocks_never_change(small_file):
     options = {"seed": 3, "shuffle_block": 3}
     assert first_ids(LmdbReader(small_file, **options)) == [139, 100, 101, 115, 116, 117]
-    half = LmdbReader(small_file, percentage=50, **options)
+    half = LmdbReader(small_file, percentage=50, by="@position", **options)
     assert first_ids(half) == [133, 134, 135, 136, 139, 100]
 
 

@@ -27,7 +27,7 @@ def test_a_reader_shares_its_epoch_without_dev_shm(small_file, monkeypatch, libc
         monkeypatch.setattr(shared_memory, "ctypes", SimpleNamespace(CDLL=lambda name: None))
     else:
         monkeypatch.setattr(tempfile, "tempdir", "/no/tmp")
-    monkeypatch.setattr(shared_memory, "_slots", shared_memory._SlotAllocator())
+    shared_memory._pages.start_anew()
     reader, (receiving, sending) = LmdbReader(small_file), os.pipe()
     if not (child := os.fork()):
         os.read(receiving, 1)

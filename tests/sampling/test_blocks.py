@@ -31,7 +31,7 @@ def test_runs_and_their_order_change_with_the_epoch(records, single):
 
 
 def test_a_subset_keeps_its_members_and_runs_through_them_in_stored_order(records, single):
-    plain, blocked = (LmdbReader(single, percentage=50, shuffle_block=b) for b in (None, 10))
+    plain, blocked = (LmdbReader(single, True, 50, shuffle_block=b) for b in (None, 10))
     members, positions = sorted(order(plain, records)), order(blocked, records)
     assert sorted(positions) == members
     places = [members.index(position) for position in positions[:10]]

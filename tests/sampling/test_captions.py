@@ -55,8 +55,8 @@ def test_filtered_pairs_are_packed_as_records_of_the_captions_that_passed(reader
 
 def test_the_pairs_of_an_image_cannot_leak_across_a_split(reader):
     with pytest.raises(ValueError, match="split first"):
-        reader.pairs().split([0.5, 0.5])
-    assert [pairs_in(part) for part in reader.pairs().split([0.5, 0.5], by="image_id")] == [
+        reader.pairs().split([0.5, 0.5], by="@position")
+    assert [pairs_in(part) for part in reader.pairs().split([0.5, 0.5])] == [
         pairs_in(part) for part in reader.split([0.5, 0.5], by="image_id")
     ]
 

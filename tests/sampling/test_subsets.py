@@ -4,16 +4,19 @@ import math
 import random
 from collections import Counter
 from fractions import Fraction
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from captiondb import CaptionDataset, Loader, RandomResizedCrop
-from captiondb.sampling.subsets import Subset, split_by_keys
+from captiondb import CaptionDataset, LmdbReader, Loader, RandomResizedCrop
+from captiondb.sampling.subsets import Split, Subset
 from tests.sampling.support import (
     MANUAL,
+    Table,
+    key_hash,
     reader_of,
     selection_of,
     split_by_the_manual,
@@ -47,8 +50,12 @@ def subset_of(rows, count, seed, by="id", stratify=None):
 
 def split_of(rows, fractions, seed, by="id", stratify=None):
     by = "image_id" if by == "id" else by
-    parts = split_by_keys(selection_of(rows), fractions, seed, by, stratify)
-    return [[rows[slot]["id"] for slot in part] for part in parts]
+    parts = Split(selection_of(rows), fractions, seed, by, stratify).parts()
+    return [[rows[slot]["id"] for slot in part.slots] for part in parts]
+
+
+def fills_every_part(parts, fractions):
+    return all(part or not fraction for part, fraction in zip(parts, fractions, strict=True))
 
 
 def classes(rows, ids=None):
@@ -60,13 +67,18 @@ def classes(rows, ids=None):
 def test_the_manual_alone_rebuilds_any_subset_and_split(rows, seed, by, stratified, data):
     least, options = (len(classes(rows)), (by, "label")) if stratified else (1, (by, None))
     count, fractions = data.draw(st.integers(least, len(rows))), data.draw(FRACTIONS)
-    assert subset_of(rows, count, seed, *options) == subset_by_the_manual(
-        rows[::-1], count, seed, *options
-    )
-    if len(rows) >= 4 * least:
-        assert split_of(rows, fractions, seed, *options) == split_by_the_manual(
-            rows[::-1], fractions, seed, *options
-        )
+    expected = subset_by_the_manual(rows[::-1], count, seed, *options)
+    if count / 2 <= len(expected) <= count * 2:
+        assert subset_of(rows, count, seed, *options) == expected
+    else:
+        with pytest.raises(ValueError, match=f"count={len(expected)} "):
+            subset_of(rows, count, seed, *options)
+    parts = split_by_the_manual(rows[::-1], fractions, seed, *options)
+    if len(rows) >= 4 * least and fills_every_part(parts, fractions):
+        assert split_of(rows, fractions, seed, *options) == parts
+    elif len(rows) >= 4 * least:
+        with pytest.raises(ValueError, match="leaves a part empty"):
+            split_of(rows, fractions, seed, *options)
 
 
 @settings(max_examples=25)
@@ -96,6 +108,7 @@ def test_groups_stay_whole_and_nest_and_the_size_is_the_nearest(rows, seed, stra
 @settings(max_examples=40)
 @given(tables(), SEEDS, FRACTIONS, st.sampled_from(["id", "video"]))
 def test_a_records_part_depends_on_its_key_alone(rows, seed, fractions, by):
+    assume(fills_every_part(split_by_the_manual(rows[::2], fractions, seed, by), fractions))
     parts, kept = split_of(rows, fractions, seed, by), {row["id"] for row in rows[::2]}
     assert sorted(one for part in parts for one in part) == sorted(row["id"] for row in rows)
     assert split_of(rows[::2], fractions, seed, by) == [
@@ -207,6 +220,7 @@ def test_a_subset_of_a_view_counts_that_views_records(reader):
         ({"count": 61}, ValueError, "count=61 is more than the 60 records .*labelled.lmdb"),
         ({"count": 0.5}, TypeError, "count must be an integer"),
         ({"captions": 0}, ValueError, "captions must be at least 1"),
+        ({"count": 5, "by": "@position", "stratify": "label"}, ValueError, "cannot go by"),
         ({"count": 5, "by": ["video"]}, TypeError, "by must be"),
         ({"count": 5, "by": "vidoe"}, ValueError, r"no extra field 'vidoe' \(found: .*video"),
         ({"count": 5, "by": "captions"}, ValueError, "cannot be used for image_id 100"),
@@ -241,20 +255,58 @@ def test_classes_that_are_left_out_or_mixed_in_a_group_are_reported(reader, logs
         reader.split([0.98, 0.02], stratify="label")
 
 
-def test_splitting_a_part_again_with_the_same_seed_is_reported(reader, logs):
+def test_percentage_and_a_plain_split_go_by_id_and_survive_a_repack(labelled_file, tmp_path):
+    rows = [{"id": record[0]} for record in labelled()]
+    repacked = reader_of(labelled()[::-1], tmp_path / "backwards.lmdb").lmdb_path
+    for path in labelled_file, repacked:
+        tenth = LmdbReader(path, percentage=10, subset_seed=3)
+        assert tenth.ids() == MANUAL["subset_ids"](range(100, 160), 6, 3)
+        parts = LmdbReader(path).split([0.8, 0.2], seed=3)
+        assert [part.ids() for part in parts] == split_by_the_manual(rows, [0.8, 0.2], 3)
+
+
+def test_a_split_by_counts_is_exact_by_the_rank_of_the_hash(reader):
+    ranked = sorted(range(100, 160), key=lambda image_id: key_hash("split", 2, image_id))
+    parts = reader.split([49, 0, 10, 1], seed=2)
+    assert [part.ids() for part in parts] == [ranked[:49], [], ranked[49:59], ranked[59:]]
+
+
+@pytest.mark.parametrize("by", [None, "image_id", "@position"])
+def test_an_empty_part_is_refused(reader, by):
+    with pytest.raises(ValueError, match="leaves a part empty, with 60 records"):
+        reader.split([0.9999, 0.0001], by=by)
+
+
+def test_a_split_that_chance_leaves_empty_names_the_counts_that_work(reader):
+    with pytest.raises(ValueError, match=r"split\(\[9, 1\]\)"):
+        for seed in range(20):
+            reader[:10].split([0.9, 0.1], seed=seed)
+
+
+def test_a_plain_split_of_a_part_divides_that_part():
+    rows = [{"id": number} for number in range(3000)]
+    with mock.patch("captiondb.reader.open_store", return_value=Table(rows)):
+        train, _ = LmdbReader("table").split([0.75, 0.25])
+    train, validation = train.filter(lambda record: True).split([0.5, 0.5])
+    expected = split_by_the_manual(rows, [0.1875, 0.1875, 0.375, 0.25], 0)
+    assert [part.ids() for part in (*train.split([0.5, 0.5]), validation)] == expected[:3]
+
+
+def test_a_split_that_an_earlier_one_would_skew_is_refused(reader, tmp_path):
     half, _ = reader.split([0.5, 0.5], by="image_id")
     half.split([0.5, 0.5], by="image_id", seed=1)
     half.split([0.5, 0.5], stratify="label")
     reader.subset(50).split([0.5, 0.5], by="image_id")
-    assert logs == []
-    for fractions in [0.5, 0.5], [0.3, 0.7]:
-        half.split(fractions, by="image_id")
-    assert len(logs) == 2 and all("earlier split with seed=0" in line for line in logs)
+    saved = reader_of(half, tmp_path / "half.lmdb")
+    for part, by in (half, "image_id"), (saved, None):
+        with pytest.raises(ValueError, match=r"earlier split with seed=0.*another seed"):
+            part.split([0.3, 0.7], by=by)
 
 
-def test_a_size_that_whole_groups_take_far_from_the_request_is_reported(reader, logs):
-    subset = reader.subset(count=3, by="label")
-    assert len(logs) == 1 and f"has {len(subset)} records and not 3" in logs[0]
+def test_a_size_that_whole_groups_take_far_from_the_request_is_refused(reader):
+    with pytest.raises(ValueError, match=r"11 records and not 3\. Ask for count=11"):
+        reader.subset(count=3, by="label")
+    assert len(reader.subset(count=11, by="label")) == 11
 
 
 def test_a_percentage_of_any_numeric_type_gives_the_same_subset(reader):

@@ -1,4 +1,5 @@
 import pickle
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -77,19 +78,18 @@ def test_filter_repeat_and_records_use_the_order_before_the_shuffle(small_file):
     assert reader.repeat(2).get_keys() == 2 * reader.get_keys()
 
 
-def test_a_split_is_disjoint_complete_and_keyed_by_its_own_seed(small_file):
+def test_a_split_by_position_is_disjoint_complete_and_keyed_by_its_own_seed(small_file):
     def parts(fractions, seed=0, **options):
         reader = LmdbReader(small_file, **options)
         reader.set_epoch(options.get("seed", 0))
-        return [part.get_keys() for part in reader.split(fractions, seed=seed)]
+        return [part.get_keys() for part in reader.split(fractions, seed=seed, by="@position")]
 
     thirds = parts([1 / 3] * 3)
     assert list(map(len, thirds)) == [13, 14, 13]
     assert sorted(int(key) for part in thirds for key in part) == list(range(40))
     assert parts([0.9, 0.1]) == parts([36, 4], shuffle=False) != parts([0.9, 0.1], seed=1)
-    assert [part.get_keys() for part in LmdbReader(small_file, seed=8).split([0.9, 0.1])] == parts(
-        [36, 4]
-    )
+    other = LmdbReader(small_file, seed=8).split([0.9, 0.1], by="@position")
+    assert [part.get_keys() for part in other] == parts([36, 4])
     for wrong in ([0.5, 0.4], [1.5, -0.5], []):
         with pytest.raises(ValueError, match="fraction"):
             parts(wrong)
@@ -138,5 +138,54 @@ def test_a_view_of_an_unshuffled_reader_shuffles_from_epoch_0_once_told_to(small
 
 
 def test_repeated_records_cannot_leak_across_a_split(small_file):
+    twice = LmdbReader(small_file).repeat(2)
+    for sizes in [0.5, 0.5], [41, 39]:
+        first, second = (set(part.ids()) for part in twice.split(sizes))
+        assert sorted([*first, *second]) == IDS
     with pytest.raises(ValueError, match="split first"):
-        LmdbReader(small_file).repeat(2).split([0.5, 0.5])
+        twice.split([0.5, 0.5], by="@position")
+
+
+def test_slices_and_select_count_the_rows_in_every_epoch(small_file):
+    reader = LmdbReader(small_file)
+    for epoch in range(3):
+        reader.set_epoch(epoch)
+        assert reader[5:9].ids() == IDS[5:9] and reader.select([7, -1]).ids() == [107, 139]
+        assert reader.select_ids(IDS[::-1])[:15].ids() == IDS[::-1][:15]
+
+
+@pytest.fixture
+def frame(labelled_file):
+    pytest.importorskip("pandas")
+    return LmdbReader(labelled_file).to_dataframe()
+
+
+def test_a_frames_rows_masks_and_weights_mean_its_records_however_it_is_sorted(reader, frame):
+    reader.set_epoch(2)
+    best, mixed = frame.nlargest(15, "weight"), frame.sort_values("label")
+    assert reader.select(best.index).ids() == best["image_id"].tolist()
+    assert reader.select(mixed["weight"] == 3).ids() == list(range(103, 160, 4))
+    assert reader.weighted(mixed["weight"]).ids() == [n for n in range(100, 160) if n % 4]
+    drawn = [item[0] for item in reader.weighted(mixed["weight"], epoch_size=90)]
+    assert Counter(drawn) == {n: n % 4 for n in range(100, 160) if n % 4}
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        lambda frame: frame[frame["weight"] > 0]["label"] == "a",
+        lambda frame: frame.set_index("image_id")["label"] == "a",
+        lambda frame: frame["image_id"] - 100,
+        lambda frame: frame.set_index("image_id").index,
+    ],
+    ids=["a mask of some rows", "a mask by id", "a column of ids", "an index of ids"],
+)
+def test_what_cannot_be_matched_with_the_rows_is_refused(reader, frame, chosen):
+    with pytest.raises(ValueError, match="select_ids"):
+        reader.select(chosen(frame))
+
+
+def test_a_frames_rows_are_refused_where_select_counts_otherwise(labelled_file, reader, frame):
+    for view in LmdbReader(labelled_file, shuffle=True), reader.weighted([1] * 60):
+        with pytest.raises(ValueError, match="select_ids"):
+            view.select(frame.index[:5])

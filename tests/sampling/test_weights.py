@@ -66,7 +66,7 @@ def test_views_of_a_weighted_view_keep_its_weights(reader):
     assert len(view.subset(count=9)) == 18 and len(view.filter(lambda record: False)) == 0
     assert sum(map(len, view.split([0.5, 0.5], by="video"))) == 90
     assert [item[0] for item in view[:20]] == [item[0] for item in view][:20]
-    for refused in lambda: view.split([0.5, 0.5]), lambda: view.set_keys([b"0"]):
+    for refused in lambda: view.split([0.5, 0.5], by="@position"), lambda: view.set_keys([b"0"]):
         with pytest.raises(ValueError, match="weighted"):
             refused()
 

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader
 from torchvision import transforms
 
 import captiondb
@@ -136,7 +136,7 @@ def test_no_loader_bypasses_a_subclasss_getitem(small_file):
 
     dataset = Labelled(LmdbReader(small_file), crop=RandomResizedCrop(8))
     dataset.set_epoch(0)
-    stock = list(DataLoader(Subset(dataset, range(40)), 8))
+    stock = list(DataLoader(ConcatDataset([dataset]), 8))
     assert stock[0]["label"].equal(stock[0]["image_id"] % 2)
     assert plain(captiondb.Loader(dataset, 8, num_workers=2)) == plain(stock)
 

@@ -40,7 +40,6 @@ def test_batches_equal_a_stock_dataloaders_for_any_workers(small_file, hooks, mo
     for epoch in range(2):
         dataset.set_epoch(epoch)
         expected = plain(DataLoader(dataset, 7))
-        dataset.set_epoch(99)  # A schedule has its own.
         for loader in loaders:
             assert len(loader) == len(expected) == 6
             assert plain(loader) == expected

@@ -60,6 +60,7 @@ def test_a_mix_stands_where_a_reader_does(readers):
     for epoch in range(2):
         dataset.set_epoch(epoch)
         assert plain(stock) == plain(loader)
+    mix.set_epoch(1)
     assert [item[0] for item in pickle.loads(pickle.dumps(mix))] == drawn_ids(mix, 1)
     assert len(mix) == 47 and mix.record(5).image_id == mix[5][0]
 

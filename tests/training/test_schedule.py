@@ -208,7 +208,29 @@ def test_a_subclass_with_its_own_length_and_indices_keeps_epochs_and_padding(sma
     )
 
 
-def test_padding_that_cannot_be_marked_is_reported(small_file, logs):
+def test_padding_that_cannot_be_marked_is_refused_at_the_first_batch(small_file):
     dataset = dataset_of(small_file, process=lambda sample, rng: (sample["image"], 0))
-    list(Loader(dataset, 16, pad=True, num_workers=0))
-    assert sum("no place for `valid`" in line for line in logs) == 1
+    for loader in Loader(dataset, 16, pad=True, num_workers=0), ranks(dataset, 2, 3)[0]:
+        with pytest.raises(ValueError, match=r"no place for `valid`.*drop_last"):
+            next(iter(loader))
+    unpadded = ranks(dataset, 3, 2)[0], ranks(dataset, 2, 3, drop_last=True)[0]
+    assert [sum(len(images) for images, _ in loader) for loader in unpadded] == [20, 12]
+    marked = dataset_of(small_file, process=lambda sample, rng: (sample["image"], sample["valid"]))
+    assert sum(valid.sum() for loader in ranks(marked, 2, 3) for _, valid in loader) == 40
+
+
+@pytest.mark.parametrize("options", [{"rank": 1}, {"world_size": 2}])
+def test_half_of_a_share_is_refused(small_file, options):
+    with pytest.raises(ValueError, match="both rank and world_size"):
+        list(Loader(dataset_of(small_file), 4, **options))
+
+
+def test_a_launched_rank_with_no_process_group_is_refused(small_file, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    dataset = dataset_of(small_file)
+    for loader in Loader(dataset, 8), dataset.batch_sampler(8), Loader(dataset, 8, rank=0):
+        assert len(loader) == 5  # A trainer may still start one.
+        with pytest.raises(ValueError, match=r"WORLD_SIZE is 4.*init_process_group"):
+            next(iter(loader))
+    assert len(samples(Loader(dataset, 8, world_size=1))) == 40
+    assert len(samples(Loader(dataset, 5, rank=3, world_size=4))) == 10

@@ -1,20 +1,22 @@
 """`Loader(steps=)`: full batches that run on through the epochs' edges."""
 
-from collections import defaultdict
+import copy
+from collections import Counter, defaultdict
 from itertools import islice
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from captiondb import CaptionDataset, LmdbReader, Loader, RandomResizedCrop
+from captiondb import AspectBuckets, CaptionDataset, LmdbReader, Loader, RandomResizedCrop, pack
+from tests.support import picture
 from tests.training.support import dataset_of, plain, samples
 from tests.training.test_schedule import BUCKETS, CROPS, ranks, run
 
 
 def epochs(dataset, count):
     """The samples of plain epochs, one after another, in the order of their indices."""
-    result = []
+    dataset, result = copy.copy(dataset), []
     for epoch in range(count):
         dataset.set_epoch(epoch)
         result += [
@@ -47,6 +49,7 @@ def test_a_bucket_gives_a_batch_whenever_it_is_full(small_file):
             )
             if len(bucket) == 6:
                 expected.append(waiting.pop(sample["image"].shape))
+    dataset.set_epoch(0)
     loaders = ranks(dataset, 3, 2, steps=8)
     assert run(loaders) + run(loaders) == expected[:16]
 
@@ -102,7 +105,25 @@ def test_wrong_steps_are_refused(small_file):
         Loader(dataset, 4, steps=3).load_state_dict(Loader(dataset, 4).state_dict())
 
 
-def test_a_drop_last_that_leaves_nothing_warns_once_and_names_steps(small_file, logs):
-    loader = Loader(dataset_of(small_file, {"percentage": 10}), 8, drop_last=True)
-    assert [*loader, *loader] == []
-    assert sum("4 records fill no batch of 8" in line and "steps=" in line for line in logs) == 1
+def test_a_drop_last_that_leaves_nothing_is_refused_and_names_steps(small_file):
+    with pytest.raises(ValueError, match=r"4 of the 4 records fill no batch of 8.*steps="):
+        list(Loader(dataset_of(small_file, {"percentage": 10}), 8, drop_last=True))
+
+
+def test_buckets_that_drop_last_would_never_show_are_refused_and_steps_shows_them(coco_file):
+    dataset = dataset_of(coco_file, crop=AspectBuckets(64, step=4))
+    shapes = Counter(sample["image"].shape for sample in dataset)
+    unseen = sum(count for count in shapes.values() if count < 8)
+    with pytest.raises(ValueError, match=f"{unseen} of the 50 records never .*steps="):
+        len(Loader(dataset, 8, drop_last=True))
+    assert len({sample[0] for sample in samples(Loader(dataset, 8, steps=60))}) == 50
+
+
+@pytest.mark.parametrize(("shuffle", "unseen"), [(None, 1), (False, 2)])
+def test_under_one_in_a_hundred_unseen_is_logged_once(tmp_path, logs, shuffle, unseen):
+    sizes = [(8, 8)] * 201 + [(8, 32)]
+    pack([(n, picture(*size), ["a"]) for n, size in enumerate(sizes)], tmp_path / "a.lmdb")
+    dataset = dataset_of(tmp_path / "a.lmdb", {"shuffle": shuffle}, crop=AspectBuckets(16, 4))
+    loader = Loader(dataset, 4, drop_last=True, num_workers=0)
+    assert len({sample[0] for _ in range(3) for sample in samples(loader)}) == 202 - unseen
+    assert sum(f"{unseen} of the 202 records" in line for line in logs) == 1

@@ -22,6 +22,7 @@ class VirtexStore(Store):
     """Keys `b"0"`, `b"1"`, ..., each a pickled `(image_id, RGB uint8 array, captions)`."""
 
     scan_size = 64  # Each holds its pixels.
+    has_id_index = False
 
     def __init__(self, name: str, handle: Handle) -> None:
         self.name, self.path, self._handle = name, str(Path(name).resolve()), handle

@@ -59,7 +59,7 @@ class LmdbWriter:
         else:
             self._editor = InPlace(path, metadata)
         self._settings = ImageSettings(**self._editor.header.settings)
-        self._lock, self._warned = threading.Lock(), False
+        self._lock = threading.Lock()
         self._abandon = weakref.finalize(self, _abandon, self._editor)
 
     def add(
@@ -81,41 +81,37 @@ class LmdbWriter:
         extra: Mapping[str, Any] | None = None,
         *,
         fields: Mapping[str, Any] | None = None,
+        remove: str | Iterable[str] = (),
     ) -> None:
-        """Replace the parts that are given. New captions drop the old ones' `extra["captions"]`.
+        """Change what is named, and keep the rest of the record.
 
-        `fields` sets some extra fields and keeps the others. `extra` replaces them all.
+        Args:
+            image_id: The record to change.
+            image: A new picture, in any form that `add` takes.
+            captions: New captions. They drop the old ones' `extra["captions"]`.
+            extra: Extra fields to set. The record keeps its others.
+            fields: The same as `extra`.
+            remove: The names of extra fields to take out. The record need not have them.
         """
-        if extra is not None and fields is not None:
-            raise UsageError("Give update extra, to replace all fields, or fields, but not both.")
         encoded = None if image is None else self._encode(image_id, image)
         texts = None if captions is None else plain_captions(captions)
-        whole = None if extra is None else plain_extra(extra)
-        some = plain_extra(fields, "fields")
+        given = plain_extra(extra) | plain_extra(fields, "fields")
+        removed = {remove} if isinstance(remove, str) else set(remove)
+        if both := sorted(removed & given.keys()):
+            raise UsageError(f"update cannot both set and remove the field {both[0]!r}.")
         with self._lock:
-            if texts is not None and encoded is None and whole is None and not some:
+            if texts is not None and encoded is None and not given and not removed:
                 if (position := self._editor.position_of(plain_id(image_id))) is None:
                     raise UnknownId(self._editor.name, plain_id(image_id))
                 self._editor.set_captions(position, texts)
                 return
             old = self._editor.find(plain_id(image_id))
             texts = old.captions if texts is None else texts
-            noteless = with_notes(old.extra, []) if texts != old.captions else None
-            kept = old.extra if noteless is None else noteless
-            if whole is None:
-                whole = kept | some if some else noteless
-            elif whole:  # An empty one can only be meant to erase.
-                self._warn_of_erased(old.image_id, kept.keys() - whole)
-            self._editor.update(old, texts, whole, encoded)
-
-    def _warn_of_erased(self, image_id: ImageId, names: set[str]) -> None:
-        if names and not self._warned:
-            self._warned = True
-            logger.warning(
-                "{}: update(extra=...) replaces all of a record's fields, so image_id {!r} loses "
-                "{}. update(fields=...) keeps the others.",
-                *(self._editor.name, image_id, ", ".join(map(repr, sorted(names)))),
-            )
+            changed = with_notes(old.extra, []) if texts != old.captions else None
+            if given or removed:
+                before = old.extra if changed is None else changed
+                changed = {name: before[name] for name in before if name not in removed} | given
+            self._editor.update(old, texts, changed, encoded)
 
     def remove(self, image_id: ImageId) -> None:
         """The last record moves into the gap."""

@@ -31,7 +31,7 @@ const READER = {
   epoch: { initial: "0", field: WHOLE },
   percentage: { initial: "100", field: { inputmode: "decimal" } },
   count: { field: { ...WHOLE, title: "In place of the percentage" } },
-  by: { field: { title: "image_id, or an extra field whose groups stay whole" } },
+  by: { field: { title: "An extra field whose groups stay whole, image_id or @position" } },
   stratify: { field: { title: "An extra field whose classes keep their shares" } },
   captions: { field: { ...WHOLE, placeholder: "all" } },
   subset_seed: { initial: "0", field: WHOLE },

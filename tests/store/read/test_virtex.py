@@ -59,20 +59,13 @@ def test_numpy_scalars_and_any_memory_order_read(tmp_path, protocol):
 
 def test_it_trains_like_a_packed_file(tmp_path):
     old = write_lmdb(tmp_path / "old.lmdb", map(pickle.dumps, RECORDS))
-    captiondb.pack(RECORDS, tmp_path / "new.lmdb")
-    batches = [
-        next(
-            iter(
-                Loader(
-                    CaptionDataset(
-                        LmdbReader(path, percentage=50), crop=RandomResizedCrop(16), flip=0.5
-                    ),
-                    6,
-                )
-            )
-        )
-        for path in (old, tmp_path / "new.lmdb")
-    ]
+    captiondb.pack(RECORDS, new := tmp_path / "new.lmdb")
+    # It has no index of ids, so it keeps to positions.
+    readers = LmdbReader(old, percentage=50), LmdbReader(new, percentage=50, by="@position")
+    datasets = (CaptionDataset(one, crop=RandomResizedCrop(16), flip=0.5) for one in readers)
+    batches = [next(iter(Loader(dataset, 6))) for dataset in datasets]
+    parts = LmdbReader(old).split([0.5, 0.5]), LmdbReader(new).split([0.5, 0.5], by="@position")
+    assert parts[0][1].ids() == parts[1][1].ids()
     assert batches[0]["image"].equal(batches[1]["image"])
     assert batches[0]["caption"] == batches[1]["caption"]
 

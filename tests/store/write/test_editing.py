@@ -66,8 +66,9 @@ class Edits(RuleBasedStateMachine):
         self.writer.update(
             image_id, **dict(zip(("image", "captions", "extra"), fields, strict=True))
         )
-        pairs = zip(self.model[image_id], fields, strict=True)
-        self.model[image_id] = tuple(old if new is None else new for old, new in pairs)
+        (image, captions, extra), (new_image, new_captions, some) = self.model[image_id], fields
+        captions = captions if new_captions is None else new_captions
+        self.model[image_id] = new_image or image, captions, extra | (some or {})
 
     @precondition(lambda self: len(self.order) > 41)
     @rule(place=st.integers(-3, 40))

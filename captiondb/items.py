@@ -1,0 +1,54 @@
+"""A reader's items, and the batches that PyTorch's default collate makes of them."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from captiondb.images.decode import decode
+from captiondb.images.encoded import Pixels
+from captiondb.store.base import ImageId, Store
+
+ReaderItem = tuple[ImageId, Pixels, list[str]]
+
+
+class Item(tuple[Any, ...]):
+    """An ordinary tuple, but for its batches: images of several sizes stay a list."""
+
+    __slots__ = ()
+
+
+class Captions(list[str]):
+    """An ordinary list, but for its batches: they have one for each record, not transposed."""
+
+    __slots__ = ()
+
+
+def read_item(store: Store, position: int) -> ReaderItem:
+    head = store.head(position)
+    with store.decoding(head):
+        item = Item((head.image_id, decode(store.image(head)), Captions(head.captions)))
+    return cast(ReaderItem, item)
+
+
+def _collate_items(items: Sequence[ReaderItem], **_: Any) -> tuple[Any, Any, list[list[str]]]:
+    ids, images, captions = map(list, zip(*items, strict=True))
+    are_numbers = all(isinstance(image_id, int) for image_id in ids)
+    tensors = [torch.as_tensor(image) for image in images]
+    have_one_size = len({image.shape for image in tensors}) == 1
+    return (
+        default_collate(ids) if are_numbers else ids,
+        default_collate(tensors) if have_one_size else tensors,
+        _collate_captions(captions),
+    )
+
+
+def _collate_captions(captions: Sequence[list[str]], **_: Any) -> list[list[str]]:
+    return [list(own) for own in captions]
+
+
+# This is the way to extend the default collate that its documentation gives.
+default_collate_fn_map[Item] = _collate_items
+default_collate_fn_map[Captions] = _collate_captions

@@ -1,0 +1,280 @@
+"""The epoch of a reader, a mix or a dataset, and which record an index names in it.
+
+A *row* is an index into `records()`, and names the same record in every epoch. Any other index is a
+place in an epoch's order. Where epochs are drawn anew, as in a mix, a row is the number of a draw.
+"""
+
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import groupby
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import numpy as np
+
+from captiondb.errors import UsageError
+from captiondb.runtime import callers
+from captiondb.runtime.arguments import check_index, check_seed
+from captiondb.runtime.shared_memory import shared_integers
+from captiondb.sampling.order import Indices
+from captiondb.sampling.population import Draws, Population
+
+
+class EpochState(NamedTuple):
+    """What has been set. The seeds and the epoch are None until they are."""
+
+    shuffle_seed: int | None = None  # by the user or by a trainer
+    own_seed: int | None = None  # the last shuffle seed that the user set
+    epoch: int | None = None
+    own_epoch: int = 0  # the last one that the user set
+    own_calls: int = 0  # how often the user has set one
+    generation: int = 0  # counts the changes that workers cannot see, so that they notice them
+
+
+_FIELDS = len(EpochState._fields)
+
+
+class SharedEpoch:
+    """An `EpochState` that its owner's worker processes see too. Other copies are their own.
+
+    A process that changes it, or starts workers, first becomes the owner of a copy. Ranks that
+    were started with one reader therefore cannot change each other's order.
+
+    What is set on the `leader` is set here too, as a dataset follows its reader.
+    """
+
+    def __init__(
+        self, state: EpochState | None = None, leader: "SharedEpoch | None" = None
+    ) -> None:
+        self._own(state or EpochState())
+        self._register(leader)
+
+    def _register(self, leader: "SharedEpoch | None") -> None:
+        self._leader = leader
+        self._followers: WeakSet[SharedEpoch] = WeakSet()
+        if leader is not None:
+            leader._followers.add(self)
+        _living.add(self)
+
+    def _own(self, state: EpochState) -> None:
+        self._integers, self._owner = shared_integers(2 * _FIELDS), os.getpid()
+        self._write(state)
+
+    def _adopt(self) -> None:
+        if self._owner != os.getpid():
+            self._own(self.state)
+
+    def _write(self, state: EpochState) -> None:
+        given = [value is not None for value in state]
+        self._integers.values[:] = array("q", [value or 0 for value in state] + given)
+
+    @property
+    def state(self) -> EpochState:
+        numbers = self._integers.values.tolist()
+        pairs = zip(numbers[:_FIELDS], numbers[_FIELDS:], strict=True)
+        return EpochState._make([value if is_given else None for value, is_given in pairs])
+
+    def _update(self, **fields: int) -> None:
+        self._adopt()
+        self._write(self.state._replace(**fields))
+
+    def set_shuffle_seed(self, seed: int) -> None:
+        for one in (self, *self._followers):
+            one._update(shuffle_seed=seed, own_seed=seed)
+
+    def set_epoch(self, epoch: int) -> None:
+        if callers.is_a_trainer():
+            self._update(shuffle_seed=epoch, epoch=epoch)
+            return
+        self.set_shuffle_seed(epoch)
+        for one in (self, *self._followers):
+            one._update(epoch=epoch, own_epoch=epoch, own_calls=one.state.own_calls + 1)
+
+    @property
+    def generation(self) -> int:
+        """Quicker than `state`, as a reader asks several times for each item."""
+        return self._integers.values[_FIELDS - 1]
+
+    def next_generation(self) -> int:
+        self._update(generation=self.generation + 1)
+        return self.generation
+
+    def copy(self) -> "SharedEpoch":
+        return SharedEpoch(self.state, self._leader)
+
+    def follower(self) -> "SharedEpoch":
+        return SharedEpoch(self.state, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if get_spawning_popen() is None:
+            return SharedEpoch, (self.state, self._leader)
+        self._adopt()
+        return _attach, (self._integers, self._owner, self._leader, callers.SpawningLoader())
+
+
+def _attach(integers: Any, owner: int, leader: SharedEpoch | None, _: None) -> SharedEpoch:
+    shared = SharedEpoch.__new__(SharedEpoch)
+    shared._integers, shared._owner = integers, owner
+    shared._register(leader)
+    return shared
+
+
+_living: WeakSet[SharedEpoch] = WeakSet()
+
+
+def _before_fork() -> None:
+    for shared in list(_living):
+        shared._adopt()
+
+
+os.register_at_fork(before=_before_fork)
+
+
+class HasEpoch:
+    """What a reader, a mix and a dataset have in common. A copy has an epoch of its own."""
+
+    _shared: SharedEpoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch's order and augmentation. Running DataLoader workers see it.
+
+        The order applies to your own indexing and to a DataLoader that reads in sequence. Indices
+        from a sampler or a torch `Subset` keep their records. A `Loader` starts its next loop at
+        this epoch. A reader passes the call on to its datasets, and a dataset to nobody.
+        """
+        self._shared.set_epoch(check_seed("epoch", epoch))
+
+    def __captiondb_epoch__(self) -> SharedEpoch:
+        """For training. A dunder, as it is no part of the public interface."""
+        return self._shared
+
+    def __copy__(self) -> Any:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _shared=self._shared.copy())
+        return twin
+
+
+class Shuffles(HasEpoch):
+    """A reader or a mix."""
+
+    def set_shuffle_seed(self, seed: int) -> None:
+        """Change the order only, as `set_epoch` does. Running DataLoader workers see it."""
+        self._shared.set_shuffle_seed(check_seed("shuffle_seed", seed))
+
+
+class Turn(NamedTuple):
+    """All that a sample depends on, besides its row."""
+
+    shuffle_seed: int  # matters only where epochs are drawn anew
+    epoch: int | None  # None draws the augmentation from torch's generator.
+    valid: bool | None = None  # False for padding, and None in a batch without that field
+    beside_padding: bool = False  # Some sample of this loop is padding, on some rank.
+
+
+class SampleIndex(int):
+    """A row that carries its turn from a schedule to the worker that fetches it."""
+
+    turn: Turn
+
+    @staticmethod
+    def of(row: int, turn: Turn) -> "SampleIndex":
+        index = SampleIndex(row)
+        index.turn = turn
+        return index
+
+
+# The turn that a subclass's `__getitem__` is serving. It may pass on any row, to any reader.
+_served: ContextVar[Turn | None] = ContextVar("served", default=None)
+
+
+def is_serving() -> bool:
+    return _served.get() is not None
+
+
+@contextmanager
+def serving(turn: Turn) -> Iterator[None]:
+    token = _served.set(turn)
+    try:
+        yield
+    finally:
+        _served.reset(token)
+
+
+def by_seed(values: Indices, turns: Sequence[Turn]) -> Iterator[tuple[Indices, int]]:
+    """Runs of values with their shuffle seed. A batch across an epoch's edge has several."""
+    start = 0
+    for seed, run in groupby([turn.shuffle_seed for turn in turns]):
+        stop = start + len(list(run))
+        yield values[start:stop], seed
+        start = stop
+
+
+def draws_of(population: Population, rows: Indices, turns: Sequence[Turn]) -> Draws:
+    parts = [population.draw(*run) for run in by_seed(rows, turns)]
+    return parts[0] if len(parts) == 1 else Draws(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def locate(population: Population, state: EpochState, indices: Sequence[Any], length: int) -> Draws:
+    return draws_of(population, *rows_and_turns(population, state, indices, length))
+
+
+def rows_and_turns(
+    population: Population, state: EpochState, indices: Sequence[Any], length: int
+) -> tuple[Indices, list[Turn]]:
+    """Find the row and the turn that each index stands for, given who is asking.
+
+    Args:
+        population: What the indexed object holds.
+        state: Its epoch.
+        indices: As the caller gave them.
+        length: Its length.
+    """
+    numbers = np.array([check_index(index, length) for index in indices], np.int64)
+    if all(isinstance(index, SampleIndex) for index in indices):
+        return numbers, [index.turn for index in indices]
+    order_seed, turn = order_and_turn(population, state, length)
+    rows = numbers if order_seed is None else population.rows(numbers, order_seed, length)
+    return rows, [turn] * len(rows)
+
+
+def order_and_turn(
+    population: Population, state: EpochState, length: int
+) -> tuple[int | None, Turn]:
+    """The seed that orders the caller's indices, or None if they are rows, and their turn."""
+    if (served := _served.get()) is not None:
+        return None, served
+    indexer = callers.indexer()
+    if indexer.length is not None and indexer.length < length:  # It is someone's own `Subset`.
+        indexer = indexer._replace(kind="unknown", name="dataset that holds part of it")
+    epoch = indexer.trainer_epoch if state.epoch is None else state.epoch
+    seeds = state.shuffle_seed, epoch, indexer.seed
+    turn = Turn(next(seed for seed in seeds if seed is not None), epoch)
+    if not population.varies:
+        return _order_seed(population, state, indexer), turn
+    if indexer.kind == "holder":
+        raise UsageError(
+            f"A {indexer.name} keeps indices, but an index of a Mix or a weighted view names "
+            "another record in each epoch. Use reader.split or reader.select first, and then mix "
+            "or weight the result. For a shorter epoch, give epoch_size."
+        )
+    return None, turn
+
+
+def _order_seed(population: Population, state: EpochState, indexer: callers.Indexer) -> int | None:
+    if population.shuffle is None:
+        return state.own_seed if indexer.kind == "sequence" else None
+    if not population.shuffle:
+        return None
+    if indexer.kind == "sequence":
+        return state.shuffle_seed or 0
+    if indexer.kind == "whole":  # A trainer does not set the epoch that it resumes.
+        return state.own_seed or 0
+    raise UsageError(
+        f"{population.stores[0].name}: with shuffle=True, an index names another record in each "
+        f"epoch, so a {indexer.name} would not keep its records. Leave shuffle=True out, or use "
+        "reader.split or reader.select."
+    )
