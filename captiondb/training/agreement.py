@@ -7,7 +7,8 @@ the others, and they with it.
 A loop is posted before its third batch, so that a peek never is. From the fourth on, it is checked
 until the others are known to have begun it: in step, all have posted by then, and all fail at once.
 A rank that has not begun it may only be slow. It disagrees if it is in a loop which this rank has
-not run. At a loop's end, a rank waits for those that have not begun it.
+not run. At a loop's end, a rank waits for those that have not begun it. The first rank may
+be the one that serves the store, so it also waits until the others have seen its post.
 """
 
 import json
@@ -29,7 +30,8 @@ from captiondb.runtime.log import logger
 from captiondb.training.ranks import Group, is_distributed
 
 _POSTED_AT = 3  # batches
-_TO_THE_END = 2**62  # the batches that a loop under way is taken to reach
+# In place of the batches that a loop has reached: it is under way, and has seen the others' too.
+_UNDER_WAY, _CONFIRMED = 2**62, 2**62 + 1
 _QUIET_SECONDS = 15
 _POLL_SECONDS = 0.002, 0.5  # at first, and at most
 _ALONE = "For a loop that not every rank runs, give its loader world_size=1."
@@ -41,11 +43,14 @@ class _History:
 
     finished: int = 0
     under_way: int = 0
+    is_confirmed: bool = False
     longest_left: int = 0  # the batches of the longest that was left early, since the last finish
 
     def reach(self) -> list[int]:
         """How far they have come. Ranks compare these as lists."""
-        return [self.finished, _TO_THE_END if self.under_way else self.longest_left]
+        if not self.under_way:
+            return [self.finished, self.longest_left]
+        return [self.finished, _CONFIRMED if self.is_confirmed else _UNDER_WAY]
 
 
 @dataclass
@@ -98,17 +103,19 @@ class Agreement:
         self._board, self._token = _board_of(group), uuid.uuid4().hex
         self._history = self._board.histories[self._key]
         self._unconfirmed = group.members[1:] if group.rank == 0 else group.members[:1]
+        self._enough = _CONFIRMED if group.rank == 0 else _UNDER_WAY
         self._timeout = _timeout_of(group.process_group)
-        self._batches, self._is_posted, self._owner = 0, False, os.getpid()
+        self._batches, self._owner = 0, os.getpid()
+        self._is_posted = self._has_lost_store = False
 
     def next_batch(self) -> None:
         """Call this before each one is handed out. It never waits."""
         self._batches += 1
         if self._batches >= _POSTED_AT and self._is_connected:
-            if self._is_posted:
-                self._compare()
-            else:
+            if not self._is_posted:
                 self._post()
+            elif not self._has_lost_store:
+                self._compare()
 
     def finish(self) -> None:
         """Wait until the other ranks have begun this loop too."""
@@ -139,6 +146,7 @@ class Agreement:
             return
         self._is_posted = False
         self._history.under_way -= 1
+        self._history.is_confirmed = False
         self._history.longest_left = max(self._history.longest_left, self._batches)
         if self._is_connected:
             self._board.post(self._key, self._history.reach())
@@ -151,54 +159,51 @@ class Agreement:
         return not sys.is_finalizing() and self._owner == os.getpid() and is_distributed()
 
     def _post(self) -> None:
-        # The first rank may end, with the store, as soon as it sees this. So it is read first.
-        with suppress(RuntimeError):
-            self._confirm()
         self._history.under_way += not self._is_posted
         self._is_posted, self._board.latest = True, self._token
         self._board.post(self._key, self._history.reach())
-        own = {"token": self._token, "key": self._key, "finished": self._history.finished}
-        self._board.post("latest", own | {"settings": self._settings})
+        self._post_as_latest(None)
 
-    def _confirm(self) -> list[int] | None:
-        """Strike out the ranks that have begun this loop. Return the reach of the first other."""
-        while self._unconfirmed:
-            reach: list[int] = self._board.read(self._unconfirmed[0], self._key) or [0, 0]
-            if reach < [self._history.finished, _TO_THE_END]:
-                return reach
-            del self._unconfirmed[0]
-        return None
+    def _post_as_latest(self, against: str | None) -> None:
+        own = {"token": self._token, "key": self._key, "finished": self._history.finished}
+        self._board.post("latest", own | {"settings": self._settings, "against": against})
 
     def _compare(self, *, at_the_end: bool = False) -> int | None:
-        """Raise if a rank disagrees. Return one that has not come as far in this loop, if any."""
+        """Raise if a rank disagrees. Return one that is not yet known to agree, if there is any."""
+        finished = self._history.finished
         while self._unconfirmed:
             rank = self._unconfirmed[0]
             try:
                 theirs = self._board.read(rank, "latest")  # first, as it is posted last
-                reach = self._confirm()
+                reach = self._board.read(rank, self._key) or [0, 0]
             except RuntimeError as error:
                 if at_the_end:
                     raise self._alone("the job's first rank has ended without it") from error
-                self._unconfirmed.clear()
-                break
-            if reach is None or rank != self._unconfirmed[0]:
-                continue
-            if reach < [self._history.finished, self._batches]:
+                self._has_lost_store = True
+                return rank
+            if reach < [finished, self._batches]:
                 self._check_loop_of(rank, theirs)
                 return rank
-            if not at_the_end:  # It left this loop early, and so may this rank.
-                break
+            # A rank that left the loop early agrees as far as it came.
+            has_come_as_far = at_the_end and reach != [finished, _UNDER_WAY]
+            if reach < [finished, self._enough] and not has_come_as_far:
+                return rank
             del self._unconfirmed[0]
+            if not self._unconfirmed:
+                self._history.is_confirmed = True
+                self._board.post(self._key, self._history.reach())
         return None
 
     def _check_loop_of(self, rank: int, theirs: dict[str, Any] | None) -> None:
         board = self._board
         if theirs is None or theirs["token"] in board.reported:
             return
-        if board.histories[theirs["key"]].reach() >= [theirs["finished"], 1]:
+        is_known = board.histories[theirs["key"]].reach() >= [theirs["finished"], 1]
+        if is_known and theirs["against"] != self._token:
             return
         board.reported.add(theirs["token"])
-        board.latest = ""  # This loop stays posted, so that the other rank fails too.
+        self._post_as_latest(against=theirs["token"])
+        board.latest = ""  # That post stays, so that the other rank fails too.
         found = differences(
             self._settings, theirs["settings"], f"{{}} is {{!r}} here and {{!r}} on rank {rank}"
         )

@@ -60,6 +60,14 @@ Pizza left overnight, and a bus that already left.
 A pizza right from the oven.
 A right triangle on a blackboard.
 A march for the right to vote.
+A "Keep Right" sign on the [left] of the road.
+The sign on the [right] says 'No left turn', and the dog's ear points [left].
+The girls' bus turns [left] at the boys' school.
+It's a \u201cLeft Lane Ends\u201d sign, on the [right].
+A sign with 'Don't turn left' on it.
+A 12" ruler to the [left] of a 6" one.
+"A cat sits on the [left] of a dog."
+"Keep left"
 """.strip().splitlines()
 OTHER = {"left": "right", "right": "left", "Left": "Right", "Right": "Left"}
 

@@ -1,5 +1,7 @@
 """Real tokenizers. Hugging Face's are downloaded by name; OpenCLIP's comes with its package."""
 
+import threading
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -132,3 +134,53 @@ def test_each_batch_is_as_long_as_its_longest_caption(reader, kind, hooks):
         assert [batch["input_ids"].tolist() for batch in batches] == [first, second]
         assert all(b["attention_mask"].equal((b["input_ids"] >= 0).long()) for b in batches)
     assert len(kind(reader, **options)[3]["input_ids"]) == len(CAPTIONS[3]) + 1
+
+
+@pytest.mark.integration
+def test_past_a_limit_of_512_the_default_is_the_longest(reader):
+    tokenizer = hugging_face("openai-community/gpt2")
+    longest = max(map(len, tokenizer(CAPTIONS)["input_ids"]))
+    for options, length in [
+        ({}, longest),
+        ({"padding": "max_length"}, 1024),
+        ({"max_length": 600}, 600),
+        ({"tokenizer": hugging_face("google-bert/bert-base-uncased")}, 512),
+    ]:
+        assert (
+            batch_of(reader, **{"tokenizer": tokenizer} | options)["input_ids"].shape[1] == length
+        )
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_loops_own_calls_of_the_tokenizer_cut_no_caption(reader, is_wrapped):
+    tokenizer = hugging_face("google-bert/bert-base-uncased")
+    expected = len(tokenizer(CAPTIONS[3])["input_ids"])
+    given = (lambda text: tokenizer(text)["input_ids"]) if is_wrapped else tokenizer
+    dataset = CaptionDataset(reader[3:], crop=Resize(4), tokenizer=given, max_length=200, pad_id=0)
+    lengths = set()
+    for batch in Loader(dataset, 4, steps=400, num_workers=2):
+        lengths |= set(batch["attention_mask"].sum(1).tolist())
+        for _ in range(3):
+            tokenizer(CAPTIONS, truncation=True, max_length=4)
+    assert lengths == {expected}
+
+
+def test_a_plain_function_runs_on_the_loops_own_thread(reader):
+    threads = set()
+
+    def noting(text):
+        threads.add(threading.current_thread())
+        return spell(text)
+
+    batch_of(reader, tokenizer=noting, max_length=8, pad_id=0)
+    assert threads == {threading.current_thread()}
+
+
+@pytest.mark.integration
+def test_tokens_that_are_added_after_the_dataset_is_made_are_used(reader):
+    tokenizer = hugging_face("google-bert/bert-base-uncased")
+    dataset = CaptionDataset(reader, tokenizer=tokenizer, max_length=4)
+    before = dataset[0]["input_ids"].tolist()
+    tokenizer.add_tokens(["A cat"])
+    assert dataset[0]["input_ids"].tolist() == tokenizer(CAPTIONS[0])["input_ids"] != before

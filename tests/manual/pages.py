@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_EXAMPLES = ("text", "json", "toml")
 
 _FENCE = re.compile(r"^(?P<indent> *)```(?P<language>.*)\n(?P<body>(?s:.*?))^ *```$", re.MULTILINE)

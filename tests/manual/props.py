@@ -145,7 +145,7 @@ def _model(session, name):
     import torch
 
     model = torch.nn.Linear(3, 1)
-    session.names.update(model=model, optimizer=torch.optim.SGD(model.parameters()))
+    session.names.update(model=model, optimizer=torch.optim.SGD(model.parameters()), loss_of=_loss)
 
 
 @_prop("MyModule")

@@ -149,6 +149,15 @@ def test_single_epochs_start_at_the_datasets_and_go_on_with_each_pass(small_file
         assert ours["image_id"].numpy().tolist() == expected["image_id"].tolist()
 
 
+def test_a_zip_of_two_passes_is_refused_and_a_peek_harms_no_later_pass(small_file):
+    batches = to_tensorflow(dataset_of(small_file), 1)
+    peek = iter(batches)
+    next(peek)
+    assert len({int(batch["image_id"][0]) for batch in batches}) == 40
+    with pytest.raises(tf.errors.InvalidArgumentError, match="use one map"):
+        list(tf.data.Dataset.zip(batches, batches))
+
+
 def test_images_are_channels_last_wherever_process_puts_them(small_file):
     dataset = dataset_of(
         small_file, crop=AspectBuckets(24, 4), process=lambda s, rng: (s["image"], s["image_id"])

@@ -14,7 +14,7 @@ RECORDS = 37
 EPOCHS = 3
 
 
-def make_dataset(path, shuffle=True, **options):
+def make_dataset(path, shuffle=None, **options):
     reader = LmdbReader(path, shuffle=shuffle)
     reader.set_keys(reader.get_keys()[:RECORDS])
     return CaptionDataset(reader, **{"crop": RandomResizedCrop(16), "flip": 0.5, **options})

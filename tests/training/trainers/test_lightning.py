@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from captiondb import CenterCrop, Loader
+from captiondb import CaptionDataset, CenterCrop, LmdbReader, Loader, Mix
+from tests.manual.pages import examples
+from tests.support import ROOT
 from tests.training.trainers.runs import (
     EPOCHS,
     has_each_record_once,
@@ -143,31 +145,50 @@ def test_an_epoch_cut_short_by_limit_train_batches_is_followed_by_a_new_one(smal
     assert steps == [step for number, step in enumerate(expected) if number % STEPS < 3]
 
 
-def test_the_manuals_hook_keeps_the_place_despite_estimated_stepping_batches(
+def test_the_manuals_callback_keeps_the_place_despite_estimated_stepping_batches(
     small_file, tmp_path, expected
 ):
+    (code,) = (one.code for one in examples(ROOT / "docs/trainers.md") if "LoaderState" in one.code)
+    exec(code.partition("\nloader =")[0], names := {})
+
     class Estimating(Model):
-        def __init__(self):
-            super().__init__()
-            self.loader = train_loader(small_file)
-
-        def train_dataloader(self):
-            return self.loader
-
         def configure_optimizers(self):
             assert self.trainer.estimated_stepping_batches == EPOCHS * STEPS
             return super().configure_optimizers()
 
-        def on_save_checkpoint(self, checkpoint):
-            checkpoint["loader"] = self.loader.state_dict()
+    def run(resume=None):
+        loader, model = train_loader(small_file), Estimating()
+        callbacks = [names["LoaderState"](loader), *([] if resume else [Saver(tmp_path)])]
+        make_trainer(callbacks=callbacks).fit(model, loader, ckpt_path=resume)
+        return model.steps
 
-        def on_load_checkpoint(self, checkpoint):
-            self.loader.load_state_dict(checkpoint["loader"])
-
-    assert fit(None, model=Estimating(), save_in=tmp_path).steps == expected
+    assert run() == expected
     for hook, done in [("batch", 13), ("batch", 20), ("epoch", 20)]:
-        model = fit(None, model=Estimating(), resume=tmp_path / f"{hook}-{done}")
-        assert model.steps == expected[done:], (hook, done)
+        assert run(tmp_path / f"{hook}-{done}") == expected[done:], (hook, done)
+
+
+def test_the_deepspeed_strategy_finds_a_loaders_batch_size(small_file):
+    pytest.importorskip("deepspeed")
+    model, strategy = Model(), lightning.pytorch.strategies.DeepSpeedStrategy()
+    model.trainer = make_trainer()
+    model.trainer._data_connector.attach_data(model, train_loader(small_file))
+    strategy.connect(model)
+    assert strategy._auto_select_batch_size() == BATCH_SIZE  # It trains only on a GPU.
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_a_plain_dataloader_reaches_all_of_a_mix(small_file, workers):
+    reader = LmdbReader(small_file)
+    dataset = CaptionDataset(Mix([reader[:20], reader[20:]], [1, 3]), crop=CenterCrop(8))
+    torch.manual_seed(0)
+    steps = fit(DataLoader(dataset, 20, shuffle=True, **workers), max_epochs=10).steps
+    assert {image_id for step in steps for image_id in step["ids"]} == set(reader.ids())
+
+
+def test_predictions_from_a_plain_dataloader_are_in_the_readers_order(small_file):
+    dataset = make_dataset(small_file)
+    steps = make_trainer().predict(Model(), DataLoader(dataset, 8))
+    assert [image_id for step in steps for image_id in step["ids"]] == dataset.reader.ids()
 
 
 def sampled(path, workers, kind=DataLoader):
@@ -182,13 +203,10 @@ def test_a_stock_dataloader_with_the_batch_sampler_resumes_at_an_epochs_edge(
     assert fit(sampled(small_file, 0), resume=tmp_path / "epoch-20").steps == expected[20:]
 
 
-def test_workers_that_began_before_the_epoch_was_set_lose_no_record_and_are_reported(
-    small_file, tmp_path, expected, logs
-):
+def test_workers_that_began_before_the_epoch_was_set_are_refused(small_file, tmp_path, expected):
     assert fit(sampled(small_file, 2), save_in=tmp_path).steps == expected
-    assert not logs
-    assert has_each_record_once(fit(sampled(small_file, 2), resume=tmp_path / "epoch-20").steps)
-    assert ["set_epoch(2)" in message for message in logs] == [True]
+    with pytest.raises(ValueError, match=r"set_epoch\(2\) came after.*Use a Loader"):
+        fit(sampled(small_file, 2), resume=tmp_path / "epoch-20")
 
 
 def test_a_stateful_dataloader_with_workers_resumes_twice_in_one_epoch(

@@ -1,23 +1,21 @@
 """Hugging Face's Trainer, on a tiny CLIP."""
 
 import math
+import os
+from functools import partial
 
 import pytest
 import torch
 
+from captiondb import CaptionDataset, LmdbReader, Mix, RandomResizedCrop
+from tests.training.gloo import on_ranks
 from tests.training.trainers.runs import RECORDS, has_each_record_once, make_dataset, seen
 
 pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
 
 BATCH_SIZE, STEPS = 8, 5
-
-
-class SetEpoch(transformers.TrainerCallback):
-    """As in the manual."""
-
-    def on_epoch_begin(self, args, state, control, train_dataloader, **_):
-        train_dataloader.dataset.set_epoch(int(state.epoch))
+TOKENS = {"tokenizer": lambda text: [*text.encode(), 127], "max_length": 24, "pad_id": 0}
 
 
 class Trainer(transformers.Trainer):
@@ -43,29 +41,27 @@ def tiny_clip():
     return transformers.CLIPModel(config)
 
 
-def train(path, folder, callbacks=None, resume=None):
-    dataset = make_dataset(
-        path, shuffle=False, tokenizer=lambda text: [*text.encode(), 127], max_length=24, pad_id=0
-    )
+def trainer_of(dataset, folder, **options):
     arguments = transformers.TrainingArguments(
         output_dir=str(folder),
-        per_device_train_batch_size=BATCH_SIZE,
+        per_device_train_batch_size=BATCH_SIZE // int(os.environ.get("WORLD_SIZE", 1)),
         num_train_epochs=2,
         save_steps=STEPS + 2,
         remove_unused_columns=False,
         use_cpu=True,
         report_to="none",
         disable_tqdm=True,
+        **options,
     )
-    trainer = Trainer(
-        tiny_clip(),
-        arguments,
-        train_dataset=dataset,
-        data_collator=dataset.collate,
-        callbacks=callbacks,
-    )
+    trainer = Trainer(tiny_clip(), arguments, train_dataset=dataset, data_collator=dataset.collate)
     trainer.steps = []
-    assert math.isfinite(trainer.train(resume).training_loss)
+    return trainer
+
+
+def train(dataset, folder, resume=False, **options):
+    trainer = trainer_of(dataset, folder, **options)
+    checkpoint = str(folder / f"checkpoint-{STEPS + 2}") if resume else None
+    assert math.isfinite(trainer.train(checkpoint).training_loss)
     return trainer.steps
 
 
@@ -79,16 +75,47 @@ def pixels_by_id(steps):
     return dict(pair for step in steps for pair in zip(step["ids"], step["pixels"], strict=True))
 
 
-@pytest.mark.parametrize("callbacks", [None, [SetEpoch]], ids=["as it comes", "with the callback"])
-def test_each_epoch_has_every_record_in_a_new_order_with_new_crops(small_file, tmp_path, callbacks):
-    steps = train(small_file, tmp_path, callbacks)
+def test_each_epoch_has_every_record_in_a_new_order_with_new_crops(small_file, tmp_path):
+    steps = train(make_dataset(small_file, **TOKENS), tmp_path)
     assert has_each_record_once(steps[:STEPS]) and has_each_record_once(steps[STEPS:])
     first, second = pixels_by_id(steps[:STEPS]), pixels_by_id(steps[STEPS:])
     assert list(first) != list(second)
     assert len({*first.values(), *second.values()}) == 2 * RECORDS
 
 
-def test_with_the_manuals_callback_a_resume_in_mid_epoch_gives_the_rest(small_file, tmp_path):
-    whole = train(small_file, tmp_path, [SetEpoch])
-    checkpoint = str(tmp_path / f"checkpoint-{STEPS + 2}")
-    assert train(small_file, tmp_path, [SetEpoch], checkpoint) == whole[STEPS + 2 :]
+def mixed(path):
+    mix = Mix(LmdbReader(path).split([20, 20]), [1, 3], epoch_size=RECORDS)
+    return CaptionDataset(mix, crop=RandomResizedCrop(16), **TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (partial(make_dataset, **TOKENS), {}),
+        (partial(make_dataset, **TOKENS), {"dataloader_num_workers": 1}),
+        (partial(make_dataset, shuffle=True, **TOKENS), {}),
+        (mixed, {}),
+    ],
+    ids=["default", "workers", "shuffle=True", "mix"],
+)
+def test_a_resume_in_mid_epoch_gives_the_rest_with_no_callback(small_file, tmp_path, make, options):
+    whole = train(make(small_file), tmp_path, **options)
+    assert train(make(small_file), tmp_path, resume=True, **options) == whole[STEPS + 2 :]
+
+
+def test_two_ranks_with_lasting_workers_see_one_ranks_crops(small_file, tmp_path):
+    def job(rank):
+        options = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+        return train(make_dataset(small_file, **TOKENS), tmp_path, save_strategy="no", **options)
+
+    first, second = on_ranks(job)
+    alone = train(make_dataset(small_file, **TOKENS), tmp_path)
+    for epoch in slice(STEPS), slice(STEPS, None):
+        assert pixels_by_id(first[epoch] + second[epoch]) == pixels_by_id(alone[epoch])
+
+
+def test_predictions_line_up_with_the_readers_ids_after_training_too(small_file, tmp_path):
+    trainer = trainer_of(dataset := make_dataset(small_file, **TOKENS), tmp_path)
+    trainer.prediction_step = lambda model, inputs, *_, **__: (None, inputs["image_id"], None)
+    trainer.train()
+    assert trainer.predict(dataset).predictions.tolist() == dataset.reader.ids()
