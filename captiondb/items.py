@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -20,17 +21,17 @@ class Item(tuple[Any, ...]):
     __slots__ = ()
 
 
-class Captions(list[str]):
-    """An ordinary list, but for its batches: they have one for each record, not transposed."""
-
-    __slots__ = ()
-
-
 def read_item(store: Store, position: int) -> ReaderItem:
     head = store.head(position)
     with store.decoding(head):
-        item = Item((head.image_id, decode(store.image(head)), Captions(head.captions)))
+        item = Item((head.image_id, decode(store.image(head)), head.captions))
     return cast(ReaderItem, item)
+
+
+def as_item(value: Any) -> Any:
+    """What a subclass gives is an `Item` too, if it has that form."""
+    is_like = type(value) is tuple and len(value) == 3 and isinstance(value[2], list)
+    return Item(value) if is_like and isinstance(value[1], np.ndarray | torch.Tensor) else value
 
 
 def _collate_items(items: Sequence[ReaderItem], **_: Any) -> tuple[Any, Any, list[list[str]]]:
@@ -41,14 +42,9 @@ def _collate_items(items: Sequence[ReaderItem], **_: Any) -> tuple[Any, Any, lis
     return (
         default_collate(ids) if are_numbers else ids,
         default_collate(tensors) if have_one_size else tensors,
-        _collate_captions(captions),
+        captions,
     )
-
-
-def _collate_captions(captions: Sequence[list[str]], **_: Any) -> list[list[str]]:
-    return [list(own) for own in captions]
 
 
 # This is the way to extend the default collate that its documentation gives.
 default_collate_fn_map[Item] = _collate_items
-default_collate_fn_map[Captions] = _collate_captions

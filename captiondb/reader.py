@@ -21,7 +21,7 @@ from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.exports.frame import to_dataframe
 from captiondb.fs.path import PathLike
 from captiondb.fs.urls import is_remote, is_web, origin, protocol_of, shown
-from captiondb.items import ReaderItem, read_item
+from captiondb.items import ReaderItem, as_item, read_item
 from captiondb.runtime.arguments import (
     check_index,
     check_indices,
@@ -153,7 +153,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
             with suppress(IndexError, TypeError):  # A subclass may take indices of its own.
                 self._prefetch(indices)
                 self._prefetched = frozenset(check_index(one, self._epoch_size) for one in indices)
-        return [self[index] for index in indices]
+        return [as_item(self[index]) for index in indices]
 
     def record(self, index: int) -> Record:
         """Everything about `reader[index]` but its image, which is not read."""
@@ -198,7 +198,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
 
     def to_dataframe(self) -> Any:
         """A pandas DataFrame of `records()`, with a column for each extra field."""
-        return to_dataframe(self.records())
+        return frames.marked(to_dataframe(self.records()), self._selection)
 
     def select(self, indices: Iterable[int]) -> "LmdbReader":
         """Return a view of these rows of `records()` and `to_dataframe()`, in the order given.
@@ -210,7 +210,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         count = self._selection.count
         values = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
         if values.dtype == bool and (values.shape == (count,) or frames.is_pandas(indices)):
-            mask = frames.in_row_order(indices, values, count, "mask")
+            mask = frames.in_row_order(indices, values, self._selection, "mask")
             return self._view_of_slots(".select(...)", np.flatnonzero(mask))
         counted, settled = self._counted()
         frames.check_row_numbers(indices, counts_rows=counted is self._selection)
@@ -499,8 +499,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         if isinstance(indices[0], Slot):
             slots = [check_index(index, selection.count) for index in indices]
             return selection.pick(np.array(slots, np.int64)).positions
-        population = self._ordered(selection)
-        return locate(population, self._shared.state, indices, population.count).positions
+        return locate(self._ordered(selection), self._shared, indices).positions
 
     def _prefetch_from(self, index: int) -> None:
         """Twice as many each time, for as long as the indices follow one another."""

@@ -234,6 +234,7 @@ def test_training_does_not_bypass_a_subclasss_getitem(small_file):
             return image_id, 255 - image, [text.upper() for text in captions]
 
     reader = Shouting(small_file, percentage=50)
+    assert next(iter(DataLoader(reader, 9)))[2] == [reader[index][2] for index in range(9)]
     dataset = CaptionDataset(reader, caption="first")
     for index in range(len(reader)):
         (image_id, image, captions), sample = reader[index], dataset[index]

@@ -10,7 +10,7 @@ from typing import Any
 _SIDES = re.compile(r"\b(?:left|right)(?=(most|wards?|hand(?:ed)?)?\b)", re.IGNORECASE)
 # Words in quotation marks are a sign's or a speaker's. An apostrophe has a letter on both sides.
 _QUOTED = re.compile(
-    r"""(?<!\w)(?:"[^"]*"|``.*?''|['\u2018](?:[^'\u2019]|(?<=\w)['\u2019](?=\w))*['\u2019](?!\w))"""
+    r"""(?<!\w)(?:"[^"]*"|``.*?''|['\u2018](?!\d\ds)(?:[^'\u2019]|(?<=\w)['\u2019](?=\w))*['\u2019](?!\w))"""
     r"|\u201c[^\u201d]*\u201d|\u00ab[^\u00bb]*\u00bb"
 )
 _PROMPTS = "prompt", "question", "instruction"  # the fields that a caption may be an answer to

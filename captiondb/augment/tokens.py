@@ -20,7 +20,7 @@ _lock = threading.Lock()
 
 
 class Tokenizer:
-    """Wraps a user's tokenizer for any thread. Rows have one length, and keep their end token.
+    """Wraps a user's tokenizer. Rows have one length, and keep their end token.
 
     That length is `max_length`, or with `padding="longest"` that of the longest row in the call.
     """
@@ -55,9 +55,7 @@ class Tokenizer:
         has_context = self._length != _NO_LIMIT and _takes(tokenizer, "context_length")
         self._options = {"context_length": self._length} if has_context else {}
         inner = _inner(tokenizer)
-        # Anything else may wrap a tokenizer that the user calls too, so no thread may run it.
-        self.is_private = hasattr(inner, "model_max_length") or hasattr(tokenizer, "context_length")
-        self._copy = _Copy(tokenizer) if getattr(inner, "is_fast", False) else None
+        self._private: tuple[Any, Tokenizer] | None = None  # with the settings that it has
         self._own_pad, self._end = (
             getattr(inner, f"{name}_token_id", None) for name in ("pad", "eos")
         )
@@ -67,6 +65,25 @@ class Tokenizer:
     @property
     def wrapped(self) -> Any:
         return self._tokenizer
+
+    def for_threads(self) -> "Tokenizer | None":
+        """One that may run beside the user's own calls, or None if there can be none.
+
+        Each call of a fast tokenizer leaves its truncation and padding in a backend that all
+        threads share, so that is copied. A plain function may wrap one.
+        """
+        inner = _inner(self._tokenizer)
+        if not getattr(inner, "is_fast", False):
+            is_known = hasattr(inner, "model_max_length") or hasattr(
+                self._tokenizer, "context_length"
+            )
+            return self if is_known else None
+        settings = _settings_of(inner)
+        if self._private is None or self._private[0] != settings:
+            twin = copy.copy(self)
+            twin._tokenizer, twin._private = copy.deepcopy(self._tokenizer), None
+            self._private = settings, twin
+        return self._private[1]
 
     def arguments(self) -> dict[str, Any]:
         """As `CaptionDataset` takes them, for its repr."""
@@ -111,9 +128,7 @@ class Tokenizer:
 
     def _encode(self, captions: list[str]) -> Any:
         with _lock:
-            if self._copy is not None and not self._copy.is_like(self._tokenizer):
-                self._copy = _Copy(self._tokenizer)
-            tokenizer = self._tokenizer if self._copy is None else self._copy.tokenizer
+            tokenizer = self._tokenizer
             if self._hugging_face:
                 return tokenizer(captions, truncation=True, max_length=self._length)["input_ids"]
             return [self._unpadded(tokenizer(text, **self._options)) for text in captions]
@@ -132,25 +147,12 @@ def _inner(tokenizer: Any) -> Any:
     return tokenizer if is_bare else getattr(tokenizer, "tokenizer", None)
 
 
-class _Copy:
-    """A fast tokenizer's, which the user's own calls cannot reach.
-
-    Each call leaves its truncation and padding in a backend that all threads share.
-    """
-
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self._size = copy.deepcopy(tokenizer), len(_inner(tokenizer))
-        self._settings = self._settings_of(tokenizer)
-
-    def is_like(self, tokenizer: Any) -> bool:
-        """Programs add tokens, or choose a language, after they have made the dataset."""
-        return self._settings == self._settings_of(tokenizer)
-
-    def _settings_of(self, tokenizer: Any) -> tuple[Any, ...]:
-        inner = _inner(tokenizer)
-        backend = inner.backend_tokenizer
-        special_tokens = pickle.dumps(backend.post_processor)
-        return backend.id_to_token(self._size), inner.truncation_side, special_tokens
+def _settings_of(fast: Any) -> tuple[Any, ...]:
+    """Programs add tokens, or choose a language, after they have made the dataset."""
+    backend = fast.backend_tokenizer
+    steps = pickle.dumps([backend.normalizer, backend.pre_tokenizer, backend.post_processor])
+    added = repr(sorted(backend.get_added_tokens_decoder().items()))
+    return steps, added, fast.truncation_side, fast.split_special_tokens
 
 
 def _takes(function: Any, name: str) -> bool:

@@ -6,8 +6,10 @@ without telling it. The stack is the only evidence of these. Classes are known b
 that no library is imported for this.
 """
 
+import os
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import count
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -31,95 +33,128 @@ class Indexer(NamedTuple):
 
     The `kind` is "sequence" for the user's own indexing and for a DataLoader that counts up. It is
     "whole" for a sampler that treats all indices alike, "holder" for something that is known to
-    keep indices from one epoch to the next, and "unknown" for any other sampler.
+    keep some indices from one epoch to the next, and "unknown" for anything else that may.
     """
 
     kind: Literal["sequence", "whole", "holder", "unknown"] = "sequence"
     name: str = ""  # of the sampler's or the holder's class
     in_stored_order: bool = False  # A DataLoader is reading, and nothing of its own shuffles.
-    length: int | None = None  # of the DataLoader's dataset, if that is someone's wrapper
     seed: int = 0  # new in each pass of a DataLoader, and the same in all its workers
     trainer_epoch: int | None = None  # of Accelerate's DataLoader, which does not always tell it
+    kept: dict[Any, Any] | None = None  # for whatever must stay the same throughout the pass
+    is_first_of_worker: bool = False  # The pass began as this worker process was started.
 
 
-_passes: WeakKeyDictionary[Any, Indexer] = WeakKeyDictionary()  # by the DataLoader's fetcher
+_loaders: WeakKeyDictionary[Any, Indexer] = WeakKeyDictionary()  # by the DataLoader's iterator
+_passes: WeakKeyDictionary[Any, Indexer] = WeakKeyDictionary()  # by its fetcher
+_repeats: WeakKeyDictionary[Any, Counter[int]] = WeakKeyDictionary()  # of each sampler's epochs
 _worker_passes = count()
 _spawned_by: Indexer | None = None
 
 
-def indexer() -> Indexer:
-    """Find out who is indexing the dataset that calls this."""
-    holder, found = None, Indexer()
+def indexer(length: int) -> Indexer:
+    """Find out who is indexing the dataset that calls this, which has `length` indices."""
+    wrapper: dict[str, Any] = {}
     for frame in _frames(sys._getframe(1)):
         name = frame.f_code.co_name
-        if name in ("__getitem__", "__getitems__"):
-            owner = frame.f_locals.get("self")
-            if _is_a(owner, "Subset", "StackDataset"):
-                holder = type(owner).__name__
+        if name in ("__getitem__", "__getitems__") and not wrapper:
+            if not _module_of(frame).startswith("captiondb."):
+                wrapper = _wrapper(frame.f_locals.get("self"), length)
         elif name == "fetch" and _module_of(frame) == _FETCHER:
             fetcher = frame.f_locals["self"]
             if fetcher not in _passes:  # Each pass has a new one, in persistent workers too.
                 _passes[fetcher] = _new_pass(frame)
-            found = _passes[fetcher]
-            break
-    if holder is None:
-        return found
-    return found._replace(kind="holder", name=holder, in_stored_order=False)
+            return _passes[fetcher]._replace(**wrapper)
+    return Indexer(**wrapper)
+
+
+def _wrapper(dataset: Any, length: int) -> dict[str, Any]:
+    """What a dataset around ours changes of the `Indexer`. One of another length has a mapping."""
+    name = type(dataset).__name__
+    if _is_a(dataset, "Subset", "StackDataset"):
+        return {"kind": "holder", "name": name, "in_stored_order": False}
+    if _is_a(dataset, "ConcatDataset") or not hasattr(dataset, "__len__") or len(dataset) == length:
+        return {}
+    return {"kind": "holder" if len(dataset) < length else "unknown", "name": name}
 
 
 def _new_pass(fetch: FrameType) -> Indexer:
     """A forked worker still has its parent's stack, and a spawned one was told as it started."""
-    found = _data_loader(fetch) or _spawned_by or Indexer()
+    found = _data_loader(fetch) or _spawned_by
     worker = sys.modules["torch.utils.data"].get_worker_info()
-    if worker is None:
+    if found is None:  # Nothing of ours was pickled for this worker.
+        found = Indexer(seed=0 if worker is None else worker.seed - worker.id)
+    elif not found.name:
         return found
+    if worker is None:
+        return found._replace(kept={})
     passes, epoch = next(_worker_passes), found.trainer_epoch
     return found._replace(
-        seed=worker.seed - worker.id + passes,
+        seed=found.seed + passes,
         trainer_epoch=None if epoch is None else epoch + passes,
+        kept={},
+        is_first_of_worker=passes == 0,
     )
 
 
 def _data_loader(start: FrameType) -> Indexer | None:
     """Describe the nearest DataLoader that is being iterated."""
-    for frame in _frames(start):
-        if _is_data_loader(frame):
-            iterator = frame.f_locals["self"]
-            epochs = (getattr(one, "iteration", None) for one in _accelerate_objects(frame))
-            return _describe(iterator)._replace(
-                seed=iterator._base_seed,
-                trainer_epoch=next((epoch for epoch in epochs if epoch is not None), None),
-            )
-    return None
+    frame = next(filter(_is_data_loader, _frames(start)), None)
+    if frame is None:
+        return None
+    iterator = frame.f_locals["self"]
+    if iterator not in _loaders:
+        epochs = (getattr(one, "iteration", None) for one in _accelerate_objects(frame))
+        trainer_epoch = next((epoch for epoch in epochs if epoch is not None), None)
+        _loaders[iterator] = _describe(iterator, trainer_epoch)
+    return _loaders[iterator]
 
 
-def _describe(iterator: Any) -> Indexer:
-    if _is_a(iterator._dataset, "IterableDataset"):  # It does its own indexing.
-        return Indexer()
-    sampler = _innermost(iterator._index_sampler)
-    name = type(sampler).__name__
+def _describe(iterator: Any, trainer_epoch: int | None) -> Indexer:
     dataset = iterator._dataset
-    is_ours = any(base.__module__.startswith("captiondb.") for base in type(dataset).__mro__)
-    length = len(dataset) if hasattr(dataset, "__len__") and not is_ours else None
-    if _is_a(sampler, "SubsetRandomSampler", "WeightedRandomSampler"):
-        return Indexer("holder", name)
-    if _is_a(sampler, "SequentialSampler") and _is_of_a_library(sampler):
-        return Indexer("sequence", name, True, length)
-    if _is_a(sampler, "RandomSampler", "DistributedSampler") and _is_of_a_library(sampler):
-        return Indexer("whole", name, not getattr(sampler, "shuffle", True), length)
-    return Indexer("unknown", name)
+    if _is_a(dataset, "IterableDataset") or hasattr(dataset, "serves_a_loader"):
+        return Indexer()  # Its sampler's indices are not those that reach us.
+    *_, sampler = layers = list(_layers(iterator._index_sampler))
+    shared = next((one for one in layers if _is_a(one, "DistributedSampler")), None)
+    seed = iterator._base_seed if shared is None else _shared_seed(shared)
+    found = Indexer("unknown", type(sampler).__name__, False, seed, trainer_epoch)
+    is_list = isinstance(sampler, Sequence) or hasattr(sampler, "__array__")
+    if is_list or _is_a(sampler, "SubsetRandomSampler", "WeightedRandomSampler"):
+        return found._replace(kind="holder")
+    if not _is_of_a_library(sampler):
+        return found
+    if _is_a(sampler, "SequentialSampler"):
+        return found._replace(kind="sequence", in_stored_order=True)
+    if _is_a(sampler, "RandomSampler", "DistributedSampler"):
+        return found._replace(kind="whole", in_stored_order=not getattr(sampler, "shuffle", True))
+    return found
 
 
-def _innermost(sampler: Any) -> Any:
-    """The sampler that chooses the indices, under those that batch, shard or skip them."""
-    while _is_of_a_library(sampler):
+def _shared_seed(sampler: Any) -> int:
+    """One that all ranks have: the sampler's epoch, and how often that has been used before."""
+    epoch = int(getattr(sampler, "epoch", 0))
+    repeats = _repeats.setdefault(sampler, Counter())
+    repeats[epoch] += 1
+    return epoch + ((repeats[epoch] - 1) << 32)
+
+
+def _layers(sampler: Any) -> Iterator[Any]:
+    """Those that batch, shard or skip indices, and last the sampler that chooses them."""
+    while sampler is not None:
+        yield sampler
+        if not _is_of_a_library(sampler):
+            return
         inside = [getattr(sampler, name, None) for name in ("batch_sampler", "sampler")]
         inside.append(getattr(getattr(sampler, "dataset", None), "_sampler", None))  # Lightning's
-        inner = next((one for one in inside if one is not None), None)
-        if inner is None:
-            break
-        sampler = inner
-    return sampler
+        sampler = next((one for one in inside if one is not None), None)
+
+
+def _before_fork() -> None:
+    """Only the parent can count a sampler's passes."""
+    _data_loader(sys._getframe())
+
+
+os.register_at_fork(before=_before_fork)
 
 
 class SpawningLoader:

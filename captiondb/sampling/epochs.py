@@ -51,6 +51,7 @@ class SharedEpoch:
         self, state: EpochState | None = None, leader: "SharedEpoch | None" = None
     ) -> None:
         self._own(state or EpochState())
+        self._at_start: EpochState | None = None  # as it was when this worker was started
         self._register(leader)
 
     def _register(self, leader: "SharedEpoch | None") -> None:
@@ -80,6 +81,7 @@ class SharedEpoch:
 
     def _update(self, **fields: int) -> None:
         self._adopt()
+        self._at_start = None
         self._write(self.state._replace(**fields))
 
     def set_shuffle_seed(self, seed: int) -> None:
@@ -103,6 +105,18 @@ class SharedEpoch:
         self._update(generation=self.generation + 1)
         return self.generation
 
+    def as_of_pass(self, indexer: callers.Indexer) -> EpochState:
+        """The state as a DataLoader's pass began. A change of order within it would lose records.
+
+        Lightning starts the workers of its first epoch before the hook in which users set one.
+        """
+        if indexer.kept is None:
+            return self.state
+        if self not in indexer.kept:
+            indexer.kept[self] = (indexer.is_first_of_worker and self._at_start) or self.state
+        kept: EpochState = indexer.kept[self]
+        return kept
+
     def copy(self) -> "SharedEpoch":
         return SharedEpoch(self.state, self._leader)
 
@@ -113,12 +127,15 @@ class SharedEpoch:
         if get_spawning_popen() is None:
             return SharedEpoch, (self.state, self._leader)
         self._adopt()
-        return _attach, (self._integers, self._owner, self._leader, callers.SpawningLoader())
+        own = self._integers, self._owner, self._leader, self.state
+        return _attach, (*own, callers.SpawningLoader())
 
 
-def _attach(integers: Any, owner: int, leader: SharedEpoch | None, _: None) -> SharedEpoch:
+def _attach(
+    integers: Any, owner: int, leader: SharedEpoch | None, state: EpochState, _: None
+) -> SharedEpoch:
     shared = SharedEpoch.__new__(SharedEpoch)
-    shared._integers, shared._owner = integers, owner
+    shared._integers, shared._owner, shared._at_start = integers, owner, state
     shared._register(leader)
     return shared
 
@@ -129,6 +146,7 @@ _living: WeakSet[SharedEpoch] = WeakSet()
 def _before_fork() -> None:
     for shared in list(_living):
         shared._adopt()
+        shared._at_start = shared.state
 
 
 os.register_at_fork(before=_before_fork)
@@ -218,53 +236,66 @@ def draws_of(population: Population, rows: Indices, turns: Sequence[Turn]) -> Dr
     return parts[0] if len(parts) == 1 else Draws(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def locate(population: Population, state: EpochState, indices: Sequence[Any], length: int) -> Draws:
-    return draws_of(population, *rows_and_turns(population, state, indices, length))
+def locate(population: Population, shared: SharedEpoch, indices: Sequence[Any]) -> Draws:
+    """The records that the caller means by these indices."""
+    return draws_of(population, *rows_and_turns(population, shared, indices, population.count))
 
 
 def rows_and_turns(
-    population: Population, state: EpochState, indices: Sequence[Any], length: int
+    population: Population, shared: SharedEpoch, indices: Sequence[Any], length: int
 ) -> tuple[Indices, list[Turn]]:
     """Find the row and the turn that each index stands for, given who is asking.
 
     Args:
         population: What the indexed object holds.
-        state: Its epoch.
+        shared: Its epoch.
         indices: As the caller gave them.
-        length: Its length.
+        length: How many indices it takes.
     """
     numbers = np.array([check_index(index, length) for index in indices], np.int64)
     if all(isinstance(index, SampleIndex) for index in indices):
         return numbers, [index.turn for index in indices]
-    order_seed, turn = order_and_turn(population, state, length)
-    rows = numbers if order_seed is None else population.rows(numbers, order_seed, length)
-    return rows, [turn] * len(rows)
+    if (turn := _served.get()) is None:
+        indexer = callers.indexer(length)
+        state = shared.as_of_pass(indexer)
+        turn = Turn(_draw_seed(state, indexer), _epoch(shared.state, indexer))
+        if (seed := _order_seed(population, state, indexer)) is not None:
+            numbers = population.rows(numbers, seed, length)
+    return numbers, [turn] * len(numbers)
 
 
-def order_and_turn(
-    population: Population, state: EpochState, length: int
-) -> tuple[int | None, Turn]:
-    """The seed that orders the caller's indices, or None if they are rows, and their turn."""
-    if (served := _served.get()) is not None:
-        return None, served
-    indexer = callers.indexer()
-    if indexer.length is not None and indexer.length < length:  # It is someone's own `Subset`.
-        indexer = indexer._replace(kind="unknown", name="dataset that holds part of it")
-    epoch = indexer.trainer_epoch if state.epoch is None else state.epoch
-    seeds = state.shuffle_seed, epoch, indexer.seed
-    turn = Turn(next(seed for seed in seeds if seed is not None), epoch)
-    if not population.varies:
-        return _order_seed(population, state, indexer), turn
-    if indexer.kind == "holder":
-        raise UsageError(
-            f"A {indexer.name} keeps indices, but an index of a Mix or a weighted view names "
-            "another record in each epoch. Use reader.split or reader.select first, and then mix "
-            "or weight the result. For a shorter epoch, give epoch_size."
-        )
-    return None, turn
+def reads_in_stored_order(population: Population, shared: SharedEpoch, length: int) -> bool:
+    """Whether a DataLoader is calling that nobody shuffles, though the reader allows it."""
+    if population.shuffle is not None or population.varies:
+        return False
+    indexer = callers.indexer(length)
+    is_unordered = _order_seed(population, shared.as_of_pass(indexer), indexer) is None
+    return indexer.in_stored_order and is_unordered
+
+
+def _epoch(state: EpochState, indexer: callers.Indexer) -> int | None:
+    """Accelerate sets none on several ranks or as it resumes, and its evaluation sets another."""
+    if indexer.trainer_epoch is None:
+        return state.epoch
+    is_users = state.own_calls and state.epoch == state.own_epoch
+    return max(state.own_epoch, indexer.trainer_epoch) if is_users else indexer.trainer_epoch
+
+
+def _draw_seed(state: EpochState, indexer: callers.Indexer) -> int:
+    seed = _epoch(state, indexer) if state.shuffle_seed == state.epoch else state.shuffle_seed
+    return indexer.seed if seed is None else seed
 
 
 def _order_seed(population: Population, state: EpochState, indexer: callers.Indexer) -> int | None:
+    """The shuffle seed of the order that the indices are places in, or None if they are rows."""
+    if population.varies:
+        if indexer.kind == "holder":
+            raise UsageError(
+                f"A {indexer.name} keeps indices, but an index of a Mix or a weighted view names "
+                "another record in each epoch. Use reader.split or reader.select first, and then "
+                "mix or weight the result. For a shorter epoch, give epoch_size."
+            )
+        return None
     if population.shuffle is None:
         return state.own_seed if indexer.kind == "sequence" else None
     if not population.shuffle:

@@ -7,23 +7,33 @@ from numpy.typing import NDArray
 
 from captiondb.errors import UsageError
 from captiondb.sampling.keys import ID
+from captiondb.sampling.selection import Selection, array_hash
+
+_ROWS = "captiondb.rows"
 
 
 def is_pandas(value: Any) -> bool:
     return type(value).__module__.partition(".")[0] == "pandas"
 
 
-def in_row_order(given: Any, values: NDArray[Any], count: int, what: str) -> NDArray[Any]:
+def marked(frame: Any, selection: Selection) -> Any:
+    """Note whose rows these are. pandas passes that on to the frame's columns and masks."""
+    frame.attrs[_ROWS] = array_hash(selection.positions())
+    return frame
+
+
+def in_row_order(given: Any, values: NDArray[Any], selection: Selection, what: str) -> NDArray[Any]:
     """Put the `values` of a Series in the order of `to_dataframe()`, by its index."""
     if not (is_pandas(given) and hasattr(given, "index")):
         return values
-    labels = np.asarray(given.index)
+    labels, count = np.asarray(given.index), selection.count
+    is_own = given.attrs.get(_ROWS) in (None, array_hash(selection.positions()))
     are_rows = given.index.name != ID and labels.dtype.kind in "iu" and values.ndim == 1
-    if not (are_rows and np.array_equal(np.sort(labels), np.arange(count))):
+    if not (is_own and are_rows and np.array_equal(np.sort(labels), np.arange(count))):
         raise UsageError(
-            f"The index of this {what} is not that of the {count:,} rows of to_dataframe(), so it "
-            "cannot be matched with the records. Take it from the whole frame, with its own index. "
-            "To choose records from any frame, use reader.select_ids(df['image_id'])."
+            f"The index of this {what} is not that of the {count:,} rows of this reader's "
+            "to_dataframe(), so it cannot be matched with the records. Take it from that whole "
+            "frame. To choose records from any frame, use reader.select_ids(df['image_id'])."
         )
     return values[np.argsort(labels)]
 

@@ -118,7 +118,7 @@ def _numbers(weights: Any, selection: Selection) -> Floats:
             f"each record in the order of records(), not {weights!r:.80}"
         )
     if frames.is_pandas(weights):
-        values = frames.in_row_order(weights, values, selection.count, "column of weights")
+        values = frames.in_row_order(weights, values, selection, "column of weights")
     if len(values) != selection.count:
         raise UsageError(
             f"{len(values):,} weights do not fit the {selection.count:,} records of this reader of "

@@ -7,7 +7,7 @@ the others, and they with it.
 A loop is posted before its third batch, so that a peek never is. From the fourth on, it is checked
 until the others are known to have begun it: in step, all have posted by then, and all fail at once.
 A rank that has not begun it may only be slow. It disagrees if it is in a loop which this rank has
-not run. At a loop's end, a rank waits for those that have not begun it. The first rank may
+not run. At a loop's last batch, a rank waits for those that have not begun it. The first rank may
 be the one that serves the store, so it also waits until the others have seen its post.
 """
 
@@ -108,10 +108,15 @@ class Agreement:
         self._batches, self._owner = 0, os.getpid()
         self._is_posted = self._has_lost_store = False
 
-    def next_batch(self) -> None:
-        """Call this before each one is handed out. It never waits."""
+    def next_batch(self, *, is_last: bool) -> None:
+        """Call this before each one is handed out. It waits only at the last of several.
+
+        A trainer that knows the length never asks for more. A first batch may be a peek.
+        """
         self._batches += 1
-        if self._batches >= _POSTED_AT and self._is_connected:
+        if is_last and self._batches > 1:
+            self.finish()
+        elif self._batches >= _POSTED_AT and self._is_connected:
             if not self._is_posted:
                 self._post()
             elif not self._has_lost_store:
@@ -121,17 +126,18 @@ class Agreement:
         """Wait until the other ranks have begun this loop too."""
         if not self._batches or not self._is_connected:
             return
-        if self._unconfirmed:
+        if self._unconfirmed or not self._is_posted:
             self._post()
         started, pause, has_said = time.monotonic(), _POLL_SECONDS[0], False
         while (rank := self._compare(at_the_end=True)) is not None:
             waited = time.monotonic() - started
             if waited > self._timeout:
-                raise self._alone(f"rank {rank} has not begun it in {self._timeout:.0f} s")
+                raise self._alone(f"rank {rank} has not run it in {self._timeout:.0f} s")
             if waited > min(_QUIET_SECONDS, self._timeout / 3) and not has_said:
                 has_said = True
                 logger.warning(
-                    "Rank {} has read its share of a loop, and waits for rank {} to begin it. {}",
+                    "Rank {} is at the end of its share of a loop, and waits for rank {} to "
+                    "run it. {}",
                     *(dist.get_rank(), rank, _ALONE),
                 )
             time.sleep(pause)

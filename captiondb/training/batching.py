@@ -120,11 +120,16 @@ class Step(NamedTuple):
 
     rows: Indices
     share: Share
+    is_last: bool  # of its pass
 
     @staticmethod
-    def of(share: Share, population: Population, length: int) -> "Step":
-        runs = by_seed(share.indices, share.turns)
-        return Step(np.concatenate([population.rows(*run, length) for run in runs]), share)
+    def each(shares: Iterator[Share], population: Population, length: int) -> Iterator["Step"]:
+        share = next(shares, None)
+        while share is not None:
+            rows = [population.rows(*run, length) for run in by_seed(share.indices, share.turns)]
+            following = next(shares, None)
+            yield Step(np.concatenate(rows), share, following is None)
+            share = following
 
     def sample_indices(self) -> list[int]:
         return list(map(SampleIndex.of, self.rows.tolist(), self.share.turns))

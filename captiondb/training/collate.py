@@ -11,18 +11,47 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from captiondb.augment.samples import Samples
 from captiondb.augment.tokens import Tokenizer
-from captiondb.errors import UsageError
-from captiondb.items import Captions
+from captiondb.errors import UsageError, naming
 from captiondb.sampling.epochs import Turn
 from captiondb.training.columns import as_column, as_rows, stacked
 
 TOKEN_FIELDS = ("input_ids", "attention_mask")
 
 
+class Captions(list[str]):
+    """A record's captions, which the default collate does not transpose, wherever they are put."""
+
+    __slots__ = ()
+
+
 class AllCaptions(dict[str, Any]):
     """A sample of `caption="all"`, for which the default collate does what `collate` does."""
 
     joined: Collection[str] = ()
+
+
+def add_tokens(samples: Samples, tokenizer: Tokenizer | None) -> None:
+    if tokenizer is None:
+        return
+    try:
+        samples.fields |= token_columns(tokenizer, samples.fields["caption"])
+    except Exception:
+        for head, caption in zip(samples.heads, samples.fields["caption"], strict=True):
+            try:  # one by one, to find out which
+                token_columns(tokenizer, [caption])
+            except Exception as error:
+                raise naming(error, head.image_id) from error
+        raise
+
+
+def token_columns(tokenizer: Tokenizer, captions: list[Any]) -> dict[str, Any]:
+    """For each sample's caption, or its list of captions."""
+    if isinstance(captions[0], str):
+        return dict(zip(TOKEN_FIELDS, tokenizer(captions), strict=True))
+    columns = tokenizer([text for several in captions for text in several])
+    counts = list(map(len, captions))
+    each = ([part.clone() for part in torch.from_numpy(own).split(counts)] for own in columns)
+    return dict(zip(TOKEN_FIELDS, each, strict=True))
 
 
 def rows(samples: Samples) -> list[dict[str, Any]]:
@@ -59,6 +88,7 @@ def collate(samples: Sequence[Any], joined: Collection[str] = ()) -> Any:
     return batch if type(first) in (dict, AllCaptions) else _same_kind(first, batch)
 
 
+default_collate_fn_map[Captions] = lambda captions, **_: [list(own) for own in captions]
 default_collate_fn_map[AllCaptions] = lambda samples, **_: collate(samples, samples[0].joined)
 
 
@@ -66,7 +96,7 @@ def with_valid(sample: Any, turn: Turn) -> Any:
     """Keep `valid` in what the user's code has made of a sample, or padding would count twice."""
     if turn.valid is not None and isinstance(sample, MutableMapping):
         sample.setdefault("valid", turn.valid)
-    elif turn.beside_padding and not _holds_a_flag(sample):
+    elif turn.beside_padding and not _holds(sample, bool(turn.valid)):
         raise UsageError(
             f"This loop's batches hold padding, and a {type(sample).__name__} has no place for "
             "`valid`, which marks it. Return a dict, pass sample['valid'] on, or give the loader "
@@ -75,13 +105,12 @@ def with_valid(sample: Any, turn: Turn) -> Any:
     return sample
 
 
-def _holds_a_flag(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return "valid" in value or any(map(_holds_a_flag, value.values()))
-    if isinstance(value, tuple | list):
-        return any(map(_holds_a_flag, value))
+def _holds(value: Any, flag: bool) -> bool:
+    if isinstance(value, Mapping | tuple | list):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return any(_holds(part, flag) for part in parts)
     is_flag = isinstance(value, bool | np.bool_) or getattr(value, "dtype", None) is torch.bool
-    return is_flag or hasattr(value, "valid")
+    return np.array_equal(value, flag) if is_flag else hasattr(value, "valid")
 
 
 def padded_alike(tokenizer: Tokenizer, samples: Sequence[Any]) -> list[Any]:

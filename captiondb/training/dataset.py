@@ -1,7 +1,6 @@
 """`CaptionDataset`: training samples from a reader, with users' own code run reproducibly."""
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -17,7 +16,6 @@ from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import UsageError, naming
 from captiondb.images.operations.program import compile_program
 from captiondb.reader import LmdbReader
-from captiondb.runtime import callers
 from captiondb.runtime.arguments import check_flag
 from captiondb.runtime.log import logger
 from captiondb.runtime.native import compile_kernels
@@ -31,10 +29,12 @@ from captiondb.training import hooks
 from captiondb.training.collate import (
     TOKEN_FIELDS,
     AllCaptions,
+    add_tokens,
     collate,
     collate_padded,
     padded_alike,
     rows,
+    token_columns,
     with_valid,
 )
 from captiondb.training.columns import checked_columns
@@ -135,6 +135,7 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
             None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id, padding)
         )
         self._uncaptioned, self._unshuffled = Once(), Once()
+        hooks.forget_pipelines()
         if self._recipe.has_program:
             compile_program()
 
@@ -212,16 +213,15 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
 
     def _fetch(self, indices: Sequence[int]) -> list[Any]:
         population = self._population()
-        numbers, turns = epochs.rows_and_turns(
-            population, self._shared.state, indices, population.count
-        )
+        numbers, turns = epochs.rows_and_turns(population, self._shared, indices, population.count)
         self._log_stored_order(population)
         samples = self._plan(population, numbers, turns)
         samples.render_all()
-        self._finish(samples)
+        add_tokens(samples, self._tokenizer if self._process is None else None)
         made = rows(samples)
         if self._transform is not None or self._process is not None:
-            with nullcontext() if turns[0].epoch is None else hooks.globals_restored():
+            has_epoch = turns[0].epoch is not None
+            with hooks.globals_restored() if has_epoch else hooks.pipelines_following_torch():
                 made = self._hooked(made, samples, turns)
         return list(map(self._marked, made)) if self._recipe.caption == "all" else made
 
@@ -234,11 +234,11 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
     def _log_stored_order(self, population: Population) -> None:
         """A random crop suggests training, which wants a shuffle."""
         is_random = not all(crop.exact for crop in self._recipe.views.values())
-        if not is_random or population.shuffle is not None or population.varies:
+        if not is_random or not epochs.reads_in_stored_order(
+            population, self._shared, self._index_count
+        ):
             return
-        indexer = callers.indexer()
-        follows_epoch = indexer.kind == "sequence" and self._shared.state.own_seed is not None
-        if indexer.in_stored_order and not follows_epoch and self._unshuffled.first():
+        if self._unshuffled.first():
             logger.warning(
                 "{}: this DataLoader reads in stored order. To train, give it or its sampler "
                 "shuffle=True, or use a Loader. With no sampler, dataset.set_epoch shuffles too.",
@@ -253,7 +253,7 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         allocator: Allocator = allocate,
         levels: Levels | None = None,
     ) -> Samples:
-        """Everything of these rows but the pixels and the hooks. Any thread may call it."""
+        """Everything of these rows but the pixels, hooks and tokens. Any thread may call it."""
         draws = epochs.draws_of(population, numbers, turns)
         known = [turn.epoch for turn in turns if turn.epoch is not None]
         randomness = known or hooks.fresh_keys(len(turns))
@@ -262,8 +262,6 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         samples = Samples(self._recipe, population, draws, randomness, allocator, levels)
         if turns[0].valid is not None:
             samples.fields["valid"] = np.array([turn.valid for turn in turns])
-        if self._process is None and self._tokenizer is not None and self._tokenizer.is_private:
-            samples.fields |= self._tokenized(samples)
         for head, source in zip(samples.heads, draws.sources.tolist(), strict=True):
             if not head.captions and self._uncaptioned.first():
                 logger.info(
@@ -273,39 +271,8 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
                 )
         return samples
 
-    def _finish(self, samples: Samples) -> None:
-        """What is left for the user's own thread, where it cannot run beside their calls."""
-        if self._process is None and self._tokenizer is not None and not self._tokenizer.is_private:
-            samples.fields |= self._tokenized(samples)
-
-    def _tokenized(self, samples: Samples) -> dict[str, Any]:
-        try:
-            return self._token_columns(samples.fields["caption"])
-        except Exception:
-            for head, caption in zip(samples.heads, samples.fields["caption"], strict=True):
-                try:  # one by one, to find out which
-                    self._token_columns([caption])
-                except Exception as error:
-                    raise naming(error, head.image_id) from error
-            raise
-
-    def _token_columns(self, captions: list[Any]) -> dict[str, Any]:
-        assert self._tokenizer is not None
-        if isinstance(captions[0], str):
-            return dict(zip(TOKEN_FIELDS, self._tokenizer(captions), strict=True))
-        columns = self._tokenizer([text for several in captions for text in several])
-        counts = list(map(len, captions))
-        each = ([part.clone() for part in torch.from_numpy(own).split(counts)] for own in columns)
-        return dict(zip(TOKEN_FIELDS, each, strict=True))
-
     def _hooked(self, made: list[dict[str, Any]], samples: Samples, turns: list[Turn]) -> list[Any]:
-        pipelines = hooks.pipelines_in(self._transform, self._process)
-
-        def seed(key: int) -> None:
-            hooks.seed_pipelines(pipelines, key)
-            if turns[0].epoch is not None:
-                hooks.seed_globals(key)
-
+        seed = hooks.seed_globals if turns[0].epoch is not None else lambda key: None
         results = []
         for sample, head, key, turn in zip(
             made, samples.heads, samples.keys.tolist(), turns, strict=True
@@ -328,28 +295,27 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         if self._tokenizer is not None:
             if not (isinstance(result, MutableMapping) and "caption" in result):
                 raise TypeError("with a tokenizer, process must return a dict that has a 'caption'")
-            for name, column in self._token_columns([result["caption"]]).items():
+            for name, column in token_columns(self._tokenizer, [result["caption"]]).items():
                 result[name] = torch.as_tensor(column[0])
         return result
 
 
-def _given_rows(override: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _given_rows(override: Callable[..., Any]) -> Callable[..., Any]:
     """Have a subclass's `__getitem__` called with the row that an index stands for.
 
     It can then look the row up in its own lists or in the reader, and find the sample's record.
     """
 
     @wraps(override)
-    def __getitem__(self: CaptionDataset, index: Any) -> Any:
-        if epochs.is_serving() or not hasattr(index, "__index__"):
-            return override(self, index)
-        rows, turns = epochs.rows_and_turns(
-            self._population(), self._shared.state, [index], len(self)
+    def __getitem__(self: CaptionDataset, index: Any, *others: Any, **keywords: Any) -> Any:
+        is_number = hasattr(index, "__index__") and getattr(index, "ndim", 0) == 0
+        if epochs.is_serving() or not is_number:
+            return override(self, index, *others, **keywords)
+        (row,), (turn,) = epochs.rows_and_turns(
+            self._population(), self._shared, [index], len(self)
         )
-        if pipelines := hooks.pipelines_in(override, vars(self)):
-            hooks.seed_pipelines(pipelines, int(hooks.fresh_keys(1)[0]))
-        with epochs.serving(turns[0]):
-            return with_valid(override(self, int(rows[0])), turns[0])
+        with epochs.serving(turn), hooks.pipelines_following_torch():
+            return with_valid(override(self, int(row), *others, **keywords), turn)
 
     return __getitem__
 

@@ -1,6 +1,7 @@
 """The memory that batches are written to, their way to a device, and their normalisation there."""
 
 import copy
+import copyreg
 import dataclasses
 import weakref
 from collections import deque
@@ -236,11 +237,16 @@ def _fields_of(value: Any) -> dict[str, Any]:
     """Of a dataclass, or of another plain object that holds a tensor. A model is not one."""
     if callable(value):
         return {}
-    if dataclasses.is_dataclass(value):
-        names = (field.name for field in dataclasses.fields(value))
-        return {name: getattr(value, name) for name in names if hasattr(value, name)}
-    fields: dict[str, Any] = getattr(value, "__dict__", {})
-    return fields if any(isinstance(item, torch.Tensor) for item in fields.values()) else {}
+    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    names = [*getattr(value, "__dict__", ()), *slots]
+    fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return fields if dataclasses.is_dataclass(value) or _holds_a_tensor(fields) else {}
+
+
+def _holds_a_tensor(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_a_tensor, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, torch.Tensor)
 
 
 class BufferPool:

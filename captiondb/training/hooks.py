@@ -1,19 +1,18 @@
 """Running users' own code reproducibly: the generators that it may draw from are seeded for it."""
 
-import inspect
+import gc
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from captiondb.sampling import order
-
-_DEPTH, _MOST_PARTS = 5, 200  # of the search for pipelines: in all, and of one object
 
 
 def fresh_keys(count: int) -> order.RandomKeys:
@@ -25,25 +24,36 @@ def seed_globals(key: int) -> None:
     random.seed(key)
     np.random.seed(key % 2**32)
     torch.default_generator.manual_seed(key)  # `torch.manual_seed` would reseed every GPU too.
+    _seed_pipelines(key)
 
 
 @contextmanager
 def globals_restored(key: int | None = None) -> Iterator[None]:
-    """Leave the generators of Python, NumPy and torch as they were. `key` seeds them first."""
+    """Leave all the generators that `seed_globals` seeds as they were. `key` seeds them first."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        if key is not None:
-            seed_globals(key)
-        yield
+        with _pipelines_restored():
+            if key is not None:
+                seed_globals(key)
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
 
 
+@contextmanager
+def pipelines_following_torch() -> Iterator[None]:
+    """Have albumentations draw from torch's generator, which differs from worker to worker."""
+    with _pipelines_restored():
+        if _pipelines():
+            _seed_pipelines(int(fresh_keys(1)[0]))
+        yield
+
+
 def transformed(transform: Callable[..., Any], image: torch.Tensor) -> Any:
     """albumentations takes an array with its channels last, and everything else the tensor."""
-    if not _is_pipeline(transform):
+    if not isinstance(transform, _pipeline_classes()):
         return transform(image)
     result = transform(image=np.ascontiguousarray(image.permute(1, 2, 0)))["image"]
     if isinstance(result, np.ndarray):
@@ -51,54 +61,47 @@ def transformed(transform: Callable[..., Any], image: torch.Tensor) -> Any:
     return result
 
 
-def pipelines_in(*roots: Any) -> list[Any]:
-    """Find the albumentations pipelines that these objects are, hold or name.
+def forget_pipelines() -> None:
+    """A new dataset may come with new ones."""
+    _find_pipelines.cache_clear()
 
-    Those have generators of their own, and each worker starts with a copy in the same state.
+
+def _pipeline_classes() -> tuple[type, ...]:
+    module = sys.modules.get("albumentations")
+    return () if module is None else (module.BaseCompose, module.BasicTransform)
+
+
+def _pipelines() -> list[Any]:
+    references = _find_pipelines() if _pipeline_classes() else []
+    pipelines = (reference() for reference in references)
+    return [pipeline for pipeline in pipelines if pipeline is not None]
+
+
+@cache
+def _find_pipelines() -> list[weakref.ref[Any]]:
+    """Every albumentations pipeline and step in the process, since a function may use any.
+
+    Each has generators of its own, and every worker starts with a copy in the same state.
     """
-    if "albumentations" not in sys.modules:
-        return []
-    found: list[Any] = []
-    seen: dict[int, Any] = {}
-    level = list(roots)
-    for _ in range(_DEPTH):
-        new = {id(value): value for value in level if id(value) not in seen}
-        seen |= new
-        found += filter(_is_pipeline, new.values())
-        level = [part for value in new.values() for part in _parts(value)]
-    return [pipeline for pipeline in found if hasattr(pipeline, "set_random_state")]
+    classes = _pipeline_classes()
+    found = (one for one in gc.get_objects() if issubclass(type(one), classes))
+    return [weakref.ref(one) for one in found if hasattr(one, "py_random")]
 
 
-def seed_pipelines(pipelines: Sequence[Any], key: int) -> None:
+def _seed_pipelines(key: int) -> None:
     """Their own `set_random_seed` would have every step draw the same numbers."""
-    if pipelines:
+    if pipelines := _pipelines():
         own = order.key("albumentations", key)
         generators = np.random.default_rng(own), random.Random(own)
         for pipeline in pipelines:
-            pipeline.set_random_state(*generators)
+            pipeline.random_generator, pipeline.py_random = generators
 
 
-def _is_pipeline(value: Any) -> bool:
-    module = sys.modules.get("albumentations")
-    return module is not None and issubclass(
-        type(value), module.BaseCompose | module.BasicTransform
-    )
-
-
-def _parts(value: Any) -> Iterable[Any]:
-    kind = type(value)
-    if _is_pipeline(value) or kind.__module__.startswith("captiondb."):
-        return ()
-    if inspect.isfunction(value):
-        names = inspect.getclosurevars(value)
-        return [*names.nonlocals.values(), *names.globals.values(), value.__defaults__]
-    if inspect.ismethod(value):
-        return value.__self__, value.__func__
-    if kind is partial:
-        return value.func, value.args, value.keywords
-    if issubclass(kind, dict | list | tuple):
-        parts = value.values() if isinstance(value, dict) else value
-        return list(parts) if len(value) <= _MOST_PARTS else ()
-    if inspect.ismodule(value) or inspect.isclass(value):
-        return ()
-    return _parts(getattr(value, "__dict__", ()))
+@contextmanager
+def _pipelines_restored() -> Iterator[None]:
+    before = [(one, one.random_generator, one.py_random) for one in _pipelines()]
+    try:
+        yield
+    finally:
+        for pipeline, *generators in before:
+            pipeline.random_generator, pipeline.py_random = generators

@@ -104,7 +104,7 @@ class Loader(Scheduled):
         levels = self._delivery.levels() if plain else None
         with closing(current), closing(self._batches(current, levels)) as batches:
             for step, batch in self._delivery.deliver(batches, looked_up=levels is not None):
-                current.compare_ranks()
+                current.compare_ranks(is_last=step.is_last)
                 current.handed_out(step)
                 yield batch
             current.await_ranks()

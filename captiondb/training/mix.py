@@ -63,7 +63,7 @@ class Mix(Shuffles, Dataset[ReaderItem]):
 
     def _locate(self, index: int) -> tuple[Store, int]:
         population = self.__captiondb_population__()
-        draws = locate(population, self._shared.state, [index], self._size)
+        draws = locate(population, self._shared, [index])
         return population.stores[draws.sources[0]], int(draws.positions[0])
 
     def __captiondb_population__(self) -> Population:

@@ -164,6 +164,8 @@ class _StepSampler(Iterable[Step]):
 class _StepDataset(Dataset[Any]):
     """Maps a step to its finished batch, so that a DataLoader sends each worker whole batches."""
 
+    serves_a_loader = True  # If a hook indexes a reader, `callers` takes that for the user's own.
+
     def __init__(self, dataset: CaptionDataset, collate_fn: Collate, seed: int) -> None:
         self._dataset, self._collate, self._seed = dataset, collate_fn, seed
 

@@ -67,24 +67,25 @@ class _Batches(Iterator[list[int]]):
         self._schedule = schedule
         self._pass: Pass | None = None
         self._given = self._asked = 0
-        self._is_exhausted = False
+        self._has_given_all = self._is_exhausted = False
 
     def __next__(self) -> list[int]:
         current = self._pass = self._pass or self._begin()
         step = next(current.steps, None)
-        self._given += step is not None
+        if step is not None:
+            self._given, self._has_given_all = self._given + 1, step.is_last
         if not callers.is_prefetching():
             self._asked += 1
             if self._asked <= self._given:
                 self._check_epoch(current)
-                current.compare_ranks()
+                current.compare_ranks(is_last=self._has_given_all and self._asked == self._given)
         if step is not None:
             current.handed_out(step)
             return step.sample_indices()
         if not self._is_exhausted:
             self._is_exhausted = True
             current.ended()
-        if self._asked >= max(self._given, 2):  # The first call may be a peek.
+        if self._asked > self._given:
             current.await_ranks()
         raise StopIteration
 

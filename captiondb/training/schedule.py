@@ -186,8 +186,7 @@ class Schedule:
             )
         else:
             shares = self._streamed_shares(population, self._steps)
-        length = self._dataset._index_count
-        steps = (Step.of(share, population, length) for share in shares)
+        steps = Step.each(shares, population, self._dataset._index_count)
         agreement = None
         if group is not None and can_compare(group):
             agreement = Agreement(group, self._shared_settings(population))
@@ -343,13 +342,13 @@ class Pass:
         self._schedule, self._agreement = schedule, agreement
         self.epoch, self._generation = schedule.progress.epoch, schedule.progress.generation
 
-    def compare_ranks(self) -> None:
+    def compare_ranks(self, *, is_last: bool) -> None:
         """Call this as each batch is about to reach the user."""
         if self._agreement is not None:
-            self._agreement.next_batch()
+            self._agreement.next_batch(is_last=is_last)
 
     def await_ranks(self) -> None:
-        """Call this once the user has had them all."""
+        """Call this when the user asks for more than there are."""
         if self._agreement is not None:
             self._agreement.finish()
 

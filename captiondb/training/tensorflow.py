@@ -28,17 +28,21 @@ def to_tensorflow(
     num_workers: int | None = None,
     prefetch: int | None = None,
     drop_last: bool = False,
+    rank: int | None = None,
+    world_size: int | None = None,
 ) -> Any:
     """`Loader`'s batches, with images channels last. `epochs=None` repeats for ever.
 
     It starts at the dataset's epoch. With `epochs=1`, each pass is a new epoch, as Keras's
     `fit(epochs=...)` needs; otherwise every pass is the same. The batch axis is static if all
     batches are full, which `drop_last` ensures. `prefetch` is in batches, and tuned by default.
+    `rank` and `world_size` are `Loader`'s.
     """
     tf = require("tensorflow", "tensorflow")
     epochs = None if epochs is None else check_int("epochs", epochs, 1)
     prefetch = tf.data.AUTOTUNE if prefetch is None else check_int("prefetch", prefetch, 0)
-    passes = _Passes(dataset, batch_size, epochs, num_workers=num_workers, drop_last=drop_last)
+    options = {"num_workers": num_workers, "rank": rank, "world_size": world_size}
+    passes = _Passes(dataset, batch_size, epochs, drop_last=drop_last, **options)
     loader, recipe = passes.loader(), dataset._recipe
     if not len(loader):
         raise UsageError(f"{len(dataset)} records make no batch of {batch_size}")
@@ -47,7 +51,9 @@ def to_tensorflow(
     full = drop_last or (recipe.buckets is None and len(dataset) % global_size == 0)
     one_size = all(crop.one_size for crop in recipe.views.values())
     columns = _stored_columns(dataset)
-    first = next(iter(Loader(dataset, 1, num_workers=0, output="numpy")))
+    first = next(
+        iter(Loader(dataset, 1, num_workers=0, output="numpy", rank=rank, world_size=world_size))
+    )
     example = _with_columns(tf, first, columns)
     rows = batch_size if full else None
     signature = tf.nest.map_structure(lambda value: _spec(tf, value, rows, one_size), example)
@@ -85,23 +91,26 @@ class _Passes:
         self, dataset: CaptionDataset, batch_size: int, epochs: int | None, **options: Any
     ) -> None:
         self.loader = partial(Loader, dataset, batch_size, output="numpy", **options)
-        self._epochs, self._first = epochs, dataset.__captiondb_epoch__().state.epoch or 0
-        self._next = count(self._first)
-        self._running: set[int] = set()  # the epochs of the passes under way
+        self._epochs, self._shared = epochs, dataset.__captiondb_epoch__()
+        self._followed_calls, self._passes = 0, count()  # of and since the dataset's `set_epoch`
+        self._numbers = count()
+        self._running: set[int] = set()  # the numbers of the passes under way
 
     def batches(self) -> Iterator[Any]:
         loader = self.loader()
         if self._epochs != 1:
-            loader.set_epoch(self._first)
             for _ in count() if self._epochs is None else range(self._epochs):
                 yield from loader
             return
-        loader.set_epoch(epoch := next(self._next))
-        self._running.add(epoch)
+        state = self._shared.state
+        if state.own_calls != self._followed_calls:
+            self._followed_calls, self._passes = state.own_calls, count()
+        loader.set_epoch(state.own_epoch + next(self._passes))
+        self._running.add(number := next(self._numbers))
         try:
             for batch in loader:
                 # Only the older pass fails, so one that was left after a peek harms nobody.
-                if max(self._running) > epoch:
+                if max(self._running) > number:
                     raise UsageError(
                         "Two passes over one to_tensorflow dataset run at once, and are different "
                         "epochs. To pair images with labels, use one map and not a zip of two. To "
@@ -109,7 +118,7 @@ class _Passes:
                     )
                 yield batch
         finally:
-            self._running.discard(epoch)
+            self._running.discard(number)
 
 
 def _stored_columns(dataset: CaptionDataset) -> dict[str, list[Column]]:

@@ -12,7 +12,7 @@ from captiondb.augment.samples import PART_IMAGES, Allocator, Levels, Samples
 from captiondb.runtime.threads import Threads
 from captiondb.sampling import order
 from captiondb.training.batching import Step
-from captiondb.training.collate import as_batch, rows
+from captiondb.training.collate import add_tokens, as_batch, rows
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.hooks import globals_restored
 from captiondb.training.schedule import Pass
@@ -34,12 +34,17 @@ def on_threads(
     levels: Levels | None,
 ) -> Batches:
     """Threads write straight into the batch. With none, the caller's own thread does."""
+    # A tokenizer that cannot run beside the user's loop runs in it.
+    early = dataset._tokenizer.for_threads() if dataset._tokenizer and threads else None
+    late = None if early else dataset._tokenizer
 
     def plan(step: Step) -> Samples:
-        return dataset._plan(current.population, step.rows, step.share.turns, allocator, levels)
+        samples = dataset._plan(current.population, step.rows, step.share.turns, allocator, levels)
+        add_tokens(samples, early)
+        return samples
 
     def finished(step: Step, samples: Samples) -> tuple[Step, Any]:
-        dataset._finish(samples)
+        add_tokens(samples, late)
         if collate_fn is None:
             return step, as_batch(samples)
         with seeded(current.population.seed, step):

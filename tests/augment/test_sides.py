@@ -68,6 +68,7 @@ A sign with 'Don't turn left' on it.
 A 12" ruler to the [left] of a 6" one.
 "A cat sits on the [left] of a dog."
 "Keep left"
+A '90s car on the [left] of the kids' toys.
 """.strip().splitlines()
 OTHER = {"left": "right", "right": "left", "Left": "Right", "Right": "Left"}
 

@@ -1,6 +1,7 @@
 """Real tokenizers. Hugging Face's are downloaded by name; OpenCLIP's comes with its package."""
 
 import threading
+from itertools import pairwise
 
 import pytest
 import torch
@@ -178,9 +179,16 @@ def test_a_plain_function_runs_on_the_loops_own_thread(reader):
 
 
 @pytest.mark.integration
-def test_tokens_that_are_added_after_the_dataset_is_made_are_used(reader):
+def test_each_loop_sees_what_was_changed_in_the_tokenizer_before_it(reader):
     tokenizer = hugging_face("google-bert/bert-base-uncased")
-    dataset = CaptionDataset(reader, tokenizer=tokenizer, max_length=4)
-    before = dataset[0]["input_ids"].tolist()
-    tokenizer.add_tokens(["A cat"])
-    assert dataset[0]["input_ids"].tolist() == tokenizer(CAPTIONS[0])["input_ids"] != before
+    loader, results = Loader(CaptionDataset(reader, tokenizer=tokenizer, padding="longest"), 1), []
+    for change in (
+        lambda: None,
+        lambda: tokenizer.add_special_tokens({"additional_special_tokens": ["at"]}),
+        lambda: setattr(tokenizer, "split_special_tokens", True),
+        lambda: tokenizer.add_tokens(["A cat"]),
+    ):
+        change()
+        results.append(next(iter(loader))["input_ids"][0].tolist())
+        assert results[-1] == tokenizer(CAPTIONS[0])["input_ids"]
+    assert all(one != other for one, other in pairwise(results))

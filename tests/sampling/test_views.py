@@ -185,6 +185,12 @@ def test_what_cannot_be_matched_with_the_rows_is_refused(reader, frame, chosen):
         reader.select(chosen(frame))
 
 
+def test_another_views_frame_is_refused_though_it_has_as_many_rows(reader, frame):
+    ranked = frame.sort_values("weight")
+    with pytest.raises(ValueError, match="this reader's to_dataframe"):
+        reader.select_ids(ranked["image_id"]).select(ranked["weight"] > 2)
+
+
 def test_a_frames_rows_are_refused_where_select_counts_otherwise(labelled_file, reader, frame):
     for view in LmdbReader(labelled_file, shuffle=True), reader.weighted([1] * 60):
         with pytest.raises(ValueError, match="select_ids"):

@@ -149,6 +149,17 @@ def test_single_epochs_start_at_the_datasets_and_go_on_with_each_pass(small_file
         assert ours["image_id"].numpy().tolist() == expected["image_id"].tolist()
 
 
+def test_a_launched_process_takes_the_share_and_the_later_epoch_that_it_is_given(
+    small_file, monkeypatch
+):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    dataset, share = dataset_of(small_file), {"rank": 1, "world_size": 2}
+    batches = to_tensorflow(dataset, 20, **share)
+    dataset.set_epoch(5)
+    ((ours,), (expected,)) = batches, Loader(dataset, 20, **share)
+    assert ours["image_id"].numpy().tolist() == expected["image_id"].tolist()
+
+
 def test_a_zip_of_two_passes_is_refused_and_a_peek_harms_no_later_pass(small_file):
     batches = to_tensorflow(dataset_of(small_file), 1)
     peek = iter(batches)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
+from torchvision import transforms
 
 from captiondb import CaptionDataset, CenterCrop, LmdbReader, Loader, pack
 from tests.support import picture
@@ -36,14 +37,6 @@ def _apply(pipeline, image):
     return torch.from_numpy(pipeline(image=image.permute(1, 2, 0).numpy())["image"])
 
 
-class Holding:
-    def __init__(self, pipeline):
-        self.steps = {"train": [pipeline]}
-
-    def __call__(self, sample, rng):
-        return sample | {"image": _apply(self.steps["train"][0], sample["image"])}
-
-
 class Subclass(CaptionDataset):
     def __getitem__(self, index):
         sample = super().__getitem__(index)
@@ -59,8 +52,9 @@ def subclassed(reader, pipeline):
 WAYS = {
     "as it is": lambda reader, one: CaptionDataset(reader, transform=one),
     "in a closure": lambda reader, one: CaptionDataset(reader, transform=lambda x: _apply(one, x)),
-    "in a partial": lambda reader, one: CaptionDataset(reader, transform=partial(_apply, one)),
-    "in an object": lambda reader, one: CaptionDataset(reader, process=Holding(one)),
+    "deep inside": lambda reader, one: CaptionDataset(
+        reader, transform=transforms.Compose([transforms.RandomApply([partial(_apply, one)], 1)])
+    ),
     "in a subclass": subclassed,
 }
 
@@ -85,6 +79,19 @@ def test_a_compose_gets_channels_last_and_its_steps_decide_independently(albumen
     assert {image.numpy().tobytes() for image in batch["image"]} == expected
 
 
+@pytest.mark.integration
+def test_a_collate_fns_pipeline_is_seeded_and_left_as_it_was(albumentations, twins):
+    noise, same = (albumentations.Compose([albumentations.GaussNoise(p=1)], seed=1) for _ in "ab")
+
+    def collate(samples):
+        return {"image": [_apply(noise, samples[0]["image"])]}
+
+    dataset = CaptionDataset(twins, transform=abs)
+    runs = [list(Loader(dataset, 8, num_workers=count, collate_fn=collate)) for count in (0, 2)]
+    assert plain(runs[0]) == plain(runs[1]) and distinct(runs[0]) == 8
+    assert np.array_equal(noise(image=picture())["image"], same(image=picture())["image"])
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     images: torch.Tensor
@@ -96,10 +103,10 @@ def test_device_reaches_the_tensors_of_any_batch_but_not_a_sequences_batch_sizes
     def collate(samples):
         words = pack_sequence([torch.ones(2), torch.ones(3)], enforce_sorted=False)
         images = torch.stack([sample["image"] for sample in samples])
-        return Batch(images, words, [SimpleNamespace(mask=torch.ones(1), name="a")])
+        return Batch(images, words, [SimpleNamespace(masks=[torch.ones(1)], name="a")])
 
     batch = next(iter(Loader(dataset_of(small_file), 2, collate_fn=collate, device="meta")))
-    moved = batch.images, batch.words.data, batch.words.unsorted_indices, batch.more[0].mask
+    moved = batch.images, batch.words.data, batch.words.unsorted_indices, batch.more[0].masks[0]
     assert all(tensor.is_meta for tensor in moved) and batch.more[0].name == "a"
     assert batch.words.batch_sizes.tolist() == [2, 2, 1]
 

@@ -112,6 +112,8 @@ HOLDERS = {
     "list": lambda one: DataLoader(one, 3, sampler=[0, 1, 2, 3, 4]),
     "batches": lambda one: DataLoader(one, batch_sampler=[[0, 1], [2, 3, 4]]),
     "own subset": lambda one: DataLoader(Part(one, range(5)), 3),
+    "own subset, by hand": lambda one: DataLoader(list(Part(one, range(5))), 3),
+    "own subsets, joined": lambda one: DataLoader(Part(one, [0, 1]) + Part(one, [2, 3, 4]), 3),
     "own subset, shuffled": lambda one: DataLoader(Part(one, range(5)), 3, shuffle=True),
 }
 
@@ -129,6 +131,44 @@ def test_stored_indices_keep_their_records_or_name_split(small_file, holder, wra
         assert sorted(ids(HOLDERS[holder](source))) == IDS[:5]
     with pytest.raises(ValueError, match=r"shuffle=True.*reader\.split"):
         list(HOLDERS[holder](wrap(LmdbReader(small_file, shuffle=True))))
+
+
+def test_a_longer_wrapper_keeps_its_records_too(small_file):
+    dataset = dataset_of(small_file)
+    dataset.set_epoch(1)
+    assert ids(DataLoader(Part(dataset, [*range(30)] * 2), 8)) == IDS[:30] * 2
+
+
+@ANY_WORKERS
+@pytest.mark.parametrize("make", [LmdbReader, lambda path: LmdbReader(path).weighted([1] * 40)])
+def test_an_epoch_that_is_set_during_a_pass_loses_no_record_of_it(small_file, make, workers):
+    dataset = cropped(make(small_file))
+    loader = DataLoader(dataset, 4, **workers)
+    batches = iter(loader)
+    first = next(batches)
+    dataset.set_epoch(1)
+    assert sorted(ids([first, *batches])) == IDS
+    assert ids(loader) == ids(Loader(dataset, 4))
+
+
+def test_a_hook_that_indexes_the_reader_gets_the_same_with_any_workers(small_file):
+    reader = LmdbReader(small_file, shuffle=True)
+    dataset = CaptionDataset(
+        reader, process=lambda one, rng: reader.record(rng.integers(40)).image_id
+    )
+    assert plain(Loader(dataset, 8, num_workers=1)) == plain(Loader(dataset, 8, num_workers=0))
+
+
+def test_a_subclass_may_take_other_arguments_and_indices(small_file):
+    class Flexible(CaptionDataset):
+        def __getitem__(self, index, tries=1):
+            if getattr(index, "ndim", 0):
+                return [self[one] for one in index]
+            return (
+                self.__getitem__(index + 1, 0) if tries else super().__getitem__(index)["image_id"]
+            )
+
+    assert Flexible(LmdbReader(small_file))[torch.arange(3)] == [101, 102, 103]
 
 
 def test_a_subset_or_stack_that_is_indexed_by_hand_keeps_its_records(small_file):
@@ -239,6 +279,22 @@ def test_with_no_epoch_each_pass_over_a_mix_is_a_whole_new_epoch(small_file, wor
     assert sorted(set().union(*passes)) == IDS
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_ranks_with_a_distributed_sampler_share_each_passs_draws(small_file, workers, sets_epoch):
+    dataset, ranks = cropped(mix_of(small_file)), []
+    for rank in range(2):
+        torch.manual_seed(rank)
+        sampler, passes = DistributedSampler(dataset, 2, rank), []
+        loader = DataLoader(dataset, 10, sampler=sampler, num_workers=workers)
+        for epoch in range(3):
+            sampler.set_epoch(epoch * sets_epoch)
+            passes.append(ids(loader))
+        ranks.append(passes)
+    drawn = [frozenset(first + second) for first, second in zip(*ranks, strict=True)]
+    assert len(set(drawn)) == 3 and {len(one) for one in drawn} == {30}
+
+
 def test_with_no_epoch_a_weighted_view_draws_from_torchs_generator(small_file):
     loader = DataLoader(LmdbReader(small_file).weighted([1] * 40, epoch_size=10), 4)
     passes = [ids(loader) for _ in range(40)]
@@ -253,6 +309,9 @@ def test_a_split_of_draws_is_refused(small_file):
     for source in mix_of(small_file), LmdbReader(small_file).weighted([1] * 40):
         with pytest.raises(ValueError, match=r"reader\.split"):
             random_split(CaptionDataset(source), [30, 10])[1][0]
+        for holder in "list", "own subset":
+            with pytest.raises(ValueError, match=r"reader\.split"):
+                list(HOLDERS[holder](source))
 
 
 @pytest.mark.parametrize("owner", ["dataset", "reader"])

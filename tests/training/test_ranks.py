@@ -140,7 +140,7 @@ def test_a_slow_rank_holds_up_no_step_of_nested_and_broken_off_loops(small_file,
         if rank == slow:
             store.wait(["ahead"])  # until the other has run two loops without it
         for _ in range(2):
-            seen.append(ids(islice(loader, 10)))
+            assert len(list(islice(loader, 9))) == 9
         store.set("ahead", "")
         for number, _ in enumerate(loader):
             time.sleep(0.02 * (rank == slow))
@@ -149,7 +149,7 @@ def test_a_slow_rank_holds_up_no_step_of_nested_and_broken_off_loops(small_file,
         return seen
 
     first, second = on_ranks(job)
-    assert [sorted(one + other) for one, other in zip(first, second, strict=True)] == [IDS] * 5
+    assert [sorted(one + other) for one, other in zip(first, second, strict=True)] == [IDS] * 3
 
 
 @ANY_LOADER
@@ -163,8 +163,21 @@ def test_an_evaluation_on_one_rank_does_not_end_in_silence(small_file, make):
 
     ((first, whole, (error, _)), logs), (second, _) = on_ranks(job, timeout=3, with_logs=True)
     assert sorted(first + second) == whole == IDS
-    assert "rank 1 has not begun it in 3 s" in error and "world_size=1" in error
+    assert "rank 1 has not run it in 3 s" in error and "world_size=1" in error
     assert ["waits for rank 1" in line and "world_size=1" in line for line in logs] == [True]
+
+
+def test_loops_that_stop_at_the_length_are_checked_and_count_as_whole(small_file):
+    def job(rank):
+        loader = own_loader(dataset_of(small_file, {"shuffle": False}), 4)
+        seen = [ids(islice(loader, len(loader) if rank else None)) for _ in range(2)]
+        short = own_loader(dataset_of(small_file, {"seed": rank}), 10)
+        errors = [train(islice(short, len(short)))[0]]
+        return seen, errors + [train(islice(loader, 5), False)[0] for _ in range(1 - rank)]
+
+    (first, errors), (second, (other_error,)) = on_ranks(job, timeout=3)
+    assert [sorted(one + other) for one, other in zip(first, second, strict=True)] == [IDS] * 2
+    assert "seed is" in errors[0] and "seed is" in other_error and "world_size=1" in errors[1]
 
 
 def test_an_evaluation_that_outlives_the_first_rank_does_not_either(small_file):

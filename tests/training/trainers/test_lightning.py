@@ -185,6 +185,17 @@ def test_a_plain_dataloader_reaches_all_of_a_mix(small_file, workers):
     assert {image_id for step in steps for image_id in step["ids"]} == set(reader.ids())
 
 
+def test_an_epoch_that_a_hook_sets_after_the_workers_start_loses_no_record(small_file, expected):
+    dataset = make_dataset(small_file)
+
+    class Setting(Model):
+        def on_train_epoch_start(self):
+            dataset.set_epoch(self.current_epoch)
+
+    steps = fit(DataLoader(dataset, BATCH_SIZE, num_workers=2), model=Setting()).steps
+    assert has_each_record_once(steps[:STEPS]) and steps[STEPS:] == expected[STEPS:]
+
+
 def test_predictions_from_a_plain_dataloader_are_in_the_readers_order(small_file):
     dataset = make_dataset(small_file)
     steps = make_trainer().predict(Model(), DataLoader(dataset, 8))

@@ -103,6 +103,17 @@ def test_a_resume_in_mid_epoch_gives_the_rest_with_no_callback(small_file, tmp_p
     assert train(make(small_file), tmp_path, resume=True, **options) == whole[STEPS + 2 :]
 
 
+def test_neither_an_earlier_set_epoch_nor_an_evaluation_disturbs_the_epochs(small_file, tmp_path):
+    whole = train(mixed(small_file), tmp_path)
+    (dataset := mixed(small_file)).set_epoch(0)
+    assert train(dataset, tmp_path, resume=True) == whole[STEPS + 2 :]
+    trainer = trainer_of(dataset := mixed(small_file), tmp_path)
+    trainer.prediction_step = lambda *_, **__: (None, None, None)
+    trainer.eval_dataset, trainer.args.eval_strategy, trainer.args.eval_steps = dataset, "steps", 2
+    trainer.train()
+    assert trainer.steps == whole and "eval_runtime" in trainer.state.log_history[0]
+
+
 def test_two_ranks_with_lasting_workers_see_one_ranks_crops(small_file, tmp_path):
     def job(rank):
         options = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
