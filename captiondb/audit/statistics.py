@@ -167,7 +167,7 @@ class Truncation:
         self._name, self._tokenizer = name, _load(name)
         self._lengths: Counter[int] = Counter()
         try:  # The width of training's rows.
-            self._limit = Tokenizer(self._tokenizer, max_length, 0)([])[0].shape[1]
+            self._limit = Tokenizer(self._tokenizer, max_length, 0, "max_length")([])[0].shape[1]
         except UsageError:
             raise UsageError(f"{name} has no length of its own. Give --max-length.") from None
 

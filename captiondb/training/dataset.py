@@ -135,7 +135,8 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
             None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id, padding)
         )
         self._uncaptioned, self._unshuffled = Once(), Once()
-        hooks.forget_pipelines()
+        if self._runs_user_code:
+            hooks.expect_new_pipelines()
         if self._recipe.has_program:
             compile_program()
 

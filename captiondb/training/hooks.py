@@ -1,12 +1,12 @@
 """Running users' own code reproducibly: the generators that it may draw from are seeded for it."""
 
 import gc
+import os
 import random
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -61,31 +61,44 @@ def transformed(transform: Callable[..., Any], image: torch.Tensor) -> Any:
     return result
 
 
-def forget_pipelines() -> None:
-    """A new dataset may come with new ones."""
-    _find_pipelines.cache_clear()
-
-
 def _pipeline_classes() -> tuple[type, ...]:
     module = sys.modules.get("albumentations")
     return () if module is None else (module.BaseCompose, module.BasicTransform)
 
 
-def _pipelines() -> list[Any]:
-    references = _find_pipelines() if _pipeline_classes() else []
-    pipelines = (reference() for reference in references)
-    return [pipeline for pipeline in pipelines if pipeline is not None]
-
-
-@cache
-def _find_pipelines() -> list[weakref.ref[Any]]:
+class _Pipelines:
     """Every albumentations pipeline and step in the process, since a function may use any.
 
     Each has generators of its own, and every worker starts with a copy in the same state.
     """
-    classes = _pipeline_classes()
-    found = (one for one in gc.get_objects() if issubclass(type(one), classes))
-    return [weakref.ref(one) for one in found if hasattr(one, "py_random")]
+
+    def __init__(self) -> None:
+        self._found: list[weakref.ref[Any]] | None = None
+        self._is_wanted = False
+
+    def expect_new(self) -> None:
+        """A new function of the user's may come with new ones."""
+        self._found, self._is_wanted = None, True
+
+    def before_fork(self) -> None:
+        """In a forked worker, the search would copy every page of the parent's heap."""
+        if self._is_wanted:
+            self()
+
+    def __call__(self) -> list[Any]:
+        if self._found is None and (classes := list(_pipeline_classes())):
+            for kind in classes:
+                classes += kind.__subclasses__()
+            kinds = set(map(id, classes))
+            found = (one for one in gc.get_objects() if id(type(one)) in kinds)
+            self._found = [weakref.ref(one) for one in found if hasattr(one, "py_random")]
+        pipelines = (reference() for reference in self._found or ())
+        return [pipeline for pipeline in pipelines if pipeline is not None]
+
+
+_pipelines = _Pipelines()
+expect_new_pipelines = _pipelines.expect_new
+os.register_at_fork(before=_pipelines.before_fork)
 
 
 def _seed_pipelines(key: int) -> None:

@@ -13,6 +13,7 @@ from captiondb.runtime.log import logger
 from captiondb.runtime.text import call_text
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.delivery import Channels, Delivery
+from captiondb.training.hooks import expect_new_pipelines
 from captiondb.training.mix import wrong_kind
 from captiondb.training.processes import WorkerProcesses
 from captiondb.training.ranks import Ranks
@@ -80,6 +81,8 @@ class Loader(Scheduled):
         self.dataset = dataset
         self._workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
         self._collate_fn = collate_fn
+        if collate_fn is not None:
+            expect_new_pipelines()
         self._delivery = Delivery(dataset._recipe.views, device, mean, std, dtype, output)
         self._processes = WorkerProcesses(multiprocessing_context)
 

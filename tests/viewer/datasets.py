@@ -89,4 +89,4 @@ class Endless(Store):
         return Encoded(head.form, bytes(48))
 
     def info(self):
-        return {"format": "captiondb", "size": 100 * self.count}
+        return {"format": "captiondb", "size": 100 * self.count, "extra_fields": {}}

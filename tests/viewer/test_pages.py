@@ -210,7 +210,8 @@ def test_the_model_page_shows_what_caption_dataset_gives(visit, demo, demo_file)
     reader = LmdbReader(demo_file, percentage=20, seed=2**63 + 1)
     dataset = CaptionDataset(reader, crop=RandomResizedCrop(48), flip=0.5, include="flipped")
     dataset.set_epoch(2)
-    assert settled(page).inner_text(".status") == "26 samples in epoch 2: 20% of 130 records"
+    status = f"26 samples in epoch 2: 20% of 130 records, with the digest {reader.digest()}"
+    assert settled(page).inner_text(".status") == status
     script = """nodes => nodes.map(node => [
         ...[".id", ".caption", ".badge"].map(part => node.querySelector(part)?.textContent),
         node.querySelector("img").src,
@@ -401,7 +402,7 @@ def test_the_first_and_last_pages_of_a_vast_dataset_need_no_scan(visit, serve):
     url = serve(store)
     assert pictures(visit(url)) == 60 and store.calls == 0
     assert texts(visit(url + "?page=8333334"), ".card .id")[-1] == "499999999"
-    assert pictures(visit(url + "model?size=8&percentage=1")) == 24
+    assert pictures(visit(url + "model?size=8&percentage=1&by=@position")) == 24
 
 
 def test_a_search_shows_its_matches_so_far(visit, serve, monkeypatch):

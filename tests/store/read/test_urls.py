@@ -116,7 +116,7 @@ def test_an_epoch_outlasts_a_restart_of_the_server(s3, url, packed, monkeypatch)
             s3.server.stop()
             restart.start()
     restart.join()
-    assert ids == [item[0] for item in LmdbReader(packed / "one.lmdb")]
+    assert ids == [item[0] for item in LmdbReader(packed / "one.lmdb", shuffle=True)]
 
 
 @pytest.mark.parametrize("how", ["killed", "silent"])
@@ -146,7 +146,7 @@ def test_a_lasting_outage_is_an_error_and_the_run_resumes_after_it(s3, packed, h
     monkeypatch.setenv("CAPTIONDB_RETRY_SECONDS", "30")
     loader.load_state_dict(loader.state_dict())
     ids += [image_id for batch in loader for image_id in batch["image_id"].tolist()]
-    assert ids == [item[0] for item in LmdbReader(packed / "one.lmdb")]
+    assert ids == [item[0] for item in LmdbReader(packed / "one.lmdb", shuffle=True)]
 
 
 def test_a_damaged_record_is_named_and_its_neighbours_are_read(s3, packed, photos):
@@ -262,7 +262,7 @@ def test_a_server_without_ranges_gives_a_whole_file_or_a_clear_error(packed, pho
 @on_shards
 def test_leaving_a_loop_does_not_wait_for_an_outage_to_end(s3, url, monkeypatch):
     monkeypatch.setenv("CAPTIONDB_RETRY_SECONDS", "100000")
-    reader, refused = LmdbReader(url), threading.Event()
+    reader, refused = LmdbReader(url, shuffle=True), threading.Event()
     first = {reader[i][0] for i in range(16)}  # The first batch is then in the cache.
     s3.meter.fault = lambda *request: refused.set() or 503
     before = set(threading.enumerate())
