@@ -48,7 +48,9 @@ class Loader(Scheduled):
         std: One number or three, as `mean` is.
         dtype: A floating-point type, by default float32.
         output: "numpy" gives arrays in place of tensors.
-        multiprocessing_context: How worker processes start. They last from one loop to the next.
+        multiprocessing_context: How worker processes start.
+        persistent_workers: Keep those from one loop to the next, as a DataLoader does. They then
+            do not see what you change in your functions or their objects.
     """
 
     _logged_workers: tuple[int, str] | None = None
@@ -72,6 +74,7 @@ class Loader(Scheduled):
         dtype: Any = None,
         output: str = "torch",
         multiprocessing_context: str | BaseContext | None = None,
+        persistent_workers: bool = False,
     ) -> None:
         if not isinstance(dataset, CaptionDataset):
             cure = " Wrap a reader as CaptionDataset(reader, crop=...)."
@@ -84,7 +87,7 @@ class Loader(Scheduled):
         if collate_fn is not None:
             expect_new_pipelines()
         self._delivery = Delivery(dataset._recipe.views, device, mean, std, dtype, output)
-        self._processes = WorkerProcesses(multiprocessing_context)
+        self._processes = WorkerProcesses(multiprocessing_context, persistent_workers)
 
     @property
     def batch_sampler(self) -> "Loader":
@@ -96,6 +99,7 @@ class Loader(Scheduled):
             "num_workers": self._workers,
             "collate_fn": self._collate_fn,
             "multiprocessing_context": self._processes.context,
+            "persistent_workers": self._processes.persistent or None,
         }
         settings = self._schedule.arguments() | own | self._delivery.arguments()
         return call_text(type(self).__name__, self.dataset, **settings)

@@ -1,4 +1,4 @@
-"""Worker processes, for datasets that run users' code. They last from one pass to the next.
+"""Worker processes, for datasets that run users' code.
 
 PyTorch's workers already handle shared memory, errors and signals, so these are a DataLoader's.
 """
@@ -18,30 +18,30 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from captiondb.errors import UsageError
-from captiondb.runtime.arguments import check_choice
+from captiondb.runtime.arguments import check_choice, check_flag
 from captiondb.store.read.handle import on_close
 from captiondb.training.batching import Step
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.schedule import Pass
-from captiondb.training.user_state import user_state
 from captiondb.training.workers import Batches, Collate, check_not_forked, seeded
 
 
 class WorkerProcesses:
-    """Gives each pass the workers of the one before, unless their copy of the dataset is stale.
+    """Starts workers for each pass, or if they are `persistent` gives it those of the one before.
 
     Passes that overlap have workers of their own. A copy of this object starts with none.
     """
 
-    def __init__(self, context: str | BaseContext | None) -> None:
+    def __init__(self, context: str | BaseContext | None, persistent: bool) -> None:
+        check_flag("persistent_workers", persistent)
         if not isinstance(context, BaseContext | None):
             methods = multiprocessing.get_all_start_methods()
             check_choice("multiprocessing_context", context, methods)
-        self.context = context
+        self.context, self.persistent = context, persistent
         self._idle: _ProcessPool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerProcesses, (self.context,)
+        return WorkerProcesses, (self.context, self.persistent)
 
     def batches(
         self,
@@ -57,7 +57,7 @@ class WorkerProcesses:
             yield from ((step, source[step]) for step in current.steps)
             return
         pool, self._idle = self._idle, None
-        if pool is None or not pool.fits(source, count, pin_for):
+        if pool is None or not pool.fits(count, pin_for):
             if pool is not None:
                 pool.stop()
             pool = _ProcessPool(source, count, self.context, pin_for)
@@ -69,7 +69,7 @@ class WorkerProcesses:
             pool.stale = True
             raise
         finally:
-            if pool.stale or self._idle is not None:
+            if pool.stale or self._idle is not None or not self.persistent:
                 pool.stop()  # A traceback may keep it, and so its workers, alive.
             else:
                 self._idle = pool
@@ -89,7 +89,6 @@ class _ProcessPool:
         self._source, self._pin_for, self._owner = source, pin_for, os.getpid()
         self._sampler = _StepSampler()
         self._running: Any = None
-        self._state: int | None = None  # of the user's objects, as the workers have them
         self._loader: DataLoader[Any] = DataLoader(
             source,
             batch_size=None,
@@ -103,14 +102,13 @@ class _ProcessPool:
         )
         _pools.add(self)
 
-    def fits(self, source: "_StepDataset", count: int, pin_for: torch.device | None) -> bool:
-        """Whether it would give what new workers would. Ctrl-C in a notebook ends idle ones too."""
+    def fits(self, count: int, pin_for: torch.device | None) -> bool:
+        """Whether it can serve another pass. Ctrl-C in a notebook ends idle workers too."""
         own = self._owner, self._loader.num_workers, self._pin_for
         return (
             not self.stale
             and own == (os.getpid(), count, pin_for)
             and all(worker.is_alive() for worker in self._running._workers)
-            and source.state() == self._state
         )
 
     def batches(self, steps: Iterator[Step]) -> Batches:
@@ -119,9 +117,6 @@ class _ProcessPool:
         self._sampler.steps[:] = [ahead]
         try:
             self._start_pass()
-            if self._state is None:  # Only now, as pickling for the workers leaves traces.
-                self._state = self._source.state()
-                self.stale |= self._state is None
             for step in steps:
                 yield step, next(self._running)
                 check_not_forked(self._owner)
@@ -172,9 +167,6 @@ class _StepDataset(Dataset[Any]):
     def __getitem__(self, step: Any) -> Any:
         with seeded(self._seed, step):
             return self._collate(self._dataset.__getitems__(step.sample_indices()))
-
-    def state(self) -> int | None:
-        return user_state(self._dataset, self._dataset._hooks(), self._collate)
 
     def unpicklable(self) -> str | None:
         """The name of the first of the user's objects that pickle refuses."""

@@ -6,13 +6,11 @@ import shutil
 import signal
 from itertools import islice
 
-import numpy as np
 import pytest
 import torch
 from torchvision import transforms
 
 from captiondb import LmdbReader, LmdbWriter, Loader, RandAugment
-from captiondb.training.user_state import user_state
 from tests.training.support import dataset_of, plain, workers_alive
 
 SETTINGS = {"label": 0}
@@ -26,11 +24,13 @@ def pids(batches):
     return {pid for batch in batches for pid in batch["pid"].tolist()}
 
 
-def test_workers_last_from_pass_to_pass_and_end_with_the_loader(small_file):
+def test_persistent_workers_last_from_pass_to_pass_and_end_with_the_loader(small_file):
     gc.collect()
     before = workers_alive()
     dataset = dataset_of(small_file, process=with_pid, transform=transforms.ColorJitter(0.4))
-    loader = Loader(dataset, 8, num_workers=2)
+    passing = Loader(dataset, 8, num_workers=2)
+    assert not pids(passing) & pids(islice(passing, 2)) and not workers_alive() - before
+    loader = Loader(dataset, 8, num_workers=2, persistent_workers=True)
     first = pids(loader)
     assert len(first) == 2 and pids(islice(loader, 2)) == pids(loader) == first
     del loader
@@ -38,7 +38,9 @@ def test_workers_last_from_pass_to_pass_and_end_with_the_loader(small_file):
 
 
 def test_workers_that_ctrl_c_ended_between_passes_are_replaced(small_file):
-    loader = Loader(dataset_of(small_file, process=with_pid), 8, num_workers=1)
+    loader = Loader(
+        dataset_of(small_file, process=with_pid), 8, num_workers=1, persistent_workers=True
+    )
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # The worker inherits it.
     first = pids(loader)
     signal.signal(signal.SIGINT, handler)
@@ -48,9 +50,12 @@ def test_workers_that_ctrl_c_ended_between_passes_are_replaced(small_file):
     assert len(second := pids(loader)) == 1 and second != first
 
 
-def test_a_pass_after_a_break_or_inside_another_has_its_own_batches(small_file):
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_pass_after_a_break_or_inside_another_has_its_own_batches(small_file, lasting):
     dataset = dataset_of(small_file, transform=abs)
-    reference, loader = (Loader(dataset, 8, num_workers=workers) for workers in (0, 2))
+    reference, loader = (
+        Loader(dataset, 8, num_workers=workers, persistent_workers=lasting) for workers in (0, 2)
+    )
     epochs = [plain(reference) for _ in range(3)]
     assert plain(islice(loader, 1)) == epochs[0][:1]
     outer = iter(loader)
@@ -71,33 +76,9 @@ def test_the_next_pass_sees_what_the_program_changed(small_file, monkeypatch):
     assert next(iter(loader))["label"][0] == 7
 
 
-def test_a_change_is_noticed_wherever_a_hook_can_reach():
-    array, tensor, table = np.zeros(3), torch.zeros(3), dict.fromkeys(range(200_000), "a")
-
-    class Hook:
-        strength = 0.5
-
-        def __call__(self):
-            return array, tensor, table
-
-    hook = Hook()
-    states = [user_state(hook)]
-    for change in (
-        lambda: array.fill(1),
-        lambda: tensor.add_(1),
-        lambda: table.update({5: "b"}),
-        lambda: setattr(Hook, "strength", 0.6),
-        lambda: setattr(hook, "own", 1),
-    ):
-        change()
-        states.append(user_state(hook))
-        assert user_state(hook) == states[-1]
-    assert None not in states and len(set(states)) == 6
-
-
 def test_idle_workers_do_not_keep_a_closed_file_from_an_editor(small_file, tmp_path):
     dataset = dataset_of(shutil.copy(small_file, tmp_path), transform=abs)
-    loader = Loader(dataset, 8, num_workers=1)
+    loader = Loader(dataset, 8, num_workers=1, persistent_workers=True)
     list(loader)
     dataset.reader.close()
     with LmdbWriter(tmp_path / small_file.name, "a") as writer:
@@ -109,7 +90,9 @@ def test_idle_workers_do_not_keep_a_closed_file_from_an_editor(small_file, tmp_p
 @pytest.mark.integration
 def test_every_start_method_gives_the_same_batches(small_file, method):
     dataset = dataset_of(small_file, transform=transforms.ColorJitter(0.4), augment=RandAugment())
-    loader = Loader(dataset, 8, num_workers=1, multiprocessing_context=method)
+    loader = Loader(
+        dataset, 8, num_workers=1, multiprocessing_context=method, persistent_workers=True
+    )
     reference = Loader(dataset, 8, num_workers=0)
     assert plain(loader) == plain(reference)
     started = workers_alive()
