@@ -496,7 +496,8 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
 
     def _positions(self, indices: Sequence[int]) -> Indices:
         selection = self._selection
-        if isinstance(indices[0], Slot):
+        is_fixed = not self._is_shuffled and self._slot_weights is None  # whoever is asking
+        if is_fixed or isinstance(indices[0], Slot):
             slots = [check_index(index, selection.count) for index in indices]
             return selection.pick(np.array(slots, np.int64)).positions
         return locate(self._ordered(selection), self._shared, indices).positions

@@ -224,6 +224,9 @@ def serving(turn: Turn) -> Iterator[None]:
 
 def by_seed(values: Indices, turns: Sequence[Turn]) -> Iterator[tuple[Indices, int]]:
     """Runs of values with their shuffle seed. A batch across an epoch's edge has several."""
+    if turns[0].shuffle_seed == turns[-1].shuffle_seed:
+        yield values, turns[0].shuffle_seed
+        return
     start = 0
     for seed, run in groupby([turn.shuffle_seed for turn in turns]):
         stop = start + len(list(run))
@@ -258,7 +261,8 @@ def rows_and_turns(
     if (turn := _served.get()) is None:
         indexer = callers.indexer(length)
         state = shared.as_of_pass(indexer)
-        turn = Turn(_draw_seed(state, indexer), _epoch(shared.state, indexer))
+        latest = state if indexer.kept is None else shared.state
+        turn = Turn(_draw_seed(state, indexer), _epoch(latest, indexer))
         if (seed := _order_seed(population, state, indexer)) is not None:
             numbers = population.rows(numbers, seed, length)
     return numbers, [turn] * len(numbers)
