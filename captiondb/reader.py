@@ -38,7 +38,7 @@ from captiondb.sampling.join_flags import join_call
 from captiondb.sampling.keys import Key
 from captiondb.sampling.order import Indices
 from captiondb.sampling.overrides import Overridden, Slot
-from captiondb.sampling.population import Ordered
+from captiondb.sampling.population import Ordered, is_shuffled
 from captiondb.sampling.selection import (
     Derived,
     Everything,
@@ -444,7 +444,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         weights: Weights | None = None,
     ) -> "LmdbReader":
         view = copy.copy(self)
-        view._selected, view._settled = selection, settled if self._is_shuffled else None
+        view._selected, view._settled = selection, settled if is_shuffled(self.shuffle) else None
         view._slot_weights, view._view_calls = weights, (*self._view_calls, call)
         view._reunited = None
         return view
@@ -476,10 +476,6 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
             self._reunited = captions.reunited(self._selection)
         return self._view("", self._reunited)
 
-    @property
-    def _is_shuffled(self) -> bool:
-        return self.shuffle is None or bool(self.shuffle)
-
     def _ordered(self, selection: Selection) -> Ordered:
         return Ordered(
             selection, self.shuffle, self._seed, self._settled, self._block, self._slot_weights
@@ -496,7 +492,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
 
     def _positions(self, indices: Sequence[int]) -> Indices:
         selection = self._selection
-        is_fixed = not self._is_shuffled and self._slot_weights is None  # whoever is asking
+        is_fixed = not is_shuffled(self.shuffle) and self._slot_weights is None  # whoever is asking
         if is_fixed or isinstance(indices[0], Slot):
             slots = [check_index(index, selection.count) for index in indices]
             return selection.pick(np.array(slots, np.int64)).positions

@@ -128,10 +128,10 @@ class Tokenizer:
 
     def _encode(self, captions: list[str]) -> Any:
         with _lock:
-            tokenizer = self._tokenizer
             if self._hugging_face:
-                return tokenizer(captions, truncation=True, max_length=self._length)["input_ids"]
-            return [self._unpadded(tokenizer(text, **self._options)) for text in captions]
+                encoded = self._tokenizer(captions, truncation=True, max_length=self._length)
+                return encoded["input_ids"]
+            return [self._unpadded(self._tokenizer(text, **self._options)) for text in captions]
 
     def _unpadded(self, tokens: Any) -> Any:
         """OpenCLIP gives one padded row. Its pad, 0, is also "!", so only the tail is padding."""

@@ -191,6 +191,7 @@ class Turn(NamedTuple):
     epoch: int | None  # None draws the augmentation from torch's generator.
     valid: bool | None = None  # False for padding, and None in a batch without that field
     beside_padding: bool = False  # Some sample of this loop is padding, on some rank.
+    in_stored_order: bool = False  # A DataLoader is reading that nobody shuffles.
 
 
 class SampleIndex(int):
@@ -262,19 +263,15 @@ def rows_and_turns(
         indexer = callers.indexer(length)
         state = shared.as_of_pass(indexer)
         latest = state if indexer.kept is None else shared.state
-        turn = Turn(_draw_seed(state, indexer), _epoch(latest, indexer))
-        if (seed := _order_seed(population, state, indexer)) is not None:
+        seed = _order_seed(population, state, indexer)
+        turn = Turn(
+            _draw_seed(state, indexer),
+            _epoch(latest, indexer),
+            in_stored_order=indexer.in_stored_order and seed is None,
+        )
+        if seed is not None:
             numbers = population.rows(numbers, seed, length)
     return numbers, [turn] * len(numbers)
-
-
-def reads_in_stored_order(population: Population, shared: SharedEpoch, length: int) -> bool:
-    """Whether a DataLoader is calling that nobody shuffles, though the reader allows it."""
-    if population.shuffle is not None or population.varies:
-        return False
-    indexer = callers.indexer(length)
-    is_unordered = _order_seed(population, shared.as_of_pass(indexer), indexer) is None
-    return indexer.in_stored_order and is_unordered
 
 
 def _epoch(state: EpochState, indexer: callers.Indexer) -> int | None:

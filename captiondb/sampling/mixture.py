@@ -74,7 +74,7 @@ class Mixture(Population):
                     order.key("cycle", self.seed, source, first_cycle + cycle),
                     cycles == cycle,
                 )
-                drawn = part.draw(part.rows(slots[chosen], key, part.count), key)
+                drawn = part.draw_in_order(slots[chosen], key)
                 draws.positions[own[chosen]] = drawn.positions
                 draws.repeats[own[chosen]] = order.keys(key, drawn.repeats).view(np.int64)
 

@@ -21,6 +21,11 @@ class Draws(NamedTuple):
     repeats: Indices
 
 
+def is_shuffled(shuffle: bool | None) -> bool:
+    """Whether a loader shuffles a reader that has this setting."""
+    return shuffle is None or bool(shuffle)
+
+
 class Population(ABC):
     """What a reader or a mix offers to training: a row at each index, and a record at each row."""
 
@@ -35,8 +40,7 @@ class Population(ABC):
 
     @property
     def shuffled(self) -> bool:
-        """Whether a loader's epochs are."""
-        return self.shuffle is None or bool(self.shuffle)
+        return is_shuffled(self.shuffle)
 
     def rows(self, indices: Indices, shuffle_seed: int, length: int) -> Indices:
         """The row at each place of an epoch. `length` differs from `count` only in a subclass."""
@@ -45,6 +49,10 @@ class Population(ABC):
     @abstractmethod
     def draw(self, rows: Indices, shuffle_seed: int) -> Draws:
         """The record at each row. The seed matters only if the population `varies`."""
+
+    def draw_in_order(self, indices: Indices, shuffle_seed: int) -> Draws:
+        """The record at each place of an epoch."""
+        return self.draw(self.rows(indices, shuffle_seed, self.count), shuffle_seed)
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:

@@ -126,7 +126,7 @@ class Agreement:
         """Wait until the other ranks have begun this loop too."""
         if not self._batches or not self._is_connected:
             return
-        if self._unconfirmed or not self._is_posted:
+        if self._unconfirmed:
             self._post()
         started, pause, has_said = time.monotonic(), _POLL_SECONDS[0], False
         while (rank := self._compare(at_the_end=True)) is not None:

@@ -1,7 +1,7 @@
 """The two ways from planned samples to a batch, which give the same one."""
 
 import copy
-from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,7 @@ def with_valid(sample: Any, turn: Turn) -> Any:
     """Keep `valid` in what the user's code has made of a sample, or padding would count twice."""
     if turn.valid is not None and isinstance(sample, MutableMapping):
         sample.setdefault("valid", turn.valid)
-    elif turn.beside_padding and not _holds(sample, bool(turn.valid)):
+    elif turn.beside_padding and not any(_is_mark(one, turn) for one in leaves(sample)):
         raise UsageError(
             f"This loop's batches hold padding, and a {type(sample).__name__} has no place for "
             "`valid`, which marks it. Return a dict, pass sample['valid'] on, or give the loader "
@@ -105,12 +105,18 @@ def with_valid(sample: Any, turn: Turn) -> Any:
     return sample
 
 
-def _holds(value: Any, flag: bool) -> bool:
-    if isinstance(value, Mapping | tuple | list):
-        parts = value.values() if isinstance(value, Mapping) else value
-        return any(_holds(part, flag) for part in parts)
+def _is_mark(value: Any, turn: Turn) -> bool:
     is_flag = isinstance(value, bool | np.bool_) or getattr(value, "dtype", None) is torch.bool
-    return np.array_equal(value, flag) if is_flag else hasattr(value, "valid")
+    return np.array_equal(value, bool(turn.valid)) if is_flag else hasattr(value, "valid")
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """What nested dicts, lists and tuples hold."""
+    if isinstance(value, Mapping | tuple | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(part)
+    else:
+        yield value
 
 
 def padded_alike(tokenizer: Tokenizer, samples: Sequence[Any]) -> list[Any]:

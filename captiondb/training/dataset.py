@@ -215,7 +215,8 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
     def _fetch(self, indices: Sequence[int]) -> list[Any]:
         population = self._population()
         numbers, turns = epochs.rows_and_turns(population, self._shared, indices, population.count)
-        self._log_stored_order(population)
+        if turns[0].in_stored_order:
+            self._log_stored_order(population)
         samples = self._plan(population, numbers, turns)
         samples.render_all()
         add_tokens(samples, self._tokenizer if self._process is None else None)
@@ -235,11 +236,8 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
     def _log_stored_order(self, population: Population) -> None:
         """A random crop suggests training, which wants a shuffle."""
         is_random = not all(crop.exact for crop in self._recipe.views.values())
-        if not is_random or not epochs.reads_in_stored_order(
-            population, self._shared, self._index_count
-        ):
-            return
-        if self._unshuffled.first():
+        may_shuffle = population.shuffle is None and not population.varies
+        if is_random and may_shuffle and self._unshuffled.first():
             logger.warning(
                 "{}: this DataLoader reads in stored order. To train, give it or its sampler "
                 "shuffle=True, or use a Loader. With no sampler, dataset.set_epoch shuffles too.",

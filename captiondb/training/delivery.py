@@ -18,6 +18,7 @@ from captiondb.errors import UsageError
 from captiondb.images.encoded import Pixels
 from captiondb.images.operations.program import compile_program
 from captiondb.runtime.arguments import check_choice
+from captiondb.training.collate import leaves
 
 Label = TypeVar("Label")
 Channels = float | Sequence[float]
@@ -240,13 +241,8 @@ def _fields_of(value: Any) -> dict[str, Any]:
     slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
     names = [*getattr(value, "__dict__", ()), *slots]
     fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    return fields if dataclasses.is_dataclass(value) or _holds_a_tensor(fields) else {}
-
-
-def _holds_a_tensor(value: Any) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(_holds_a_tensor, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, torch.Tensor)
+    holds_a_tensor = any(isinstance(one, torch.Tensor) for one in leaves(fields))
+    return fields if dataclasses.is_dataclass(value) or holds_a_tensor else {}
 
 
 class BufferPool:

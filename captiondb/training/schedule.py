@@ -280,8 +280,7 @@ class Schedule:
             raise UsageError(
                 "AspectBuckets cannot follow an overridden __len__: use a view instead"
             )
-        rows = population.rows(np.arange(population.count), epoch, population.count)
-        draws = population.draw(rows, epoch)
+        draws = population.draw_in_order(np.arange(population.count), epoch)
         members = np.empty(population.count, np.int64)
         for source, store in enumerate(population.stores):
             if store.fingerprint not in self._buckets:

@@ -97,8 +97,7 @@ class EpochPreview:
         ]
 
     def _draws(self, indices: Sequence[int]) -> Draws:
-        rows = self._population.rows(np.array(indices, np.int64), self._epoch, self.count)
-        return self._population.draw(rows, self._epoch)
+        return self._population.draw_in_order(np.array(indices, np.int64), self._epoch)
 
     def _rendered(self, indices: Sequence[int]) -> list[Json]:
         samples = Samples(self._recipe, self._population, self._draws(indices), self._epoch)
