@@ -1,22 +1,22 @@
 # The public names. `__init__.py` reads this file, so one line here is all that a new name needs.
 
 from .audit.verify import verify as verify
-from .augment.crops import AspectBuckets as AspectBuckets
-from .augment.crops import CenterCrop as CenterCrop
-from .augment.crops import RandomCrop as RandomCrop
-from .augment.crops import RandomResizedCrop as RandomResizedCrop
-from .augment.crops import Resize as Resize
-from .augment.crops import ResizeAndPad as ResizeAndPad
-from .augment.steps import ColorJitter as ColorJitter
-from .augment.steps import GaussianBlur as GaussianBlur
-from .augment.steps import RandAugment as RandAugment
-from .augment.steps import RandomGrayscale as RandomGrayscale
-from .augment.steps import RandomSolarize as RandomSolarize
 from .errors import CaptionDBError as CaptionDBError
 from .exports.raydata import to_ray as to_ray
 from .exports.run import export as export
 from .packing.pack import pack as pack
 from .packing.report import Report as Report
+from .pipeline.crops import AspectBuckets as AspectBuckets
+from .pipeline.crops import CenterCrop as CenterCrop
+from .pipeline.crops import RandomCrop as RandomCrop
+from .pipeline.crops import RandomResizedCrop as RandomResizedCrop
+from .pipeline.crops import Resize as Resize
+from .pipeline.crops import ResizeAndPad as ResizeAndPad
+from .pipeline.steps import ColorJitter as ColorJitter
+from .pipeline.steps import GaussianBlur as GaussianBlur
+from .pipeline.steps import RandAugment as RandAugment
+from .pipeline.steps import RandomGrayscale as RandomGrayscale
+from .pipeline.steps import RandomSolarize as RandomSolarize
 from .reader import LmdbReader as LmdbReader
 from .reader import SimpleCocoCaptionsReader as SimpleCocoCaptionsReader
 from .store.base import Record as Record

@@ -15,7 +15,7 @@ LAYERS = [
     "images",
     "store",
     "sampling",
-    "augment",
+    "pipeline",
     "sources",
     "packing",
     "editing",

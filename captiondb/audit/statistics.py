@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from captiondb.audit.scanning import OnProgress, measure_all
-from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import Encoded, Pixels
+from captiondb.pipeline.tokens import Tokenizer
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.extras import require
 from captiondb.runtime.native import array, kernel

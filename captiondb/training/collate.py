@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from captiondb.augment.samples import Samples
-from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import UsageError, naming
+from captiondb.pipeline.samples import Samples
+from captiondb.pipeline.tokens import Tokenizer
 from captiondb.sampling.epochs import Turn
 from captiondb.training.columns import as_column, as_rows, stacked
 

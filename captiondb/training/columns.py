@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from captiondb.augment.columns import FLIPPED, BatchColumn, JsonValues, included_columns
-from captiondb.augment.crops import Whole
-from captiondb.augment.recipe import INCLUDABLE, Recipe
 from captiondb.errors import UsageError
 from captiondb.images.masks import names_a_mask
+from captiondb.pipeline.columns import FLIPPED, BatchColumn, JsonValues, included_columns
+from captiondb.pipeline.crops import Whole
+from captiondb.pipeline.recipe import INCLUDABLE, Recipe
 from captiondb.reader import as_tensor
 from captiondb.runtime.arguments import check_choice
 from captiondb.sampling.joined import Column, columns_of

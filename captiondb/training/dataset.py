@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from captiondb.augment.crops import Crop
-from captiondb.augment.recipe import Recipe, as_names, as_steps, as_views
-from captiondb.augment.samples import Allocator, Levels, Samples, allocate
-from captiondb.augment.steps import PixelStep
-from captiondb.augment.tokens import Tokenizer
 from captiondb.errors import UsageError, naming
 from captiondb.images.operations.program import compile_program
+from captiondb.pipeline.crops import Crop
+from captiondb.pipeline.recipe import Recipe, as_names, as_steps, as_views
+from captiondb.pipeline.samples import Allocator, Levels, Samples, allocate
+from captiondb.pipeline.steps import PixelStep
+from captiondb.pipeline.tokens import Tokenizer
 from captiondb.reader import LmdbReader
 from captiondb.runtime.arguments import check_flag
 from captiondb.runtime.log import logger

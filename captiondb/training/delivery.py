@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from captiondb.augment.samples import Allocator, Levels
 from captiondb.errors import UsageError
 from captiondb.images.encoded import Pixels
 from captiondb.images.operations.program import compile_program
+from captiondb.pipeline.samples import Allocator, Levels
 from captiondb.runtime.arguments import check_choice
 from captiondb.training.collate import leaves
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from captiondb.augment.samples import Levels
+from captiondb.pipeline.samples import Levels
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.log import logger
 from captiondb.runtime.text import call_text

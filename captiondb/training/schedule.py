@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from captiondb.augment.crops import AspectBuckets
-from captiondb.augment.recipe import Recipe
 from captiondb.errors import Mismatch, UsageError, differences
+from captiondb.pipeline.crops import AspectBuckets
+from captiondb.pipeline.recipe import Recipe
 from captiondb.runtime.arguments import check_int, check_seed
 from captiondb.runtime.log import logger
 from captiondb.sampling import order

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from captiondb.augment.columns import FLIPPED
 from captiondb.errors import UsageError
+from captiondb.pipeline.columns import FLIPPED
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.extras import require
 from captiondb.sampling.joined import Column, columns_of

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
-from captiondb.augment.samples import PART_IMAGES, Allocator, Levels, Samples
+from captiondb.pipeline.samples import PART_IMAGES, Allocator, Levels, Samples
 from captiondb.runtime.threads import Threads
 from captiondb.sampling import order
 from captiondb.training.batching import Step

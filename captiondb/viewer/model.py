@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from captiondb.augment.recipe import Recipe, as_steps, as_views
-from captiondb.augment.samples import Samples
+from captiondb.pipeline.recipe import Recipe, as_steps, as_views
+from captiondb.pipeline.samples import Samples
 from captiondb.runtime.arguments import (
     check_choice,
     check_int,

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from captiondb.augment import crops
-from captiondb.augment.steps import PixelStep
 from captiondb.errors import UsageError
 from captiondb.images.resize import FILTERS
+from captiondb.pipeline import crops
+from captiondb.pipeline.steps import PixelStep
 from captiondb.runtime.arguments import check_choice, check_int, parse_int, parse_number
 
 _LARGEST_SIDE = 2048

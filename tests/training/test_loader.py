@@ -15,7 +15,7 @@ from torchvision import transforms
 
 import captiondb
 from captiondb import Loader
-from captiondb.augment import samples as planning
+from captiondb.pipeline import samples as planning
 from captiondb.runtime.threads import Threads
 from captiondb.store.read.file import FileStore
 from captiondb.training.delivery import prefetch_one

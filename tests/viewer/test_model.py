@@ -9,7 +9,7 @@ import pytest
 
 import captiondb
 from captiondb import CaptionDataset, LmdbReader, RandomResizedCrop
-from captiondb.augment import crops
+from captiondb.pipeline import crops
 from captiondb.viewer.model import EpochPreview
 from tests.viewer.support import ask, fetch, pixels_of
 

@@ -2,7 +2,7 @@
 
 To add a release, run this file with that release's code, and never again:
 
-    python -m tests.formats.jobs release-3
+    python -m tests.released.jobs release-3
 """
 
 import hashlib

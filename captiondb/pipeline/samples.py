@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 import captiondb.store.read.batches  # noqa: F401  (compiled now, so that forked workers inherit it)
-from captiondb.augment.captions import caption_numbers, choose_captions
-from captiondb.augment.columns import BatchColumn, BatchColumns, included_columns
-from captiondb.augment.crops import Crop, check_windows
-from captiondb.augment.recipe import Recipe
-from captiondb.augment.sides import swap_prompts
-from captiondb.augment.steps import PixelStep, programs
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Blobs, Pixels
 from captiondb.images.operations import program
 from captiondb.images.region import Facts, Regions
 from captiondb.images.resize import START, STEP
+from captiondb.pipeline.captions import caption_numbers, choose_captions
+from captiondb.pipeline.columns import BatchColumn, BatchColumns, included_columns
+from captiondb.pipeline.crops import Crop, check_windows
+from captiondb.pipeline.recipe import Recipe
+from captiondb.pipeline.sides import swap_prompts
+from captiondb.pipeline.steps import PixelStep, programs
 from captiondb.sampling import order
 from captiondb.sampling.joined import Column
 from captiondb.sampling.order import Indices, RandomKeys

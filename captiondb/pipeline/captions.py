@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from captiondb.augment.recipe import Recipe
-from captiondb.augment.sides import swap_sides
 from captiondb.errors import naming
+from captiondb.pipeline.recipe import Recipe
+from captiondb.pipeline.sides import swap_sides
 from captiondb.sampling import order
 from captiondb.sampling.order import RandomKeys
 from captiondb.store.base import Head

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from captiondb.augment.crops import Crop
 from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.images.encoded import Blobs, Encoded, Pixels
 from captiondb.images.masks import mask_values, names_a_mask, nearest
 from captiondb.images.region import Facts
 from captiondb.images.resize import HIGH, LOW, Window
+from captiondb.pipeline.crops import Crop
 from captiondb.sampling.column_values import (
     ColumnRecords,
     Located,

@@ -22,8 +22,8 @@ from captiondb import (
     RandomResizedCrop,
     RandomSolarize,
 )
-from captiondb.augment.steps import programs
 from captiondb.images.operations import program
+from captiondb.pipeline.steps import programs
 from captiondb.sampling import order
 from tests.training.support import dataset_of, plain, samples
 

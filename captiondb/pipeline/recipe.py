@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from captiondb.augment.crops import AspectBuckets, Crop, Whole
-from captiondb.augment.steps import PixelStep
 from captiondb.errors import UsageError
+from captiondb.pipeline.crops import AspectBuckets, Crop, Whole
+from captiondb.pipeline.steps import PixelStep
 from captiondb.runtime.arguments import check_choice, check_number
 
 INCLUDABLE = ("extra", "flipped", "original_size", "crop_top_left", "target_size", "caption_index")

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.formats import jobs
+from tests.released import jobs
 
 RELEASED = {
     f"{file.parent.name} {name}": (name, made)
