@@ -72,8 +72,11 @@ class WrappingStore(Store):
     def image_digest(self, head: Head) -> int | None:
         return self.inner.image_digest(head.locator)
 
-    def images(self, heads: Sequence[Head]) -> Blobs:
-        return self.inner.images([head.locator for head in heads])
+    def image_nbytes(self, heads: Sequence[Head]) -> int:
+        return self.inner.image_nbytes([head.locator for head in heads])
+
+    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
+        return self.inner.images([head.locator for head in heads], into)
 
     def extra(self, head: Head) -> dict[str, Any]:
         return self.extras([head])[0]

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.errors import BadImage, CaptionDBError
-from captiondb.images.encoded import Blobs, Encoded, Form
+from captiondb.images.encoded import Blobs, Bytes, Encoded, Form
 from captiondb.runtime.threads import map_in_order
 from captiondb.store.ids import IdIndex, IdTable, scanned_id_table
 
@@ -58,6 +58,15 @@ class Head(NamedTuple):
 def record_of(head: Head, extra: dict[str, Any]) -> Record:
     _, height, width, original_size, *_ = head.form
     return Record(head.image_id, head.captions, width, height, original_size, extra)
+
+
+def copied(parts: Sequence[Bytes], into: NDArray[np.uint8] | None) -> Blobs:
+    """These end to end, at the start of `into` if they fit there."""
+    blobs = Blobs.of(parts)
+    if into is None or len(into) < len(blobs.data):
+        return blobs
+    into[: len(blobs.data)] = blobs.data
+    return Blobs(into[: len(blobs.data)], blobs.bounds)
 
 
 def changed_since(name: str) -> CaptionDBError:
@@ -192,9 +201,13 @@ class Store(ABC):
     def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
         return [self.extra(head) for head in heads]
 
-    def images(self, heads: Sequence[Head]) -> Blobs:
-        """Several images' bytes at once."""
-        return Blobs.of([self.image(head).data for head in heads])
+    def image_nbytes(self, heads: Sequence[Head]) -> int:
+        """The room that `images` needs to read these."""
+        return sum(len(self.image(head).data) for head in heads)
+
+    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
+        """Several images' bytes at once, at the start of `into` if they fit there."""
+        return copied([self.image(head).data for head in heads], into)
 
     def read_slices(
         self, heads: Sequence[Head], spans: NDArray[np.int64], out: NDArray[np.uint8]

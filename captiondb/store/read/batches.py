@@ -99,12 +99,12 @@ class BatchReader:
                 heads.insert(number, head)
         return heads
 
-    def images(self, heads: Sequence[Head]) -> Blobs | None:
+    def images(self, heads: Sequence[Head], into: Any) -> Blobs | None:
         """None unless all are valid."""
         positions, _, _, _, locators = zip(*heads, strict=True)
         offsets, lengths, digests, _ = zip(*locators, strict=True)
         spans = np.array((offsets, lengths), np.uint64).view(np.int64).T.copy()
-        values, failed = self._read(IMAGES, positions, spans, list(digests))
+        values, failed = self._read(IMAGES, positions, spans, list(digests), into)
         return None if failed else values
 
     def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]] | None:
@@ -178,11 +178,18 @@ class BatchReader:
         positions: Sequence[int],
         spans: Int64s,
         digests: list[int] | None = None,
+        into: Any = None,
     ) -> tuple[Blobs, list[int]]:
         numbers = np.array(positions, np.int64)
         name = int.from_bytes(table[:7], "little"), len(table)
-        data, bounds, checksums, keys, found = read_values(*self._files, numbers, spans, *name)
-        values, confirmed = Blobs(data, bounds), found.tolist()
+        room = np.empty(0, np.uint8) if into is None else into
+        data, bounds, checksums, keys, found = read_values(
+            *self._files, numbers, spans, *name, room
+        )
+        values, confirmed = (
+            Blobs(room[: len(data)] if np.shares_memory(room, data) else data, bounds),
+            found.tolist(),
+        )
         if 0 not in confirmed and digests in (None, confirmed):
             return values, []
         failed = fmt.failed_checksums(
@@ -284,7 +291,7 @@ def locate(
     return ranges
 
 
-@kernel(*_FILES, array("int64"), array("int64", 2), INT, INT)
+@kernel(*_FILES, array("int64"), array("int64", 2), INT, INT, array("uint8", writable=True))
 def read_values(
     folder: int,
     names: Any,
@@ -293,6 +300,7 @@ def read_values(
     ranges: Int64s,
     table: int,
     table_length: int,
+    room: Any,
 ) -> tuple[Any, Any, Any, Any, Any]:
     """The payloads end to end, the bounds between them, their checksums, keys and digests.
 
@@ -308,7 +316,7 @@ def read_values(
         keys[i] = positions[i] - layout[_START, files[i]]
         usable = _is_inside(ranges[i, 0], ranges[i, 1], layout[_SIZE, files[i]])
         bounds[i + 1] = bounds[i] + (max(ranges[i, 1] - CHECKSUM, 0) if usable else 0)
-    data = np.empty(bounds[-1] + CHECKSUM, np.uint8)
+    data = room if len(room) >= bounds[-1] + CHECKSUM else np.empty(bounds[-1] + CHECKSUM, np.uint8)
     checksums = np.zeros(len(ranges) * CHECKSUM, np.uint8)
     digests = np.zeros(len(ranges), np.uint64)
     for i in range(len(ranges)):

@@ -136,8 +136,11 @@ class FileStore(Store):
         self._handle.check()
         return heads
 
-    def images(self, heads: Sequence[Head]) -> Blobs:
-        return self._batches.images(heads) or super().images(heads)
+    def image_nbytes(self, heads: Sequence[Head]) -> int:
+        return sum(min(head.locator[1], self._handle.size) for head in heads)
+
+    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
+        return self._batches.images(heads, into) or super().images(heads, into)
 
     def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
         return self._batches.extras(heads) or super().extras(heads)

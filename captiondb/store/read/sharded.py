@@ -24,6 +24,7 @@ from captiondb.store.base import (
     Record,
     Store,
     UnreadableDataset,
+    copied,
     record_of,
 )
 from captiondb.store.format import EXTRAS, IDS, IMAGES, RECORDS, ROWS_PER_CHUNK
@@ -156,12 +157,20 @@ class ShardedStore(Store):
     def image(self, head: Head) -> Encoded:
         return Encoded(head.form, self.images([head])[0].toreadonly())
 
-    def images(self, heads: Sequence[Head]) -> Blobs:
+    def image_nbytes(self, heads: Sequence[Head]) -> int:
+        return sum(
+            len(head.locator[-1].get(IMAGES) or b"")
+            if len(head.locator) > _CARRIED
+            else min(head.locator[1], 1 << 26)
+            for head in heads
+        )
+
+    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
         if all(len(head.locator) == _CARRIED for head in heads) and (
-            blobs := self._batches.images(heads)
+            blobs := self._batches.images(heads, into)
         ):
             return blobs
-        return Blobs.of(self._values(IMAGES, heads))
+        return copied(self._values(IMAGES, heads), into)
 
     def extra(self, head: Head) -> dict[str, Any]:
         return self.extras([head])[0]

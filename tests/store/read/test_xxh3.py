@@ -19,7 +19,9 @@ def digests_read(path, table, positions, values):
         layout = np.array([[0], [0], [os.fstat(file.fileno()).st_size], [file.fileno()]])
         files = file.fileno(), np.zeros((0, 1), np.uint8), layout
         name = int.from_bytes(table, "little"), len(table)
-        return read_values(*files, np.array(positions), ranges, *name)[-1].tolist()
+        return read_values(*files, np.array(positions), ranges, *name, np.empty(0, np.uint8))[
+            -1
+        ].tolist()
 
 
 def stored(table, position, payload):
