@@ -32,7 +32,10 @@ _SIZE, _LOW, _HIGH = 4, 6, 8  # the image before shrinking, and the box to decod
 _COLUMNS = 10
 
 
-class Facts(NamedTuple):
+Statuses = list[BadImage | None]  # for each image, what is wrong with it
+
+
+class Formats(NamedTuple):
     """Several images' forms, also as arrays."""
 
     forms: Sequence[Form]
@@ -40,11 +43,11 @@ class Facts(NamedTuple):
     columns: Ints  # the rows kind, index length, orientation, height and width
 
     @staticmethod
-    def of(forms: Sequence[Form]) -> "Facts":
+    def of(forms: Sequence[Form]) -> "Formats":
         codecs, heights, widths, _, orientations, index_lengths = zip(*forms, strict=True)
         kinds = [_KINDS.get(codec, _OTHER) for codec in codecs]
         columns = np.array([kinds, index_lengths, orientations, heights, widths], np.int64)
-        return Facts(forms, columns[3:].T.copy(), columns)
+        return Formats(forms, columns[3:].T.copy(), columns)
 
 
 class Regions:
@@ -52,7 +55,7 @@ class Regions:
 
     def __init__(
         self,
-        facts: Facts,
+        formats: Formats,
         windows: Window,
         targets: Ints,
         flips: NDArray[np.bool_],
@@ -61,18 +64,30 @@ class Regions:
         exact: bool,
     ) -> None:
         """`windows` are in upright pixels. With `exact`, the decoder never shrinks an image."""
-        self._forms, self._targets = facts.forms, targets
+        self._forms, self._targets = formats.forms, targets
         self._flips, self._radius = flips, FILTERS[interpolation]
         # `ends` are those of the results, and `memory` is about what all take to decode, in bytes.
         self._table, self._windows, self.ends, self.memory = _plan(
-            facts.columns, windows, targets, exact
+            formats.columns, windows, targets, exact
         )
 
-    def render(self, start: int, images: Blobs, out: Pixels) -> None:
+    def render(self, start: int, images: Blobs, out: Pixels) -> Statuses:
         """Put the results for `images`, from number `start` on, in their places in flat `out`.
 
-        Each is 3 x height x width, and the same with tiles and without.
+        Each is 3 x height x width, and the same with tiles and without. A bad image costs only
+        its own result.
         """
+        count = len(images.bounds) - 1
+        try:
+            self._render_together(start, images, out)
+        except BadImage as fault:
+            if count == 1:
+                return [fault]
+            alone = [Blobs.of([data]) for data in images.views()]
+            return [self.render(start + n, image, out)[0] for n, image in enumerate(alone)]
+        return [None] * count
+
+    def _render_together(self, start: int, images: Blobs, out: Pixels) -> None:
         try:
             left_over = self._render(start, images, False, out)
             for number in left_over.tolist():
@@ -104,19 +119,19 @@ def _shrink(window: Window) -> int:
 
 @kernel(array("int64", 2), array("float64", 3), array("int64", 2), types.boolean)
 def _plan(
-    facts: Ints, windows: Window, targets: Ints, exact: bool
+    formats: Ints, windows: Window, targets: Ints, exact: bool
 ) -> tuple[Ints, Window, Ints, int]:
     """The table, and the windows in the pixels of each image as shrunken and turned upright."""
     table, shrunken = np.zeros((len(windows), _COLUMNS), np.int64), np.empty_like(windows)
     ends, end, memory = np.empty(len(windows), np.int64), 0, 0
     for i in range(len(windows)):
         row = table[i]
-        row[_KIND], row[_TILES], row[_ORIENTATION] = facts[0, i], facts[1, i], facts[2, i]
+        row[_KIND], row[_TILES], row[_ORIENTATION] = formats[0, i], formats[1, i], formats[2, i]
         shrink = row[_SHRINK] = 1 if exact or row[_KIND] != _JPEG else _shrink(windows[i])
         area = 1
         for axis in range(2):
             stored = axis ^ int(_TURNS[row[_ORIENTATION], 2])
-            mirrored, size = _TURNS[row[_ORIENTATION], stored], facts[3 + axis, i]
+            mirrored, size = _TURNS[row[_ORIENTATION], stored], formats[3 + axis, i]
             low, high = int(windows[i, axis, LOW]), int(windows[i, axis, HIGH])
             row[_SIZE + stored] = size
             row[_LOW + stored] = (size - high if mirrored else low) // shrink

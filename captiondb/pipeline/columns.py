@@ -1,29 +1,24 @@
-"""The joined columns of a batch: arrays as they are stored, and pictures cut as the image is."""
+"""The joined columns that a dataset includes: which may be, and where a batch's values lie."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from captiondb.errors import BadImage, CaptionDBError, UsageError
-from captiondb.images.encoded import Blobs, Encoded, Pixels
-from captiondb.images.masks import mask_values, names_a_mask, nearest
-from captiondb.images.region import Facts
-from captiondb.images.resize import HIGH, LOW, Window
-from captiondb.pipeline.crops import Crop
-from captiondb.sampling.column_values import (
-    ColumnRecords,
-    Located,
-    decoding,
-    read_arrays,
-    read_pictures,
-)
+from captiondb.errors import CaptionDBError, UsageError
+from captiondb.images.encoded import Form, Pixels
+from captiondb.images.masks import names_a_mask
+from captiondb.pipeline.crops import Whole
+from captiondb.pipeline.recipe import INCLUDABLE, Recipe
+from captiondb.runtime.arguments import check_choice
+from captiondb.sampling.column_values import ColumnRecords, Located, read_arrays
 from captiondb.sampling.joined import Column, JoinedStore, columns_of
-from captiondb.sampling.order import Indices, RandomKeys
+from captiondb.sampling.order import Indices
+from captiondb.sampling.population import Population
 from captiondb.store.base import Head, Store
-from captiondb.store.columns import CAPTIONS, JSON, PICTURE, Array
+from captiondb.store.columns import ARRAY, CAPTIONS, JSON, PICTURE, Array
+from captiondb.store.read.batches import compile_read_slices
 
 FLIPPED = "_flipped"
 
@@ -33,38 +28,30 @@ class JsonValues(NamedTuple):
 
     values: list[Any]
 
+    def read(self, allocate: Callable[[int], Pixels]) -> "JsonValues":
+        return self
 
+
+class StoredArrays(NamedTuple):
+    """Where each sample's array lies."""
+
+    locations: list[Located]
+
+    def read(self, allocate: Callable[[int], Pixels]) -> Array | list[Array]:
+        return read_arrays(self.locations, allocate)
+
+
+class StoredRows(NamedTuple):
+    """Where each sample's arrays lie, if it has one for each of its captions."""
+
+    locations: list[list[Located]]
+
+    def read(self, allocate: Callable[[int], Pixels]) -> list[list[Array] | Array]:
+        return list(map(read_arrays, self.locations))
+
+
+ColumnPlan = JsonValues | StoredArrays | StoredRows
 BatchColumn = Array | list[Array] | list[list[Array] | Array] | JsonValues
-
-
-class Framing(Protocol):
-    """What a crop shows of each image of a batch."""
-
-    sizes: Indices
-    targets: Indices
-    windows: Window
-    flipped: NDArray[np.bool_]
-
-    def render(self, start: int, stop: int, images: Blobs) -> None: ...
-
-    def pixels(self) -> Pixels | list[Pixels]: ...
-
-
-class Following(Crop):
-    """The windows that `crop` chose in a batch's images, in proportion in other pictures."""
-
-    def __init__(self, crop: Crop, first: Framing) -> None:
-        super().__init__(crop.interpolation)
-        self.exact, self.fill, self._first = crop.exact, crop.fill, first
-
-    def targets(self, sizes: Indices) -> Indices:
-        return self._first.targets
-
-    def windows(self, sizes: Indices, keys: RandomKeys | None = None) -> Window:
-        windows = self._first.windows * (sizes / self._first.sizes)[..., None]
-        windows[..., LOW] = np.floor(windows[..., LOW] + 1e-9)
-        windows[..., HIGH] = np.ceil(windows[..., HIGH] - 1e-9).clip(max=sizes)
-        return windows
 
 
 def included_columns(stores: Sequence[Store], names: Sequence[str]) -> dict[str, Column]:
@@ -90,31 +77,78 @@ def included_columns(stores: Sequence[Store], names: Sequence[str]) -> dict[str,
     return found
 
 
-class BatchColumns:
-    """Arrays and JSON are read at once. Pictures are drawn by `render`, as images are.
+def checked_columns(
+    recipe: Recipe, population: Population, others: Sequence[str], invariant: Sequence[str]
+) -> dict[str, Column]:
+    """The included ones. `others` are fields that the dataset will add to each sample."""
+    columns = included_columns(population.stores, recipe.include)
+    joined = columns_of(population.stores[0])
+    for name in recipe.include:
+        check_choice("include", name, [*INCLUDABLE, *(joined | columns)])
+    taken = [*others, *["source"] * population.is_mix, *(recipe.views if recipe.image else ())]
+    if clashing := [name for name in columns if name in taken]:
+        raise UsageError(
+            f"the name {clashing[0]!r} is used twice: by a column, and by a view or another field "
+            "of the samples. Give one of them another name."
+        )
+    kinds = {column.kind for column in columns.values()}
+    if kinds & {ARRAY, PICTURE}:
+        compile_read_slices()
+    for name in invariant:
+        check_choice("invariant", name, columns)
+    arrays = {n: one for n, one in columns.items() if one.kind == ARRAY and n not in invariant}
+    _check_arrays_follow(recipe, arrays, joined)
+    return columns
 
-    `caption_numbers` are the chosen captions, or None if samples have them all.
+
+def _check_arrays_follow(
+    recipe: Recipe, arrays: dict[str, Column], joined: Collection[str]
+) -> None:
+    """An array is never cropped or flipped, so it must not seem to be."""
+    first = next(iter(recipe.views))
+    flips = recipe.flip_of(first) > 0
+    moves = flips or not isinstance(recipe.views[first], Whole)
+    for name, column in arrays.items():
+        if column.per_caption:
+            continue
+        if flips and not recipe.image and name + FLIPPED not in joined:
+            raise UsageError(
+                f"flip cannot flip the array {name}, as no column {name}{FLIPPED} is joined. Store "
+                f"one, or leave flip out. If a flip does not change it, give invariant=[{name!r}]."
+            )
+        if moves and recipe.image and "," in column.type and names_a_mask(name):
+            raise UsageError(
+                f"{name} is an array, so it cannot be cropped or flipped with the image. Give a "
+                "mask to ColumnWriter as a picture: PIL.Image.fromarray(mask). If it is no mask of "
+                f"the image, give invariant=[{name!r}]."
+            )
+
+
+class ColumnPlanner:
+    """Finds the joined values of a batch's samples.
+
+    Args:
+        stores: Each sample's.
+        heads: Each sample's record.
+        flipped: A flipped sample takes `NAME_flipped`, where that is joined.
+        caption_numbers: The chosen captions, or None if samples have them all.
     """
 
     def __init__(
         self,
-        stores: Sequence[Store],
-        sources: list[int],
+        stores: list[Store],
         heads: list[Head],
-        first: Framing,
+        flipped: list[bool],
         caption_numbers: list[int] | None,
     ) -> None:
-        self._first, self._chosen = first, caption_numbers
-        self._flipped: list[bool] = first.flipped.tolist()
-        own: dict[int, list[Head]] = defaultdict(list)
+        self._flipped, self._chosen = flipped, caption_numbers
+        own: dict[Store, list[Head]] = defaultdict(list)
         numbers = []
-        for source, head in zip(sources, heads, strict=True):
-            numbers.append(len(own[source]))
-            own[source].append(head)
-        records = {source: ColumnRecords(stores[source], part) for source, part in own.items()}
-        self._samples = [(records[source], n) for source, n in zip(sources, numbers, strict=True)]
-        self._values: dict[str, BatchColumn] = {}
-        self._pictures: dict[str, _Pictures | _Masks] = {}
+        for store, head in zip(stores, heads, strict=True):
+            numbers.append(len(own[store]))
+            own[store].append(head)
+        records = {store: ColumnRecords(store, part) for store, part in own.items()}
+        self._samples = [(records[store], n) for store, n in zip(stores, numbers, strict=True)]
 
     def caption_indices(self) -> Indices:
         """Each chosen caption's number in its record, before any view left others out."""
@@ -125,40 +159,29 @@ class BatchColumns:
         ]
         return np.array(indices, np.int64)
 
-    def read(
-        self,
-        column: Column,
-        allocator: Callable[[int], Pixels],
-        crop: Crop,
-        framing: Callable[[Crop, Facts], Framing],
-    ) -> None:
-        name, mirrored = column.name, column.name + FLIPPED
-        # A picture is flipped as it is drawn.
+    def pictures(self, column: Column) -> tuple[list[Located], list[Form]]:
+        """A picture needs no `NAME_flipped`: it is flipped as it is drawn."""
+        locations = [records.pieces(column.name, number)[0] for records, number in self._samples]
+        pairs = zip(self._samples, locations, strict=True)
+        return locations, [records.aligned_form(number, one) for (records, number), one in pairs]
+
+    def values(self, column: Column) -> ColumnPlan:
+        mirrored = column.name + FLIPPED
         names = [
-            mirrored if flipped and column.kind != PICTURE and mirrored in records.columns else name
+            mirrored if flipped and mirrored in records.columns else column.name
             for (records, _), flipped in zip(self._samples, self._flipped, strict=True)
         ]
         if column.kind == JSON:
-            self._values[name] = JsonValues(self._json(names, column.per_caption))
-            return
+            return JsonValues(self._json(names, column.per_caption))
         pieces = [
-            records.pieces(own, number)
-            for (records, number), own in zip(self._samples, names, strict=True)
+            records.pieces(name, number)
+            for (records, number), name in zip(self._samples, names, strict=True)
         ]
-        if column.per_caption and self._chosen is None:
-            self._values[name] = [read_arrays(own) for own in pieces]
-            return
-        located = self._of_chosen(name, pieces) if column.per_caption else [p for (p,) in pieces]
-        if column.kind != PICTURE:
-            self._values[name] = read_arrays(located, allocator)
-            return
-        pairs = zip(self._samples, located, strict=True)
-        facts = Facts.of([records.aligned_form(number, one) for (records, number), one in pairs])
-        following = Following(crop, self._first)
-        if names_a_mask(name):
-            self._pictures[name] = _Masks(located, facts, following, self._flipped)
-        else:
-            self._pictures[name] = _Pictures(located, framing(following, facts))
+        if not column.per_caption:
+            return StoredArrays([piece for (piece,) in pieces])
+        if self._chosen is None:
+            return StoredRows(pieces)
+        return StoredArrays(self._of_chosen(column.name, pieces))
 
     def _json(self, names: list[str], per_caption: bool) -> list[Any]:
         read, values = {}, []
@@ -180,61 +203,3 @@ class BatchColumns:
                 f"caption, and so no row of {name}. Use reader.filter(lambda r: r.captions)."
             )
         return [own[chosen] for own, chosen in zip(rows, self._chosen, strict=True)]
-
-    @property
-    def has_pictures(self) -> bool:
-        return bool(self._pictures)
-
-    def render(self, start: int, stop: int) -> None:
-        for pictures in self._pictures.values():
-            pictures.render(start, stop)
-
-    def values(self) -> dict[str, BatchColumn]:
-        """Once all is rendered."""
-        return self._values | {name: own.values() for name, own in self._pictures.items()}
-
-
-class _Pictures:
-    """Resized with the image's filter."""
-
-    def __init__(self, located: list[Located], framing: Framing) -> None:
-        self._located, self._framing = located, framing
-
-    def render(self, start: int, stop: int) -> None:
-        try:
-            self._framing.render(start, stop, read_pictures(self._located[start:stop]))
-        except BadImage:
-            for number in range(start, stop):  # to find out which
-                with decoding(self._located[number]):
-                    one = read_pictures([self._located[number]])
-                    self._framing.render(number, number + 1, one)
-
-    def values(self) -> BatchColumn:
-        pixels = self._framing.pixels()
-        if isinstance(pixels, list):
-            return [Array(one, "uint8") for one in pixels]
-        return Array(pixels, "uint8")
-
-
-class _Masks:
-    """Resized by taking the nearest value."""
-
-    def __init__(
-        self, located: list[Located], facts: Facts, following: Following, flipped: list[bool]
-    ) -> None:
-        self._located, self._forms, self._flipped = located, facts.forms, flipped
-        self._windows = following.windows(facts.sizes)
-        self._targets = following.targets(facts.sizes).tolist()
-        self._masks: list[Any] = [None] * len(located)
-
-    def render(self, start: int, stop: int) -> None:
-        for number, data in enumerate(read_pictures(self._located[start:stop]).views(), start):
-            with decoding(self._located[number]):
-                values = mask_values(Encoded(self._forms[number], data))
-            window, target = self._windows[number], self._targets[number]
-            self._masks[number] = nearest(values, window, target, self._flipped[number])
-
-    def values(self) -> BatchColumn:
-        if len({(mask.dtype, mask.shape) for mask in self._masks}) == 1:
-            return Array(np.stack(self._masks), self._masks[0].dtype.name)
-        return [Array(mask, mask.dtype.name) for mask in self._masks]

@@ -1,4 +1,4 @@
-"""The two ways from planned samples to a batch, which give the same one."""
+"""The two ways from a rendered batch to tensors, at once or by its rows, which give the same."""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
@@ -10,10 +10,13 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from captiondb.errors import UsageError, naming
-from captiondb.pipeline.samples import Samples
+from captiondb.pipeline.columns import BatchColumn, JsonValues
+from captiondb.pipeline.plan import BatchPlan
+from captiondb.pipeline.render import Batch
 from captiondb.pipeline.tokens import Tokenizer
+from captiondb.reader import as_tensor
 from captiondb.sampling.epochs import Turn
-from captiondb.training.columns import as_column, as_rows, stacked
+from captiondb.store.columns import Array
 
 TOKEN_FIELDS = ("input_ids", "attention_mask")
 
@@ -30,13 +33,14 @@ class AllCaptions(dict[str, Any]):
     joined: Collection[str] = ()
 
 
-def add_tokens(samples: Samples, tokenizer: Tokenizer | None) -> None:
+def batch_tokens(plan: BatchPlan, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """The fields that the tokenizer adds, if there is one."""
     if tokenizer is None:
-        return
+        return {}
     try:
-        samples.fields |= token_columns(tokenizer, samples.fields["caption"])
+        return token_columns(tokenizer, plan.fields["caption"])
     except Exception:
-        for head, caption in zip(samples.heads, samples.fields["caption"], strict=True):
+        for head, caption in zip(plan.heads, plan.fields["caption"], strict=True):
             try:  # one by one, to find out which
                 token_columns(tokenizer, [caption])
             except Exception as error:
@@ -54,17 +58,57 @@ def token_columns(tokenizer: Tokenizer, captions: list[Any]) -> dict[str, Any]:
     return dict(zip(TOKEN_FIELDS, each, strict=True))
 
 
-def rows(samples: Samples) -> list[dict[str, Any]]:
+def as_batch(batch: Batch, tokens: dict[str, Any]) -> Any:
+    """`collate(rows(batch, tokens))`, without copying the pixels."""
+    images, joined = batch.images(), batch.columns()
+    if any(isinstance(pixels, list) for pixels in images.values()):
+        return collate(rows(batch, tokens), joined)
+    result = {name: _as_column(pixels) for name, pixels in images.items()}
+    for name, column in {**batch.plan.fields, **tokens}.items():
+        result[name] = torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+    if isinstance(result["image_id"][0], int):
+        result["image_id"] = torch.from_numpy(np.array(result["image_id"], np.int64))
+    return result | {name: _as_column(column) for name, column in joined.items()}
+
+
+def rows(batch: Batch, tokens: dict[str, Any]) -> list[dict[str, Any]]:
     """A dict for each sample."""
-    columns = {name: list(map(torch.from_numpy, pixels)) for name, pixels in samples.images.items()}
-    for name, column in samples.fields.items():
+    columns = {name: _as_rows(pixels) for name, pixels in batch.images().items()}
+    for name, column in {**batch.plan.fields, **tokens}.items():
         if isinstance(column, np.ndarray):
             column = column.tolist() if column.ndim == 1 else list(torch.from_numpy(column))
         elif name == "caption" and isinstance(column[0], list):
             column = list(map(Captions, column))
         columns[name] = column
-    columns |= {name: as_rows(column) for name, column in samples.columns().items()}
+    columns |= {name: _as_rows(column) for name, column in batch.columns().items()}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _as_rows(column: BatchColumn) -> list[Any]:
+    """Each has a storage of its own, so that saving or sending one does not take the others."""
+    if isinstance(column, JsonValues):
+        return column.values
+    return list(map(_tensors, column.rows() if isinstance(column, Array) else column))
+
+
+def _as_column(column: BatchColumn) -> Any:
+    """`_stacked(_as_rows(column))`, without a copy."""
+    return as_tensor(column) if isinstance(column, Array) else _stacked(_as_rows(column))
+
+
+def _tensors(arrays: Any) -> Any:
+    return as_tensor(arrays) if isinstance(arrays, Array) else list(map(_tensors, arrays))
+
+
+def _stacked(values: list[Any]) -> Any:
+    """A tensor of numbers, or of tensors of one type and shape. Anything else stays a list."""
+    kinds = set(map(type, values))
+    if kinds == {torch.Tensor} and len({(one.dtype, one.shape) for one in values}) == 1:
+        return torch.utils.data.default_collate(values)
+    if kinds <= {int, float} or kinds == {bool}:
+        numbers = np.array(values)
+        return torch.from_numpy(numbers) if numbers.dtype != object else values
+    return values
 
 
 def collate(samples: Sequence[Any], joined: Collection[str] = ()) -> Any:
@@ -79,7 +123,7 @@ def collate(samples: Sequence[Any], joined: Collection[str] = ()) -> Any:
     for name in first:
         column = [sample[name] for sample in samples]
         if name in joined:
-            batch[name] = stacked(column)
+            batch[name] = _stacked(column)
             continue
         if name not in ragged and isinstance(column[0], torch.Tensor):
             _check_one_shape(name, column)
@@ -155,16 +199,3 @@ def _same_kind(sample: Any, batch: dict[str, Any]) -> Any:
         return type(sample)(batch)
     except TypeError:
         return batch
-
-
-def as_batch(samples: Samples) -> Any:
-    """`collate(rows(samples))`, without copying the pixels."""
-    if any(isinstance(pixels, list) for pixels in samples.images.values()):
-        return collate(rows(samples), samples.columns())
-    batch = {
-        name: torch.from_numpy(column) if isinstance(column, np.ndarray) else column
-        for name, column in (samples.images | samples.fields).items()
-    }
-    if isinstance(batch["image_id"][0], int):
-        batch["image_id"] = torch.from_numpy(np.array(batch["image_id"], np.int64))
-    return batch | {name: as_column(column) for name, column in samples.columns().items()}

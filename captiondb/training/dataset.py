@@ -1,18 +1,18 @@
 """`CaptionDataset`: training samples from a reader, with users' own code run reproducibly."""
 
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from functools import partial, wraps
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from captiondb.errors import UsageError, naming
+from captiondb.errors import UsageError
 from captiondb.images.operations.program import compile_program
+from captiondb.pipeline.columns import checked_columns
 from captiondb.pipeline.crops import Crop
 from captiondb.pipeline.recipe import Recipe, as_names, as_steps, as_views
-from captiondb.pipeline.samples import Allocator, Levels, Samples, allocate
 from captiondb.pipeline.steps import PixelStep
 from captiondb.pipeline.tokens import Tokenizer
 from captiondb.reader import LmdbReader
@@ -21,26 +21,19 @@ from captiondb.runtime.log import logger
 from captiondb.runtime.native import compile_kernels
 from captiondb.runtime.shared_memory import Once
 from captiondb.runtime.text import call_text
-from captiondb.sampling import epochs, order
-from captiondb.sampling.epochs import HasEpoch, Turn
-from captiondb.sampling.order import Indices
+from captiondb.sampling import epochs
+from captiondb.sampling.epochs import HasEpoch
 from captiondb.sampling.population import Population
 from captiondb.training import hooks
 from captiondb.training.collate import (
     TOKEN_FIELDS,
-    AllCaptions,
-    add_tokens,
-    collate,
-    collate_padded,
     padded_alike,
-    rows,
-    token_columns,
     with_valid,
 )
-from captiondb.training.columns import checked_columns
 from captiondb.training.mix import Mix, wrong_kind
 from captiondb.training.ranks import Ranks
 from captiondb.training.sampler import BatchSampler
+from captiondb.training.samples import Feed, SampleMaker
 from captiondb.training.schedule import Schedule
 
 
@@ -70,8 +63,6 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         padding: "max_length" or "longest". The latter is the default if there is no `max_length`
             and the tokenizer's limit is over 512.
     """
-
-    _joined: tuple[str, ...] = ()  # the names of the included columns
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -113,7 +104,7 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         if transform is not None and not image:
             raise UsageError("transform is given the image, which image=False leaves out")
         self.reader, views = reader, as_views(crop)
-        self._recipe = Recipe(
+        recipe = Recipe(
             views,
             flip,
             caption,
@@ -126,27 +117,26 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         )
         self._shared = reader.__captiondb_epoch__().follower()
         self._invariant = as_names(invariant)
-        if self._recipe.include or self._invariant:
+        joined: tuple[str, ...] = ()
+        if recipe.include or self._invariant:
             tokens = () if tokenizer is None else TOKEN_FIELDS
-            columns = checked_columns(self._recipe, self._population(), tokens, self._invariant)
-            self._joined = tuple(columns)
-        self._transform, self._process = transform, process
-        self._tokenizer = (
-            None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id, padding)
-        )
-        self._uncaptioned, self._unshuffled = Once(), Once()
-        if self._runs_user_code:
+            joined = tuple(checked_columns(recipe, self._population(), tokens, self._invariant))
+        wrapped = None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id, padding)
+        self._maker = SampleMaker(recipe, joined, transform, process, wrapped)
+        self._unshuffled = Once()
+        if self._runs_user_code(self._population()):
             hooks.expect_new_pipelines()
-        if self._recipe.has_program:
+        if recipe.has_program:
             compile_program()
 
     def __len__(self) -> int:
         return len(self.reader)
 
     def __repr__(self) -> str:
-        tokens = {} if self._tokenizer is None else self._tokenizer.arguments()
-        settings = self._recipe.arguments() | {"invariant": list(self._invariant) or None}
-        settings |= self._hooks() | tokens
+        maker = self._maker
+        tokens = {} if maker.tokenizer is None else maker.tokenizer.arguments()
+        settings = maker.recipe.arguments() | {"invariant": list(self._invariant) or None}
+        settings |= maker.functions() | tokens
         return call_text(type(self).__name__, self.reader, **settings)
 
     def __getitem__(self, index: int) -> Any:
@@ -157,8 +147,9 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
             samples = [self[index] for index in indices]
         else:
             samples = self._fetch(indices) if len(indices) else []
-        if samples and self._tokenizer is not None and self._tokenizer.to_longest:
-            return padded_alike(self._tokenizer, samples)
+        tokenizer = self._maker.tokenizer
+        if samples and tokenizer is not None and tokenizer.to_longest:
+            return padded_alike(tokenizer, samples)
         return samples
 
     def batch_sampler(
@@ -170,44 +161,39 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         group: Any = None,
         drop_last: bool = False,
     ) -> BatchSampler:
-        """Return `Loader`'s schedule, for a DataLoader's `batch_sampler`. The arguments are its."""
+        """Return `Loader`'s schedule, for a DataLoader's `batch_sampler`.
+
+        Args:
+            batch_size: The samples in a batch, on each rank.
+            rank: Which share of the data to give. By default, that of `group`.
+            world_size: The number of shares.
+            group: The data-parallel process group or device mesh, as `Loader` takes it.
+            drop_last: Drop a short last batch.
+        """
         return BatchSampler(Schedule(self, batch_size, Ranks(rank, world_size, group), drop_last))
 
     @property
     def collate(self) -> Callable[[Sequence[Any]], Any]:
         """A `collate_fn` that leaves `extra` as a list, and takes columns of several shapes."""
-        if self._tokenizer is not None and self._tokenizer.to_longest:
-            return partial(collate_padded, self._tokenizer, joined=self._joined)
-        return partial(collate, joined=self._joined) if self._joined else collate
+        return self._maker.collate_fn()
 
-    def _hooks(self) -> dict[str, Any]:
-        """The user's functions, by the names of their arguments."""
-        return {
-            "caption_transform": self._recipe.caption_transform,
-            "transform": self._transform,
-            "process": self._process,
-            "tokenizer": None if self._tokenizer is None else self._tokenizer.wrapped,
-        }
+    def __captiondb_feed__(self) -> Feed:
+        population = self._population()
+        # A subclass's own `__getitem__` takes indices of its own.
+        index_count = len(self) if self._is_overridden else len(self.reader)
+        return Feed(self._maker, population, index_count, self._runs_user_code(population))
 
-    @property
-    def _runs_user_code(self) -> bool:
-        """If so, threads are no use: it holds the GIL and needs the global generators."""
+    def _runs_user_code(self, population: Population) -> bool:
         return (
-            self._transform is not None
-            or self._process is not None
+            self._maker.has_hooks
             or self._is_overridden
             or type(self).__getitems__ is not CaptionDataset.__getitems__
-            or self._population().runs_user_code
+            or population.runs_user_code
         )
 
     @property
     def _is_overridden(self) -> bool:
         return type(self).__getitem__ is not CaptionDataset.__getitem__
-
-    @property
-    def _index_count(self) -> int:
-        """The indices that an epoch shuffles. A subclass's own `__getitem__` takes its own."""
-        return len(self) if self._is_overridden else len(self.reader)
 
     def _population(self) -> Population:
         return self.reader.__captiondb_population__()
@@ -217,25 +203,11 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         numbers, turns = epochs.rows_and_turns(population, self._shared, indices, population.count)
         if turns[0].in_stored_order:
             self._log_stored_order(population)
-        samples = self._plan(population, numbers, turns)
-        samples.render_all()
-        add_tokens(samples, self._tokenizer if self._process is None else None)
-        made = rows(samples)
-        if self._transform is not None or self._process is not None:
-            has_epoch = turns[0].epoch is not None
-            with hooks.globals_restored() if has_epoch else hooks.pipelines_following_torch():
-                made = self._hooked(made, samples, turns)
-        return list(map(self._marked, made)) if self._recipe.caption == "all" else made
-
-    def _marked(self, sample: Any) -> Any:
-        if type(sample) is dict:
-            sample = AllCaptions(sample)
-            sample.joined = self._joined
-        return sample
+        return self._maker.samples(population, numbers, turns)
 
     def _log_stored_order(self, population: Population) -> None:
         """A random crop suggests training, which wants a shuffle."""
-        is_random = not all(crop.exact for crop in self._recipe.views.values())
+        is_random = not all(crop.exact for crop in self._maker.recipe.views.values())
         may_shuffle = population.shuffle is None and not population.varies
         if is_random and may_shuffle and self._unshuffled.first():
             logger.warning(
@@ -243,60 +215,6 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
                 "shuffle=True, or use a Loader. With no sampler, dataset.set_epoch shuffles too.",
                 population.stores[0].name,
             )
-
-    def _plan(
-        self,
-        population: Population,
-        numbers: Indices,
-        turns: list[Turn],
-        allocator: Allocator = allocate,
-        levels: Levels | None = None,
-    ) -> Samples:
-        """Everything of these rows but the pixels, hooks and tokens. Any thread may call it."""
-        draws = epochs.draws_of(population, numbers, turns)
-        known = [turn.epoch for turn in turns if turn.epoch is not None]
-        randomness = known or hooks.fresh_keys(len(turns))
-        if len(set(known)) == 1:
-            randomness = known[:1]
-        samples = Samples(self._recipe, population, draws, randomness, allocator, levels)
-        if turns[0].valid is not None:
-            samples.fields["valid"] = np.array([turn.valid for turn in turns])
-        for head, source in zip(samples.heads, draws.sources.tolist(), strict=True):
-            if not head.captions and self._uncaptioned.first():
-                logger.info(
-                    "{}: image_id {!r} has no caption, so it and any like it get an empty one.",
-                    population.stores[source].name,
-                    head.image_id,
-                )
-        return samples
-
-    def _hooked(self, made: list[dict[str, Any]], samples: Samples, turns: list[Turn]) -> list[Any]:
-        seed = hooks.seed_globals if turns[0].epoch is not None else lambda key: None
-        results = []
-        for sample, head, key, turn in zip(
-            made, samples.heads, samples.keys.tolist(), turns, strict=True
-        ):
-            try:
-                if self._transform is not None:
-                    for number, name in enumerate(self._recipe.views):
-                        seed(order.key("transform", key, number))
-                        sample[name] = hooks.transformed(self._transform, sample[name])
-                if self._process is not None:
-                    seed(order.key("process", key))
-                    result = self._process(sample, np.random.default_rng(key))
-                    sample = self._with_tokens(with_valid(result, turn))
-            except Exception as error:
-                raise naming(error, head.image_id) from error
-            results.append(sample)
-        return results
-
-    def _with_tokens(self, result: Any) -> Any:
-        if self._tokenizer is not None:
-            if not (isinstance(result, MutableMapping) and "caption" in result):
-                raise TypeError("with a tokenizer, process must return a dict that has a 'caption'")
-            for name, column in token_columns(self._tokenizer, [result["caption"]]).items():
-                result[name] = torch.as_tensor(column[0])
-        return result
 
 
 def _given_rows(override: Callable[..., Any]) -> Callable[..., Any]:

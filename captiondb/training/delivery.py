@@ -1,10 +1,8 @@
-"""The memory that batches are written to, their way to a device, and their normalisation there."""
+"""The way of finished batches to their device, and their normalisation there."""
 
 import copy
 import copyreg
 import dataclasses
-import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -16,14 +14,13 @@ from torch.nn.utils.rnn import PackedSequence
 from captiondb.errors import UsageError
 from captiondb.images.encoded import Pixels
 from captiondb.images.operations.program import compile_program
-from captiondb.pipeline.samples import Allocator, Levels
+from captiondb.pipeline.render import BufferPool, Levels, Renderer
 from captiondb.runtime.arguments import check_choice
 from captiondb.training.collate import leaves
 
 Label = TypeVar("Label")
 Channels = float | Sequence[float]
 
-_SPARE_BLOCKS = 4
 _BITS = {2: torch.int16, 4: torch.int32}  # by a type's size in bytes
 
 
@@ -69,25 +66,17 @@ class Delivery:
             shown["dtype"] = self._dtype
         return shown | {"output": "numpy" if self._to_numpy else None}
 
-    def allocator(self) -> Allocator:
-        """Where threads are to write a batch: for a GPU, in pinned memory."""
-        if (device := self.pinned_for()) is None:
-            return BufferPool()
-
-        def pinned(size: int) -> Pixels:
-            with torch.cuda.device(device):  # A new thread would start a context on GPU 0.
-                return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
-
-        return pinned
-
-    def levels(self) -> Levels | None:
-        """What lets the threads normalise as they make a batch, if that is to stay on the CPU."""
+    def renderer(self, *, may_normalise: bool) -> Renderer:
+        """One that draws into pinned memory for a GPU, and for the CPU normalises if it can."""
+        if device := self.pinned_for():
+            return Renderer(partial(_pinned, device))
         on_cpu = self._device is None or self._device.type == "cpu"
-        if not (self._normalises and on_cpu and self._dtype.itemsize in _BITS):
-            return None
+        if not (may_normalise and self._normalises and on_cpu and self._dtype.itemsize in _BITS):
+            return Renderer(BufferPool())
         compile_program()
         table = self._normalised(torch.arange(256, dtype=torch.uint8, device="cpu").repeat(3, 1, 1))
-        return Levels(table.view(_BITS[self._dtype.itemsize])[:, 0].numpy(), BufferPool())
+        bits = table.view(_BITS[self._dtype.itemsize])[:, 0].numpy()
+        return Renderer(BufferPool(), Levels(bits, str(self._dtype).removeprefix("torch.")))
 
     def pinned_for(self) -> torch.device | None:
         """The GPU that batches go to, by its number."""
@@ -98,12 +87,13 @@ class Delivery:
         return self._device
 
     def deliver(
-        self, batches: Iterator[tuple[Label, Any]], *, looked_up: bool
+        self, batches: Iterator[tuple[Label, Any]], renderer: Renderer
     ) -> Iterator[tuple[Label, Any]]:
-        """`looked_up` says that the images have been through `levels` already."""
+        """Do what the renderer has left undone."""
         if device := self.pinned_for():
             return self._overlapped(batches, device)
-        return ((label, self._finished(batch, looked_up)) for label, batch in batches)
+        is_normalised = renderer.levels is not None
+        return ((label, self._finished(batch, is_normalised)) for label, batch in batches)
 
     def _overlapped(
         self, batches: Iterator[tuple[Label, Any]], device: torch.device
@@ -135,7 +125,7 @@ class Delivery:
                 batch = map_tensors(batch, partial(_used_by, torch.cuda.current_stream(device)))
             yield label, batch
 
-    def _finished(self, batch: Any, looked_up: bool = False) -> Any:
+    def _finished(self, batch: Any, is_normalised: bool = False) -> Any:
         if self._device is not None:
             batch = map_tensors(
                 batch, lambda tensor: tensor.to(self._device, non_blocking=self.pins)
@@ -148,10 +138,8 @@ class Delivery:
                     "change only images, so leave them out if the dataset has image=False, or if "
                     "your process or collate_fn returns something else."
                 )
-            for name in views:
-                if looked_up:
-                    batch[name] = batch[name].view(self._dtype)
-                else:
+            if not is_normalised:
+                for name in views:
                     batch[name] = map_tensors(batch[name], self._normalised)
         return map_tensors(batch, _as_numpy) if self._to_numpy else batch
 
@@ -166,6 +154,11 @@ class Delivery:
                 raise UsageError("mean and std are on a scale of 0 to 1: divide them by 255")
             values /= 255
         return values.sub_(self._mean).div_(self._std).to(self._dtype)
+
+
+def _pinned(device: torch.device, size: int) -> Pixels:
+    with torch.cuda.device(device):  # A new thread would start a context on GPU 0.
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
 
 def _as_numpy(tensor: torch.Tensor) -> Any:
@@ -243,34 +236,3 @@ def _fields_of(value: Any) -> dict[str, Any]:
     fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
     holds_a_tensor = any(isinstance(one, torch.Tensor) for one in leaves(fields))
     return fields if dataclasses.is_dataclass(value) or holds_a_tensor else {}
-
-
-class BufferPool:
-    """Reuses batches' memory: the kernel zeroes each fresh block, and freeing holds the GIL.
-
-    A block returns only when the last array or tensor that views it is gone, so a batch that the
-    user keeps never changes.
-    """
-
-    def __init__(self) -> None:
-        self._lent: dict[int, tuple[weakref.ref[Pixels], Pixels]] = {}  # by the reference's id
-        self._returned: deque[weakref.ref[Pixels]] = deque()
-
-    def __call__(self, size: int) -> Pixels:
-        block = self._spare(size)
-        # Through a memoryview, so that views of `lent` refer to it and not straight to `block`.
-        lent = np.frombuffer(block.data, np.uint8, size)
-        # The callback must not be Python code: a Ctrl-C that landed in it would be swallowed.
-        reference = weakref.ref(lent, self._returned.append)
-        self._lent[id(reference)] = reference, block
-        return lent
-
-    def _spare(self, size: int) -> Pixels:
-        while True:
-            try:
-                reference = self._returned.popleft()
-            except IndexError:
-                return np.empty(size, np.uint8)
-            block = self._lent.pop(id(reference))[1]
-            if size <= len(block) <= 2 * size and len(self._returned) < _SPARE_BLOCKS:
-                return block

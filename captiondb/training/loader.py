@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from captiondb.pipeline.samples import Levels
+from captiondb.pipeline.render import Renderer
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.log import logger
 from captiondb.runtime.text import call_text
@@ -86,7 +86,8 @@ class Loader(Scheduled):
         self._collate_fn = collate_fn
         if collate_fn is not None:
             expect_new_pipelines()
-        self._delivery = Delivery(dataset._recipe.views, device, mean, std, dtype, output)
+        views = dataset.__captiondb_feed__().maker.recipe.views
+        self._delivery = Delivery(views, device, mean, std, dtype, output)
         self._processes = WorkerProcesses(multiprocessing_context, persistent_workers)
 
     @property
@@ -107,27 +108,25 @@ class Loader(Scheduled):
     def __iter__(self) -> Iterator[Any]:
         current = self._schedule.begin(skip_finished_epoch=True)
         # A hook or a `collate_fn` is given bytes, so the threads can normalise only without them.
-        plain = self._collate_fn is None and not self.dataset._runs_user_code
-        levels = self._delivery.levels() if plain else None
-        with closing(current), closing(self._batches(current, levels)) as batches:
-            for step, batch in self._delivery.deliver(batches, looked_up=levels is not None):
+        is_plain = self._collate_fn is None and not current.feed.runs_user_code
+        renderer = self._delivery.renderer(may_normalise=is_plain)
+        with closing(current), closing(self._batches(current, renderer)) as batches:
+            for step, batch in self._delivery.deliver(batches, renderer):
                 current.compare_ranks(is_last=step.is_last)
                 current.handed_out(step)
                 yield batch
             current.await_ranks()
         current.ended()
 
-    def _batches(self, current: Pass, levels: Levels | None) -> Batches:
+    def _batches(self, current: Pass, renderer: Renderer) -> Batches:
         dataset, delivery = self.dataset, self._delivery
-        if dataset._runs_user_code:
+        if current.feed.runs_user_code:
             collate_fn, count = self._collate_fn or dataset.collate, self._count("processes")
             return self._processes.batches(
                 dataset, current, collate_fn, count, delivery.pinned_for()
             )
-        count, allocator = self._count("threads"), delivery.allocator()
-        return on_threads(
-            dataset, current, self._collate_fn, count, self.batch_size, allocator, levels
-        )
+        count = self._count("threads")
+        return on_threads(current, self._collate_fn, count, self.batch_size, renderer)
 
     def _count(self, kind: str) -> int:
         """The default is found on use: a trainer may start its ranks after the loader is made."""

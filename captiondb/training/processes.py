@@ -52,7 +52,7 @@ class WorkerProcesses:
         pin_for: torch.device | None,
     ) -> Batches:
         """With a `count` of 0, the caller makes them."""
-        source = _StepDataset(dataset, collate_fn, current.population.seed)
+        source = _StepDataset(dataset, collate_fn, current.feed.population.seed)
         if count == 0:
             yield from ((step, source[step]) for step in current.steps)
             return
@@ -172,7 +172,7 @@ class _StepDataset(Dataset[Any]):
         """The name of the first of the user's objects that pickle refuses."""
         dataset = self._dataset
         whole = {"collate_fn": self._collate, "the reader": dataset.reader, "the dataset": dataset}
-        for name, value in (dataset._hooks() | whole).items():
+        for name, value in (dataset.__captiondb_feed__().maker.functions() | whole).items():
             try:
                 pickle.dumps(value)
             except Exception:

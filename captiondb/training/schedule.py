@@ -8,7 +8,6 @@ import numpy as np
 
 from captiondb.errors import Mismatch, UsageError, differences
 from captiondb.pipeline.crops import AspectBuckets
-from captiondb.pipeline.recipe import Recipe
 from captiondb.runtime.arguments import check_int, check_seed
 from captiondb.runtime.log import logger
 from captiondb.sampling import order
@@ -19,6 +18,7 @@ from captiondb.training import stream
 from captiondb.training.agreement import Agreement, can_compare
 from captiondb.training.batching import Batching, Bucketed, Consecutive, Share, Step, rank_shares
 from captiondb.training.ranks import Ranks
+from captiondb.training.samples import Feed
 
 _STATE_VERSION = 1
 _MOST_UNSEEN = 0.01  # of the records, that `drop_last` may keep out of every batch
@@ -78,14 +78,9 @@ class Progress:
 class Schedulable(Protocol):
     """What a schedule needs of a dataset."""
 
-    _recipe: Recipe
-
     def __len__(self) -> int: ...
 
-    def _population(self) -> Population: ...
-
-    @property
-    def _index_count(self) -> int: ...
+    def __captiondb_feed__(self) -> Feed: ...
 
     def __captiondb_epoch__(self) -> SharedEpoch: ...
 
@@ -111,7 +106,8 @@ class Schedule:
         self._steps = None if steps is None else check_int("steps", steps, 1)
         if steps is not None and not len(dataset):
             raise UsageError(f"steps={steps} needs records to draw, and the dataset has none")
-        self._dataset, self._recipe, self._ranks = dataset, dataset._recipe, ranks
+        self._dataset, self._ranks = dataset, ranks
+        self._recipe = dataset.__captiondb_feed__().maker.recipe
         self._drop_last, self._pad = bool(drop_last), pad
         self.batch_size = check_int("batch_size", batch_size, 1)
         self._progress = Progress()
@@ -154,12 +150,16 @@ class Schedule:
         return self._ranks.share()[1] == 1 and self._recipe.buckets is None
 
     def __len__(self) -> int:
-        return self._steps or len(self._batching(self._dataset._population(), self.progress.epoch))
+        return self._steps or len(self._batching(self._population(), self.progress.epoch))
+
+    def _population(self) -> Population:
+        return self._dataset.__captiondb_feed__().population
 
     def begin(self, *, skip_finished_epoch: bool) -> "Pass":
         """`skip_finished_epoch` goes on to the next epoch after a state saved at the last batch."""
         self._ranks.check_started()
-        progress, population = self.progress, self._dataset._population()
+        progress, feed = self.progress, self._dataset.__captiondb_feed__()
+        population = feed.population
         (rank, world_size), group = self._ranks.share(), self._ranks.group()
         left = not progress.consumed or self._has_steps_left(population)
         is_unchecked = world_size > 1 and not can_compare(group)
@@ -186,11 +186,11 @@ class Schedule:
             )
         else:
             shares = self._streamed_shares(population, self._steps)
-        steps = Step.each(shares, population, self._dataset._index_count)
+        steps = Step.each(shares, population, feed.index_count)
         agreement = None
         if group is not None and can_compare(group):
             agreement = Agreement(group, self._shared_settings(population))
-        return Pass(self, population, steps, agreement)
+        return Pass(self, feed, steps, agreement)
 
     def _shared_settings(self, population: Population) -> dict[str, Any]:
         """What ranks must agree on, if each record is to come once."""
@@ -290,7 +290,7 @@ class Schedule:
         return members
 
     def _settings(self) -> dict[str, Any]:
-        settings = self._dataset._population().describe() | self._recipe.describe()
+        settings = self._population().describe() | self._recipe.describe()
         settings["drop_last"] = self._drop_last
         if self._steps is not None:
             settings["steps"] = self._steps
@@ -328,16 +328,16 @@ class Schedule:
 
 
 class Pass:
-    """One loop over a loader. Its population is fixed as it begins."""
+    """One loop over a loader. Its feed is fixed as it begins."""
 
     def __init__(
         self,
         schedule: Schedule,
-        population: Population,
+        feed: Feed,
         steps: Iterator[Step],
         agreement: Agreement | None,
     ) -> None:
-        self.population, self.steps = population, steps
+        self.feed, self.steps = feed, steps
         self._schedule, self._agreement = schedule, agreement
         self.epoch, self._generation = schedule.progress.epoch, schedule.progress.generation
 

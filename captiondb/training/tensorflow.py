@@ -18,6 +18,8 @@ from captiondb.store.columns import JSON, PICTURE, common_type
 from captiondb.training.collate import TOKEN_FIELDS
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.loader import Loader
+from captiondb.training.ranks import Ranks
+from captiondb.training.samples import Feed
 
 
 def to_tensorflow(
@@ -31,26 +33,33 @@ def to_tensorflow(
     rank: int | None = None,
     world_size: int | None = None,
 ) -> Any:
-    """`Loader`'s batches, with images channels last. `epochs=None` repeats for ever.
+    """Return `Loader`'s batches as a `tf.data.Dataset`, with images channels last.
 
-    It starts at the dataset's epoch. With `epochs=1`, each pass is a new epoch, as Keras's
-    `fit(epochs=...)` needs; otherwise every pass is the same. The batch axis is static if all
-    batches are full, which `drop_last` ensures. `prefetch` is in batches, and tuned by default.
-    `rank` and `world_size` are `Loader`'s.
+    Args:
+        dataset: The passes start at its epoch.
+        batch_size: The batch axis is static if all batches are full, which `drop_last` ensures.
+        epochs: How many make one pass, or None to go on for ever. With 1, each pass is a new
+            epoch, as Keras's `fit(epochs=...)` needs. Otherwise every pass is the same.
+        num_workers: As `Loader` takes it.
+        prefetch: The batches to make ahead. By default, TensorFlow tunes it.
+        drop_last: Drop a short last batch.
+        rank: Which share of the data to give.
+        world_size: The number of shares.
     """
     tf = require("tensorflow", "tensorflow")
     epochs = None if epochs is None else check_int("epochs", epochs, 1)
     prefetch = tf.data.AUTOTUNE if prefetch is None else check_int("prefetch", prefetch, 0)
     options = {"num_workers": num_workers, "rank": rank, "world_size": world_size}
     passes = _Passes(dataset, batch_size, epochs, drop_last=drop_last, **options)
-    loader, recipe = passes.loader(), dataset._recipe
+    loader, feed = passes.loader(), dataset.__captiondb_feed__()
+    recipe = feed.maker.recipe
     if not len(loader):
         raise UsageError(f"{len(dataset)} records make no batch of {batch_size}")
 
-    global_size = loader._schedule.global_size
+    global_size = batch_size * Ranks(rank, world_size, None).share()[1]
     full = drop_last or (recipe.buckets is None and len(dataset) % global_size == 0)
     one_size = all(crop.one_size for crop in recipe.views.values())
-    columns = _stored_columns(dataset)
+    columns = _stored_columns(feed)
     first = next(
         iter(Loader(dataset, 1, num_workers=0, output="numpy", rank=rank, world_size=world_size))
     )
@@ -59,7 +68,7 @@ def to_tensorflow(
     signature = tf.nest.map_structure(lambda value: _spec(tf, value, rows, one_size), example)
     for name in columns.keys() & (signature if isinstance(signature, dict) else ()):
         signature[name] = _column_spec(tf, example[name], rows, columns[name])
-    if isinstance(signature, dict) and dataset._tokenizer and dataset._tokenizer.to_longest:
+    if isinstance(signature, dict) and feed.maker.pads_to_longest:
         signature |= {name: _of_any_length(tf, signature[name]) for name in TOKEN_FIELDS}
 
     def channels_last(*parts: Any) -> Any:
@@ -78,7 +87,7 @@ def to_tensorflow(
     ).map(channels_last)
     if epochs is None:
         result = result.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
-    elif recipe.buckets is None or not dataset._population().varies:
+    elif recipe.buckets is None or not feed.population.varies:
         # A mix or a weighted view fills its buckets differently in each epoch.
         result = result.apply(tf.data.experimental.assert_cardinality(epochs * len(loader)))
     return result.prefetch(prefetch) if prefetch else result
@@ -121,12 +130,12 @@ class _Passes:
             self._running.discard(number)
 
 
-def _stored_columns(dataset: CaptionDataset) -> dict[str, list[Column]]:
+def _stored_columns(feed: Feed) -> dict[str, list[Column]]:
     """The included arrays and JSON, as each reader has them. Their axes stay as they are."""
-    joined = [columns_of(store) for store in dataset._population().stores]
+    joined = [columns_of(store) for store in feed.population.stores]
     return {
         name: [own[one] for own in joined for one in (name, name + FLIPPED) if one in own]
-        for name in dataset._joined
+        for name in feed.maker.joined
         if joined[0][name].kind != PICTURE
     }
 

@@ -8,12 +8,11 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
-from captiondb.pipeline.samples import PART_IMAGES, Allocator, Levels, Samples
+from captiondb.pipeline.render import PART_IMAGES, Batch, Renderer
 from captiondb.runtime.threads import Threads
 from captiondb.sampling import order
 from captiondb.training.batching import Step
-from captiondb.training.collate import add_tokens, as_batch, rows
-from captiondb.training.dataset import CaptionDataset
+from captiondb.training.collate import as_batch, batch_tokens, rows
 from captiondb.training.hooks import globals_restored
 from captiondb.training.schedule import Pass
 
@@ -25,44 +24,35 @@ _FETCHED_AT_ONCE = 3  # batches from a URL, each on a thread that mostly waits
 
 
 def on_threads(
-    dataset: CaptionDataset,
-    current: Pass,
-    collate_fn: Collate | None,
-    threads: int,
-    batch_size: int,
-    allocator: Allocator,
-    levels: Levels | None,
+    current: Pass, collate_fn: Collate | None, threads: int, batch_size: int, renderer: Renderer
 ) -> Batches:
     """Threads write straight into the batch. With none, the caller's own thread does."""
+    maker, population = current.feed.maker, current.feed.population
     # A tokenizer that cannot run beside the user's loop runs in it.
-    early = dataset._tokenizer.for_threads() if dataset._tokenizer and threads else None
-    late = None if early else dataset._tokenizer
+    early = maker.tokenizer.for_threads() if maker.tokenizer and threads else None
 
-    def plan(step: Step) -> Samples:
-        samples = dataset._plan(current.population, step.rows, step.share.turns, allocator, levels)
-        add_tokens(samples, early)
-        return samples
+    def begun(step: Step) -> Batch:
+        return Batch(maker.plan(population, step.rows, step.share.turns), renderer)
 
-    def finished(step: Step, samples: Samples) -> tuple[Step, Any]:
-        add_tokens(samples, late)
+    def finished(step: Step, batch: Batch, tokens: dict[str, Any]) -> tuple[Step, Any]:
+        tokens = tokens or batch_tokens(batch.plan, maker.tokenizer)
         if collate_fn is None:
-            return step, as_batch(samples)
-        with seeded(current.population.seed, step):
-            return step, collate_fn(rows(samples))
+            return step, as_batch(batch, tokens)
+        with seeded(population.seed, step):
+            return step, collate_fn(rows(batch, tokens))
 
     if threads == 0:
         for step in current.steps:
-            samples = plan(step)
-            samples.render_all()
-            yield finished(step, samples)
+            yield finished(step, begun(step).render_all(), {})
         return
 
-    def start(step: Step) -> tuple[Samples, list[Future[None]]]:
-        samples = plan(step)
-        return samples, [pool.submit(samples.render, *part) for part in samples.parts()]
+    def start(step: Step) -> tuple[Batch, dict[str, Any], list[Future[None]]]:
+        batch = begun(step)
+        tokens = batch_tokens(batch.plan, early)
+        return batch, tokens, [pool.submit(batch.render, part) for part in batch.parts()]
 
     prefetch = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES
-    remote = any(store.is_remote for store in current.population.stores)
+    remote = any(store.is_remote for store in population.stores)
     pool, owner = Threads(threads), os.getpid()
     planners = Threads(_FETCHED_AT_ONCE) if remote else pool
     try:
@@ -71,13 +61,13 @@ def on_threads(
         waiting = deque(islice(started, 1 if remote else prefetch))
         while waiting:
             step, planned = waiting.popleft()
-            samples, parts = planned.result()
+            batch, tokens, parts = planned.result()
             waiting.extend(islice(started, prefetch - 1 - len(waiting)))
             parts[-1].exception()  # Waiting for the last first saves waking for each.
             for part in parts:
                 part.result()
             waiting.extend(islice(started, 1))
-            yield finished(step, samples)
+            yield finished(step, batch, tokens)
             check_not_forked(owner)
     finally:
         if os.getpid() == owner:  # In a child, threads that are gone may hold the pools' locks.

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from captiondb.pipeline.plan import plan_batch
 from captiondb.pipeline.recipe import Recipe, as_steps, as_views
-from captiondb.pipeline.samples import Samples
+from captiondb.pipeline.render import Batch, Renderer
 from captiondb.runtime.arguments import (
     check_choice,
     check_int,
@@ -100,19 +101,19 @@ class EpochPreview:
         return self._population.draw_in_order(np.array(indices, np.int64), self._epoch)
 
     def _rendered(self, indices: Sequence[int]) -> list[Json]:
-        samples = Samples(self._recipe, self._population, self._draws(indices), self._epoch)
-        samples.render_all()
-        columns = (samples.fields[name] for name in ("image_id", "caption", "flipped"))
+        plan = plan_batch(self._recipe, self._population, self._draws(indices), [self._epoch])
+        images = Batch(plan, Renderer()).render_all().images()["image"]
+        columns = (plan.fields[name] for name in ("image_id", "caption", "flipped"))
         return [
             {
                 "id": str(image_id),
                 "caption": [caption],
                 "flipped": bool(flipped),
-                "size": planes.shape[1:],
-                "picture": data_url("png", png(planes.transpose(1, 2, 0))),
+                "size": planes.bits.shape[1:],
+                "picture": data_url("png", png(planes.bits.transpose(1, 2, 0))),
             }
             for planes, image_id, caption, flipped in zip(
-                samples.images["image"], *columns, strict=True
+                images if isinstance(images, list) else images.rows(), *columns, strict=True
             )
         ]
 

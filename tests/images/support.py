@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from captiondb.images.encoded import Blobs
-from captiondb.images.region import Facts, Regions
+from captiondb.images.region import Formats, Regions
 from tests.support import image_bytes
 
 
@@ -18,7 +18,7 @@ def rendered(image, top, bottom, left, right, size=None, flip=False, interpolati
         [left, right, left, (right - left) / width],
     ]
     regions = Regions(
-        Facts.of([image.form]),
+        Formats.of([image.form]),
         np.array([window], float),
         np.array([[height, width]]),
         np.array([flip]),
@@ -26,7 +26,9 @@ def rendered(image, top, bottom, left, right, size=None, flip=False, interpolati
         exact=False,
     )
     out = np.empty(3 * height * width, np.uint8)
-    regions.render(0, Blobs.of([image.data]), out)
+    (fault,) = regions.render(0, Blobs.of([image.data]), out)
+    if fault is not None:
+        raise fault
     return out.reshape(3, height, width).transpose(1, 2, 0)
 
 

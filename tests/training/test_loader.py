@@ -15,7 +15,7 @@ from torchvision import transforms
 
 import captiondb
 from captiondb import Loader
-from captiondb.pipeline import samples as planning
+from captiondb.pipeline import render
 from captiondb.runtime.threads import Threads
 from captiondb.store.read.file import FileStore
 from captiondb.training.delivery import prefetch_one
@@ -32,7 +32,7 @@ HOOKS = [
 
 @pytest.mark.parametrize("hooks", HOOKS, ids=["threads", "augment", "transform", "process"])
 def test_batches_equal_a_stock_dataloaders_for_any_workers(small_file, hooks, monkeypatch):
-    monkeypatch.setattr(planning, "PART_IMAGES", 3)
+    monkeypatch.setattr(render, "PART_IMAGES", 3)
     include = ["flipped", "crop_top_left", "original_size", "target_size"]
     dataset = dataset_of(small_file, include=include, caption_dropout=0.2, **hooks)
     loaders = [Loader(dataset, 7, num_workers=workers) for workers in (0, 1, 3)]

@@ -1,6 +1,6 @@
 import sys
 
-from captiondb.training.delivery import BufferPool
+from captiondb.pipeline.render import BufferPool
 
 
 def test_a_block_is_used_again_only_when_its_last_view_is_gone():

@@ -1,0 +1,139 @@
+"""Making a dataset's samples: its recipe, and then the user's own functions and tokenizer."""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from captiondb.errors import naming
+from captiondb.pipeline.plan import BatchPlan, plan_batch
+from captiondb.pipeline.recipe import Recipe
+from captiondb.pipeline.render import Batch, Renderer
+from captiondb.pipeline.tokens import Tokenizer
+from captiondb.runtime.log import logger
+from captiondb.runtime.shared_memory import Once
+from captiondb.sampling import epochs, order
+from captiondb.sampling.epochs import Turn
+from captiondb.sampling.order import Indices
+from captiondb.sampling.population import Population
+from captiondb.training import hooks
+from captiondb.training.collate import (
+    AllCaptions,
+    batch_tokens,
+    collate,
+    collate_padded,
+    rows,
+    token_columns,
+    with_valid,
+)
+
+_RENDERER = Renderer()
+
+
+@dataclass(frozen=True, eq=False)
+class SampleMaker:
+    """All the settings of a `CaptionDataset`, and the steps that apply them to rows."""
+
+    recipe: Recipe
+    joined: tuple[str, ...]  # the names of the included columns
+    transform: Callable[[torch.Tensor], Any] | None
+    process: Callable[[dict[str, Any], np.random.Generator], Any] | None
+    tokenizer: Tokenizer | None
+    _uncaptioned: Once = field(default_factory=Once)
+
+    @property
+    def has_hooks(self) -> bool:
+        return self.transform is not None or self.process is not None
+
+    @property
+    def pads_to_longest(self) -> bool:
+        return self.tokenizer is not None and self.tokenizer.to_longest
+
+    def functions(self) -> dict[str, Any]:
+        """The user's, by the names of their arguments."""
+        return {
+            "caption_transform": self.recipe.caption_transform,
+            "transform": self.transform,
+            "process": self.process,
+            "tokenizer": None if self.tokenizer is None else self.tokenizer.wrapped,
+        }
+
+    def collate_fn(self) -> Callable[[Sequence[Any]], Any]:
+        if self.tokenizer is not None and self.pads_to_longest:
+            return partial(collate_padded, self.tokenizer, joined=self.joined)
+        return partial(collate, joined=self.joined) if self.joined else collate
+
+    def plan(self, population: Population, numbers: Indices, turns: list[Turn]) -> BatchPlan:
+        """Plan the rows of these numbers. Any thread may call it."""
+        known = [turn.epoch for turn in turns if turn.epoch is not None]
+        randomness = known or hooks.fresh_keys(len(turns))
+        if len(set(known)) == 1:
+            randomness = known[:1]
+        valid = None if turns[0].valid is None else [bool(turn.valid) for turn in turns]
+        draws = epochs.draws_of(population, numbers, turns)
+        plan = plan_batch(self.recipe, population, draws, randomness, valid)
+        for store, head in zip(plan.stores, plan.heads, strict=True):
+            if not head.captions and self._uncaptioned.first():
+                logger.info(
+                    "{}: image_id {!r} has no caption, so it and any like it get an empty one.",
+                    store.name,
+                    head.image_id,
+                )
+        return plan
+
+    def samples(self, population: Population, numbers: Indices, turns: list[Turn]) -> list[Any]:
+        """The finished samples of these rows."""
+        plan = self.plan(population, numbers, turns)
+        batch = Batch(plan, _RENDERER).render_all()
+        made = rows(batch, batch_tokens(plan, self.tokenizer if self.process is None else None))
+        if self.has_hooks:
+            has_epoch = turns[0].epoch is not None
+            with hooks.globals_restored() if has_epoch else hooks.pipelines_following_torch():
+                made = self._hooked(made, plan, turns)
+        return list(map(self._marked, made)) if self.recipe.caption == "all" else made
+
+    def _marked(self, sample: Any) -> Any:
+        if type(sample) is dict:
+            sample = AllCaptions(sample)
+            sample.joined = self.joined
+        return sample
+
+    def _hooked(self, made: list[dict[str, Any]], plan: BatchPlan, turns: list[Turn]) -> list[Any]:
+        seed = hooks.seed_globals if turns[0].epoch is not None else lambda key: None
+        results = []
+        for sample, head, key, turn in zip(
+            made, plan.heads, plan.keys.tolist(), turns, strict=True
+        ):
+            try:
+                if self.transform is not None:
+                    for number, name in enumerate(self.recipe.views):
+                        seed(order.key("transform", key, number))
+                        sample[name] = hooks.transformed(self.transform, sample[name])
+                if self.process is not None:
+                    seed(order.key("process", key))
+                    result = self.process(sample, np.random.default_rng(key))
+                    sample = self._with_tokens(with_valid(result, turn))
+            except Exception as error:
+                raise naming(error, head.image_id) from error
+            results.append(sample)
+        return results
+
+    def _with_tokens(self, result: Any) -> Any:
+        if self.tokenizer is not None:
+            if not (isinstance(result, MutableMapping) and "caption" in result):
+                raise TypeError("with a tokenizer, process must return a dict that has a 'caption'")
+            for name, column in token_columns(self.tokenizer, [result["caption"]]).items():
+                result[name] = torch.as_tensor(column[0])
+        return result
+
+
+class Feed(NamedTuple):
+    """What a loader needs of a dataset, as that now stands."""
+
+    maker: SampleMaker
+    population: Population
+    index_count: int  # the indices that an epoch shuffles
+    runs_user_code: bool  # If so, threads are no use: it holds the GIL and uses global generators.
