@@ -6,15 +6,16 @@ docs/api.md. Datasets, loaders, checkpoints and the viewer need nothing more.
 
 import inspect
 import math
-from abc import ABC, ABCMeta, abstractmethod
-from collections.abc import Sequence
+from abc import ABCMeta, abstractmethod
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from captiondb.errors import UsageError
 from captiondb.images.resize import FILTERS, HIGH, LOW, START, STEP, Window
+from captiondb.pipeline.described import Described
 from captiondb.runtime.arguments import check_choice, check_flag, check_int, check_interval
 from captiondb.runtime.native import array, kernel, leaf
 from captiondb.sampling import order
@@ -26,11 +27,11 @@ _ATTEMPTS = 10
 _WIDEST_BUCKET = 4  # times its other side
 
 
-class Crop(ABC):
+class Crop(Described):
     """Works on many images at once. Sizes are rows of `(height, width)`.
 
     A window depends only on the image's size and its key: take random numbers from `order.uniform`.
-    The `repr` shows the public attributes, and a checkpoint resumes only if that is unchanged.
+    Keep settings in public attributes: a checkpoint resumes only if those are unchanged.
     """
 
     exact = False  # Evaluation crops never let the decoder shrink the image.
@@ -50,9 +51,9 @@ class Crop(ABC):
     def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         """The part of each image to show, as `images.resize` takes it."""
 
-    def __repr__(self) -> str:
-        settings = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
-        return f"{type(self).__name__}({', '.join(sorted(settings))})"
+    def _as_call(self, name: str, settings: dict[str, Any]) -> str:
+        arguments = sorted(f"{key}={value!r}" for key, value in settings.items())
+        return f"{name}({', '.join(arguments)})"
 
     def _scaled(
         self, sizes: Indices, scaled: Indices, corners: Indices, targets: Indices
@@ -65,7 +66,7 @@ class Crop(ABC):
         return np.stack([low, high, corners * step, step], axis=-1)
 
 
-class Whole(Crop):
+class Whole(Crop, name="Whole"):
     """The image as it is, which `crop=None` stands for."""
 
     exact = True
@@ -95,8 +96,13 @@ class FixedSizeCrop(Crop):
         return np.array([self.size]).repeat(len(sizes), axis=0)
 
 
-class Resize(FixedSizeCrop):
-    """The whole image, squashed to `size`. A number means a square."""
+class Resize(FixedSizeCrop, name="Resize"):
+    """The whole image, squashed to `size`.
+
+    Args:
+        size: The result's side, or its `(height, width)`.
+        interpolation: "bilinear", "bicubic" or "lanczos", as in Pillow.
+    """
 
     exact = True
 
@@ -104,10 +110,15 @@ class Resize(FixedSizeCrop):
         return _whole(sizes, self.targets(sizes))
 
 
-class ResizeAndPad(FixedSizeCrop):
-    """The whole image in its own proportions, centred on `fill`: a level, or red, green and blue.
+class ResizeAndPad(FixedSizeCrop, name="ResizeAndPad"):
+    """The whole image in its own proportions, centred on a colour.
 
     As in LLaVA, the picture is what padding first and resizing afterwards would give.
+
+    Args:
+        size: The result's side, or its `(height, width)`.
+        fill: The colour around it: a level from 0 to 255, or red, green and blue.
+        interpolation: "bilinear", "bicubic" or "lanczos", as in Pillow.
     """
 
     exact = True
@@ -127,10 +138,14 @@ class ResizeAndPad(FixedSizeCrop):
         return np.stack([0 * sizes, sizes, -((padded - sizes) // 2), padded / targets], axis=-1)
 
 
-class RandomResizedCrop(FixedSizeCrop):
-    """A box of random area (`scale`, of the image's) and shape (`ratio`, width to height).
+class RandomResizedCrop(FixedSizeCrop, name="RandomResizedCrop"):
+    """A box of random area and shape, with the distribution of torchvision's class of this name.
 
-    The boxes have the distribution of torchvision's class of this name.
+    Args:
+        size: The result's side, or its `(height, width)`.
+        scale: The least and the most of the image's area that the box covers.
+        ratio: The least and the most width of the box, over its height.
+        interpolation: "bilinear", "bicubic" or "lanczos", as in Pillow.
     """
 
     def __init__(
@@ -207,8 +222,15 @@ class _ResizeThenCrop(FixedSizeCrop):
         return np.where((asked >= self.size).all(axis=1, keepdims=True), asked, covering)
 
 
-class RandomCrop(_ResizeThenCrop):
-    """Scale the short edge to `resize` (default: just enough to cover `size`); crop anywhere."""
+class RandomCrop(_ResizeThenCrop, name="RandomCrop"):
+    """Scale the whole image, and then take a box anywhere in it.
+
+    Args:
+        size: The result's side, or its `(height, width)`.
+        resize: The length of the short edge before the crop. By default, just enough to cover
+            `size`.
+        interpolation: "bilinear", "bicubic" or "lanczos", as in Pillow.
+    """
 
     def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         scaled, targets = self._scaled_sizes(sizes), self.targets(sizes)
@@ -216,8 +238,15 @@ class RandomCrop(_ResizeThenCrop):
         return self._scaled(sizes, scaled, corners, targets)
 
 
-class CenterCrop(_ResizeThenCrop):
-    """Scale the short edge to `resize` (default: just enough to cover `size`); crop the middle."""
+class CenterCrop(_ResizeThenCrop, name="CenterCrop"):
+    """Scale the whole image, and then take the box in its middle.
+
+    Args:
+        size: The result's side, or its `(height, width)`.
+        resize: The length of the short edge before the crop. By default, just enough to cover
+            `size`.
+        interpolation: "bilinear", "bicubic" or "lanczos", as in Pillow.
+    """
 
     exact = True
 
@@ -227,20 +256,29 @@ class CenterCrop(_ResizeThenCrop):
         return self._scaled(sizes, scaled, corners, targets)
 
 
-class AspectBuckets(Crop):
+class AspectBuckets(Crop, name="AspectBuckets"):
     """Each image goes to the nearest of a set of shapes, and a batch holds one shape.
 
-    The shapes have sides that are multiples of `step`, about `resolution` squared pixels and never
-    more, and proportions up to 4:1. `min_side` and `max_side` limit their sides. An image is scaled
-    to cover its shape, and cropped at random, or with `center` in the middle. Without `upscale`, an
-    image too small for its shape gets a smaller one, as far as `step` and `min_side` allow.
+    The shapes have proportions up to 4:1. An image is scaled to cover its shape, and cropped.
+
+    Args:
+        resolution: A shape has about the square of this in pixels, and never more.
+        step: Every side is a multiple of this.
+        center: Crop in the middle, and not at random.
+        upscale: If False, an image too small for its shape gets a smaller one, as far as `step`
+            and `min_side` allow.
+        min_side: The least side of a shape.
+        max_side: The greatest side of a shape.
+        interpolation: "bilinear", "bicubic" or "lanczos", as in Pillow.
     """
 
     one_size = False
-    # An option is set on an instance only if it differs, so that released checkpoints fit.
-    center, upscale = False, True
-    min_side: int | None = None
-    max_side: int | None = None
+    _defaults: ClassVar[Mapping[str, Any]] = {
+        "center": False,
+        "upscale": True,
+        "min_side": None,
+        "max_side": None,
+    }
 
     def __init__(
         self,
@@ -258,14 +296,11 @@ class AspectBuckets(Crop):
         self.resolution = check_int("resolution", resolution, self.step)
         check_flag("center", center)
         check_flag("upscale", upscale)
-        if center:
-            self.center = True
-        if not upscale:
-            self.upscale = False
-        if max_side is not None:
-            self.max_side = check_int("max_side", max_side, self.step)
-        if min_side is not None:
-            self.min_side = check_int("min_side", min_side, 1, self._square_side)
+        self.center, self.upscale = bool(center), bool(upscale)
+        self.max_side = None if max_side is None else check_int("max_side", max_side, self.step)
+        self.min_side = (
+            None if min_side is None else check_int("min_side", min_side, 1, self._square_side)
+        )
 
     @property
     def exact(self) -> bool:  # type: ignore[override]

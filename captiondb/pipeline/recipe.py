@@ -89,9 +89,12 @@ class Recipe:
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint has to agree with. `include` changes no sample, so it is left out."""
-        steps = ", ".join(f"{name}: {list(own)}" for name, own in (self.augment or {}).items())
+        steps = ", ".join(
+            f"{name}: [{', '.join(step.describe() for step in own)}]"
+            for name, own in (self.augment or {}).items()
+        )
         return {
-            "crop": ", ".join(f"{name}: {crop!r}" for name, crop in self.views.items()),
+            "crop": ", ".join(f"{name}: {crop.describe()}" for name, crop in self.views.items()),
             "flip": self.flip,
             "caption": self.caption,
             "swap_left_right": self.swap_left_right,

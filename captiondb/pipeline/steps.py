@@ -4,7 +4,7 @@ To add one, subclass `PixelStep` here, and name it in `captiondb/__init__.pyi` a
 """
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -17,6 +17,7 @@ from captiondb.errors import UsageError
 from captiondb.images.operations import program
 from captiondb.images.operations.planes import LARGEST_FACTOR
 from captiondb.images.operations.program import NOTHING, Program, instructions
+from captiondb.pipeline.described import Described
 from captiondb.runtime.arguments import (
     check_choice,
     check_int,
@@ -35,10 +36,10 @@ _LARGEST_SIGMA = 100
 _STRONGEST = 30  # RandAugment's magnitude
 
 
-class PixelStep(ABC):
+class PixelStep(Described):
     """A random change to a cropped image, which depends only on the numbers that it is given.
 
-    The `repr` shows the public attributes, and a checkpoint resumes only if that is unchanged.
+    Keep settings in public attributes: a checkpoint resumes only if those are unchanged.
     """
 
     draws: int  # random numbers for each image
@@ -47,26 +48,32 @@ class PixelStep(ABC):
     def program(self, numbers: RandomNumbers) -> Program:
         """The instructions for each row of numbers, which are uniform in [0, 1)."""
 
-    def __repr__(self) -> str:
-        settings = {name: value for name, value in vars(self).items() if name[0] != "_"}
-        return call_text(type(self).__name__, **settings)
+    def _as_call(self, name: str, settings: dict[str, Any]) -> str:
+        return call_text(name, **settings)
 
 
 def programs(steps: Sequence[PixelStep], keys: RandomKeys) -> list[Program]:
-    """A step's numbers go by its kind, so that adding one of another kind does not change them."""
+    """A step's numbers go by its name, so that adding one of another kind does not change them."""
     earlier: Counter[str] = Counter()
     made = []
     for step in steps:
-        name = type(step).__name__
+        name = step.stable_name
         made.append(step.program(order.uniform(keys, f"{name} {earlier[name]}", step.draws)))
         earlier[name] += 1
     return made
 
 
-class ColorJitter(PixelStep):
-    """With chance `p`, torchvision's four changes of colour, in a random order.
+class ColorJitter(PixelStep, name="ColorJitter"):
+    """torchvision's four changes of colour, in a random order.
 
     Each is a pair `(least, most)`, or a number: the furthest from no change at all.
+
+    Args:
+        brightness: A factor, where 1 is no change.
+        contrast: A factor, where 1 is no change.
+        saturation: A factor, where 1 is no change.
+        hue: A fraction of a turn, from -0.5 to 0.5.
+        p: The chance that an image is changed.
     """
 
     draws = 9
@@ -95,8 +102,12 @@ class ColorJitter(PixelStep):
         return instructions(np.where(applied, self._CODES[turns], NOTHING), amounts)
 
 
-class RandomGrayscale(PixelStep):
-    """With chance `p`, the image's luma in all three channels."""
+class RandomGrayscale(PixelStep, name="RandomGrayscale"):
+    """The image's luma in all three channels.
+
+    Args:
+        p: The chance that an image is changed.
+    """
 
     draws = 1
 
@@ -107,8 +118,13 @@ class RandomGrayscale(PixelStep):
         return instructions(np.where(numbers < self.p, program.SATURATION, NOTHING), 0)
 
 
-class RandomSolarize(PixelStep):
-    """With chance `p`, inverts each value from `threshold` up, on the scale of 0 to 255."""
+class RandomSolarize(PixelStep, name="RandomSolarize"):
+    """Inverts the bright values.
+
+    Args:
+        threshold: The least value that is inverted, on the scale of 0 to 255.
+        p: The chance that an image is changed.
+    """
 
     draws = 1
 
@@ -123,8 +139,13 @@ class RandomSolarize(PixelStep):
         return instructions(codes, math.ceil(self.threshold))
 
 
-class GaussianBlur(PixelStep):
-    """With chance `p`, a blur with reflected edges. `sigma` is a number or `(least, most)`."""
+class GaussianBlur(PixelStep, name="GaussianBlur"):
+    """A blur with reflected edges.
+
+    Args:
+        sigma: In pixels: a number, or `(least, most)`.
+        p: The chance that an image is changed.
+    """
 
     draws = 2
 
@@ -139,10 +160,13 @@ class GaussianBlur(PixelStep):
         return instructions(codes, least + (most - least) * numbers[:, 1:])
 
 
-class RandAugment(PixelStep):
-    """`num_ops` of torchvision's operations, each drawn evenly, at a `magnitude` from 0 to 30.
+class RandAugment(PixelStep, name="RandAugment"):
+    """Some of torchvision's operations, each drawn evenly. What a move uncovers is black.
 
-    `ops` narrows them to those of these names. What a move uncovers is black.
+    Args:
+        num_ops: How many an image takes.
+        magnitude: Their strength, from 0 to 30.
+        ops: The names of those to draw from, such as "Rotate". By default, all fourteen.
     """
 
     def __init__(

@@ -20,7 +20,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core import compiler, compiler_lock, serialize
+from numba.core import compiler, serialize
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.runtime.log import logger
@@ -46,8 +46,7 @@ class KernelCache:
         digest = xxh3_64_hexdigest(repr((machine, versions, self._arguments, sources)).encode())
         self._name = f"{self._function.__module__}.{self._function.__name__}-{digest}.kernel"
         dispatcher._cache = self
-        # Numba's lock first: two threads must not each hold one of the two.
-        with compiler_lock.global_compiler_lock, self._held:
+        with self._held:
             dispatcher.compile(self._arguments)
 
     def load_overload(self, signature: Any, context: Any) -> Any:

@@ -4,13 +4,15 @@ Importing a kernel compiles nothing. Numba checks no bounds, so each kernel chec
 `NUMBA_BOUNDSCHECK=1` turns the checks on, which is how the fuzz tests see a stray access.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba import types
+from numba.core import compiler_lock
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
@@ -45,11 +47,25 @@ class _Kernel:
     def compile(self) -> Callable[..., Any]:
         if self._compiled is None:
             options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-            dispatcher = numba.njit(**options)(self._function)
-            KernelCache(self._function, self._arguments).compile(dispatcher)
+            with _compiling():
+                dispatcher = numba.njit(**options)(self._function)
+                KernelCache(self._function, self._arguments).compile(dispatcher)
             dispatcher.disable_compile()
             self._compiled = dispatcher
         return self._compiled
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Kernels are partly machine instructions, so `NUMBA_DISABLE_JIT` cannot apply to them."""
+    # Numba's lock comes before the cache's: two threads must not each hold one of the two.
+    with compiler_lock.global_compiler_lock:
+        numba.config.reload_config()
+        disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+        try:
+            yield
+        finally:
+            numba.config.DISABLE_JIT = disabled
 
 
 def array(dtype: str, dimensions: int = 1, *, writable: bool = False) -> Any:

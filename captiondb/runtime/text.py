@@ -36,7 +36,7 @@ def count_text(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def call_text(name: str, *arguments: object, **keywords: object) -> str:
+def call_text(name: str, /, *arguments: object, **keywords: object) -> str:
     """A repr in the form of a call. Keywords that are None are left out."""
     given = {key: value for key, value in keywords.items() if value is not None}
     parts = [*map(_argument_text, arguments)]

@@ -17,8 +17,13 @@ from captiondb.store.base import Record, Store
 class Mix(Shuffles, Dataset[ReaderItem]):
     """Stands where a reader does. `CaptionDataset` adds `source`, the reader's number in the list.
 
-    Each reader gives all its records before it gives any again, across epochs too. An epoch has
-    `epoch_size` draws: by default, as many as the readers have records.
+    Each reader gives all its records before it gives any again, across epochs too.
+
+    Args:
+        readers: Readers, or views of them.
+        weights: Each reader's share of the draws. They need not add up to 1.
+        epoch_size: The draws in an epoch. By default, as many as the readers have records.
+        seed: The seed of the draws and the augmentation.
     """
 
     def __init__(
@@ -58,6 +63,7 @@ class Mix(Shuffles, Dataset[ReaderItem]):
         return read_item(*self._locate(index))
 
     def record(self, index: int) -> Record:
+        """Return everything about `mix[index]` but its image, which is not read."""
         store, position = self._locate(index)
         return store.record(position)
 

@@ -88,3 +88,14 @@ def test_importing_help_and_info_compile_nothing(tmp_path, small_file):
         result = run_python(*arguments, env=using(tmp_path))
         assert (result.returncode, result.stderr) == (0, "")
     assert not list(tmp_path.iterdir())
+
+
+def test_disabling_numbas_jit_applies_to_the_users_functions_alone(tmp_path):
+    program = (
+        "import numba, numpy; from captiondb.sampling import order\n"
+        "print(sorted(order.permute(numpy.arange(4), 4, 7).tolist()))\n"
+        "print(type(numba.njit(lambda: 0)).__name__)"
+    )
+    result = run_python("-c", program, env=using(tmp_path, NUMBA_DISABLE_JIT="1"))
+    assert result.stdout == "[0, 1, 2, 3]\nfunction\n", result.stderr
+    assert COMPILING in result.stderr
