@@ -1,5 +1,6 @@
 """Whole images to 8-bit RGB."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from captiondb.images.pillow import open_image, read_exif
 from captiondb.runtime.native import INT, array, kernel
 
 ORIENTATION_TAG = 0x0112
+_BITS_TAG, _PHOTOMETRIC_TAG, _SAMPLE_FORMAT_TAG = 258, 262, 339  # of a TIFF
+_WHITE_IS_ZERO, _SIGNED = 0, 2
 _INVERSE_TURN = {6: 8, 8: 6}
 
 
@@ -137,13 +140,32 @@ def _keyed_pixels(picture: Any) -> NDArray[np.bool_] | None:
 
 
 def _deep_grey(picture: Image.Image) -> Pixels:
-    """Pillow's own conversion clips these at 255, which leaves them white."""
-    values = np.asarray(picture)
+    """Pillow leaves these as they are stored, and its own conversion clips them at 255."""
+    values, tags = np.asarray(picture), getattr(picture, "tag_v2", {})
     if picture.mode == "F":
         values = np.nan_to_num(values)
         grey = np.rint(values * 255 if values.max() <= 1 else values)
     else:
-        grey = values >> 8 if picture.mode != "I" or values.max() > 255 else values
+        grey = _high_byte(values, picture.format, tags)
+    grey = grey.clip(0, 255).astype(np.uint8)
+    if tags.get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO:
+        grey = 255 - grey
     if "transparency" in picture.info:
-        grey = np.where(values == picture.info["transparency"], 255, grey)
-    return np.repeat(grey.clip(0, 255).astype(np.uint8)[..., None], 3, axis=2)
+        grey[values == picture.info["transparency"]] = 255
+    return np.repeat(grey[..., None], 3, axis=2)
+
+
+def _high_byte(values: NDArray[Any], format: str | None, tags: Mapping[int, Any]) -> NDArray[Any]:
+    """The top eight bits, of those that the file has for a sample that is not negative."""
+    bits, is_signed = 8 * values.itemsize, values.dtype.kind == "i"
+    if tags:
+        bits, is_signed = tags[_BITS_TAG][0], tags.get(_SAMPLE_FORMAT_TAG) == (_SIGNED,)
+    elif format == "PPM":
+        bits, is_signed = 16, False
+    if bits == 32:
+        values = values if is_signed else values.view(np.uint32)  # Pillow has only the signed type.
+        # Programs save 8 and 16 bits in this depth too, as it is their type for whole numbers.
+        for fewer in (8, 16):
+            if values.max() < 1 << fewer:
+                return values >> (fewer - 8)
+    return values >> (bits - is_signed - 8)

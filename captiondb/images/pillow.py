@@ -8,6 +8,7 @@ the same compiled core.
 """
 
 import io
+import re
 import sys
 from contextvars import ContextVar
 from importlib import import_module
@@ -23,6 +24,7 @@ from captiondb.images.encoded import Bytes
 # Pillow knows many more, some of which start other programs.
 _PLUGINS = ("Jpeg", "Png", "WebP", "Tiff", "Bmp", "Gif", "Avif", "Ppm")
 _FORMATS = [plugin.upper() for plugin in _PLUGINS]
+_HEIF_BRAND = re.compile(b"hei[cxms]|hev[cxms]|m[is]f[12]")
 _PACKAGE = "_captiondb_pillow"
 
 _max_pixels: ContextVar[int | None] = ContextVar("max_pixels", default=None)
@@ -82,8 +84,11 @@ def open_image(data: Bytes, max_pixels: int) -> PIL.Image.Image:
 
 
 def _why_unreadable(start: bytes) -> str:
-    if start[4:12] in (b"ftypheic", b"ftypheix"):
-        return "a HEIC image, which is not read; convert it to JPEG"
+    if start[4:8] == b"ftyp":
+        # An AVIF is a HEIF too, and may give its own brand only among the compatible ones.
+        brands = start[8 : int.from_bytes(start[:4], "big")]
+        if _HEIF_BRAND.match(brands) and not re.search(b"avi[fs]", brands):
+            return "a HEIC or other HEIF image, which is not read; convert it to JPEG"
     for name in _FORMATS:
         verdict = _Image.OPEN[name][1](start[:16])
         if isinstance(verdict, str):

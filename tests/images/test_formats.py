@@ -115,6 +115,39 @@ def kinds():
 KINDS = kinds()
 
 
+def grey_tiff(data, width, bits, sample_format, photometric):
+    """One row, as TIFF 6.0 lays it out. Pillow writes few of these kinds."""
+    tags = {256: width, 257: 1, 258: bits, 259: 1, 262: photometric, 273: 8, 278: 1}
+    tags |= {279: len(data), 339: sample_format}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    start = struct.pack("<2sHI", b"II", 42, 8 + len(data))
+    return start + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize(
+    ("data", "bits", "sample_format", "photometric"),
+    [
+        (bytes.fromhex("000400800fff"), 12, 1, 1),
+        (struct.pack("<4H", 0, 0x4000, 0x8000, 0xFFFF), 16, 1, 1),
+        (struct.pack("<4H", 0xFFFF, 0xBFFF, 0x7FFF, 0), 16, 1, 0),
+        (struct.pack("<4h", -9, 0x2000, 0x4000, 0x7FFF), 16, 2, 1),
+        (struct.pack("<4I", 0, 1 << 30, 1 << 31, 2**32 - 1), 32, 1, 1),
+        (struct.pack("<4i", -9, 1 << 29, 1 << 30, 2**31 - 1), 32, 2, 1),
+        (struct.pack("<4i", 0, 0x4000, 0x8000, 0xFFFF), 32, 2, 1),
+        (struct.pack("<4i", 0, 64, 128, 255), 32, 2, 1),
+        (struct.pack("<4f", 1, 191 / 255, 127 / 255, 0), 32, 3, 0),
+    ],
+)
+def test_deep_grey_runs_from_black_to_white(data, bits, sample_format, photometric):
+    file = grey_tiff(data, 4, bits, sample_format, photometric)
+    for image in (file, Image.open(io.BytesIO(file))):
+        assert stored(image)[0].tolist() == [[level] * 3 for level in (0, 64, 128, 255)]
+
+
+def test_a_dark_pgm_of_16_bits_stays_dark():
+    assert stored(b"P5 2 1 65535\n" + struct.pack(">2H", 0, 255)).max() == 0
+
+
 def test_the_reference_jpegs_are_what_pillow_decodes(data):
     paths = sorted((data / "images/jpeg").iterdir())
     assert len(paths) == 34
