@@ -15,12 +15,8 @@ def parse_arguments() -> argparse.Namespace:
     add("-b", "--batch-size", type=int, help="Has no effect: packing bounds its own memory.")
     add("-j", "--cpu-workers", type=int, help="Threads. Default: one per core.")
     add("-e", "--short-edge-size", type=int, help="Shrink images to this short edge.")
-    add(
-        "-o",
-        "--output",
-        help="The file to write. An earlier dataset there is replaced. "
-        "Default: datasets/serialized/coco_SPLIT2017.lmdb.",
-    )
+    add("-o", "--output", help="Default: datasets/serialized/coco_SPLIT2017.lmdb.")
+    add("--overwrite", action="store_true", help="Replace a dataset that is at the output.")
     return parser.parse_args()
 
 
@@ -33,7 +29,7 @@ def main() -> None:
             split=arguments.split,
             workers=arguments.cpu_workers,
             short_edge_size=arguments.short_edge_size,
-            overwrite=True,
+            overwrite=arguments.overwrite,
         )
         print(report)
 

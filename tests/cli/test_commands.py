@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 from typer.main import get_command
@@ -86,3 +87,14 @@ def test_the_script_takes_virtexs_flags(tmp_path):
         assert [min(item[1].shape[:2]) for item in captiondb.LmdbReader(tmp_path / path)] == [
             edge
         ] * 3
+
+
+def test_the_script_replaces_a_dataset_only_when_told_to(tmp_path, small_file):
+    write_coco(tmp_path / "coco", make_records(3), "val2017")
+    output = shutil.copy(small_file, tmp_path / "a.lmdb")
+    command = ROOT / "scripts/serialize_coco.py", "-d", tmp_path / "coco", "-s", "val", "-o", output
+    refused = run_python(*command)
+    assert refused.returncode == 1 and "--overwrite" in refused.stderr
+    assert output.read_bytes() == small_file.read_bytes()
+    assert run_python(*command, "--overwrite").returncode == 0
+    assert len(captiondb.LmdbReader(output)) == 3
