@@ -23,7 +23,7 @@ from benchmarks.measuring import seconds
 from captiondb import ColumnWriter, LmdbReader
 from captiondb.images.encoded import Encoded, Form
 from captiondb.store.write.entry import plain_entry
-from captiondb.store.write.outputs import open_file
+from captiondb.store.write.outputs import open_output
 
 _ROUNDS = 5
 _SIDE = 192  # of a raw picture, which is then about as large as one of COCO's JPEGs
@@ -34,7 +34,7 @@ def _dataset(path: Path, count: int, side: int) -> Path:
     if not path.exists():
         data = np.random.default_rng(0).bytes(3 * side * side)
         image = Encoded(Form("raw", side, side, (side, side)), data)
-        builder = open_file(path, None, replace=False, settings={})
+        builder = open_output(path, replace=False, settings={})
         for image_id in range(count):
             builder.append(plain_entry(image_id, image, [f"A caption of picture {image_id}."], {}))
         builder.finish()

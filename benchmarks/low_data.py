@@ -28,7 +28,7 @@ from captiondb import CaptionDataset, LmdbReader, Loader, RandomResizedCrop
 from captiondb.images.encode import encode
 from captiondb.images.settings import ImageSettings
 from captiondb.store.write.entry import plain_entry
-from captiondb.store.write.outputs import open_file
+from captiondb.store.write.outputs import open_output
 
 _CLASSES, _HANDED_TO, _TURNS = 1000, 8, 15
 
@@ -39,7 +39,7 @@ def _labelled(folder: Path, count: int) -> Path:
     if not path.exists():
         image = encode(np.zeros((1, 1, 3), np.uint8), ImageSettings(codec="raw"))
         labels = np.random.default_rng(0).zipf(1.3, count) % _CLASSES
-        builder = open_file(path, None, replace=False, settings={})
+        builder = open_output(path, replace=False, settings={})
         rows = zip(range(count), labels.tolist(), cycle(workloads.rows(folder)))
         for image_id, label, (_, _, captions) in rows:
             builder.append(plain_entry(image_id, image, captions, {"label": label}))

@@ -11,10 +11,11 @@ import numpy as np
 
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.exports import FORMATS
-from captiondb.exports.destination import AtUrl, OnDisk
+from captiondb.exports.destination import Destination
 from captiondb.exports.records import Records
 from captiondb.fs.path import PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
+from captiondb.fs.staging import write_failure
 from captiondb.fs.urls import local_path, shown
 from captiondb.runtime.arguments import check_choice, check_flag, check_int
 from captiondb.runtime.log import logger
@@ -22,7 +23,6 @@ from captiondb.runtime.text import count_text, size_text
 from captiondb.sampling.protocols import HasSelection
 from captiondb.sampling.selection import Selection
 from captiondb.store.read.opening import open_store
-from captiondb.store.write.staging import write_failure
 
 _WITH_COLUMNS = ("folder", "parquet", "webdataset")
 
@@ -58,15 +58,20 @@ def export(
     annotations_only: bool = False,
     storage_options: StorageOptions = None,
 ) -> Exported:
-    """Write a dataset as `coco`, `folder`, `webdataset`, `parquet` or `virtex`.
+    """Write a dataset in another format, and return what was written.
 
-    A reader gives the records that it has selected, in their order before the shuffle. `max_count`
-    and `max_size` limit a WebDataset shard, in records and bytes. The output appears whole or not
-    at all, and never in place of anything that is already there. Source and output may be URLs,
-    for which fsspec is given `storage_options`.
+    The output appears whole or not at all, and never in place of anything that is already there.
 
-    For `coco`, `split` names the folder and the captions file, and `annotations_only` writes just
-    that file, as `output`.
+    Args:
+        source: The path or URL of a dataset, or a reader. A reader gives the records that it has
+            selected, in their order before the shuffle.
+        output: A path or a URL. For `webdataset` it may be a pattern such as `train-%06d.tar`.
+        format: `coco`, `folder`, `webdataset`, `parquet` or `virtex`.
+        max_count: For `webdataset`, the most records of a shard.
+        max_size: For `webdataset`, the most bytes of a shard.
+        split: For `coco`, the name of the image folder and of the captions file.
+        annotations_only: For `coco`, whether to write just the captions file, as `output`.
+        storage_options: Options for fsspec, such as credentials, for the source and the output.
     """
     started = time.perf_counter()
     check_choice("format", format, FORMATS)
@@ -94,7 +99,7 @@ def export(
             )
             records.columns = {}
         try:
-            destination = AtUrl(path) if path.is_remote else OnDisk(local_path(name))
+            destination = Destination(path, shown(local_path(name)))
             written = write(records, destination, **limits, **layout)
         except (OSError, lmdb.Error) as error:
             raise write_failure(shown(name), error) from None

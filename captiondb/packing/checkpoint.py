@@ -1,93 +1,104 @@
-"""What a pack has done so far, kept with each commit so that the same command can go on from it."""
+"""What tells a stopped pack whether it may go on: digests of its settings and of its source.
 
+They are digests of plain values, and never of a `repr`, so no class's name or address enters them.
+"""
+
+import json
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+import uuid
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import asdict, is_dataclass
+from functools import cache
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from captiondb.fs.local import file_stamp
 from captiondb.fs.path import AnyPath, is_remote_path
 from captiondb.fs.transfers import prefetch
 from captiondb.images.encoded import Encoded
-from captiondb.packing.report import SkipList
+from captiondb.packing.report import PartReport, Tally
 from captiondb.packing.settings import PackSettings
 from captiondb.sources.base import Item, Skip, Source
 from captiondb.store.write.entry import Entry
+from captiondb.store.write.resume import Job
 
 
-@dataclass(kw_only=True)
-class PackCounts:
-    """What a report says of the records, besides their number."""
+def job_of(settings: PackSettings, runner: str, *source: Any) -> Job:
+    """Describe a pack by all that its finished parts depend on, besides their own items.
 
-    captions: int = 0
-    uncaptioned: int = 0
-    dropped: int = 0  # by the user's transform
-
-    def count(self, result: Entry | Skip | None) -> None:
-        if isinstance(result, Entry):
-            self.captions += result.caption_count
-            self.uncaptioned += result.caption_count == 0
-        self.dropped += result is None
+    Args:
+        settings: The pack's settings.
+        runner: What cuts the source into parts: `"threads"` or `"ray"`.
+        *source: Plain facts about the source as a whole.
+    """
+    chosen = asdict(settings.image), settings.source.description, settings.shard_size, runner
+    return {"release": _release(), "settings": _digest(*chosen), "source": _digest(*source)}
 
 
-@dataclass
-class SourcePosition(PackCounts):
-    """How far a pack has read. Its fields are the keys of a commit's note."""
+@cache
+def _release() -> str:
+    from importlib import metadata
 
-    consumed: int = 0  # of the source's items
-    chain: str = ""  # a hash of those
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("captiondb")
+    return ""
 
 
-class PackCheckpoint:
-    """Makes each commit's note, and resumes from the notes if source and settings still match.
+class Checkpoint:
+    """The `Progress` of a pack on one machine, which reads `items` in order.
 
-    The hashes are of `repr`s, and must stay as they are for a pack of an earlier release to resume.
+    `reopen` gives the source anew, for when it turns out to have changed.
     """
 
-    def __init__(self, source: Source, settings: PackSettings, skips: SkipList) -> None:
-        self.tally, self.skips = SourcePosition(), skips
-        self._strict = settings.strict
-        self._new_skips: list[Skip] = []
-        self._job = {
-            "settings": _hash(asdict(settings.image), settings.source.identity),
-            "source": _hash(source.format, source.count, source.metadata, file_stamp(source.name)),
-        }
+    def __init__(
+        self, source: Source, settings: PackSettings, tally: Tally, reopen: Callable[[], Source]
+    ) -> None:
+        facts = source.format, source.count, source.metadata, file_stamp(source.name)
+        self.job = job_of(settings, "threads", *facts)
+        self.items: Iterator[Item | Skip] = iter(source.items)
+        self.passed_over = 0  # items that an earlier run had packed
+        self._tally, self._reopen = tally, reopen
+        self._part, self._stamps = PartReport(), xxh3_128()
 
     def count(self, stamp: str, result: Entry | Skip | None) -> None:
-        tally = self.tally
-        tally.consumed, tally.chain = tally.consumed + 1, _hash(tally.chain, stamp)
-        tally.count(result)
-        if isinstance(result, Skip):
-            self.skips.add(result)
-            self._new_skips.append(result)
+        self._part.consumed += 1
+        self._part.count(result)
+        self._stamps.update(stamp.encode())
 
-    def note(self) -> dict[str, Any]:
-        """For the commit that holds all that has been counted."""
-        skips, self._new_skips = self._new_skips, []
-        return {"job": self._job, "tally": asdict(self.tally), "skips": skips}
+    def end_part(self) -> dict[str, Any]:
+        part, self._part = self._part, PartReport()
+        part.stamp, self._stamps = self._stamps.hexdigest(), xxh3_128()
+        self._tally.add(part)
+        return vars(part)
 
-    def resume(self, notes: list[Any], items: Iterator[Item | Skip]) -> str | None:
-        """Pass over the items that an earlier run packed, or say what has changed since."""
-        for part, value in self._job.items():
-            if notes[-1]["job"][part] != value:
-                return part
-        if self._strict and any(note["skips"] for note in notes):
-            return "settings"
-        tally, chain = SourcePosition(**notes[-1]["tally"]), ""
-        for stamp in prefetch(stamp_of, islice(items, tally.consumed), has_remote_image):
-            chain = _hash(chain, stamp)
-        if chain != tally.chain:
-            return "source"
-        self.tally = tally
-        for note in notes:
-            for skip in note["skips"]:
-                self.skips.add(Skip(*skip))
-        return None
+    def resume(self, reports: list[Any]) -> bool:
+        parts = list(map(PartReport.from_json, reports))
+        packed = sum(part.consumed for part in parts)
+        with closing(stamps_of(islice(self.items, packed))) as stamps:
+            is_same = all(joined(islice(stamps, part.consumed)) == part.stamp for part in parts)
+        if not is_same:
+            self.items = iter(self._reopen().items)
+            return False
+        for part in parts:
+            self._tally.add(part)
+        self.passed_over = packed
+        return True
+
+
+def stamps_of(items: Iterable[Item | Skip]) -> Generator[str, None, None]:
+    return prefetch(stamp_of, items, has_remote_image)
+
+
+def joined(stamps: Iterable[str]) -> str:
+    """Return the stamp of a part, given those of its items."""
+    digest = xxh3_128()
+    for stamp in stamps:
+        digest.update(stamp.encode())
+    return digest.hexdigest()
 
 
 def has_remote_image(item: Item | Skip) -> bool:
@@ -97,7 +108,7 @@ def has_remote_image(item: Item | Skip) -> bool:
 def stamp_of(item: Item | Skip) -> str:
     """Changes if the item does. A file goes by its size and version, so it need not be read."""
     if isinstance(item, Skip):
-        return _hash(item.image_id, item.reason)
+        return _digest(item.image_id, item.reason)
     image = item.image
     if isinstance(image, AnyPath):
         image = image.stamp()
@@ -109,18 +120,38 @@ def stamp_of(item: Item | Skip) -> str:
         image = xxh3_128_hexdigest(image)
     elif image is not None:
         image = _pixels(image)
-    return _hash(item.image_id, image, item.captions, item.extra)
+    return _digest(item.image_id, image, item.captions, item.extra)
 
 
 def _pixels(image: Any) -> Any:
-    """What has none goes by its type, as its bytes and its `repr` would hold addresses."""
+    """None for what has no pixels, which is never packed."""
     with suppress(Exception):  # Encoding it will say what is wrong.
         pixels = np.ascontiguousarray(image)
         if not pixels.dtype.hasobject:
             palette = image.getpalette() if hasattr(image, "getpalette") else None
             return pixels.shape, xxh3_128_hexdigest(pixels.tobytes()), palette
-    return type(image).__name__
+    return None
 
 
-def _hash(*values: Any) -> str:
-    return xxh3_128_hexdigest(ascii(values).encode())
+def _digest(*values: Any) -> str:
+    """Values that cannot be described have a digest that equals no other."""
+    try:
+        return xxh3_128_hexdigest(_to_json(values).encode())
+    except (TypeError, ValueError, RecursionError):
+        return uuid.uuid4().hex
+
+
+def _plain(value: Any) -> Any:
+    """Turn what JSON lacks into what it has."""
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers and arrays
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Collection):
+        return list(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    raise TypeError
+
+
+_to_json = json.JSONEncoder(default=_plain).encode

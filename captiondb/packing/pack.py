@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Sized
 from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
@@ -11,33 +11,25 @@ from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.retries import Unreachable
-from captiondb.packing.checkpoint import PackCheckpoint
+from captiondb.packing.checkpoint import Checkpoint
 from captiondb.packing.columns import KeptColumns
-from captiondb.packing.dry_run import preview
-from captiondb.packing.prepare import Prepared, prepare_all
+from captiondb.packing.prepare import prepare_all
 from captiondb.packing.ray.cluster import connected
 from captiondb.packing.ray.driver import spread
-from captiondb.packing.ray.task import PackJob
+from captiondb.packing.ray.task import RayPack
 from captiondb.packing.ray.workers import RayWorkers
-from captiondb.packing.report import (
-    PackResult,
-    Report,
-    SkipList,
-    check_not_empty,
-    note_kept,
-    refusal,
-)
-from captiondb.packing.review import Review
+from captiondb.packing.report import Report, SkipList, Tally, refusal
+from captiondb.packing.review import Review, preview
 from captiondb.packing.settings import USUAL_SHARD_SIZE, PackSettings, make_settings
 from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text, progress_bar
-from captiondb.sources.base import Item, Skip, Source
+from captiondb.sources.base import Skip, Source
 from captiondb.sources.detect import open_source
 from captiondb.sources.formats import ray_dataset
 from captiondb.sources.partitions.divide import divide
 from captiondb.sources.splits import canonical, split_in
 from captiondb.store.write.entry import Entry
-from captiondb.store.write.outputs import AnyBuilder, open_output
+from captiondb.store.write.outputs import Sink, open_output
 from captiondb.store.write.shard import ShardPlan
 
 
@@ -75,15 +67,48 @@ def pack(
     storage_options: StorageOptions = None,
     transform: Callable[[dict[str, Any]], Any] | None = None,
 ) -> Report:
-    """Pack a path or URL, a reader, or an iterable or `Dataset` of records, into `output`.
-
-    The keywords are the flags of `captiondb pack`. One that is None takes its value from the
-    `config` file, or else the flag's default. `storage_options` are for fsspec. `transform` gets
-    each record as a dict of `image_id`, `image`, `captions` and `extra`, on several threads, and
-    returns it or None. A `dry_run` reports on the first records, and needs no `output`.
+    """Pack images and their captions into a dataset, and return a `Report` of it.
 
     The result does not depend on `workers` or `ray`. If packing fails or is stopped, whatever was
     at `output` stays as it was, and the same call goes on from the last commit.
+
+    The keywords are the flags of `captiondb pack`. One that is None takes its value from the
+    `config` file, or else the flag's default.
+
+    Args:
+        source: A path, a URL or a pattern of files; a reader; or an iterable or `Dataset` of
+            records.
+        output: The path or URL of the new file, or with `shard_size` of a folder.
+        format: The source's format, where it is not detected rightly.
+        split: The split to pack, or several joined with `+`.
+        images: The folder, zip or URL that holds the images.
+        image_column: The column or field that holds or names the image.
+        caption_column: The column, dotted field or file suffix of the captions.
+        caption_lines: Whether each line of a text is a caption of its own.
+        id_column: The column of the image ids. `"@position"` numbers the records.
+        encoding: The encoding of the source's text files.
+        keep_columns: Whether to keep the source's arrays and second pictures, in a column file.
+        masks: A folder of masks, which go into that column file.
+        short_edge_size: Shrink images to this short edge. None is enlarged.
+        codec: How images are stored: `auto`, `copy`, `jpeg`, `png`, `webp` or `raw`.
+        quality: The quality of images that are encoded with loss, from 1 to 100.
+        exif: Whether to apply EXIF orientation.
+        no_exif: The opposite of `exif`, as the flag is spelled.
+        max_pixels: Skip an image that has more pixels.
+        max_file_size: Skip an image, or a file beside it, that has more bytes.
+        max_annotation_size: Refuse an annotation file that has more bytes, unpacked.
+        max_caption_length: Skip a record with a caption of more characters.
+        max_nesting: Skip a record whose other fields have more levels of lists and objects.
+        shard_size: Write shards of at most this many bytes, as a number or text such as `"1GB"`.
+        workers: The number of threads, or on Ray the cores of each task.
+        ray: Pack on a Ray cluster: `"local"`, `"auto"` or the address of its head.
+        strict: Whether to stop at a bad record instead of skipping it.
+        overwrite: Whether to replace a dataset at `output`. No other file is ever replaced.
+        dry_run: Whether to report on the first records and write nothing. It needs no `output`.
+        config: A TOML file of these settings.
+        storage_options: Options for fsspec, such as credentials, for the source and the output.
+        transform: Gets each record as a dict of `image_id`, `image`, `captions` and `extra`, on
+            several threads. It returns the record, or None to drop it.
     """
     keywords = {name: value for name, value in locals().items() if name not in ("source", "output")}
     started = time.perf_counter()
@@ -94,35 +119,36 @@ def pack(
         raise UsageError("Name the output with --output, or add --dry-run.")
     path = as_path(output, chosen.source.storage_options)
     with closing(SkipList(path)) as skips, closing(KeptColumns(path, chosen)) as kept:
+        tally = Tally(skips, strict=chosen.strict)
         if chosen.ray is None:
             opened = kept.taken_from(open_source(source, chosen.source))
-            packed = _pack_here(source, opened, output, chosen, skips, kept.taken_from)
+            packed = _pack_here(source, opened, output, chosen, tally, kept.taken_from)
         else:
-            opened, packed = _pack_on_ray(source, output, chosen, skips)
+            opened, packed = _pack_on_ray(source, output, chosen, tally)
         columns = kept.finish()
         try:
             skips.publish()
             unlisted = _list_unlisted(path, opened)
         except OSError as error:
             raise CaptionDBError(
-                f"{packed.output} is packed, but {error.filename or skips.path} could not be "
+                f"{packed.name} is packed, but {error.filename or skips.path} could not be "
                 f"written: {error.strerror}. Make room for it and pack again."
             ) from None
         except Unreachable as error:
             raise CaptionDBError(
-                f"{packed.output} is packed, with {skips.count:,} skipped, but {error}"
+                f"{packed.name} is packed, with {skips.count:,} skipped, but {error}"
             ) from None
 
     report = Report(
-        output=packed.output,
+        output=packed.name,
         format=opened.format,
-        count=packed.records,
-        captions=packed.captions,
+        count=len(packed),
+        captions=tally.captions,
         skipped=skips.count,
         skipped_list=str(skips.path) if skips.count else None,
-        uncaptioned=packed.uncaptioned,
-        dropped=packed.dropped,
-        resumed=packed.resumed,
+        uncaptioned=tally.uncaptioned,
+        dropped=tally.dropped,
+        resumed=tally.resumed,
         unlisted_files=opened.unlisted_files,
         size=packed.size,
         fingerprint=packed.fingerprint,
@@ -149,8 +175,8 @@ def _metadata(source: Source) -> dict[str, Any]:
 
 
 def _pack_on_ray(
-    source: Any, output: PathLike, settings: PackSettings, skips: SkipList
-) -> tuple[Source, PackResult]:
+    source: Any, output: PathLike, settings: PackSettings, tally: Tally
+) -> tuple[Source, Sink]:
     shard_size = settings.shard_size or USUAL_SHARD_SIZE
     settings = replace(settings, shard_size=shard_size)
     path = as_path(output, settings.source.storage_options)
@@ -163,11 +189,11 @@ def _pack_on_ray(
                 opened = partitioned.source
                 plan = ShardPlan(path, shard_size, asdict(settings.image), _metadata(opened))
                 resumable = _is_resumable(source, settings)
-                job = PackJob(
+                job = RayPack(
                     opened.name, replace(settings, workers=workers.cores), plan, resumable
                 )
-                return opened, spread(partitioned, job, workers, skips)
-    return partitioned, _pack_here(source, partitioned, output, settings, skips)
+                return opened, spread(partitioned, job, workers, tally)
+    return partitioned, _pack_here(source, partitioned, output, settings, tally)
 
 
 def _pack_here(
@@ -175,77 +201,44 @@ def _pack_here(
     opened: Source,
     output: PathLike,
     settings: PackSettings,
-    skips: SkipList,
+    tally: Tally,
     reopened: Callable[[Source], Source] = lambda source: source,
-) -> PackResult:
-    checkpoint, resumable = PackCheckpoint(opened, settings, skips), _is_resumable(source, settings)
-    builder = open_output(
+) -> Sink:
+    resumable, review = _is_resumable(source, settings), Review(opened)
+    checkpoint = Checkpoint(
+        opened, settings, tally, lambda: reopened(open_source(source, settings.source))
+    )
+    sink = open_output(
         output,
         replace=settings.overwrite,
         settings=asdict(settings.image),
         metadata=_metadata(opened),
-        progress=checkpoint.note if resumable else None,
+        progress=checkpoint if resumable else None,
         shard_size=settings.shard_size,
         storage_options=settings.source.storage_options,
     )
     try:
-        items = _remaining(
-            builder, checkpoint, opened, lambda: reopened(open_source(source, settings.source))
-        )
-        resumed = len(builder)
-        review = Review(opened)
-        results = prepare_all(opened.name, settings, review.watch(items), stamped=resumable)
-        with closing(results):
-            _fill(builder, checkpoint, results, opened, settings.strict)
-        builder.finish()
+        tally.resumed = len(sink)
+        items = review.watch(checkpoint.items)
+        results = prepare_all(opened.name, settings, items, stamped=resumable)
+        with closing(results), progress_bar("Packing", opened.count) as bar:
+            bar.update(checkpoint.passed_over)
+            for stamp, result in results:
+                if isinstance(result, Entry):
+                    sink.append(result)  # Any commit comes first, and so agrees with `checkpoint`.
+                elif result is not None and settings.strict:
+                    raise refusal(result)
+                checkpoint.count(stamp, result)
+                bar.update()
+        if len(sink):
+            sink.finish()
     finally:
-        builder.discard()
-        if builder.kept:
-            note_kept(builder.kept)
-    tally = checkpoint.tally
-    review.judge_counts(len(builder), tally.uncaptioned)
-    counts = resumed, tally.captions, tally.uncaptioned, tally.dropped
-    return PackResult(builder.name, len(builder), builder.size, builder.fingerprint, *counts)
-
-
-def _remaining(
-    builder: AnyBuilder, checkpoint: PackCheckpoint, source: Source, reopen: Callable[[], Source]
-) -> Iterator[Item | Skip]:
-    """The items that are still to be packed, after whatever a stopped run left."""
-    items = iter(source.items)
-    if not builder.earlier:
-        if builder.found_leftover:
-            logger.info(
-                "{}: a stopped pack left nothing to go on from. Starting afresh.", builder.name
-            )
-        return items
-    if changed := checkpoint.resume(builder.earlier, items):
-        logger.warning(
-            "{}: the {} changed since its pack stopped. Starting afresh.", builder.name, changed
-        )
-        builder.restart()
-        return iter(reopen().items)
-    logger.info("Resuming {} after {}.", builder.name, count_text(len(builder), "record"))
-    return items
-
-
-def _fill(
-    builder: AnyBuilder,
-    checkpoint: PackCheckpoint,
-    results: Iterator[Prepared],
-    source: Source,
-    strict: bool,
-) -> None:
-    with progress_bar("Packing", source.count) as bar:
-        bar.update(checkpoint.tally.consumed)
-        for stamp, result in results:
-            if isinstance(result, Entry):
-                builder.append(result)  # Any commit comes first, and so agrees with `checkpoint`.
-            elif result is not None and strict:
-                raise refusal(result)
-            checkpoint.count(stamp, result)
-            bar.update()
-    check_not_empty(source.name, len(builder), checkpoint.tally.dropped, checkpoint.skips)
+        sink.discard()
+    checkpoint.end_part()
+    if not len(sink):
+        raise tally.nothing_to_pack(opened.name)
+    review.judge_counts(len(sink), tally.uncaptioned)
+    return sink
 
 
 def _list_unlisted(output: AnyPath, source: Source) -> AnyPath:

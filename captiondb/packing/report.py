@@ -3,16 +3,18 @@
 import json
 import shutil
 import tempfile
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
 from captiondb.fs.retries import Denied
-from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text, size_text
 from captiondb.sources.base import Skip
 from captiondb.store.manifest import MANIFEST
+from captiondb.store.write.entry import Entry
+
+OwnReport = TypeVar("OwnReport", bound="PartReport")
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,66 @@ class Report:
         )
 
 
-class PackResult(NamedTuple):
-    """What the writing of a dataset adds to its `Report`."""
+@dataclass
+class PartReport:
+    """What became of one part of a source. The resume log holds it, as JSON."""
 
-    output: str
-    records: int
-    size: int
-    fingerprint: str
-    resumed: int
-    captions: int
-    uncaptioned: int
-    dropped: int
+    consumed: int = 0  # of the source's items, or on Ray of its partitions
+    stamp: str | None = None  # changes if those do. None if nothing would show that.
+    captions: int = 0
+    uncaptioned: int = 0
+    dropped: int = 0  # by the user's transform
+    skips: list[Skip] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls: type[OwnReport], fields: dict[str, Any]) -> OwnReport:
+        report = cls(**fields)
+        report.skips = [Skip(*skip) for skip in report.skips]
+        return report
+
+    def count(self, result: Entry | Skip | None) -> None:
+        if isinstance(result, Entry):
+            self.captions += result.caption_count
+            self.uncaptioned += result.caption_count == 0
+        elif result is None:
+            self.dropped += 1
+        else:
+            self.skips.append(result)
+
+
+class Tally:
+    """The sum of a pack's parts, in the source's order."""
+
+    def __init__(self, skips: "SkipList", *, strict: bool) -> None:
+        self._skips, self._strict = skips, strict
+        self.captions = self.uncaptioned = self.dropped = 0
+        self.resumed = 0  # records
+
+    def add(self, part: PartReport) -> None:
+        for skip in part.skips:
+            if self._strict:
+                raise refusal(skip)
+            self._skips.add(skip)
+        self.captions += part.captions
+        self.uncaptioned += part.uncaptioned
+        self.dropped += part.dropped
+
+    def nothing_to_pack(self, source: str) -> CaptionDBError:
+        """Explain why a pack has no records."""
+        skips = self._skips
+        if self.dropped:
+            return CaptionDBError(
+                f"{source}: nothing to pack, as the transform dropped all. Check it."
+            )
+        if skips.first:
+            others = f" Skipped {skips.count - 1:,} more." if skips.count > 1 else ""
+            is_lost = skips.first.reason.startswith("missing file")
+            cure = "Give the image folder as --images" if is_lost else "Check the source"
+            return CaptionDBError(
+                f"{source}: nothing to pack, as every record was skipped. "
+                f"{described(skips.first)}.{others} {cure}."
+            )
+        return CaptionDBError(f"{source}: nothing to pack, as it has no images. Check the source.")
 
 
 def list_beside(output: AnyPath, kind: str) -> AnyPath:
@@ -81,11 +132,9 @@ class SkipList:
 
     def publish(self) -> None:
         """Beside the dataset, or in its folder if the credentials reach no further."""
-        # A writer may lack leave to remove.
-        if self.path.local or self.path.is_visible_file():
-            self.path.unlink()
-        if self._inside.is_remote and self._inside.is_visible_file():
-            self._inside.unlink()
+        for stale in (self.path, self._inside):
+            if stale.is_visible_file():  # A writer may lack leave to remove.
+                stale.unlink()
         try:
             self._write()
         except Denied:
@@ -109,25 +158,6 @@ def refusal(skip: Skip) -> CaptionDBError:
     return CaptionDBError(f"{described(skip)}. Fix it, or drop --strict to skip it.")
 
 
-def check_not_empty(source: str, count: int, dropped: int, skips: SkipList) -> None:
-    if count:
-        return
-    if dropped:
-        raise CaptionDBError(f"{source}: nothing to pack, as the transform dropped all. Check it.")
-    if skips.first:
-        others = f" Skipped {skips.count - 1:,} more." if skips.count > 1 else ""
-        is_lost = skips.first.reason.startswith("missing file")
-        raise CaptionDBError(
-            f"{source}: nothing to pack, as every record was skipped. {described(skips.first)}."
-            f"{others} {'Give the image folder as --images' if is_lost else 'Check the source'}."
-        )
-    raise CaptionDBError(f"{source}: nothing to pack, as it has no images. Check the source.")
-
-
 def described(skip: Skip) -> str:
     which = "" if skip.image_id is None else f" (image_id {skip.image_id!r})"
     return f"{skip.where}{which}: {skip.reason}"
-
-
-def note_kept(path: object) -> None:
-    logger.info("The work so far is in {}. The same command goes on from it.", path)

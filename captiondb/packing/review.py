@@ -1,14 +1,26 @@
 """A look at a source's first records: one pair is shown, and the captions are held to common sense.
 
-It only warns. Captions that are all numbers may be just what the user wants.
+It only warns. Captions that are all numbers may be just what the user wants. A dry run is this look
+alone, and writes nothing.
 """
 
+import os
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
+from captiondb.fs.path import AnyPath
+from captiondb.fs.transfers import prefetch
+from captiondb.packing.checkpoint import has_remote_image
+from captiondb.packing.report import Report, described
 from captiondb.runtime.log import logger
+from captiondb.runtime.text import count_text
 from captiondb.sources.announce import files_text
 from captiondb.sources.base import PREVIEWED, Item, Skip, Source
 from captiondb.sources.finding.names import bare
@@ -97,9 +109,8 @@ class Review:
             firsts = (next((c for c in own if test(where, c)), None) for where, own in pairs)
             if 2 * len(faulty := list(filter(None, firsts))) > len(pairs):
                 return self._warn(f"{fault}, such as {faulty[0][:_SHOWN]!r}")
-        if 2 * len(cut := [p.captions for p in pairs if _is_cut_into_words(p.captions)]) > len(
-            pairs
-        ):
+        cut = [pair.captions for pair in pairs if _is_cut_into_words(pair.captions)]
+        if 2 * len(cut) > len(pairs):
             return self._warn(f"are single words, such as {cut[0][:4]}")
         texts = [caption for pair in pairs for caption in pair.captions]
         usual, count = Counter(tuple(pair.captions) for pair in pairs).most_common(1)[0]
@@ -132,3 +143,54 @@ class Review:
             self._source.name,
             fault,
         )
+
+
+@dataclass(frozen=True)
+class DryRun(Report):
+    """A `Report` of the first records. `count` is of those whose image is there."""
+
+    def __str__(self) -> str:
+        return (
+            f"Dry run of the first {count_text(self.count + self.skipped, 'record')}: found "
+            f"{count_text(self.count, 'image')} with {count_text(self.captions, 'caption')}, and "
+            f"would skip {self.skipped:,}. Nothing was written."
+        )
+
+
+def preview(source: Source, started: float) -> DryRun:
+    """Report what a pack would make of the first records."""
+    pairs, skips = [], []
+    items = Review(source).watch(islice(source.items, PREVIEWED))
+    with closing(prefetch(_looked_up, items, has_remote_image)) as results:
+        for item in results:
+            if isinstance(item, Skip):
+                skips.append(item)
+            else:
+                pairs.append(pair_of(item))
+    for reason, count in Counter(skip.reason for skip in skips).most_common(3):
+        first = next(skip for skip in skips if skip.reason == reason)
+        logger.warning("Would skip {:,}, such as {}.", count, described(first))
+    return DryRun(
+        output="",
+        format=source.format,
+        count=len(pairs),
+        captions=sum(len(pair.captions) for pair in pairs),
+        skipped=len(skips),
+        skipped_list=None,
+        uncaptioned=sum(not pair.captions for pair in pairs),
+        unlisted_files=0,
+        dropped=0,
+        resumed=0,
+        size=0,
+        fingerprint="",
+        seconds=round(time.perf_counter() - started, 3),
+    )
+
+
+def _looked_up(item: Item | Skip) -> Item | Skip:
+    if isinstance(item, Skip):
+        return item
+    image = Path(item.image) if isinstance(item.image, str | os.PathLike) else item.image
+    if image is None or (isinstance(image, Path | AnyPath) and not image.is_file()):
+        return Skip(item.image_id, item.where, "missing file")
+    return item

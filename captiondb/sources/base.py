@@ -40,10 +40,7 @@ class Skip(NamedTuple):
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """What the user said about a source, where its files do not say enough.
-
-    A stopped pack holds a hash of its `repr`, so a new field stays out of that unless it is set.
-    """
+    """What the user said about a source, where its files do not say enough."""
 
     split: str | None = None
     images: Path | str | None = field(default=None, repr=False)  # a URL, which may hold a secret
@@ -57,9 +54,9 @@ class SourceOptions:
     max_caption_length: int = 100_000  # characters
     max_nesting: int = 64  # levels of lists and objects in a record's other fields
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
-    caption_lines: bool = field(default=False, repr=False)  # whether each line is a caption
-    dry_run: bool = field(default=False, repr=False)  # A table may then stop at `PREVIEWED` rows.
-    keep_columns: bool = field(default=False, repr=False)  # arrays and second pictures
+    caption_lines: bool = False  # whether each line is a caption
+    dry_run: bool = False  # A table may then stop at `PREVIEWED` rows.
+    keep_columns: bool = False  # arrays and second pictures
     masks: Path | str | None = field(default=None, repr=False)  # a folder, which may be at a URL
 
     def __post_init__(self) -> None:
@@ -91,10 +88,11 @@ class SourceOptions:
         return (self.keep_columns or self.masks is not None) and not self.dry_run
 
     @property
-    def identity(self) -> str:
-        """Equal for options that read a source alike. It holds no secret."""
-        lines = " lines" if self.caption_lines else ""
-        return ascii((self, self.images and shown(self.images))) + lines
+    def description(self) -> dict[str, Any]:
+        """The options that decide what is read, as plain values. It holds no secret."""
+        others = "storage_options", "dry_run", "keep_columns", "masks"
+        options = {name: value for name, value in vars(self).items() if name not in others}
+        return options | {"images": self.images and shown(self.images)}
 
 
 @dataclass

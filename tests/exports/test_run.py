@@ -13,7 +13,7 @@ import pytest
 import captiondb
 from captiondb import CaptionDBError, export
 from captiondb.exports import FORMATS, folder, parquet, virtex
-from captiondb.store.read.file import FileStore
+from captiondb.fs.staging import staged
 from tests.support import image_bytes, make_records, picture, run_cli, run_python
 
 
@@ -37,16 +37,17 @@ def ids_in(tar):
         return [json.load(file.extractfile(member))["image_id"] for member in members]
 
 
-def at_record(monkeypatch, position, action):
-    """Have `action` run as that record's image is read."""
-    read = FileStore.image
+def meanwhile(monkeypatch, action):
+    """Have `action` run once, after an export has checked its output and begun."""
+    waiting = [action]
 
-    def image(store, head):
-        if head.position == position:
-            action()
-        return read(store, head)
+    def begin(*arguments, **keywords):
+        stage = staged(*arguments, **keywords)
+        while waiting:
+            waiting.pop()()
+        return stage
 
-    monkeypatch.setattr(FileStore, "image", image)
+    monkeypatch.setattr("captiondb.exports.destination.staged", begin)
 
 
 def test_a_reader_gives_its_selection_before_the_shuffle(small_file, tmp_path):
@@ -96,14 +97,14 @@ def test_nothing_that_exists_is_overwritten(format, small_file, tmp_path):
 
 
 def test_what_appears_meanwhile_is_not_overwritten(format, small_file, tmp_path, monkeypatch):
-    at_record(monkeypatch, 30, lambda: (tmp_path / "out").write_text("mine"))
+    meanwhile(monkeypatch, lambda: (tmp_path / "out").write_text("mine"))
     with pytest.raises(CaptionDBError, match="already exists"):
         export(small_file, tmp_path / "out", format=format)
     assert content(tmp_path) == {"out": b"mine"}
 
 
 def test_shards_are_taken_back_if_one_cannot_be_placed(small_file, tmp_path, monkeypatch):
-    at_record(monkeypatch, 30, lambda: (tmp_path / "s-1.tar").write_text("mine"))
+    meanwhile(monkeypatch, lambda: (tmp_path / "s-1.tar").write_text("mine"))
     with pytest.raises(CaptionDBError, match=r"s-1\.tar already exists"):
         export(small_file, tmp_path / "s-%d.tar", format="webdataset", max_count=10)
     assert content(tmp_path) == {"s-1.tar": b"mine"}
@@ -146,7 +147,7 @@ def test_two_exports_do_not_share_an_output(small_file, tmp_path, monkeypatch):
         with pytest.raises(CaptionDBError, match="another export"):
             export(small_file, tmp_path / "out.tar", format="webdataset")
 
-    at_record(monkeypatch, 30, second)
+    meanwhile(monkeypatch, second)
     export(small_file, tmp_path / "out.tar", format="webdataset")
     assert ids_in(tmp_path / "out.tar") == list(range(100, 140))
 
@@ -154,10 +155,9 @@ def test_two_exports_do_not_share_an_output(small_file, tmp_path, monkeypatch):
 KILLED = """
 import os, sys
 from captiondb import export
-from captiondb.store.read.file import FileStore
+from captiondb.exports.destination import Destination
 
-read = FileStore.image
-FileStore.image = lambda store, head: os._exit(9) if head.position == 30 else read(store, head)
+Destination.done = lambda destination, file: "130" in file.name and os._exit(9)
 export(*sys.argv[1:], format="coco")
 """
 

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from captiondb import CaptionDBError, LmdbReader, pack, verify
+from captiondb import CaptionDBError, LmdbReader, LmdbWriter, pack, verify
 from captiondb.packing import prepare
 from captiondb.store.write import builder
+from captiondb.store.write.resume import ResumeLog
+from tests.sources.support import write
 from tests.store.read.test_damage import flip_byte_in
 from tests.support import make_records, run_python, write_coco
 
@@ -110,7 +112,7 @@ def test_kills_at_many_points_never_leave_a_wrong_file(source, tmp_path):
 
 def test_a_pack_that_hits_a_write_limit_goes_on_once_there_is_room(source, tmp_path):
     def limited():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (250_000, 250_000))
         pack(source, tmp_path / "a.lmdb")
 
     process = in_child(limited)
@@ -122,7 +124,11 @@ def test_a_pack_that_hits_a_write_limit_goes_on_once_there_is_room(source, tmp_p
 
 
 @pytest.mark.parametrize(
-    "change", ["settings", "image", "missing image", "captions", "cut short", "damaged"]
+    "change",
+    [
+        *("settings", "image", "missing image", "captions"),
+        *("cut short", "damaged", "lost note", "damaged note"),
+    ],
 )
 def test_after_a_change_it_says_so_and_starts_afresh(source, tmp_path, change, logs):
     stop_at(80, source, tmp_path / "a.lmdb")
@@ -136,13 +142,105 @@ def test_after_a_change_it_says_so_and_starts_afresh(source, tmp_path, change, l
             )
         )
     elif change == "cut short":
-        os.truncate(next(tmp_path.glob("*partial")), 30_000)
+        os.truncate(next(tmp_path.glob("*partial/*/a.lmdb")), 30_000)
     elif change == "damaged":
-        flip_byte_in(next(tmp_path.glob("*partial")), RECORDS[5][1][-60:])
+        flip_byte_in(next(tmp_path.glob("*partial/*/a.lmdb")), RECORDS[5][1][-60:])
+    elif change == "lost note":
+        max(tmp_path.glob("*partial/*/*.json")).unlink()
+    elif change == "damaged note":
+        os.truncate(min(tmp_path.glob("*partial/*/*.json")), 100)
     settings = {"codec": "png"} if change == "settings" else {}
     report = pack(source, tmp_path / "a.lmdb", **settings)
     assert report.resumed == 0 and any("afresh" in line for line in logs)
     assert_undisturbed(report, source, **settings)
+
+
+def test_a_pack_killed_between_a_note_and_its_commit_goes_on_from_the_one_before(source, tmp_path):
+    def run():
+        add = ResumeLog.add
+
+        def add_and_die(log, number, note):
+            add(log, number, note)
+            if number == 4:
+                os._exit(9)
+
+        ResumeLog.add = add_and_die
+        pack(source, tmp_path / "a.lmdb")
+
+    in_child(run).join()
+    report = pack(source, tmp_path / "a.lmdb")
+    assert report.resumed == 40
+    assert_undisturbed(report, source)
+
+
+def test_a_pack_that_could_not_take_its_place_is_not_packed_again(tmp_path):
+    class Overtaken(list):
+        def __iter__(self):
+            yield from super().__iter__()
+            if not output.exists():
+                pack(make_records(1), tmp_path / "other.lmdb")
+                (tmp_path / "other.lmdb").rename(output)
+
+    records, output = Overtaken(make_records(25)), tmp_path / "a.lmdb"
+    with pytest.raises(CaptionDBError, match=r"already exists.*--overwrite.*The finished file is"):
+        pack(records, output)
+    report = pack(records, output, overwrite=True)
+    assert report.resumed == 25 and verify(output).ok
+    assert_undisturbed(report, records)
+
+
+def test_a_file_has_the_same_bytes_whether_or_not_its_pack_could_resume(tmp_path):
+    records = make_records(35)
+    pack(records, tmp_path / "a.lmdb")
+    pack(iter(records), tmp_path / "b.lmdb")
+    assert (tmp_path / "a.lmdb").read_bytes() == (tmp_path / "b.lmdb").read_bytes()
+
+
+def test_a_pack_into_its_own_source_folder_goes_on(tmp_path):
+    for number, image, captions in make_records(40, 0):
+        write(tmp_path, {f"n{number:02d}.jpg": image, f"n{number:02d}.txt": captions[0]})
+    stop_at("n35.jpg", tmp_path, tmp_path / "a.lmdb")
+    report = pack(tmp_path, tmp_path / "a.lmdb")
+    assert (report.count, report.skipped) == (40, 0) and report.resumed > 0
+
+
+def leave_a_file_as_release_0_2_did(output):
+    """It built the LMDB file itself under this name."""
+    with LmdbWriter(output) as writer:
+        writer.add(*make_records(1)[0])
+        writer.flush()
+        unfinished = next(output.parent.glob("*partial/*/out")).read_bytes()
+    output.unlink()
+    output.with_name("out.captiondb-partial").write_bytes(unfinished)
+
+
+def leave_shards_as_release_0_2_did(output):
+    pack(make_records(1), output, shard_size="100kB")
+    (shard,) = json.loads((output / "manifest.json").read_text())["shards"]
+    (output / "manifest.json").unlink()
+    written = [{"shard": shard, "extra_fields": {}, "ids": [100]}]
+    note = [["local", 100_000], written, {"job": {}, "tally": {}, "skips": []}]
+    work = {"begun": "", "000000.json": json.dumps(note), "shards@host@x/1.captiondb-partial": ""}
+    write(output / ".captiondb-partial", work)
+
+
+@pytest.mark.parametrize(
+    ("leave", "shard_size"),
+    [(leave_a_file_as_release_0_2_did, None), (leave_shards_as_release_0_2_did, "100kB")],
+)
+def test_an_unfinished_pack_of_an_earlier_release_starts_again(
+    source, tmp_path, leave, shard_size, logs
+):
+    leave(tmp_path / "out")
+    report = pack(source, tmp_path / "out", shard_size=shard_size)
+    assert report.resumed == 0
+    assert any("nothing that this release can go on from" in line for line in logs)
+    assert_undisturbed(report, source)
+    assert not list(tmp_path.rglob("*partial"))
+    if shard_size:
+        assert (
+            len(list((tmp_path / "out").iterdir())) == LmdbReader(report.output).info["shards"] + 1
+        )
 
 
 def test_a_list_resumes_and_a_generator_starts_afresh(tmp_path):

@@ -1,18 +1,15 @@
 """What tells a stopped pack whether it may go on."""
 
-import os
+from collections import deque
+from collections.abc import Mapping
 
 import numpy as np
 import pytest
 
 from captiondb import CaptionDBError, pack
-from captiondb.packing.checkpoint import PackCheckpoint, stamp_of
-from captiondb.packing.settings import make_settings
+from captiondb.packing.checkpoint import stamp_of
 from captiondb.sources.base import Item
-from captiondb.sources.detect import open_source
-from captiondb.sources.tables.columns import Roles
-from captiondb.sources.tables.records import Earlier
-from tests.sources.support import A, B, tar_bytes, write
+from tests.sources.support import A, B, write
 from tests.support import run_python
 
 
@@ -38,37 +35,40 @@ def test_a_pack_starts_afresh_with_other_images(tmp_path, logs):
     assert any("the settings changed" in message for message in logs)
 
 
-STOPPED = {
-    "a.csv": "image,caption,score\na.jpg,one,1.5\nb.jpg,two,2.5\na.jpg,three,3.5\n,four,1.5\n",
-    "a.jsonl": '{"image": "a.jpg", "text": "one", "id": 7}\n{"image": "b.jpg", "text": "two"}\n',
-    "a.tar": tar_bytes({"a.jpg": "a", "a.txt": "one", "b.jpg": "b", "b.json": {"caption": "two"}}),
-}
+class Ordered(Mapping):
+    """Its `repr` has its name and its address."""
+
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def __getitem__(self, name):
+        return self.fields[name]
+
+    def __iter__(self):
+        return iter(self.fields)
+
+    def __len__(self):
+        return len(self.fields)
 
 
-@pytest.mark.parametrize(
-    ("name", "hashes"),
-    [
-        ("a.csv", "9b5f57bc2e0c 2d5969d7195f 256ca5c9600f"),
-        ("a.jsonl", "9b5f57bc2e0c c74a71030810 47702274184b"),
-        ("a.tar", "9b5f57bc2e0c 856502f7aaed 4962656edd22"),
-    ],
-)
-def test_a_pack_that_the_first_release_left_has_the_same_hashes(tmp_path, name, hashes):
-    for file in write(tmp_path, STOPPED | {"a.jpg": "a", "b.jpg": "b"}).iterdir():
-        os.utime(file, (1, 1))
-    settings = make_settings()
-    source = open_source(tmp_path / name, settings.source)
-    checkpoint = PackCheckpoint(source, settings, None)
-    for item in source.items:
-        checkpoint.count(stamp_of(item), None)
-    note = checkpoint.note()
-    found = note["job"]["settings"], note["job"]["source"], note["tally"]["chain"]
-    assert " ".join(value[:12] for value in found) == hashes
+def test_a_stamp_goes_by_values_and_not_by_their_classes():
+    class Renamed(Ordered):
+        pass
+
+    plain = stamp_of(Item(1, A, ["a"], {"n": 2}))
+    assert stamp_of(Item(np.int64(1), A, ("a",), Ordered(n=2))) == plain
+    assert stamp_of(Item(1, A, deque("a"), Renamed(n=np.int8(2)))) == plain
+    assert stamp_of(Item(1, A, ["a"], Ordered(n=2.0))) != plain
 
 
-def test_a_partition_of_a_table_is_marked_as_the_first_release_marked_it():
-    assert repr((Earlier(), Roles("image", ("text",)))) == (
-        "(Earlier(items=0, kind=None, ids=()), Roles(image='image', captions=('text',), "
-        "image_id=None, name=None, split=None, folder=None, id_may_be_per_row=False, "
-        "spare_captions=(), embedded=False))"
-    )
+def test_a_stamp_changes_with_the_middle_of_a_long_array():
+    values = np.zeros(5000)
+    before = stamp_of(Item(1, A, [], {"values": values}))
+    values[2500] = 1
+    assert stamp_of(Item(1, A, [], {"values": values})) != before
+
+
+def test_captions_that_can_be_read_only_once_never_pass_for_the_same():
+    item = Item(1, A, iter(["a"]))
+    assert stamp_of(item) != stamp_of(item)
+    assert list(item.captions) == ["a"]

@@ -7,21 +7,18 @@ from concurrent.futures import Future
 from contextlib import closing
 from typing import Generic, TypeVar
 
-from xxhash import xxh3_128_hexdigest
-
 from captiondb.fs.local import is_readable
-from captiondb.packing.checkpoint import PackCounts
+from captiondb.packing.checkpoint import job_of
 from captiondb.packing.ray import task
-from captiondb.packing.ray.task import PackJob, TaskReport, TaskResult
+from captiondb.packing.ray.task import RayPack, TaskReport, TaskResult
 from captiondb.packing.ray.workers import RayWorkers
-from captiondb.packing.report import PackResult, SkipList, check_not_empty, note_kept, refusal
+from captiondb.packing.report import Tally
 from captiondb.packing.review import Review
 from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text, progress_bar
 from captiondb.runtime.threads import Threads
-from captiondb.sources.base import Skip
 from captiondb.sources.partitions.base import Partition, PartitionedSource, not_shared
-from captiondb.store.write.sharded import Draft, FinishedPart
+from captiondb.store.write.sharded import ShardSink
 
 Queued = TypeVar("Queued")
 
@@ -89,15 +86,18 @@ _MOST_WAITING = 4096  # tasks, with a thread each
 
 
 def spread(
-    partitioned: PartitionedSource, job: PackJob, workers: RayWorkers, skips: SkipList
-) -> PackResult:
-    draft = Draft(job.plan, replace=job.settings.overwrite, writer="ray")
+    partitioned: PartitionedSource, pack: RayPack, workers: RayWorkers, tally: Tally
+) -> ShardSink:
+    """Pack the partitions on the workers, and return the finished sink."""
+    job = job_of(pack.settings, "ray", partitioned.source.format, pack.plan.metadata)
+    sink = ShardSink(
+        pack.plan, replace=pack.settings.overwrite, job=job if pack.resumable else None
+    )
     try:
-        return _Driver(partitioned, job, workers, draft, skips).run()
+        _Driver(partitioned, pack, workers, sink, tally).run()
     finally:
-        draft.close(keep=job.resumable)
-        if draft.has_notes and job.resumable:
-            note_kept(draft.name)
+        sink.discard()
+    return sink
 
 
 class _Driver:
@@ -109,48 +109,22 @@ class _Driver:
     def __init__(
         self,
         partitioned: PartitionedSource,
-        job: PackJob,
+        pack: RayPack,
         workers: RayWorkers,
-        draft: Draft,
-        skips: SkipList,
+        sink: ShardSink,
+        tally: Tally,
     ) -> None:
-        self._partitioned, self._job, self._workers = partitioned, job, workers
-        self._draft, self._skips = draft, skips
-        self._shared = workers.share(job)
+        self._partitioned, self._workers = partitioned, workers
+        self._sink, self._tally = sink, tally
+        self._shared = workers.share(pack)
         self._partitions = _Lookahead(iter(partitioned.partitions))
-        self._sizer = _TaskSizer(job.plan.capacity)
-        self._tally, self._resumed = PackCounts(), 0
+        self._sizer = _TaskSizer(pack.plan.capacity)
         self._found: Counter[str] = Counter()
-        options = job.settings.source.identity
-        facts = job.plan.settings, options, partitioned.source.format, job.plan.metadata
-        self._settings = xxh3_128_hexdigest(ascii(facts).encode())
-        self._noted = deque(self._finished())
+        self._noted = deque(sorted(sink.log.numbers))
         self._warned, self._review = False, Review(partitioned.source)
 
-    def _finished(self) -> list[int]:
-        numbers = self._draft.finished()
-        if self._job.resumable and any(map(self._recall, numbers)):
-            return numbers
-        if numbers:
-            logger.warning(
-                "{}: the settings changed since its pack stopped. Starting afresh.",
-                self._draft.name,
-            )
-        self._draft.restart()
-        return []
-
-    def _recall(self, number: int) -> TaskResult | None:
-        part = self._draft.recall(number)
-        if part is None or part.note["settings"] != self._settings:
-            return None
-        saved = dict(part.note["account"])
-        saved.setdefault("partitions", saved.pop("pieces", None))  # the first release's word
-        report = TaskReport(**saved)
-        report.skips = [Skip(*skip) for skip in report.skips]
-        return TaskResult(part.written, report, [])
-
-    def run(self) -> PackResult:
-        source, manifest = self._partitioned.source, self._draft.manifest
+    def run(self) -> None:
+        source = self._partitioned.source
         begun: deque[Future[TaskResult]] = deque()
         with (
             Threads(_MOST_WAITING) as threads,
@@ -164,12 +138,10 @@ class _Driver:
             while begun:
                 bar.update(self._join(begun.popleft().result()))
         self._partitioned.finish(self._found)
-        check_not_empty(source.name, manifest.count, self._tally.dropped, self._skips)
-        self._draft.publish()
-        self._review.judge_counts(manifest.count, self._tally.uncaptioned)
-        facts, tally = (manifest.count, manifest.size, manifest.fingerprint), self._tally
-        counts = self._resumed, tally.captions, tally.uncaptioned, tally.dropped
-        return PackResult(self._draft.name, *facts, *counts)
+        if not len(self._sink):
+            raise self._tally.nothing_to_pack(source.name)
+        self._sink.finish()
+        self._review.judge_counts(len(self._sink), self._tally.uncaptioned)
 
     def _begin(self) -> Callable[[], TaskResult]:
         """Start on the next part. What is returned waits for it."""
@@ -187,25 +159,27 @@ class _Driver:
         return lambda: self._keep(number, wait())
 
     def _reuse(self, number: int) -> TaskResult | None:
-        if (result := self._recall(number)) is None:
+        note = self._sink.log.get(number)
+        if note is None or (written := self._sink.shards_of(note)) is None:
             return None
-        partitions = self._partitions.take(result.report.partitions)
-        if task.stamp_of_all(partitions) != result.report.stamp:
+        report = TaskReport.from_json(note.report)
+        partitions = self._partitions.take(report.consumed)
+        if task.stamp_of_all(partitions) != report.stamp:
             self._partitions.put_back(partitions)
             if not self._warned:
                 self._warned = True
                 logger.warning(
                     "{}: the source changed since its pack stopped. Packing those parts again.",
-                    self._draft.name,
+                    self._sink.name,
                 )
             return None
-        if not self._resumed:
+        if not self._tally.resumed:
             parts = count_text(len(self._noted), "finished part")
-            logger.info("Resuming {}, which has {}.", self._draft.name, parts)
+            logger.info("Resuming {}, which has {}.", self._sink.name, parts)
         while self._noted and self._noted[0] < self._partitions.taken:
             self._noted.popleft()
-        self._resumed += sum(written.shard.count for written in result.written)
-        return result
+        self._tally.resumed += sum(one.shard.count for one in written)
+        return TaskResult(written, report, [])
 
     def _estimate(self) -> None:
         sample: list[Partition] = []
@@ -224,23 +198,15 @@ class _Driver:
         if seen := next(filter(is_readable, result.unseen), None):
             raise not_shared(seen)
         if result.is_worth_keeping:
-            note = {"settings": self._settings, "account": vars(result.report)}
-            self._draft.keep(number, FinishedPart(result.written, note))
+            self._sink.note(number, result.written, vars(result.report))
         return result
 
     def _join(self, result: TaskResult) -> int:
         """Returns how many of the source's items it stands for."""
-        report, tally = result.report, self._tally
-        for written in result.written:
-            self._draft.add(written)
-        for skip in report.skips:
-            if self._job.settings.strict:
-                raise refusal(skip)
-            self._skips.add(skip)
+        report = result.report
+        self._sink.add(result.written)
+        self._tally.add(report)
         assert result.is_whole
-        tally.captions += report.captions
-        tally.uncaptioned += report.uncaptioned
-        tally.dropped += report.dropped
         self._found.update(report.found)
         self._sizer.learn(report.size, report.weight)
         return sum(one.shard.count for one in result.written) + len(report.skips) + report.dropped

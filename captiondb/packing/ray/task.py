@@ -8,12 +8,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from xxhash import xxh3_128
-
 from captiondb.fs.local import is_readable
-from captiondb.fs.transfers import prefetch
-from captiondb.packing.checkpoint import PackCounts, has_remote_image, stamp_of
+from captiondb.packing.checkpoint import joined, stamps_of
 from captiondb.packing.prepare import prepare_all
+from captiondb.packing.report import PartReport
 from captiondb.packing.review import Pair, pair_of
 from captiondb.packing.settings import PackSettings
 from captiondb.sources.base import Item, Skip
@@ -27,7 +25,7 @@ SAMPLE = 256  # records
 _USUAL_SIZE = 100_000  # bytes of a record, if a sample holds none
 
 
-class PackJob(NamedTuple):
+class RayPack(NamedTuple):
     """What all the tasks of one pack share."""
 
     source: str
@@ -37,22 +35,17 @@ class PackJob(NamedTuple):
 
 
 @dataclass
-class TaskReport(PackCounts):
-    """What became of a task's partitions. It is kept with their shards, as JSON."""
+class TaskReport(PartReport):
+    """With what the driver needs to size later tasks, and to judge the whole source."""
 
-    partitions: int
-    weight: int
-    stamp: str | None  # None if nothing would show that they have changed
+    weight: int = 0
     size: int = 0
-    skips: list[Skip] = field(default_factory=list)
     found: Counter[str] = field(default_factory=Counter)
 
     def count(self, result: Entry | Skip | None) -> None:
         super().count(result)
         if isinstance(result, Entry):
             self.size += footprint(result)
-        elif result is not None:
-            self.skips.append(result)
 
 
 class TaskResult(NamedTuple):
@@ -74,15 +67,12 @@ def stamp_of_all(partitions: list[Partition]) -> str | None:
     """Changes if the records of the partitions may have. None if that cannot be told."""
     if not all(partition.resumable for partition in partitions):
         return None
-    digest = xxh3_128()
-    for stamp in prefetch(stamp_of, (m for p in partitions for m in p.marks()), has_remote_image):
-        digest.update(stamp.encode())
-    return digest.hexdigest()
+    return joined(stamps_of(mark for partition in partitions for mark in partition.marks()))
 
 
 def estimate_size(shared: Broadcast, partitions: list[Partition]) -> tuple[float, list[Pair]]:
     """The bytes that the partitions would pack into, going by their first records, and those."""
-    job: PackJob = shared.value
+    pack: RayPack = shared.value
     items = (item for partition in partitions for item in partition.items(Counter()))
     pairs = []
 
@@ -92,7 +82,7 @@ def estimate_size(shared: Broadcast, partitions: list[Partition]) -> tuple[float
                 pairs.append(pair_of(item))
             yield item
 
-    sample = prepare_all(job.source, job.settings, first(), stamped=False)
+    sample = prepare_all(pack.source, pack.settings, first(), stamped=False)
     sizes = [footprint(result) if isinstance(result, Entry) else 0 for _, result in sample]
     mean = sum(sizes) / len(sizes) if any(sizes) else _USUAL_SIZE
     return mean * max(len(sizes) + sum(1 for _ in items), 1), pairs
@@ -100,18 +90,15 @@ def estimate_size(shared: Broadcast, partitions: list[Partition]) -> tuple[float
 
 def write(shared: Broadcast, number: int, partitions: list[Partition]) -> TaskResult:
     """`number` is that of the first partition. Running it twice gives the same shards."""
-    job: PackJob = shared.value
-    if (folder := job.plan.folder).local and not folder.is_dir():
+    pack: RayPack = shared.value
+    if (folder := pack.plan.folder).local and not folder.is_dir():
         raise not_shared(folder)
-    stamp = stamp_of_all(partitions) if job.resumable else None
-    outcome = TaskResult(
-        [],
-        TaskReport(len(partitions), sum(partition.weight for partition in partitions), stamp),
-        [],
-    )
+    stamp = stamp_of_all(partitions) if pack.resumable else None
+    weight = sum(partition.weight for partition in partitions)
+    outcome = TaskResult([], TaskReport(len(partitions), stamp, weight=weight), [])
     items = _items(partitions, outcome)
-    results = prepare_all(job.source, job.settings, items, stamped=False)
-    with closing(results), closing(ShardWriter(job.plan)) as shard_writer:
+    results = prepare_all(pack.source, pack.settings, items, stamped=False)
+    with closing(results), closing(ShardWriter(pack.plan)) as shard_writer:
         ids: set[ImageId] = set()
 
         def cut() -> None:
@@ -132,7 +119,7 @@ def write(shared: Broadcast, number: int, partitions: list[Partition]) -> TaskRe
                 if repeated:
                     cut()
                     return outcome._replace(is_whole=False)
-            elif result is not None and job.settings.strict:
+            elif result is not None and pack.settings.strict:
                 return outcome._replace(is_whole=False)
         cut()
     return outcome

@@ -81,7 +81,8 @@ class NamedItem(Partition):
 
 
 def mark(path: AnyPath | None, *facts: Any) -> Item:
-    return Item(0, path, [str(path), *map(ascii, facts)])
+    """A stand-in that changes with the file, and with these plain values."""
+    return Item(0, path, [str(path)], {"facts": facts})
 
 
 def limited_items(

@@ -107,7 +107,7 @@ class _TarPartition(Partition):
         return limited_items(self.inputs.name, self.read(found), self.inputs.options)
 
     def marks(self) -> Iterable[Item]:
-        return [mark(self.inputs.paths[0], self.id_type, 0)]  # as the first release marked it
+        return [mark(self.inputs.paths[0], self.id_type and self.id_type.__name__)]
 
 
 def _tars(inputs: InputFiles, workers: Workers) -> PartitionedSource:
@@ -161,7 +161,7 @@ class _RecordRange(Partition):
         return limited_items(self.name, packed.items_of(part, splits, True), self.options)
 
     def marks(self) -> Iterable[Item]:
-        return [mark(self.file, self.description, self.start, self.weight, self.start)]
+        return [mark(self.file, self.description, self.start, self.weight)]
 
 
 def _packed(

@@ -23,6 +23,7 @@ from captiondb.sources.partitions.base import (
     SplitCount,
     Workers,
     limited_items,
+    mark,
 )
 from captiondb.sources.tables.columns import Roles
 from captiondb.sources.tables.fields import BadRow
@@ -194,5 +195,6 @@ class _TablePartition(Partition):
         return limited_items(table.name, items, table.options)
 
     def marks(self) -> Iterable[Item | Skip]:
-        facts = Skip(None, "", ascii((self.table.earlier, self.table.roles)))
-        return [facts, *(mark for row_range in self.row_ranges for mark in row_range.marks())]
+        items, kind, ids = self.table.earlier
+        facts = mark(None, items, kind and kind.__name__, ids, self.table.roles)
+        return [facts, *(one for row_range in self.row_ranges for one in row_range.marks())]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain
 from typing import Any, NoReturn
@@ -41,7 +41,7 @@ class MissingColumn(CaptionDBError):
 
 @dataclass(frozen=True)
 class Roles:
-    """Which columns hold what. A stopped pack on Ray holds a hash of its `repr`."""
+    """Which columns hold what."""
 
     image: str | None
     captions: tuple[str, ...]
@@ -52,10 +52,10 @@ class Roles:
     id_may_be_per_row: bool = False
     spare_captions: tuple[str, ...] = ()  # for a row that lacks the caption column
     embedded: bool = False  # whether the table holds the images themselves
-    dotted: tuple[str, ...] = field(default=(), repr=False)  # those that lie inside other columns
-    serialized: tuple[str, ...] = field(default=(), repr=False)  # captions: lists written as text
-    other_texts: tuple[str, ...] = field(default=(), repr=False)
-    other_pictures: tuple[str, ...] = field(default=(), repr=False)
+    dotted: tuple[str, ...] = ()  # those that lie inside other columns
+    serialized: tuple[str, ...] = ()  # captions: lists written as text
+    other_texts: tuple[str, ...] = ()
+    other_pictures: tuple[str, ...] = ()
 
     def split_of(self, fields: Mapping[str, Any], image_name: str | None) -> Any:
         if self.split == self.image:

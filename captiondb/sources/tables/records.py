@@ -29,10 +29,7 @@ _MOST_COLUMNS = 500
 
 
 class Earlier(NamedTuple):
-    """What ids depend on, where the rows are only some of a table that holds its images.
-
-    A stopped pack on Ray holds a hash of its `repr`, so the names stay.
-    """
+    """What ids depend on, where the rows are only some of a table that holds its images."""
 
     items: int = 0
     kind: type | None = None

@@ -1,8 +1,6 @@
 """`ColumnWriter`: values that are made after packing, in a file of their own."""
 
 import os
-import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -19,25 +17,29 @@ from captiondb.store.format import record_digest
 from captiondb.store.ids import id_key, key_array
 from captiondb.store.manifest import MANIFEST
 from captiondb.store.read.opening import open_any
-from captiondb.store.write.appending import FileAppender, ShardAppender
 from captiondb.store.write.editor import Refused, check_id_type
 from captiondb.store.write.entry import Entry, plain_id
-from captiondb.store.write.outputs import AnyBuilder, open_output
+from captiondb.store.write.inplace import InPlace
+from captiondb.store.write.outputs import Sink, Writer, open_output
 from captiondb.store.write.shard import ShardPlan
+from captiondb.store.write.sharded import ShardSink
 from captiondb.store.write.values import check_name, column_entry, rows_of
 
-_Output = AnyBuilder | FileAppender | ShardAppender
 
+class ColumnWriter(Writer):
+    """Write arrays, tensors, pictures and JSON by image id, for `LmdbReader.join`.
 
-class ColumnWriter:
-    """Writes arrays, tensors, pictures and JSON by image id, for `LmdbReader.join`.
+    A new file appears, whole, on `close()` or at the end of a `with` block. In mode `"a"`, whatever
+    came before the last `flush()` outlasts a crash. A call that is refused changes nothing.
 
-    Mode `"x"` creates a file, and `"w"` may also replace a column file, but never another. The file
-    appears, whole, on `close()` or at the end of a `with` block. Mode `"a"` adds to a file, which
-    it creates if there is none. There, whatever came before the last `flush()` outlasts a crash.
-
-    A column named in `per_caption` has a row for each of a record's captions. With `shard_size`,
-    `path` is a folder. A call that is refused changes nothing.
+    Args:
+        path: A path or a URL. With `shard_size`, it is a folder.
+        mode: `"x"` creates a file. `"w"` may also replace a column file, but never another. `"a"`
+            adds to a file, which it creates if there is none.
+        per_caption: The names of the columns that have a row for each of a record's captions.
+        shard_size: The most bytes of a shard, as a number or as text such as `"1GB"`.
+        metadata: Any JSON that describes the whole file.
+        storage_options: Options for fsspec, such as credentials.
     """
 
     def __init__(
@@ -51,19 +53,17 @@ class ColumnWriter:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         check_choice("mode", mode, ("x", "w", "a"))
-        self._name, self._owner = shown(path), os.getpid()
+        self._name, self._mode = shown(path), mode
         self._per_caption = {per_caption} if isinstance(per_caption, str) else set(per_caption)
         for name in self._per_caption:
             check_name(name)
-        self._lock = threading.Lock()
         self._id_type: str | None = None
         self._kinds: dict[str, str] = {}  # of each column
         self._earlier = key_array(b"", "int")  # the sorted keys of the ids of earlier runs
         self._added: dict[ImageId, int] = {}  # with the digest of each one's values
         self._warned = False
         size = None if shard_size is None else check_bytes("shard_size", shard_size, 1)
-        self._output = self._open(path, mode, size, metadata, storage_options)
-        self._abandon = weakref.finalize(self, _abandon, self._output, self._owner)
+        super().__init__(self._open(path, mode, size, metadata, storage_options))
 
     def _open(
         self,
@@ -72,7 +72,7 @@ class ColumnWriter:
         shard_size: int | None,
         metadata: Mapping[str, Any] | None,
         storage_options: StorageOptions,
-    ) -> _Output:
+    ) -> Sink:
         location, settings = as_path(path, storage_options), columns.settings_for(self._per_caption)
         has_shards = mode != "x" and not location.is_file() and (location / MANIFEST).is_file()
         exists = has_shards or (mode != "x" and location.is_file())
@@ -102,9 +102,9 @@ class ColumnWriter:
         if "shards" not in facts:
             if shard_size is not None:
                 raise UsageError(f"{self._name} is one file. Leave out shard_size to add to it.")
-            return FileAppender(path, metadata)
-        size = shard_size or facts["shard_size"]
-        return ShardAppender(ShardPlan(location, size, facts["settings"], metadata))
+            return InPlace(path, metadata, columns=True)
+        plan = ShardPlan(location, shard_size or facts["shard_size"], facts["settings"], metadata)
+        return ShardSink(plan, replace=True, extend=True)
 
     def _check_replaceable(self, path: PathLike, storage_options: StorageOptions) -> None:
         store = None
@@ -136,7 +136,12 @@ class ColumnWriter:
         return facts
 
     def add(self, image_id: ImageId, **values: Any) -> None:
-        """One record's values. An id that is there already is an error."""
+        """Add one record's values.
+
+        Args:
+            image_id: The record's id in its dataset. One that is there already is an error.
+            **values: A value for each column: an array, a tensor, a PIL image or JSON.
+        """
         entry = self._entry(plain_id(image_id), values)
         with self._writing():
             kinds = self._checked([entry])
@@ -145,9 +150,13 @@ class ColumnWriter:
             self._append([entry], kinds)
 
     def add_batch(self, image_ids: Iterable[ImageId], **columns: Any) -> None:
-        """A value of each column for each id.
+        """Add the values of several records.
 
         An id that is there already keeps its values, so a batch may be partly done, or padded.
+
+        Args:
+            image_ids: The records' ids, as a list, an array or a tensor.
+            **columns: For each column, a list, an array or a tensor with a value for each id.
         """
         if isinstance(image_ids, str | bytes) or not isinstance(image_ids, Iterable):
             raise TypeError(f"image_ids must be a list or a tensor of ids, not {image_ids!r:.80}")
@@ -170,25 +179,8 @@ class ColumnWriter:
     def flush(self) -> None:
         """In mode `"a"`, make all that is added permanent. A new file appears only on `close()`."""
         with self._writing():
-            if isinstance(self._output, FileAppender | ShardAppender):
-                self._output.commit()
-
-    def close(self) -> None:
-        with self._lock:
-            if self._owner == os.getpid() and self._abandon.detach():
-                try:
-                    self._output.finish()
-                finally:
-                    self._output.discard()
-
-    def __enter__(self) -> "ColumnWriter":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self.close()
-        elif self._owner == os.getpid() and self._abandon.detach():
-            self._output.discard()
+            if self._mode == "a":
+                self._sink.commit()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -208,8 +200,7 @@ class ColumnWriter:
             except Refused:
                 raise
             except BaseException:
-                self._abandon.detach()
-                self._output.discard()
+                self._end(finish=False)
                 raise
 
     def _entry(self, image_id: ImageId, values: Mapping[str, Any]) -> Entry:
@@ -288,7 +279,7 @@ class ColumnWriter:
 
     def _append(self, entries: list[Entry], kinds: dict[str, str]) -> None:
         for entry in entries:
-            self._output.append(entry)
+            self._sink.append(entry)
             self._added[entry.image_id] = record_digest(entry.record)
             self._id_type, self._kinds = type(entry.image_id).__name__, kinds
 
@@ -298,9 +289,3 @@ def columns_beside(dataset: AnyPath, shard_size: int | None) -> AnyPath:
     if shard_size is None and dataset.name.endswith(".lmdb"):
         return dataset.parent / f"{dataset.name.removesuffix('.lmdb')}.columns.lmdb"
     return dataset.with_ending(".columns" if shard_size else ".columns.lmdb")
-
-
-def _abandon(output: _Output, owner: int) -> None:
-    if owner == os.getpid():
-        output.discard()
-        logger.warning("{}: values are dropped, as its ColumnWriter was never closed.", output.name)

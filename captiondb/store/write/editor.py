@@ -1,10 +1,13 @@
 """Adding, changing and removing records, with the header, the index and the ids kept in step."""
 
+import json
 import os
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -12,6 +15,7 @@ import lmdb
 from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.staging import write_failure
 from captiondb.images.encoded import Bytes, Encoded, Form
 from captiondb.store import format as fmt
 from captiondb.store import pickles
@@ -19,7 +23,7 @@ from captiondb.store.base import ImageId, UnknownId
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS
 from captiondb.store.ids import id_key
 from captiondb.store.write.entry import Entry, types_of, with_notes
-from captiondb.store.write.staging import write_failure
+from captiondb.store.write.limits import WriteLimit
 from captiondb.store.write.tables import DamagedIndex, IndexWriter, Tables
 
 _CAPTIONS_TOGETHER = 1024
@@ -53,40 +57,66 @@ def check_id_type(name: str, image_id: ImageId, earlier: str | None) -> None:
 class Editor(ABC):
     """Changes take effect together, at `commit`. A failed write drops them and ends the editor."""
 
-    name: str
     header: fmt.Header
-    closed = True
     first_position = 0  # in its dataset, for a shard's messages
     _trusts_ids = True  # as it wrote them itself
 
-    def __init__(self) -> None:
-        self._owner = os.getpid()
+    def __init__(self, name: str, limit: WriteLimit) -> None:
+        """It commits by itself whenever `limit` is reached."""
+        self.name, self._limit, self._owner = name, limit, os.getpid()
+        self.closed, self.size = True, 0
 
     @property
     def is_inherited(self) -> bool:
         """A forked child has a copy of this object, and shares its file and lock."""
         return os.getpid() != self._owner
 
-    def _start(self, tables: Tables, header: fmt.Header) -> None:
-        self._tables, self._index, self.header, self.closed = (
-            tables,
-            IndexWriter(tables),
-            header,
-            False,
-        )
+    @property
+    def fingerprint(self) -> str:
+        return self.header.fingerprint
+
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        """As `_guard`, for work that is done while the file is not open."""
+        try:
+            yield
+        except BaseException as error:
+            self.discard()
+            if isinstance(error, OSError | lmdb.Error):
+                raise write_failure(self.name, error) from None
+            raise
+
+    def _open(self, path: Path, *, sync: bool) -> None:
+        self._tables = Tables(path, sync=sync)
+        self._index, self.closed = IndexWriter(self._tables), False
+        self._appended = 0  # since the last commit
         self._digest_changes: dict[int, int] = defaultdict(int)
         self._field_changes: Counter[tuple[str, str]] = Counter()
         self._new_captions: dict[int, tuple[list[str], list[Any] | None]] = {}
         self._guard = _Guard(self)
 
+    def _read_header(self) -> None:
+        self._reserve(0)
+        payload = self._tables.get(META, fmt.HEADER_KEY)
+        if payload is None:
+            raise self.damaged("its header")
+        self.header = fmt.Header(**json.loads(bytes(payload)))
+
     def _close(self) -> None:
-        if not self.closed:
+        if not (self.closed or self.is_inherited):
             self.closed = True
             self._tables.close()
 
-    @abstractmethod
     def _reserve(self, size: int) -> None:
         """See that a transaction is open, and can take this many more bytes."""
+        if not self._limit.allows(self._appended, self._tables.written, size):
+            self.commit()
+        if not self._tables.in_transaction:
+            self._tables.begin(self._map_space(size))
+
+    @abstractmethod
+    def _map_space(self, size: int) -> int:
+        """The most that the file may grow by, in a transaction that begins with this many bytes."""
 
     @abstractmethod
     def finish(self) -> None: ...
@@ -113,7 +143,7 @@ class Editor(ABC):
         if value is None and (self._trusts_ids or self._tables.lacks_id(key)):
             return None
         if (payload := fmt.checked_payload(IDS, key, value)) is None:
-            raise self._damaged(f"the index entry of image_id {image_id!r}")
+            raise self.damaged(f"the index entry of image_id {image_id!r}")
         return int.from_bytes(payload, "big")
 
     def position_of(self, image_id: ImageId) -> int | None:
@@ -137,7 +167,7 @@ class Editor(ABC):
         try:
             image_id, captions, form, image_digest, extra_digest = pickles.load(record or b"")
         except pickles.InvalidRecord:
-            raise self._damaged(f"record {position}") from None
+            raise self.damaged(f"record {position}") from None
         extra = (
             fmt.load_extra(self._payload(EXTRAS, position, extra_digest)) if extra_digest else {}
         )
@@ -149,10 +179,10 @@ class Editor(ABC):
     def _payload(self, table: bytes, position: int, digest: int | None = None) -> Bytes:
         payload = self._tables.get(table, fmt.position_key(position), digest)
         if payload is None:
-            raise self._damaged(f"record {position}")
+            raise self.damaged(f"record {position}")
         return payload
 
-    def _damaged(self, part: str) -> CaptionDBError:
+    def damaged(self, part: str) -> CaptionDBError:
         return CaptionDBError(
             f"{self.name} cannot be edited: {part} is damaged. `captiondb verify --salvage OUT` "
             "makes a valid file."
@@ -172,6 +202,7 @@ class Editor(ABC):
             self._digest_changes[position] += fmt.record_digest(entry.record)
             self._field_changes.update(entry.extra_types)
             self.header.count += 1
+            self._appended += 1
             self.header.id_type = type(entry.image_id).__name__
 
     def _check_new(self, image_id: ImageId) -> None:
@@ -233,7 +264,7 @@ class Editor(ABC):
         try:
             starts, digests, old_texts = zip(*map(pickles.split, olds), strict=True)
         except pickles.InvalidRecord:
-            raise self._damaged("a record") from None
+            raise self.damaged("a record") from None
         texts = [pickles.dump_captions(waiting[position][0]) for position in positions]
         has_notes = "captions" in self.header.extra_fields or any(self._field_changes.values())
         notes = {
@@ -255,7 +286,7 @@ class Editor(ABC):
         olds, texts = dict(zip(having, self._payloads(EXTRAS, having), strict=True)), {}
         for position, own in notes.items():
             if fmt.extra_digest(payload := olds.get(position, b"")) != digests[position]:
-                raise self._damaged(f"record {position}")
+                raise self.damaged(f"record {position}")
             old = fmt.load_extra(payload) if payload else {}
             if (new := with_notes(old, own)) is not None:
                 self._count_fields(old, new)
@@ -326,6 +357,7 @@ class Editor(ABC):
             self._tables.put(META, fmt.HEADER_KEY, self.header.to_json())
             self._tables.commit()
             self._note_offsets()
+            self._appended, self.size = 0, self._tables.size
 
     def _note_offsets(self) -> None:
         self._index.note_offsets()
@@ -358,7 +390,7 @@ class _Guard:
             return
         try:
             if isinstance(error, DamagedIndex | lmdb.CorruptedError | lmdb.PageNotFoundError):
-                raise self._editor._damaged("its index") from None
+                raise self._editor.damaged("its index") from None
             if isinstance(error, OSError | lmdb.Error):
                 raise write_failure(self._editor.name, error) from None
         finally:  # afterwards, while a full disk is still seen to be full

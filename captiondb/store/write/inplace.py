@@ -1,9 +1,7 @@
 """Editing a file where it lies."""
 
-import fcntl
 import gc
-import json
-import os
+import math
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -12,102 +10,104 @@ from typing import Any
 import lmdb
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.local import LocalPath
-from captiondb.fs.locks import is_at, lease_if_needed, try_lock, unlock
+from captiondb.fs.locks import Locked, WriteLock
 from captiondb.fs.path import PathLike
-from captiondb.fs.urls import is_remote, local_path, shown
+from captiondb.fs.resolve import as_path
+from captiondb.fs.staging import writing
+from captiondb.fs.urls import local_path, shown
 from captiondb.runtime.log import logger
 from captiondb.store import format as fmt
 from captiondb.store.manifest import MANIFEST, is_shard
-from captiondb.store.read.file import FileStore
 from captiondb.store.read.opening import open_any, open_store
 from captiondb.store.write.editor import Editor
 from captiondb.store.write.entry import to_json
-from captiondb.store.write.staging import write_failure
-from captiondb.store.write.tables import Tables
+from captiondb.store.write.limits import WriteLimit
 
 _LARGEST_EDIT = 1 << 40
+_COLUMNS_COMMIT = WriteLimit(32 << 20, 1 << 16)  # LMDB holds a commit's pages in memory.
 
 
 class InPlace(Editor):
-    """Holds the file's exclusive lock, so that it never changes under a reader."""
+    """The sink for a file that exists. Its exclusive lock keeps it from changing under a reader.
 
-    _trusts_ids = False
-    _edits_columns = False
+    Args:
+        path: A file on a disk.
+        metadata: If given, it replaces the file's.
+        columns: Whether a `ColumnWriter` adds to it. That has read all the ids, with their
+            checksums, and lets it commit by itself whenever enough is waiting.
+    """
 
-    def __init__(self, path: PathLike, metadata: Any = None) -> None:
-        """`metadata`, if given, replaces the file's."""
-        super().__init__()
+    def __init__(self, path: PathLike, metadata: Any = None, *, columns: bool = False) -> None:
+        super().__init__(
+            shown(local_path(path)), _COLUMNS_COMMIT if columns else WriteLimit(math.inf)
+        )
+        self._trusts_ids = columns
         text = None if metadata is None else to_json("metadata", metadata)
-        self.name, self._path = shown(local_path(path)), Path(local_path(path)).resolve()
-        self._check_editable()
-        if not isinstance((open_any if self._edits_columns else open_store)(path), FileStore):
+        self._path = self._editable(path)
+        if not (open_any if columns else open_store)(path).has_id_index:
             raise CaptionDBError(
                 f"{self.name} is one of VirTex's files, which cannot be edited. Pack it first: "
                 f"captiondb pack {self.name} -o NEW."
             )
-        self._descriptor = -1
-        try:
-            self._descriptor = os.open(self._path, os.O_RDWR)
-            self._lock()
-            self._start(Tables(str(self._path), self._descriptor, sync=True), fmt.Header())
-            self._reserve(0)
-            header = self._tables.get(fmt.META, fmt.HEADER_KEY)  # afresh, under the lock
-            if header is None:
-                raise self._damaged("its header")
-            self.header = fmt.Header(**json.loads(bytes(header)))
+        with writing(self.name):
+            self._lock = self._take_lock()
+        with self._ending_on_failure():
+            self._check_held()
+            self._open(self._path, sync=True)
+            self._read_header()  # afresh, under the lock
             if text is not None:
                 self._tables.put(fmt.META, fmt.METADATA_KEY, text)
-        except BaseException as error:
-            self.discard()
-            if isinstance(error, OSError | lmdb.Error):
-                raise write_failure(self.name, error) from None
-            raise
 
-    def _check_editable(self) -> None:
-        kind = None
-        if is_remote(self.name):
+    def _editable(self, path: PathLike) -> Path:
+        file = as_path(path).resolve()
+        if file.local is None:
             kind = "at a URL"
-        elif (self._path / MANIFEST).exists():
+        elif (file / MANIFEST).exists():
             kind = "sharded"
-        elif is_shard(LocalPath(self._path)):
+        elif is_shard(file):
             kind = "part of a sharded dataset"
-        if kind:
-            raise CaptionDBError(
-                f"{self.name} is {kind}, so it is never edited in place. Write a new dataset with "
-                "`captiondb edit -o`."
-            )
+        else:
+            return file.local
+        raise CaptionDBError(
+            f"{self.name} is {kind}, so it is never edited in place. Write a new dataset with "
+            "`captiondb edit -o`."
+        )
 
-    def _lock(self) -> None:
-        if not try_lock(self._descriptor, fcntl.LOCK_EX):
+    def _take_lock(self) -> WriteLock:
+        try:
+            lock = WriteLock(self._path, self.name)
+        except Locked:
             gc.collect()  # A reader that nothing refers to may still hold the file.
-            if not try_lock(self._descriptor, fcntl.LOCK_EX):
+            try:
+                lock = WriteLock(self._path, self.name)
+            except Locked:
                 raise CaptionDBError(
                     f"{self.name} is open in a reader or another writer, so it cannot be edited. "
                     "Close those, with their views and forked processes, or write a new file with "
                     "`captiondb edit -o`."
-                )
-        if lease_if_needed(self._descriptor, self._path, self.name):
+                ) from None
+        if not lock.reaches_all:
             logger.warning(
                 "{} is on a disk whose locks do not reach other machines. A reader there that has "
                 "it open will fail. `captiondb edit -o` leaves readers alone.",
                 self.name,
             )
-        self._check_path()
+        return lock
 
-    def _check_path(self) -> None:
-        if not is_at(self._descriptor, self._path):
+    def _check_held(self) -> None:
+        if not self._lock.is_held:
             raise CaptionDBError(
-                f"{self.name} was replaced or removed while it was being edited. Edit it again."
+                f"{self.name} was replaced or removed while it was being edited, or another "
+                "writer took it over. Edit it again."
             )
 
-    def _reserve(self, size: int) -> None:
-        if not self._tables.in_transaction:  # An edit may be as large as the disk has room for.
-            self._tables.begin(min(shutil.disk_usage(self._path.parent).free, _LARGEST_EDIT))
+    def _map_space(self, size: int) -> int:
+        """An edit may be as large as the disk has room for."""
+        return min(shutil.disk_usage(self._path.parent).free, _LARGEST_EDIT)
 
     def commit(self) -> None:
         with self._guard:
-            self._check_path()
+            self._check_held()
             super().commit()
 
     def _note_offsets(self) -> None:
@@ -119,9 +119,5 @@ class InPlace(Editor):
         self.discard()
 
     def discard(self) -> None:
-        if self.is_inherited:
-            return
         self._close()
-        if self._descriptor >= 0:
-            descriptor, self._descriptor = self._descriptor, -1
-            unlock(descriptor)
+        self._lock.release()

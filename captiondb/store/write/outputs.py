@@ -1,64 +1,52 @@
-"""A new dataset, as one file or as shards, at a path or a URL."""
+"""Where records go: the `Sink` protocol, the choice of one, and the life of a public writer."""
 
 import os
-from collections.abc import Callable
-from typing import Any
+import threading
+import weakref
+from typing import Any, Protocol, TypeVar
 
-from xxhash import xxh3_64_hexdigest
-
-from captiondb.errors import CaptionDBError
-from captiondb.fs.path import AnyPath, PathLike, StorageOptions
+from captiondb.fs.path import PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
-from captiondb.fs.urls import local_path
-from captiondb.store.read.opening import is_dataset
-from captiondb.store.write.builder import Builder
+from captiondb.runtime.log import logger
+from captiondb.store.write.builder import FileSink
+from captiondb.store.write.entry import Entry
+from captiondb.store.write.resume import Progress
 from captiondb.store.write.shard import ShardPlan
-from captiondb.store.write.sharded import ShardedBuilder
-from captiondb.store.write.staging import check_may_replace, not_a_dataset, scratch_root
+from captiondb.store.write.sharded import ShardSink
 
-# Both have `name`, `len`, `append`, `finish` and `discard`; once finished, `size` and
-# `fingerprint`; and to go on from a stopped run, `earlier`, `found_leftover`, `restart` and `kept`.
-AnyBuilder = Builder | ShardedBuilder
+OwnWriter = TypeVar("OwnWriter", bound="Writer")
 
 
-class Uploader(Builder):
-    """A single file for a URL, built on a local disk and uploaded only when it is whole."""
+class Sink(Protocol):
+    """A dataset that is being written: a new file, a file in place, or a folder of shards."""
 
-    def __init__(
-        self, target: AnyPath, storage_options: StorageOptions, *, replace: bool, **details: Any
-    ) -> None:
-        self._target, self._options, self._replace = target, storage_options, replace
-        target.check_file_name("train.lmdb")
-        self._check_target()
-        # The same URL has the same place, where the same command finds the work so far.
-        self._built = scratch_root() / f"{xxh3_64_hexdigest(os.fsencode(str(target)))}.lmdb"
-        super().__init__(self._built, replace=True, name=str(target), **details)
+    name: str  # for messages
 
-    def _check_target(self) -> None:
-        target = self._target
-        if not target.is_file():
-            if target.is_dir():
-                raise not_a_dataset(str(target), is_folder=True)
-        elif not is_dataset(target.full_name, self._options):
-            raise not_a_dataset(str(target), is_folder=False)
-        else:
-            check_may_replace(target, str(target), self._replace)
+    def __len__(self) -> int:
+        """Count its records, with those that it had before."""
+
+    @property
+    def size(self) -> int:
+        """In bytes, once it is finished."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Once it is finished."""
+
+    def append(self, entry: Entry) -> None:
+        """Add a record. A full commit or shard is ended first."""
+
+    def commit(self) -> None:
+        """End the commit or shard under way. An existing dataset then has its records for good."""
 
     def finish(self) -> None:
-        super().finish()
-        try:
-            self._check_target()
-            self._target.publish(self._built)
-        except CaptionDBError as error:
-            raise CaptionDBError(f"{error} The finished file is {self._built}.") from None
+        """Make all the records appear, and release the output."""
 
+    def discard(self) -> None:
+        """Release the output, and drop what has not appeared, unless a pack can resume from it.
 
-def open_file(output: PathLike, storage_options: StorageOptions = None, **details: Any) -> Builder:
-    """`details` are those of `Builder`."""
-    location = as_path(output, storage_options)
-    if location.is_remote:
-        return Uploader(location, storage_options, **details)
-    return Builder(local_path(output), **details)
+        Call it in any case. After `finish`, it does nothing.
+        """
 
 
 def open_output(
@@ -67,13 +55,69 @@ def open_output(
     replace: bool,
     settings: dict[str, Any],
     metadata: Any = None,
-    progress: Callable[[], Any] | None = None,
+    progress: Progress | None = None,
     shard_size: int | None = None,
     storage_options: StorageOptions = None,
-) -> AnyBuilder:
-    """Nothing is at `output` until `finish`. Call `discard` in any case."""
+) -> Sink:
+    """Start a new dataset. Nothing changes at `output` until the sink's `finish`.
+
+    Args:
+        output: A path or a URL.
+        replace: Whether a dataset that is there may be replaced. Nothing else ever is.
+        settings: How its images are stored, for the header.
+        metadata: The user's JSON.
+        progress: Makes it resumable. The sink may then begin with a stopped run's records.
+        shard_size: The most bytes of a shard, or None for a single file.
+        storage_options: For fsspec.
+    """
     if shard_size is None:
-        details = {"settings": settings, "metadata": metadata, "progress": progress}
-        return open_file(output, storage_options, replace=replace, **details)
+        return FileSink(
+            output,
+            storage_options,
+            replace=replace,
+            settings=settings,
+            metadata=metadata,
+            progress=progress,
+        )
     plan = ShardPlan(as_path(output, storage_options), shard_size, settings, metadata)
-    return ShardedBuilder(plan, replace=replace, progress=progress)
+    job = progress.job if progress else None
+    return ShardSink(plan, replace=replace, job=job, progress=progress)
+
+
+class Writer:
+    """Finishes its sink when it is closed, and discards it if a block raises or it is forgotten."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._owner, self._lock = sink, os.getpid(), threading.Lock()
+        self._abandon = weakref.finalize(self, _abandon, sink, self._owner, type(self).__name__)
+
+    def close(self) -> None:
+        """Make all changes take effect, and release the output. A second call does nothing."""
+        with self._lock:
+            self._end(finish=True)
+
+    def _end(self, *, finish: bool) -> None:
+        if self._owner == os.getpid() and self._abandon.detach():
+            try:
+                if finish:
+                    self._sink.finish()
+            finally:
+                self._sink.discard()
+
+    def __enter__(self: OwnWriter) -> OwnWriter:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._end(finish=False)
+
+
+def _abandon(sink: Sink, owner: int, writer: str) -> None:
+    if owner == os.getpid():
+        sink.discard()
+        logger.warning("{}: changes are dropped, as its {} was never closed.", sink.name, writer)
+
+
+AnyBuilder = Sink

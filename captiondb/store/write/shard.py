@@ -1,5 +1,6 @@
 """Writing entries into shards of bounded size. A pack does this, and so does each task on Ray."""
 
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +12,13 @@ from xxhash import xxh3_128
 
 from captiondb.fs.atomic import PARTIAL
 from captiondb.fs.path import AnyPath
+from captiondb.fs.staging import staged, writing
 from captiondb.store import tree
 from captiondb.store.base import ImageId
-from captiondb.store.format import Header
 from captiondb.store.manifest import Shard, id_bound
 from captiondb.store.write.builder import Builder
 from captiondb.store.write.entry import Entry
 from captiondb.store.write.limits import WriteLimit
-from captiondb.store.write.staging import Scratch, scratch_root, writing
 
 _PAGE = tree.NEW_PAGE_SIZE
 _PER_RECORD = 160  # bytes of index and ids
@@ -35,6 +35,11 @@ class ShardPlan:
     metadata: Any
 
     @property
+    def work_folder(self) -> AnyPath:
+        """It holds the resume log, and on a disk the shards under way."""
+        return self.folder / PARTIAL
+
+    @property
     def capacity(self) -> int:
         """For the `footprint`s of one shard's entries."""
         return self.shard_size - min(_PER_FILE, self.shard_size // 2)
@@ -49,18 +54,14 @@ class WrittenShard(msgspec.Struct):
 
 
 class ShardWriter:
-    """One shard at a time. Close it, to remove what is unfinished."""
+    """Builds one shard at a time, each in its own stage. Close it, to remove what is unfinished."""
 
     def __init__(self, plan: ShardPlan, first_position: int = 0) -> None:
         self._plan, self._name = plan, str(plan.folder)
         self._limit = WriteLimit(plan.capacity)
-        self._builder: Builder | None = None
+        self._builders: list[Builder] = []  # those not yet delivered, and last the one under way
         self._ids: list[ImageId] = []
         self._size, self._position = 0, first_position
-        # A shard for a local folder is built on that disk, so that it need only be renamed.
-        parent = plan.folder.local / PARTIAL if plan.folder.local else scratch_root()
-        with writing(self._name):
-            self._scratch = Scratch(parent)
 
     def __len__(self) -> int:
         """The records in the shard under way."""
@@ -71,47 +72,47 @@ class ShardWriter:
         return self._limit.allows(len(self), self._size, footprint(entry))
 
     def append(self, entry: Entry) -> None:
-        if self._builder is None:
-            self._builder = Builder(
-                self._scratch.path / str(self._position),
-                replace=False,
-                settings=self._plan.settings,
-                metadata=self._plan.metadata,
-                name=self._name,
-            )
-            self._builder.first_position = self._position
-        self._builder.append(entry)
+        if not self._ids:
+            self._start_shard()
+        self._builders[-1].append(entry)
         self._ids.append(entry.image_id)
         self._size += footprint(entry)
+
+    def _start_shard(self) -> None:
+        # Its name is known only at its end. A task may also run twice at once.
+        stage = staged(self._plan.work_folder / uuid.uuid4().hex, name=self._name)
+        builder = Builder(stage, self._plan.settings, self._plan.metadata)
+        builder.first_position = self._position
+        self._builders.append(builder)
+        builder.start()
 
     def end_shard(self, label: str) -> Callable[[], WrittenShard]:
         """End the shard. What is returned moves it to the folder, and may run on another thread.
 
         `label` is for people: digits and dots that sort as the shards do.
         """
-        assert self._builder is not None
-        self._builder.finish()
-        file = self._scratch.path / str(self._position)
-        deliver = partial(self._deliver, file, label, self._builder.header, self._ids)
+        self._builders[-1].finish()
+        deliver = partial(self._deliver, self._builders[-1], label, self._ids)
         self._position += len(self._ids)
-        self._builder, self._ids, self._size = None, [], 0
+        self._ids, self._size = [], 0
         return deliver
 
-    def _deliver(self, file: Path, label: str, header: Header, ids: list[ImageId]) -> WrittenShard:
+    def _deliver(self, builder: Builder, label: str, ids: list[ImageId]) -> WrittenShard:
+        file, header = builder.stage.path, builder.header
         with writing(self._name):
             found = tree.roots_of(file)
             assert found
             name, bounds = f"shard-{label}-{digest_of(file)}.lmdb", (min(ids), max(ids))
             facts = (header.count, file.stat().st_size, header.fingerprint, found[0])
             shard = Shard(name, *facts, tuple(found[1]), tuple(map(id_bound, bounds)))  # type: ignore[arg-type]
-            (self._plan.folder / name).publish(file)
+            builder.stage.publish(self._plan.folder / name)
+        builder.discard()
+        self._builders.remove(builder)
         return WrittenShard(shard, header.extra_fields, ids)
 
     def close(self) -> None:
-        if self._builder is not None:
-            self._builder.discard()
-        if self._builder is None or not self._builder.is_inherited:
-            self._scratch.close()
+        for builder in self._builders:
+            builder.discard()
 
 
 def digest_of(file: Path) -> str:

@@ -4,7 +4,9 @@ import io
 import os
 import resource
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from itertools import repeat
+from pathlib import Path
 from typing import Any
 
 import lmdb
@@ -25,21 +27,27 @@ _PAGE_PER_NEIGHBOUR = 2048  # Small values of the chunks on each side share a ch
 
 
 class Tables:
-    """The caller holds the file's exclusive lock, on `descriptor`. An empty file is set up.
+    """The caller holds the file's exclusive lock. An empty file is set up.
 
     In a file that was there before, a damaged page is an `lmdb.CorruptedError` and no crash.
     """
 
-    def __init__(self, path: str, descriptor: int, *, sync: bool) -> None:
+    def __init__(self, path: Path, *, sync: bool) -> None:
+        with ExitStack() as opened:
+            self._open(path, sync, opened)
+            self._opened = opened.pop_all()
+
+    def _open(self, path: Path, sync: bool, opened: ExitStack) -> None:
+        file = opened.enter_context(path.open("r+b"))
+        descriptor = file.fileno()
         self._descriptor, self._sync = descriptor, sync
         # LMDB allocates each commit's pages afresh, and glibc would give them back to the system
         # each time. Once it has freed one large block, it keeps twice as much for reuse.
         np.empty(_LARGE_BLOCK, np.uint8)
         self._checks_pages = os.fstat(descriptor).st_size > 0
         if not self._checks_pages:
-            with open(descriptor, "wb", closefd=False) as file:
-                file.seek(0)
-                file.write(tree.empty_file(tree.NEW_PAGE_SIZE))
+            file.write(tree.empty_file(tree.NEW_PAGE_SIZE))
+            file.flush()
         # Version 0 is the format that every LMDB tool opens.
         self.environment = lmdb.open(
             os.fsencode(path),
@@ -50,24 +58,21 @@ class Tables:
             sync=sync,
             readahead=False,
         )
+        opened.enter_context(self.environment)
         self._transaction: Any = None
         self.written = self._changes = 0
         self._large: set[tuple[bytes, bytes]] = set()  # put in this transaction
         self._removed_ids: set[bytes] = set()  # in this transaction
         self._tree: tree.LocalTree | None = None
-        try:
-            self.page: int = self.environment.stat()["psize"]
-            # A page that is not there would kill the process.
-            if os.fstat(descriptor).st_size < self.size:
-                raise lmdb.CorruptedError("it is cut short")
-            self.committed = CommittedTree(descriptor, self.page)
-            if self._checks_pages:
-                self.committed.check_file(fmt.TABLES)
-            self.handles = {name: self.environment.open_db(name) for name in fmt.TABLES}
-            self.committed.reload()
-        except BaseException:
-            self.close()
-            raise
+        self.page: int = self.environment.stat()["psize"]
+        # A page that is not there would kill the process.
+        if os.fstat(descriptor).st_size < self.size:
+            raise lmdb.CorruptedError("it is cut short")
+        self.committed = CommittedTree(descriptor, self.page)
+        if self._checks_pages:
+            self.committed.check_file(fmt.TABLES)
+        self.handles = {name: self.environment.open_db(name) for name in fmt.TABLES}
+        self.committed.reload()
 
     @property
     def size(self) -> int:
@@ -191,7 +196,7 @@ class Tables:
         transaction, self._transaction = self._transaction, None
         if transaction is not None:
             transaction.abort()
-        self.environment.close()
+        self._opened.close()
 
 
 class DamagedIndex(Exception):

@@ -1,8 +1,6 @@
 """`LmdbWriter`: a dataset written record by record."""
 
 import os
-import threading
-import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -13,8 +11,8 @@ from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
 from captiondb.runtime.arguments import check_choice
-from captiondb.runtime.log import logger
 from captiondb.store.base import ImageId, UnknownId
+from captiondb.store.write.builder import FileSink
 from captiondb.store.write.editor import Editor
 from captiondb.store.write.entry import (
     make_entry,
@@ -24,21 +22,22 @@ from captiondb.store.write.entry import (
     with_notes,
 )
 from captiondb.store.write.inplace import InPlace
-from captiondb.store.write.outputs import open_file
+from captiondb.store.write.outputs import Writer
 
 
-class LmdbWriter:
-    """Writes a dataset record by record.
+class LmdbWriter(Writer):
+    """Write a dataset record by record, or edit one in place.
 
-    Mode `"x"` creates a file, and `"w"` may also replace a dataset, but never another file. The
-    file appears, whole, on `close()` or at the end of a `with` block. `metadata` is any JSON that
-    describes the whole. For a URL, the file is built on a local disk and then uploaded.
+    A new file appears, whole, on `close()` or at the end of a `with` block. An edit's changes take
+    effect together, at `flush()` or `close()`. If the block raises, or the process dies, whatever
+    has not taken effect is dropped. A call that is refused changes nothing.
 
-    Mode `"a"` edits a file in place, which no reader may have open. New images are stored with the
-    settings that it was packed with. Changes take effect together, at `flush()` or `close()`.
-
-    If the block raises, or the process dies, whatever has not taken effect is dropped. A call that
-    is refused changes nothing.
+    Args:
+        path: A file on a disk, or a URL for a new one, which is built locally and then uploaded.
+        mode: `"x"` creates a file. `"w"` may also replace a dataset, but never another file. `"a"`
+            edits a file that no reader has open, and stores images with its own settings.
+        metadata: Any JSON that describes the whole dataset. In mode `"a"` it replaces the file's.
+        storage_options: Options for fsspec, such as credentials.
     """
 
     def __init__(
@@ -52,15 +51,17 @@ class LmdbWriter:
         check_choice("mode", mode, ("x", "w", "a"))
         self._editor: Editor
         if mode != "a":
-            settings = asdict(ImageSettings())
-            self._editor = open_file(
-                path, storage_options, replace=mode == "w", settings=settings, metadata=metadata
+            self._editor = FileSink(
+                path,
+                storage_options,
+                replace=mode == "w",
+                settings=asdict(ImageSettings()),
+                metadata=metadata,
             )
         else:
             self._editor = InPlace(path, metadata)
         self._settings = ImageSettings(**self._editor.header.settings)
-        self._lock = threading.Lock()
-        self._abandon = weakref.finalize(self, _abandon, self._editor)
+        super().__init__(self._editor)
 
     def add(
         self,
@@ -69,6 +70,14 @@ class LmdbWriter:
         captions: Iterable[str],
         extra: Mapping[str, Any] | None = None,
     ) -> None:
+        """Add a record after the last one.
+
+        Args:
+            image_id: An int or a str that no other record has. All ids are of one type.
+            image: A path, an image file's bytes, a PIL image, or a uint8 array or tensor.
+            captions: The record's captions. A lone string is one caption.
+            extra: Other fields, as JSON.
+        """
         entry = make_entry(image_id, self._encode(image_id, image), captions, extra)
         with self._lock:
             self._editor.append(entry)
@@ -114,7 +123,11 @@ class LmdbWriter:
             self._editor.update(old, texts, changed, encoded)
 
     def remove(self, image_id: ImageId) -> None:
-        """The last record moves into the gap."""
+        """Remove a record. The last record moves into the gap.
+
+        Args:
+            image_id: The record to remove.
+        """
         with self._lock:
             self._editor.remove(self._editor.find(plain_id(image_id)))
 
@@ -122,11 +135,6 @@ class LmdbWriter:
         """Make an edit's changes so far permanent. A new file still appears only on `close()`."""
         with self._lock:
             self._editor.commit()
-
-    def close(self) -> None:
-        with self._lock:
-            if self._abandon.detach():
-                self._editor.finish()
 
     def _encode(self, image_id: ImageId, image: Any) -> Encoded:
         try:
@@ -137,18 +145,3 @@ class LmdbWriter:
                 f"{self._editor.name}: image {image_id!r}{source} cannot be stored: {error}. "
                 "Replace it or leave it out."
             ) from None
-
-    def __enter__(self) -> "LmdbWriter":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self.close()
-        elif self._abandon.detach():
-            self._editor.discard()
-
-
-def _abandon(editor: Editor) -> None:
-    if not (editor.closed or editor.is_inherited):
-        editor.discard()
-        logger.warning("{}: changes are dropped, as its LmdbWriter was never closed.", editor.name)

@@ -167,7 +167,7 @@ def test_parquet_goes_on_with_its_numbers_and_its_skips(cluster, tmp_path):
     write(0, [120])
     write(1, [])
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("captiondb.store.write.sharded.Draft.publish", interrupt)
+        patch.setattr("captiondb.store.write.sharded.ShardSink.finish", interrupt)
         captiondb.pack(tmp_path / "rows", tmp_path / "out", ray="auto", shard_size=SHARD)
     write(1, [390])
     report = captiondb.pack(tmp_path / "rows", tmp_path / "out", ray="auto", shard_size=SHARD)

@@ -19,14 +19,14 @@ RECORDS = make_records(12)
 def pack(cluster, tmp_path):
     """With `stop`, it is interrupted when every part is finished."""
 
-    def interrupt(draft):
+    def interrupt(sink):
         raise KeyboardInterrupt
 
     def pack(source, stop=False, **settings):
         if not stop:
             return captiondb.pack(source, tmp_path / "out", ray="auto", **settings)
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("captiondb.store.write.sharded.Draft.publish", interrupt)
+            patch.setattr("captiondb.store.write.sharded.ShardSink.finish", interrupt)
             pack(source, **settings)
         return None
 

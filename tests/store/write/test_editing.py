@@ -19,9 +19,9 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 import captiondb
 from captiondb import CaptionDataset, CaptionDBError, LmdbReader, LmdbWriter
-from captiondb.store.read.file import FileStore
 from captiondb.store.read.opening import open_store
 from tests.store.read.test_virtex import write_lmdb
+from tests.store.write.support import checked_ranges
 from tests.support import ROOT, image_bytes, make_records, picture, pillow_pixels, run_python
 
 IMAGES = [image_bytes(picture(*size, seed=1)) for size in ((8, 8), (30, 20), (150, 200))]
@@ -124,27 +124,22 @@ def path(small_file, tmp_path):
     return shutil.copy(small_file, tmp_path / "a.lmdb")
 
 
-def test_replacing_every_caption_rewrites_no_image_and_keeps_the_fast_path(
-    coco_file, tmp_path, monkeypatch
-):
+def test_replacing_every_caption_rewrites_no_image_and_keeps_the_fast_path(coco_file, tmp_path):
     path = shutil.copy(coco_file, tmp_path / "a.lmdb")
-    before, content = [open_store(path).head(i) for i in range(50)], path.read_bytes()
+    before, content = checked_ranges(path)[b"images"], path.read_bytes()
+    ids = [record.image_id for record in LmdbReader(coco_file).records()]
     with LmdbWriter(path, "a") as writer:
-        for head in before:
-            writer.update(head.image_id, captions=[f"new {head.image_id}"])
-    store, edited = open_store(path), path.read_bytes()
+        for image_id in ids:
+            writer.update(image_id, captions=[f"new {image_id}"])
+    edited = path.read_bytes()
     assert len(edited) < len(content) + 200_000
-    for head in before:
-        offset, length = head.locator[:2]
-        assert store.head(head.position).locator[:3] == head.locator[:3]
+    assert checked_ranges(path)[b"images"] == before
+    for offset, length in before:
         assert edited[offset : offset + length] == content[offset : offset + length]
     assert captiondb.verify(path).ok
 
-    monkeypatch.delattr(FileStore, "head")  # Stale offsets would fall back on it.
     reader = LmdbReader(path, shuffle=False)
-    assert (
-        CaptionDataset(reader).__getitems__(range(50))[7]["caption"] == f"new {before[7].image_id}"
-    )
+    assert CaptionDataset(reader).__getitems__(range(50))[7]["caption"] == f"new {ids[7]}"
     assert all("captions" not in r.extra and "license" in r.extra for r in reader.records())
 
 

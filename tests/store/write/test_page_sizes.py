@@ -9,7 +9,7 @@ import pytest
 import captiondb
 from captiondb import CaptionDataset, LmdbReader, LmdbWriter
 from captiondb.store import tree
-from captiondb.store.read.file import FileStore
+from tests.store.write.support import checked_ranges
 from tests.support import make_records, picture
 
 RECORDS = [(*record, {"n": record[0]}) for record in make_records(300)]
@@ -42,9 +42,8 @@ def test_a_file_of_larger_pages_is_read_in_batches_and_edited(size, tmp_path, mo
     assert page_size_of(path) == size
 
     def batch():
-        with monkeypatch.context() as patch, LmdbReader(path, shuffle=False) as reader:
-            for slow_way in ("head", "image", "extra"):
-                patch.delattr(FileStore, slow_way)
+        checked_ranges(path)
+        with LmdbReader(path, shuffle=False) as reader:
             dataset = CaptionDataset(reader, caption="all", include=["extra"])
             return [(one["caption"], one["extra"]) for one in dataset.__getitems__(range(300))]
 

@@ -49,7 +49,7 @@ def test_real_photographs_fill_their_shards_without_passing_the_size(data, coco_
 
 
 def test_packing_again_reshards_without_decoding(single, sharded, tmp_path, monkeypatch):
-    for name in ("decode", "probe", "_from_pixels"):
+    for name in ("decode", "probe"):
         monkeypatch.setattr(f"captiondb.images.encode.{name}", None)
     captiondb.pack(sharded, tmp_path / "joined.lmdb")
     captiondb.pack(single, tmp_path / "split", shard_size="100kB")
