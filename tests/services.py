@@ -67,7 +67,10 @@ class S3Server:
 
 
 class Scripted(ThreadingHTTPServer):
-    """Answers with `answer(request)`: a status, headers and a body. `log` has each request."""
+    """Answers with `answer(request)`: a status, headers and a body. `log` has each request.
+
+    A body may be an iterator of pieces, if the headers have its `Content-Length`.
+    """
 
     daemon_threads, request_queue_size = True, 256
 
@@ -90,13 +93,18 @@ class _Answer(BaseHTTPRequestHandler):
 
     def reply(self):
         status, headers, body = self.server.answer(self)
-        sent = b"" if self.command == "HEAD" else body
-        self.server.log.append((self.command, self.path, self.headers, len(sent)))
+        if isinstance(body, bytes):
+            headers, body = {"Content-Length": len(body)} | headers, [body]
+        has_body = self.command != "HEAD"
+        self.server.log.append(
+            (self.command, self.path, self.headers, headers["Content-Length"] * has_body)
+        )
         self.send_response_only(status)
-        for header in ({"Content-Length": len(body)} | headers).items():
+        for header in headers.items():
             self.send_header(*header)
         self.end_headers()
-        self.wfile.write(sent)
+        for piece in body if has_body else ():
+            self.wfile.write(piece)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = reply
 

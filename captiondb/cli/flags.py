@@ -1,15 +1,13 @@
 """Arguments that several commands take."""
 
 import inspect
-import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from captiondb.fs.clients import ANONYMOUS
-from captiondb.fs.urls import is_remote, origin
+from captiondb.fs.clients import read_anonymously
 from captiondb.sources.base import POSITION
 
 DatasetArgument = Annotated[
@@ -67,8 +65,7 @@ def with_anonymous(command: Callable[..., None]) -> Callable[..., None]:
         if anonymous:
             inputs = [value for name, value in given.items() if name not in ("output", "salvage")]
             names = [one for value in inputs for one in (value if type(value) is list else [value])]
-            buckets = [origin(name) for name in names if isinstance(name, str) and is_remote(name)]
-            os.environ[ANONYMOUS] = ",".join([*buckets, os.environ.get(ANONYMOUS, "")])
+            read_anonymously(name for name in names if isinstance(name, str))
         command(**given)
 
     signature, kind = inspect.signature(command), inspect.Parameter.KEYWORD_ONLY

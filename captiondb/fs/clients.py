@@ -1,8 +1,10 @@
 """Requests through fsspec, with one file system for each server, set of options and process."""
 
+import asyncio
 import os
 import re
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -15,6 +17,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.fs import urls
 from captiondb.fs.retries import TIMEOUT, Attempts
 from captiondb.runtime.extras import require
+from captiondb.runtime.threads import Stopped, is_done, pause
 
 Result = TypeVar("Result")
 
@@ -22,17 +25,18 @@ Purpose = Literal["request", "upload", "parts"]
 
 S3, GCS = ("s3", "s3a"), ("gs", "gcs")
 PART_BYTES, PARTS_AT_ONCE = 8 << 20, 8  # of an upload
-ANONYMOUS = "CAPTIONDB_ANONYMOUS"  # lists the buckets that are asked without credentials
+_ANONYMOUS = "CAPTIONDB_ANONYMOUS"  # lists the buckets that are asked without credentials
 _WITHOUT_CREDENTIALS: dict[str, dict[str, Any]] = {
     "gs": {"token": "anon"},
     "gcs": {"token": "anon"},
     "hf": {"token": False},
 }
 _OWN_SIGNATURE = re.compile(r"--xa?-s3$|://arn:")
-_SLOWEST_LINK = 100_000  # bytes a second
+_SLOWEST_UPLOAD, _SLOWEST_DOWNLOAD = 100_000, 10_000  # bytes a second, where a client hides them
+_LARGEST_TIMED = 1 << 26  # bytes, which stand for a download of unknown size too
 _TAGS = ("ETag", "Etag", "etag", "generation")
 _TIMES = ("Last-Modified", "LastModified", "mtime", "last_modified", "updated", "created")
-_SETTINGS = ("AWS_", ANONYMOUS)
+_SETTINGS = ("AWS_", _ANONYMOUS)
 _LONGEST_REQUEST = 300  # seconds, where a client can limit only the whole
 
 # A forked child keeps its parent's too: closing them would close the parent's connections.
@@ -90,29 +94,19 @@ class Address:
     ) -> Result:
         """`action(file system, path)`, which must be safe to repeat. See `connect`."""
         attempts = Attempts(self.url, verb, self.options)
-        while True:
-            try:
-                return action(*connect(self.url, self.options, purpose))
-            except FileNotFoundError as error:
-                # fsspec's HTTP client gives this for every failure.
-                cause = error.__cause__ if urls.is_web(self.url) else None
-                missing = not isinstance(cause, Exception) or getattr(cause, "status", 0) == 404
-                failure = error if missing or not isinstance(cause, Exception) else cause
-            except Exception as error:
-                failure = error
-            attempts.failed(failure)
+        return attempts.run(lambda: action(*connect(self.url, self.options, purpose)))
 
     def status(self) -> Status | None:
         """None unless it is a file."""
         with suppress(FileNotFoundError):
-            facts = self.call(lambda system, path: system.info(path))
+            facts = self.call(lambda system, path: ask(system, "info", download_seconds(0), path))
             return status_of(facts["size"], facts) if facts["type"] != "directory" else None
         return None
 
     def entries(self) -> dict[str, Status | None]:
         """The status of each file in this folder, and None for each folder. Empty if it is none."""
 
-        def ask(system: Any, path: str) -> dict[str, Status | None]:
+        def list_folder(system: Any, path: str) -> dict[str, Status | None]:
             afresh = {"refresh": True} if urls.is_hub(self.url) else {}  # It keeps all listings.
             return {
                 name.rpartition("/")[2]: (
@@ -123,13 +117,70 @@ class Address:
             }
 
         with suppress(FileNotFoundError):
-            return self.call(ask, "listed")
+            return self.call(list_folder, "listed")
         return {}
 
 
 def upload_seconds(size: int) -> float:
     """How long so many bytes may be on their way, before the upload counts as stalled."""
-    return 4 * TIMEOUT + size / _SLOWEST_LINK
+    return 4 * TIMEOUT + size / _SLOWEST_UPLOAD
+
+
+def download_seconds(size: int) -> float:
+    """How long a file system may take to read so many bytes, before it counts as stalled."""
+    return 4 * TIMEOUT + min(size, _LARGEST_TIMED) / _SLOWEST_DOWNLOAD
+
+
+class Stalled(TimeoutError):
+    """A request made no progress for too long, and was cancelled."""
+
+
+def finish(
+    system: Any,
+    work: Coroutine[Any, Any, Result],
+    seconds: float,
+    progress: Callable[[], object] = lambda: None,
+    grace: float = 0,
+) -> Result:
+    """Run `work` on the event loop of an asynchronous file system, and wait for it.
+
+    Args:
+        system: The file system.
+        work: It is cancelled if it stalls, or if the wait is interrupted.
+        seconds: How long `progress` may stay the same, before `Stalled` is raised.
+        progress: Gives a value that changes as the work advances.
+        grace: The seconds that the work has left, once this thread's pool is stopped.
+    """
+    future = asyncio.run_coroutine_threadsafe(work, system.loop)
+    seen, since = progress(), time.monotonic()
+    try:
+        while not is_done(future):
+            latest = progress()
+            if latest != seen:
+                seen, since = latest, time.monotonic()
+            if time.monotonic() - since > seconds:
+                raise Stalled(f"the transfer made no progress in {seconds:.0f} s")
+            try:
+                pause(0)
+            except Stopped:
+                if not is_done(future, grace):
+                    raise
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def ask(system: Any, method: str, seconds: float, *arguments: Any, **options: Any) -> Any:
+    """Call a file system's method. An asynchronous one is given up after `seconds`."""
+    if not type(system).async_impl:
+        return getattr(system, method)(*arguments, **options)
+    return finish(system, getattr(system, f"_{method}")(*arguments, **options), seconds)
+
+
+def read_anonymously(names: Iterable[str]) -> None:
+    """Ask the buckets of the URLs among `names` without credentials, in child processes too."""
+    buckets = [urls.origin(name) for name in names if urls.protocol_of(name)]
+    os.environ[_ANONYMOUS] = ",".join([*buckets, os.environ.get(_ANONYMOUS, "")])
 
 
 def options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,12 +197,13 @@ def connect(url: str, options: Mapping[str, Any], purpose: Purpose = "request") 
     S3's client would multiply our retries by its own. It keeps those only for an upload in `parts`,
     where a part that fails should not cost the whole.
     """
-    if not urls.is_web(url) and "::" in url:
-        chained = options_for(url, options)
-        for link in url.split("::")[1:]:
+    if urls.is_chain(url):
+        chained, links = options_for(url, options), url.split("::")
+        for link in links[1:]:
             if protocol := urls.protocol_of(link):
                 chained[protocol] = _with_defaults(link, dict(chained.get(protocol, {})), purpose)
-        return _open(url, chained)
+        links = [str(urls.to_send(link)) if urls.is_web(link) else link for link in links]
+        return _open("::".join(links), chained)
     settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
     key = os.getpid(), "/".join(url.split("/")[:3]), repr(options), purpose, *settings
     if key not in _systems:
@@ -169,7 +221,7 @@ def _with_defaults(url: str, options: dict[str, Any], purpose: Purpose) -> dict[
     """Every request must end."""
     configured = require("fsspec.config", "remote").conf.get(urls.protocol_of(url), {})
     options = dict(configured) | options
-    if urls.origin(url) in os.environ.get(ANONYMOUS, "").split(",") and not urls.is_web(url):
+    if urls.origin(url) in os.environ.get(_ANONYMOUS, "").split(",") and not urls.is_web(url):
         options |= _WITHOUT_CREDENTIALS.get(urls.protocol_of(url) or "", {"anon": True})
     if urls.protocol_of(url) in S3:
         if urls.login_of(url):
@@ -178,7 +230,7 @@ def _with_defaults(url: str, options: dict[str, Any], purpose: Purpose) -> dict[
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in storage_options."
             )
         require("s3fs", "remote")
-        # The client's clock runs while it is still sending, so `uploads` times those itself.
+        # The client's clock runs while it is still sending, so `upload` times those itself.
         longest = TIMEOUT if purpose == "request" else upload_seconds(PART_BYTES * PARTS_AT_ONCE)
         config: dict[str, Any] = {
             "retries": {"total_max_attempts": 5 if purpose == "parts" else 1, "mode": "standard"},
@@ -197,8 +249,29 @@ def _with_defaults(url: str, options: dict[str, Any], purpose: Purpose) -> dict[
         )
         # Looking for a proxy costs each request as much again.
         client = {"timeout": timeout, "trust_env": not {"http", "https"}.isdisjoint(getproxies())}
-        return options | {"client_kwargs": client | dict(options.get("client_kwargs") or {})}
+        client |= {"requote_redirect_url": False} | dict(options.get("client_kwargs") or {})
+        return options | {"client_kwargs": client, "encoded": True}  # See `urls.to_send`.
     return options
+
+
+def without_credentials(web: Any) -> Any:
+    """The HTTP file system for the other origins that one may be redirected to."""
+    options = _public_options(web.storage_options)
+    return web if options == web.storage_options else type(web)(skip_instance_cache=True, **options)
+
+
+def _public_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """They are emptied and not left out, or fsspec's configuration would give them again."""
+    public = dict(options)
+    public.pop("get_client", None)  # Its session may hold any.
+    for name, value in public.items():
+        if name in ("auth", "cookies"):
+            public[name] = None
+        elif name == "headers" and value:
+            public[name] = {k: v for k, v in dict(value).items() if not urls.names_a_secret(k)}
+        elif name == "client_kwargs":
+            public[name] = _public_options(value)
+    return public
 
 
 def _open(url: str, options: dict[str, Any]) -> tuple[Any, str]:

@@ -12,14 +12,18 @@ import unicodedata
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, TypeVar
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.retries import Denied, Unreachable
+from captiondb.runtime.threads import map_in_order
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -29,6 +33,7 @@ READ_ERRORS = (
     *(OSError, EOFError, ValueError, OverflowError, MemoryError, RuntimeError, LookupError),
     *(struct.error, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError),
 )
+IN_FLIGHT = 32  # requests for small files
 UNFINISHED = ".captiondb-unfinished"  # ends the name of a file that marks an upload under way
 _TRANSIENT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
 _SEPARATORS = re.compile(r"[/\\]")
@@ -116,6 +121,12 @@ class AnyPath(ABC):
     def cached(self) -> "AnyPath":
         """For files that should not change: it and all paths made from it ask a server once."""
         return self
+
+    def map(
+        self, function: Callable[[Task], Result], tasks: Iterable[Task], at_once: int = IN_FLIGHT
+    ) -> Generator[Result, None, None]:
+        """Like `map`, for tasks that read here. At a URL, `at_once` of them wait for the server."""
+        return map_in_order(function, tasks, at_once if self.is_remote else 0, 2 * at_once - 1)
 
     # What is there
 

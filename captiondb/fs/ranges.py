@@ -1,48 +1,31 @@
 """Byte ranges: fetching many at once from one server, and reading a file that is made of them.
 
-S3's client library spends several times longer on a request than a plain HTTP client does. So each
-file's URL is signed once, and its ranges are fetched as a web server's are. Wherever that does not
-work, the file system itself is asked. The Hugging Face Hub's files are fetched in the same way.
+The files of web servers, of S3 and of the Hugging Face Hub come by the GET of `http`. Those of
+other stores come through their fsspec file system.
 """
 
-import asyncio
 import io
 import os
-import re
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple, cast
+from urllib.parse import quote
 
 from captiondb.fs import urls
-from captiondb.fs.clients import S3, Address, Status, connect, status_of
-from captiondb.fs.encodings import (
-    cannot_decode,
-    decoded_range,
-    encoding_of,
-    inflated,
-    is_own_encoding,
-)
-from captiondb.fs.hub import HubFiles, WebRequest
-from captiondb.fs.retries import (
-    Attempts,
-    BadStatus,
-    Unreachable,
-    asked_wait,
-    http_status,
-)
+from captiondb.fs.clients import S3, Address, Status, ask, connect, download_seconds
+from captiondb.fs.http import NO_END, Request, Sink, Transfer, WebClient
+from captiondb.fs.retries import Attempts, asked_wait, http_status
+from captiondb.fs.retries import NoRanges as NoRanges
 from captiondb.runtime.extras import require
-from captiondb.runtime.threads import is_done, pause
+from captiondb.runtime.threads import pause
 
 ReadRange = Callable[[int, int], bytes]  # from a start up to an end
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 1 << 16, 1 << 23
 _KEPT = 8  # blocks: a Parquet reader follows several columns at once
-_AT_ONCE = 64  # requests of one process
 _SIGNED_FOR, _SIGNED_AGAIN = 900, 300  # seconds
 _FIRST_REST, _LONGEST_REST = 1.0, 600.0  # seconds
-_NO_END = 1 << 40  # bytes, more than any file that is read into memory
-_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(?:(\d+)|\*)")
 
 
 class ByteRange(NamedTuple):
@@ -60,217 +43,189 @@ class RangeData(NamedTuple):
     status: Status | None  # of the file, no earlier than when the data was read
 
 
-class NoRanges(Unreachable):
-    """The server sends whole files only."""
-
-
-def comes_over_http(url: str) -> bool:
-    """Whether its ranges are fetched here, and not by its file system."""
-    return urls.is_web(url) or urls.is_hub(url) or _can_sign(url)
-
-
-def _can_sign(url: str) -> bool:
-    return urls.protocol_of(url) in S3 and "::" not in url
-
-
 def fetch(ranges: Sequence[ByteRange], *, with_status: bool) -> list[RangeData]:
-    """Raises as `Address` does. Without `with_status`, a status comes only where it is free."""
-    parts: dict[int, RangeData] = {}
-    attempts: dict[Address, Attempts] = {}  # since anything last came
-    while left := [number for number in range(len(ranges)) if number not in parts]:
-        wanted = [ranges[number] for number in left]
+    """Fetch ranges of files on one server, many at a time.
+
+    It raises as `Address` does. Any server gives the start of a file, and some raise `NoRanges` for
+    the rest. Without `with_status`, a status comes only where it is free.
+    """
+    transfers = [Transfer(*one) for one in ranges]
+    if transfers:
+        _complete(transfers, with_status)
+    return [RangeData(one.data, one.status) for one in transfers]
+
+
+def fetch_whole(file: Address, most: int = NO_END, sink: Sink | None = None) -> Transfer:
+    """Fetch a file in one request. Of one with over `most` bytes, at most that many come."""
+    transfer = Transfer(file, 0, most, is_whole=True, sink=sink)
+    _complete([transfer], with_status=False)
+    return transfer
+
+
+def probe(file: Address) -> Transfer:
+    """Fetch a file's first byte, for what the answer shows of the file and of its server."""
+    transfer = Transfer(file, 0, 1)
+    _complete([transfer], with_status=True)
+    return transfer
+
+
+def _complete(transfers: list[Transfer], with_status: bool) -> None:
+    file = transfers[0].file
+    attempts = Attempts(file.url, "read", file.options)
+
+    def attempt() -> None:
         pause(0)
-        try:
-            results = _client(wanted[0].file).get(wanted, with_status)
-        except Exception as error:
-            results = [error] * len(wanted)
-        done = {n: one for n, one in zip(left, results, strict=True) if isinstance(one, RangeData)}
-        parts |= done
-        if done:
-            attempts.clear()
-        pairs = zip(wanted, results, strict=True)
-        if failed := [(one.file, error) for one, error in pairs if isinstance(error, Exception)]:
-            file, failure = max(failed, key=lambda pair: asked_wait(pair[1]))
-            attempts.setdefault(file, Attempts(file.url, "read", file.options)).failed(failure)
-    return [parts[number] for number in range(len(ranges))]
+        left = _unfinished(transfers)
+        _try_once(file, left, with_status)
+        if any(one.is_done for one in left):
+            attempts.start_again()
+        failures = [(one.error, one.file) for one in left if one.error and not one.is_done]
+        if failures:
+            error, failed = max(failures, key=lambda failure: asked_wait(failure[0]))
+            attempts.url = failed.url
+            raise error
+
+    attempts.run(attempt)
 
 
-def fetch_whole(file: Address) -> bytes:
-    """In one request, whatever its size."""
-    return fetch([ByteRange(file, 0, _NO_END)], with_status=False)[0].data
+def _unfinished(transfers: list[Transfer]) -> list[Transfer]:
+    """Those that need another attempt, made ready for it."""
+    left = [one for one in transfers if not one.is_done]
+    for transfer in left:
+        transfer.error = None
+    return left
 
 
-_Outcomes = Sequence[RangeData | Exception | None]  # None for one that was not tried
+def _through_system(system: Any, transfers: list[Transfer], with_status: bool) -> None:
+    """Try each transfer once, through its fsspec file system."""
+    paths = {file: connect(file.url, file.options)[1] for file in {one.file for one in transfers}}
+    while left := [one for one in transfers if not (one.is_done or one.error)]:
+        names = [paths[one.file] for one in left]
+        starts, stops = [one.position for one in left], [one.stop for one in left]
+        seconds = download_seconds(sum(stops) - sum(starts))
+        if left[0].is_whole:
+            found = [ask(system, "cat_file", seconds, names[0])]
+        else:
+            found = ask(system, "cat_ranges", seconds, names, starts, stops, on_error="return")
+        statuses: dict[Address, Status | None] = {}
+        for transfer, data in zip(left, found, strict=True):
+            if isinstance(data, Exception):
+                transfer.error = data
+                continue
+            file, is_part = transfer.file, len(data) != transfer.stop - transfer.start
+            if transfer.is_whole:
+                transfer.position, statuses[file] = 0, Status(len(data), "")
+                data = data[: transfer.stop]
+            elif file not in statuses and (with_status or is_part):
+                statuses[file] = file.status()
+            try:
+                transfer.begin(statuses.get(file))
+                transfer.write(0, data)
+                transfer.advance(len(data))
+            except OSError as error:
+                transfer.error = error
 
 
-class _RangeClient:
-    """Fetches ranges by the quickest way that one file system has been found to allow."""
+class _Client:
+    """Tries the transfers of one file system once, by a GET of each file's web address."""
 
-    def __init__(self, file: Address, system: Any) -> None:
+    def __init__(self, system: Any) -> None:
         self._system = system
-        self._signs = _can_sign(file.url)
+        self._web: WebClient | None = None
+
+    def get(self, transfers: list[Transfer], with_status: bool) -> None:
+        requests = {file: self._request(file) for file in {one.file for one in transfers}}
+        self._web = self._web or self._connect(str(requests[transfers[0].file].url))
+        self._web.get(transfers, requests)
+
+    def _request(self, file: Address) -> Request:
+        return Request(urls.to_send(file.url), {})
+
+    def _connect(self, url: str) -> WebClient:
+        return WebClient(self._system)
+
+
+class _HubClient(_Client):
+    """The Hub's file system reads 5 MiB at a time, and each read counts against a rate limit.
+
+    The Hub redirects a large file to a CDN that has no such limit, so it is asked once for each.
+    """
+
+    def _request(self, file: Address) -> Request:
+        """In the URL's revision. It raises if the repository cannot be seen."""
+        hub, system = require("huggingface_hub", "hub"), self._system
+        path = system.resolve_path(file.url)
+        if file.url.startswith("hf://buckets/"):
+            url = f"{system.endpoint}/buckets/{path.bucket_id}/resolve/{quote(path.path)}"
+        else:
+            place = {"repo_type": path.repo_type, "revision": path.revision}
+            url = hub.hf_hub_url(path.repo_id, path.path_in_repo, endpoint=system.endpoint, **place)
+        headers = require("huggingface_hub.utils", "hub").build_hf_headers(token=system.token)
+        return Request(urls.to_send(url), headers)
+
+    def _connect(self, url: str) -> WebClient:
+        return WebClient(connect(url, {})[0], signs_ranges=True)
+
+
+class _S3Client(_Client):
+    """Signs each file's URL once: a GET of that takes a fifth of the CPU of one through s3fs.
+
+    Wherever a signed URL does not work, s3fs is asked.
+    """
+
+    def __init__(self, system: Any) -> None:
+        super().__init__(system)
+        self._signed: dict[Address, Request] = {}
+        self._signed_at = 0.0
         self._signing_works = False
         self._rest, self._rests_until = _FIRST_REST, 0.0  # from signing, after it has failed
-        self._signed: dict[str, Any] = {}
-        self._signed_at = 0.0
-        self._hub = HubFiles(system) if urls.is_hub(file.url) else None
-        self._slots = asyncio.Semaphore(_AT_ONCE)
 
-    def get(self, ranges: list[ByteRange], with_status: bool) -> _Outcomes:
-        requests: list[WebRequest]
-        if urls.is_web(ranges[0].file.url):
-            requests = [(self._system.encode_url(file.url), {}) for file, _, _ in ranges]
-            return self._over_http(self._system, requests, ranges)
-        if self._hub:
-            return self._from_hub(self._hub, ranges)
-        if not self._signs or time.monotonic() < self._rests_until:
-            return self._through_system(ranges, with_status)
-        requests = [(self._sign(file), {}) for file, _, _ in ranges]
-        results = self._over_http(connect(str(requests[0][0]), {})[0], requests, ranges)
-        statuses = [http_status(result) for result in results if isinstance(result, Exception)]
-        self._signing_works |= any(isinstance(result, RangeData) for result in results)
+    def get(self, transfers: list[Transfer], with_status: bool) -> None:
+        if time.monotonic() < self._rests_until:
+            _through_system(self._system, transfers, with_status)
+            return
+        super().get(transfers, with_status)
+        statuses = [http_status(one.error) for one in transfers if one.error]
+        self._signing_works |= any(one.url_path for one in transfers)
         is_busy = any(status == 429 or status >= 500 for status in statuses)
         if (self._signing_works or is_busy) and not any(300 <= one <= 403 for one in statuses):
-            return results
+            return
         # The credentials may have run out, or the bucket may need what only its library knows.
         self._signed.clear()
-        results = self._through_system(ranges, with_status)
-        if not self._signing_works and any(isinstance(one, RangeData) for one in results):
+        _through_system(self._system, _unfinished(transfers), with_status)
+        if not self._signing_works and any(one.is_done for one in transfers):
             self._rests_until = time.monotonic() + self._rest
             self._rest = min(4 * self._rest, _LONGEST_REST)
-        return results
 
-    def _from_hub(self, hub: HubFiles, ranges: list[ByteRange]) -> _Outcomes:
-        files = {file: hub.request_for(file) for file in {file for file, _, _ in ranges}}
-        requests = [files[file] for file, _, _ in ranges]
-        web, results = connect(str(requests[0][0]), {})[0], []
-        for _ in range(2):  # A refusal may mean only that the CDN's address has run out.
-            results = list(self._over_http(web, requests, ranges))
-            errors = {n: one for n, one in enumerate(results) if isinstance(one, Exception)}
-            for number in errors:
-                hub.forget(requests[number])
-            if not any(http_status(error) in (400, 401, 403, 410) for error in errors.values()):
-                break
-        return results
-
-    def _sign(self, file: Address) -> Any:
+    def _request(self, file: Address) -> Request:
         if time.monotonic() - self._signed_at > _SIGNED_AGAIN:
             self._signed, self._signed_at = {}, time.monotonic()
-        if (address := self._signed.get(file.url)) is None:
-            text = self._system.sign(self._system._strip_protocol(file.url), _SIGNED_FOR)
-            address = self._signed[file.url] = require("yarl", "remote").URL(text, encoded=True)
-        return address
+        request = self._signed.get(file)
+        if request is None:
+            text = self._system.sign(connect(file.url, file.options)[1], _SIGNED_FOR)
+            request = Request(require("yarl", "remote").URL(text, encoded=True), {})
+            self._signed[file] = request
+        return request
 
-    def _through_system(self, ranges: list[ByteRange], with_status: bool) -> _Outcomes:
-        files = {file: connect(file.url, file.options)[1] for file, _, _ in ranges}
-        paths, starts, stops = zip(*((files[file], a, b) for file, a, b in ranges), strict=True)
-        found = self._system.cat_ranges(list(paths), list(starts), list(stops), on_error="return")
-        statuses: dict[Address, Status | None] = {}
-        results: list[RangeData | Exception] = []
-        for (file, start, stop), data in zip(ranges, found, strict=True):
-            if isinstance(data, Exception):
-                results.append(data)
-                continue
-            if file not in statuses and (with_status or len(data) != stop - start):
-                statuses[file] = file.status()
-            results.append(_checked(RangeData(data, statuses.get(file)), start, stop))
-        return results
-
-    def _over_http(
-        self, web: Any, requests: list[WebRequest], ranges: list[ByteRange]
-    ) -> _Outcomes:
-        future = asyncio.run_coroutine_threadsafe(self._gather(web, requests, ranges), web.loop)
-        try:
-            while not is_done(future):
-                pause(0)
-            return future.result()
-        finally:
-            future.cancel()
-
-    async def _gather(
-        self, web: Any, requests: list[WebRequest], ranges: list[ByteRange]
-    ) -> _Outcomes:
-        session, hopeless = await web.set_session(), False
-
-        async def one(request: WebRequest, wanted: ByteRange) -> RangeData | Exception | None:
-            nonlocal hopeless
-            async with self._slots:
-                if hopeless:
-                    return None
-                try:
-                    if self._hub and wanted.start:
-                        request = await self._hub.redirected(session, request)
-                    elif self._hub:  # Whoever opens a file reads its start, and wants it as it is.
-                        self._hub.forget(request)
-                    return await _get(session, web.kwargs, request, wanted)
-                except Exception as error:
-                    # Each of the rest would wait as long, or be told to.
-                    hopeless |= isinstance(error, asyncio.TimeoutError) or asked_wait(error) > 0
-                    return error
-
-        return await asyncio.gather(*map(one, requests, ranges))
+    def _connect(self, url: str) -> WebClient:
+        return WebClient(connect(url, {})[0])
 
 
-def content_range(headers: Mapping[str, str]) -> tuple[int | None, int | None]:
-    """Where an answer starts in its file, and the file's size, as far as it says."""
-    given = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
-    first, size = given.groups() if given else (None, None)
-    return int(first) if first else None, int(size) if size else None
+_CLIENTS = {"http": _Client, "https": _Client, "hf": _HubClient} | dict.fromkeys(S3, _S3Client)
+_clients: dict[tuple[int, int], _Client] = {}
 
 
-async def _get(
-    session: Any, options: dict[str, Any], request: WebRequest, wanted: ByteRange
-) -> RangeData | Exception:
-    file, start, stop = wanted
-    headers = request[1] | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    headers = dict(options.get("headers") or {}) | headers
-    options = options | {"headers": headers, "auto_decompress": False, "read_bufsize": 1 << 20}
-    async with session.get(request[0], **options) as response:
-        # Some servers answer a range with 200, so the header decides.
-        first, size = content_range(response.headers)
-        if response.status == 404:
-            raise FileNotFoundError
-        if response.status == 416:
-            return RangeData(b"", status_of(min(size or 0, start), response.headers))
-        if response.status not in (200, 206):  # S3 redirects without saying where.
-            raise BadStatus(response)
-        if first is None:
-            size = response.content_length
-            if start or size is None or size > stop:
-                raise NoRanges(
-                    f"{file} comes from a server that does not serve byte ranges. Download the "
-                    "dataset, or serve it with one that does, such as nginx."
-                )
-        elif first != start:
-            raise OSError(f"bytes from {start} were asked for, and others came")
-        data = await response.read()
-        if encoding := encoding_of(response.headers):
-            is_whole = (first is None or stop == _NO_END) and not is_own_encoding(file, encoding)
-            if is_whole and (plain := inflated(data, stop)) is not None:
-                data, size = plain, len(plain)
-            elif is_whole and first is None:
-                raise cannot_decode(file, encoding)
-            else:
-                data = decoded_range(file, data, encoding, min(stop, size or stop) - start)
-        return _checked(RangeData(data, status_of(size, response.headers)), start, stop)
-
-
-def _checked(part: RangeData, start: int, stop: int) -> RangeData | Exception:
-    size = part.status and part.status.size
-    due = max((stop if size is None else min(stop, size)) - start, 0)
-    if len(part.data) != due:
-        return OSError(f"{len(part.data):,} of {due:,} bytes came")
-    return part
-
-
-_clients: dict[tuple[int, int], _RangeClient] = {}
-
-
-def _client(file: Address) -> _RangeClient:
+def _try_once(file: Address, transfers: list[Transfer], with_status: bool) -> None:
+    """Try transfers by the quickest way that the store of `file` allows."""
     system = connect(file.url, file.options)[0]
-    if (key := (os.getpid(), id(system))) not in _clients:
-        _clients.setdefault(key, _RangeClient(file, system))
-    return _clients[key]
+    kind = _CLIENTS.get(urls.protocol_of(file.url) or "")
+    if kind is None or urls.is_chain(file.url):
+        _through_system(system, transfers, with_status)
+        return
+    key = os.getpid(), id(system)
+    if key not in _clients:
+        _clients.setdefault(key, kind(system))
+    _clients[key].get(transfers, with_status)
 
 
 def open_ranges(read_range: ReadRange, size: int, first_block: int = SMALLEST_BLOCK) -> IO[bytes]:

@@ -1,6 +1,6 @@
 """A file or folder at a URL: as the server has it now, or as it was when first asked for."""
 
-import os
+import re
 import tempfile
 import threading
 import uuid
@@ -8,30 +8,34 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from html import unescape
 from pathlib import Path
 from typing import IO, Any, Literal
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin, urlsplit
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs import http, urls
+from captiondb.fs import urls
 from captiondb.fs.atomic import PARTIAL
 from captiondb.fs.clients import GCS, PART_BYTES, S3, Address, Status, connect
-from captiondb.fs.path import AnyPath, check_limit, is_remote_path
-from captiondb.fs.ranges import NoRanges, comes_over_http, fetch_whole, open_ranges
+from captiondb.fs.http import write_at
+from captiondb.fs.path import AnyPath, check_limit
+from captiondb.fs.ranges import fetch_whole, open_ranges
 from captiondb.fs.retries import CannotList, Denied
 from captiondb.fs.transfers import (
     Download,
     PinnedFile,
     changed,
     known_to_exist,
-    prefetch,
-    read_whole,
+    upload,
 )
-from captiondb.fs.uploads import upload
 
 # Where an upload appears whole or not at all. Elsewhere it goes under another name first.
 _ATOMIC = (*S3, *GCS, "az", "abfs", "abfss", "hf", "oss", "memory")
 _UNSIZED = Status(None, "")  # of a file that a web server's index names
+_LONGEST_INDEX = 1 << 30
+# Any other page may link to only some of the files, and the rest would pass for missing.
+_INDEX = re.compile(rb"<title>\s*(index of|directory listing (for|of)) ", re.IGNORECASE)
+_LINK = re.compile(r"""<a\s[^>]*?href=(?:"([^"]*)"|'([^']*)')""", re.IGNORECASE)
 
 
 class RemotePath(AnyPath):
@@ -84,14 +88,18 @@ class RemotePath(AnyPath):
 
     def status(self) -> Status | None:
         """None unless it is a file."""
-        return self.address.status()
+        if not self.is_web:
+            return self.address.status()
+        with suppress(FileNotFoundError):
+            return PinnedFile(self.address).status
+        return None
 
     def is_file(self) -> bool:
         return self.status() is not None
 
     def is_dir(self) -> bool:
         """An object store has no empty folders."""
-        return bool(self.address.entries())
+        return bool(self.entries())
 
     def size(self) -> int:
         return self.cached().size()
@@ -104,7 +112,7 @@ class RemotePath(AnyPath):
 
     def entries(self) -> dict[str, Status | None]:
         """The status of each file in this folder, and None for each folder."""
-        return self.address.entries()
+        return (_web_index(self.address) or {}) if self.is_web else self.address.entries()
 
     def listdir(self) -> dict[str, bool]:
         return {name: status is None for name, status in self.entries().items()}
@@ -116,21 +124,14 @@ class RemotePath(AnyPath):
         return self.cached().open(mode)
 
     def read_bytes(self) -> bytes:
-        # The Hub's file system would go by the size that it once saw, and fsspec's others take a
-        # Content-Encoding otherwise than the ranges do.
-        if comes_over_http(self.address.url):
-            with suppress(NoRanges):  # nor a length
-                return fetch_whole(self.address)
-        return bytes(self.address.call(lambda system, path: system.cat_file(path)))
+        return fetch_whole(self.address).data
 
     def copy_to(self, target: Path) -> None:
-        def whole(system: Any, path: str) -> None:
-            size = system.size(path)
-            system.get_file(path, os.fspath(target))
-            if size not in (None, target.stat().st_size):
-                raise OSError(f"it ended after {target.stat().st_size:,} of {size:,} bytes")
-
-        self.address.call(whole)
+        with target.open("wb") as file:
+            if self.is_web:  # The mirrors of one file may differ in their tags.
+                fetch_whole(self.address, sink=partial(write_at, file))
+            else:
+                PinnedFile(self.address).copy_to(partial(write_at, file))
 
     def check_writable(self) -> None:
         if self.is_web:
@@ -186,6 +187,24 @@ class RemotePath(AnyPath):
         self.check_writable()
         with suppress(FileNotFoundError):
             self.address.call(lambda system, path: system.rm_file(path), "removed")
+
+
+def _web_index(folder: Address) -> dict[str, Status | None] | None:
+    """The entries of a folder, or None unless its web server makes an index of them."""
+    try:
+        answer = fetch_whole(folder / "", _LONGEST_INDEX)
+    except FileNotFoundError:
+        return None
+    page, path = answer.data, answer.url_path.rstrip("/") + "/"
+    if not _INDEX.search(page[:4096]) or len(page) >= _LONGEST_INDEX:
+        return None
+    entries = {}
+    for quoted in _LINK.findall(page.decode(errors="replace")):
+        link = urlsplit(urljoin(path, unescape("".join(quoted))))
+        above, _, name = link.path.rstrip("/").rpartition("/")
+        if name and not link.netloc and unquote(above) + "/" == unquote(path):
+            entries[unquote(name)] = None if link.path.endswith("/") else _UNSIZED
+    return entries
 
 
 @dataclass
@@ -254,7 +273,7 @@ class CachedRemotePath(RemotePath):
         return self
 
     def prefetch_listings(self, folders: list[AnyPath]) -> None:
-        list(prefetch(lambda folder: folder.can_list(), folders, is_remote_path))
+        list(self.map(lambda folder: folder.can_list(), folders))
 
     def entries(self) -> dict[str, Status | None]:
         """None stands for a folder. Raises `CannotList`."""
@@ -274,12 +293,12 @@ class CachedRemotePath(RemotePath):
                 return str(error)
         others = "that of an annotation file or a pattern such as 'shard-{000..012}.tar'"
         try:
-            index = http.index(self.address)
+            index = _web_index(self.address)
         except Denied as error:  # Servers answer so for a folder that they do not list, too.
             refusal = str(error).replace(str(self.address / ""), str(self), 1)
             return f"{refusal} If the URL is a folder's, give {others}."
         if index is not None:
-            return {name: None if is_folder else _UNSIZED for name, is_folder in index.items()}
+            return index
         problem = f"{self} is no file, nor a folder that its server lists"
         return f"{problem}. Check the URL, or give {others}."
 
@@ -336,26 +355,26 @@ class CachedRemotePath(RemotePath):
         return not self.can_list() or bool(self.entries())
 
     def read_limited(self, limit: int) -> bytes:
-        """It takes one request."""
-        data, status = self._read(limit), self.status()
-        check_limit(max(len(data), (status and status.size) or 0), limit)
+        """It takes one request, and a web server needs none before it to state the size."""
+        size = None
+        if not self.is_web or self._in_listing() is None:
+            if not self.is_file():
+                raise FileNotFoundError(2, "missing file")
+            size = self.stated_size()
+            check_limit(size or 0, limit)
+        try:
+            whole = fetch_whole(self.address, limit + 1)
+        except FileNotFoundError:
+            self._went_away()
+            raise
+        sent = whole.status.size if whole.status else None
+        if None not in (size, sent) and size != sent:
+            raise changed(self.address)
+        if self.is_web:
+            self._status = whole.status
+        data = whole.data
+        check_limit(sent or len(data), limit)
         return data
-
-    def _read(self, most: int) -> bytes:
-        if self.is_web and self._in_listing() is not None:
-            try:
-                data, response = http.read(self.address, most + 1)
-            except FileNotFoundError:
-                self._went_away()
-                raise
-            self._status = response.status
-            return data
-        if (status := self.status()) is None:
-            raise FileNotFoundError(2, "missing file")
-        if status.size is None:
-            with known_to_exist(self.address):
-                return self.read_bytes()
-        return read_whole(self.address, status.size) if status.size <= most else b""
 
     def download(self) -> Download:
         """A local copy, which is kept until the next file is downloaded."""

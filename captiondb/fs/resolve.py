@@ -12,9 +12,8 @@ from braceexpand import braceexpand
 from captiondb.errors import CaptionDBError
 from captiondb.fs.clients import Address
 from captiondb.fs.local import LocalPath
-from captiondb.fs.path import AnyPath, PathLike, StorageOptions, is_junk, is_remote_path
+from captiondb.fs.path import AnyPath, PathLike, StorageOptions, is_junk
 from captiondb.fs.remote import CachedRemotePath, RemotePath
-from captiondb.fs.transfers import prefetch
 from captiondb.fs.urls import is_remote, local_path
 from captiondb.runtime.arguments import check_storage_options
 
@@ -61,9 +60,7 @@ def _at_url(whole: CachedRemotePath) -> list[CachedRemotePath]:
         return []
     whole.prefetch_listings(list(dict.fromkeys(file.parent for file in named)))
     files = [file for one in named for file in (_matching(one) if "*" in one.name else [one])]
-    for file, exists in zip(
-        files, prefetch(CachedRemotePath.is_file, files, is_remote_path), strict=True
-    ):
+    for file, exists in zip(files, whole.map(CachedRemotePath.is_file, files), strict=True):
         if not exists:
             raise _absent(file)
     return files

@@ -1,4 +1,4 @@
-"""Which failures are worth another try, how long to go on trying, and what to say at the end."""
+"""The one retry loop: which failures are worth another try, for how long, and what to say then."""
 
 import errno
 import math
@@ -7,15 +7,17 @@ import random
 import re
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.urls import is_web, origin, protocol_of, redacted, shown
 from captiondb.runtime.log import logger
 from captiondb.runtime.threads import pause
+
+Result = TypeVar("Result")
 
 TIMEOUT = 15  # seconds of silence from a server, after which a request has failed
 _PATIENCE = 30.0
@@ -47,6 +49,10 @@ class RequestRefused(Unreachable):
 
 class Denied(RequestRefused):
     """The server refused. S3 answers so for a missing file too, to those who may not list."""
+
+
+class NoRanges(Unreachable):
+    """The server sends whole files only."""
 
 
 class CannotList(Unreachable):
@@ -146,13 +152,27 @@ def _host_of(url: str, options: Mapping[str, Any]) -> tuple[str | None, ...]:
 
 
 class Attempts:
-    """One operation's failures. It is given up early only if its own host has just been."""
+    """The tries of one operation. It is given up early only if its own host has just been."""
 
     def __init__(self, url: str, verb: str, options: Mapping[str, Any]) -> None:
-        self._url, self._name, self._verb, self._options = url, shown(url), verb, options
+        self.url = url  # of the file that a failure names
+        self._verb, self._options = verb, options
+        self.start_again()
+
+    def start_again(self) -> None:
+        """Forget the failures so far, because a part of the operation has succeeded."""
         self._warned = False
         self._since = self._tried = time.monotonic()
         self._pause, self._count, self._waited = _FIRST_PAUSE, 0, 0.0
+
+    def run(self, attempt: Callable[[], Result]) -> Result:
+        """Call `attempt` until it returns, or until `failed` gives up."""
+        while True:
+            try:
+                return attempt()
+            except Exception as error:
+                failure = error
+            self.failed(failure)  # Out here, its errors hold no context that may show a secret.
 
     def failed(self, error: Exception) -> None:
         """Pause before the next try, or raise. `FileNotFoundError` is left for the caller."""
@@ -161,11 +181,11 @@ class Attempts:
         if isinstance(error, FileNotFoundError):
             if isinstance(refusal := error.__cause__, Exception) and _is_denial(refusal):
                 self.failed(refusal)  # The Hub's file system calls a private repository missing.
-            raise FileNotFoundError(errno.ENOENT, "missing file", self._name) from None
-        cause = " ".join(redacted(str(error), self._options, self._url).split())[:300].rstrip(".")
-        message = f"{self._name} cannot be {self._verb}: {cause or type(error).__name__}."
+            raise FileNotFoundError(errno.ENOENT, "missing file", shown(self.url)) from None
+        cause = " ".join(redacted(str(error), self._options, self.url).split())[:300].rstrip(".")
+        message = f"{shown(self.url)} cannot be {self._verb}: {cause or type(error).__name__}."
         if _is_denial(error):
-            cure = _credentials_for(self._url)
+            cure = _credentials_for(self.url)
             raise Denied(f"{message} Check the credentials{cure}.") from None
         if _is_lasting(error):
             raise RequestRefused(f"{message} Check the URL and storage_options.") from None
@@ -174,7 +194,7 @@ class Attempts:
             return
         now, self._count = time.monotonic(), self._count + 1
         self._since += max(now - self._tried - TIMEOUT, 0)  # A long transfer is no waiting.
-        host = _host_of(self._url, self._options)
+        host = _host_of(self.url, self._options)
         hopeless = self._count > 1 and 0 <= self._since - _gave_up.get(host, -math.inf) < 1
         if now - self._since >= patience() or hopeless:
             _gave_up[host] = now

@@ -1,33 +1,38 @@
-"""Whole files from a server, and many requests at once.
+"""Whole files to and from a server, and many requests at once.
 
 A failure is `Unreachable`, and so is a file that changes while it is read: none passes for damage.
 """
 
 import os
-import sys
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import chain
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
-from captiondb.fs import http
-from captiondb.fs.clients import Address, Status
+from captiondb.fs import clients
+from captiondb.fs.clients import GCS, PART_BYTES, PARTS_AT_ONCE, S3, Address, Status, finish
+from captiondb.fs.http import Sink, write_at
+from captiondb.fs.path import IN_FLIGHT as IN_FLIGHT
 from captiondb.fs.path import AnyPath
-from captiondb.fs.ranges import LARGEST_BLOCK, ByteRange, fetch
+from captiondb.fs.ranges import LARGEST_BLOCK, ByteRange, fetch, fetch_whole, probe
 from captiondb.fs.retries import Unreachable
-from captiondb.fs.urls import is_hub, is_web
+from captiondb.fs.urls import is_hub, is_web, protocol_of
+from captiondb.runtime.extras import require
+from captiondb.runtime.memory import fitting
 from captiondb.runtime.threads import map_in_order
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-IN_FLIGHT = 32  # requests for small files
 _REMOVALS = 16  # at once
 _STREAMS = 4  # of one download
 _LONGEST_PEEK = 1 << 20
+_MOST_PARTS = 10_000  # of an upload to S3
+_GRACE = 3.0  # seconds to finish once its pool is stopped, so that a quick upload is not wasted
 
 
 def prefetch(
@@ -62,15 +67,6 @@ def changed(file: object) -> Unreachable:
     )
 
 
-def read_whole(address: Address, size: int) -> bytes:
-    """A file that was listed with this size."""
-    with known_to_exist(address):  # One byte more shows a file that has grown.
-        data = fetch([ByteRange(address, 0, size + 1)], with_status=False)[0].data if size else b""
-    if len(data) != size:
-        raise changed(address)
-    return data
-
-
 class Download:
     """A download. Its file has no name, and goes with the last reference to it."""
 
@@ -85,8 +81,7 @@ class Download:
         if self._stop and self._stop.is_set():
             raise Unreachable(f"{self._address} is no longer wanted.")
         with self._on_disk():
-            self._file.seek(offset)
-            self._file.write(data)
+            write_at(self._file, offset, data)
             self._file.flush()
         self.size = offset + len(data)
 
@@ -115,18 +110,16 @@ class PinnedFile:
         self.serves_ranges = serves_ranges and self.status.size is not None
 
     def _ask(self) -> tuple[Status, bool]:
-        if is_web(self.address.url):
-            response = http.read(self.address, 1, 0)[1]
-            if response.path.endswith("/"):  # Servers redirect a folder's name so.
-                raise FileNotFoundError(2, "missing file")
-            return response.status, response.serves_ranges
-        if is_hub(self.address.url):  # Its listings have no versions, and its ranges do.
-            status = fetch([ByteRange(self.address, 0, 1)], with_status=True)[0].status
+        url = self.address.url
+        if is_web(url) or is_hub(url):  # The Hub's listings have no versions, and its ranges do.
+            first = probe(self.address)
+            is_folder = first.url_path.endswith("/")  # Servers redirect a folder's name so.
+            status, serves_ranges = None if is_folder else first.status, first.serves_ranges
         else:
-            status = self.address.status()
+            status, serves_ranges = self.address.status(), True
         if status is None:
             raise FileNotFoundError(2, "missing file")
-        return status, True
+        return status, serves_ranges
 
     def serves(self, start: int, end: int) -> bool:
         """Any server gives the first bytes of a file."""
@@ -134,29 +127,54 @@ class PinnedFile:
 
     def read(self, start: int, end: int) -> bytes:
         with known_to_exist(self.address):
-            if self.serves_ranges:
-                (part,) = fetch([ByteRange(self.address, start, end)], with_status=True)
-                data, status = part
-            else:
-                data, (status, _, _) = http.read(self.address, end - start, start)
-        self._check(status)
-        return data
+            (part,) = fetch([ByteRange(self.address, start, end)], with_status=True)
+        self._check(part.status)
+        return part.data
 
     def _check(self, status: Status | None) -> None:
+        if status and self.status.size is None:  # A server may state it only for a whole file.
+            status = status._replace(size=None)
         if status != self.status:
             raise changed(self.address)
 
     def download(self, stop: threading.Event | None = None) -> Download:
-        copy, size = Download(self.address, stop), self.status.size or 0
-        if self.serves_ranges:
-            starts = range(0, size, LARGEST_BLOCK)
-            blocks = map_in_order(
-                lambda at: self.read(at, min(at + LARGEST_BLOCK, size)), starts, _STREAMS, _STREAMS
-            )
-            with closing(blocks):
-                for block in blocks:
-                    copy.write(copy.size, block)
-        else:
-            with known_to_exist(self.address):
-                self._check(http.get(self.address, copy.write, sys.maxsize).status)
+        copy = Download(self.address, stop)
+        self.copy_to(copy.write)
         return copy
+
+    def copy_to(self, sink: Sink) -> None:
+        """Give all of it to `sink`, in order. Several blocks are on their way at once."""
+        if not self.serves_ranges:
+            with known_to_exist(self.address):
+                self._check(fetch_whole(self.address, sink=sink).status)
+            return
+        size = self.status.size or 0
+        starts = range(0, size, LARGEST_BLOCK)
+        blocks = map_in_order(
+            lambda at: self.read(at, min(at + LARGEST_BLOCK, size)), starts, _STREAMS, _STREAMS
+        )
+        with closing(blocks):
+            for start, block in zip(starts, blocks, strict=True):
+                sink(start, block)
+
+
+def upload(system: Any, url: str, path: str, source: Path | bytes) -> None:
+    """Send a file for as long as the link needs. It is cancelled if it stalls or is interrupted."""
+    if not system.async_impl:
+        if isinstance(source, bytes):
+            system.pipe_file(path, source)
+        else:
+            system.put_file(os.fspath(source), path)
+        return
+    progress, protocol = require("fsspec.callbacks", "remote").Callback(), protocol_of(url)
+    if isinstance(source, bytes):
+        in_flight, sending = len(source), system._pipe_file(path, source)
+    else:
+        in_flight, options = source.stat().st_size, {}
+        if protocol in (*S3, *GCS):  # They tell of each part that arrives.
+            part = PART_BYTES * (1 + in_flight // (PART_BYTES * _MOST_PARTS))
+            at_once = fitting(PARTS_AT_ONCE, 2 * part)
+            options = {"chunksize": part} | ({"max_concurrency": at_once} if protocol in S3 else {})
+            in_flight = min(in_flight, part * max(at_once, 2))
+        sending = system._put_file(os.fspath(source), path, callback=progress, **options)
+    finish(system, sending, clients.upload_seconds(in_flight), lambda: progress.value, _GRACE)

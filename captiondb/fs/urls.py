@@ -7,19 +7,27 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from captiondb.errors import UsageError
+from captiondb.runtime.extras import require
 
 _URL = re.compile(r"(?:[a-z][a-z0-9+.-]*::)*([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _COLLAPSED = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|https?):/(?!/)")
 _NEXT_LINK = re.compile(r"::(?=[a-z][a-z0-9+.-]*(?:://|::))", re.IGNORECASE)  # of a chain
+# These stores write `container@account`, which is no login.
+_AFTER_STORE = "|".join(
+    rf"(?<=\b{name}://)" for name in ("abfs", "abfss", "az", "wasb", "wasbs", "oci")
+)
+_LOGIN_START = rf"(?<=://)(?!(?:{_AFTER_STORE})[\w$-]{{1,63}}@(?![^/?\s]*@))"
 # A password may hold a slash. What follows a host's colon is otherwise a port.
-_LOGIN = re.compile(r"(?<=://)(?:[^/?:@\[]*:(?!:|\d*(?:[/?]|$))[^@]*@(?:[^?]*@)?|[^/?]*@)")
+_LOGIN = re.compile(_LOGIN_START + r"(?:[^/?:@\[]*:(?!:|\d*(?:[/?]|$))[^@]*@(?:[^?]*@)?|[^/?]*@)")
 # In free text, a URL ends at a space.
-_LOGIN_IN_TEXT = re.compile(r"(?<=://)(?:[^/\s:@\[]*:(?!:|\d*(?:[/?\s]|$))\S*|[^/\s]*)@")
+_LOGIN_IN_TEXT = re.compile(_LOGIN_START + r"(?:[^/\s:@\[]*:(?!:|\d*(?:[/?\s]|$))\S*|[^/\s]*)@")
 _QUERY_IN_TEXT = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
 # Here a question mark is part of a file's name, unless a signature follows it.
 _WITHOUT_QUERIES = ("s3", "s3a", "gs", "gcs", "memory", "file")
 _SIGNED = re.compile(r"(?:^|&)[\w-]*(?:sig|signature|token|secret|password|credential)=", re.I)
 _SECRET_NAME = re.compile(r"secret|token|key|pass|credential|auth|cookie|connection_string", re.I)
+_HOST_AND_REST = re.compile(r"([^/]*//[^/?#]*)([^#]*)")
+_STRAY_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
 _SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID", "HF_TOKEN")
 
 
@@ -35,6 +43,11 @@ def is_web(url: str) -> bool:
 
 def is_hub(url: str) -> bool:
     return url.startswith("hf://") and "::" not in url
+
+
+def is_chain(url: str) -> bool:
+    """Whether fsspec reads it through another, as in `zip://a.csv::https://host/a.zip`."""
+    return "::" in url and not is_web(url)
 
 
 def is_remote(name: "str | os.PathLike[str]") -> bool:
@@ -108,10 +121,15 @@ def redacted(text: str, options: Mapping[str, Any], url: str = "") -> str:
     return _QUERY_IN_TEXT.sub(r"\1", _LOGIN_IN_TEXT.sub("", text))
 
 
+def names_a_secret(name: str) -> bool:
+    """Whether an option or a header of this name holds one."""
+    return bool(_SECRET_NAME.search(name))
+
+
 def _secrets(value: Any, is_secret: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
-            yield from _secrets(inner, is_secret or bool(_SECRET_NAME.search(str(name))))
+            yield from _secrets(inner, is_secret or names_a_secret(str(name)))
     elif isinstance(value, list | tuple):
         for inner in value:
             yield from _secrets(inner, is_secret)
@@ -124,6 +142,17 @@ def split(url: str) -> tuple[str, str]:
     start = url.index("://")
     end = url.find("?" if is_web(url) else "::", start)
     return (url, "") if end < 0 else (url[:end], url[end:])
+
+
+def to_send(url: str) -> Any:
+    """A web address as aiohttp takes it. A signature covers its escapes, so they stay as they are.
+
+    Only what no URL may hold is escaped, such as a space or an accent.
+    """
+    _, host, rest, _ = _HOST_AND_REST.split(url, maxsplit=1)
+    rest = quote(_STRAY_PERCENT.sub("%25", rest), "%/?:@!$&'()*+,;=[]", errors="surrogateescape")
+    parse = require("yarl", "remote").URL
+    return parse(f"{host}/").join(parse(f".{rest}", encoded=True))
 
 
 def joined(url: str, name: str) -> str:

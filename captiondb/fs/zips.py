@@ -57,9 +57,9 @@ class _ZipReader(ABC):
     def _bytes(self) -> tuple[ReadRange, int]:
         return self._connect()
 
-    def again(self) -> "_ZipReader":
-        """The same zip by another transfer, for bytes that may have been spoiled on their way."""
-        return self
+    def again(self) -> "_ZipReader | None":
+        """The same zip by another transfer, if its bytes may have been spoiled on their way."""
+        return None
 
     def directory(self) -> list[_ZipEntry]:
         with zipfile.ZipFile(open_ranges(*self._bytes)) as archive:
@@ -160,9 +160,10 @@ def _indexed(reader: _ZipReader) -> _ZipIndex:
         try:
             directory = reader.directory()
         except READ_ERRORS:
-            if not reader.path.is_remote:
+            again = reader.again()
+            if again is None:
                 raise
-            directory = (reader := reader.again()).directory()
+            reader, directory = again, again.directory()
     members = {
         parts: member
         for member in directory
@@ -241,9 +242,10 @@ class ZipPath(AnyPath):
         try:
             return super().read_limited(limit)
         except READ_ERRORS:
-            if not (self._entry and self.is_remote):
+            again = self._index.reader.again() if self._entry else None
+            if not (self._entry and again):
                 raise
-            with self._index.reader.again().open(self._entry) as file:
+            with again.open(self._entry) as file:
                 return read_limited(file, limit)
 
     def check_writable(self) -> NoReturn:

@@ -17,8 +17,6 @@ pytest.importorskip("huggingface_hub")
 @pytest.fixture
 def hub(packed, tmp_path, monkeypatch):
     monkeypatch.setenv("CAPTIONDB_RETRY_SECONDS", "5")
-    monkeypatch.setattr("captiondb.fs.clients._systems", {})
-    monkeypatch.setattr("captiondb.fs.ranges._clients", {})
     with serving({"main": packed, "refs/pr/1": tmp_path, "v1.0": tmp_path}) as hub:
         yield hub
 

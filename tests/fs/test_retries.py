@@ -9,7 +9,6 @@ from tests.websites import site  # noqa: F401
 @pytest.fixture(params=["site", "s3"])
 def hosts(request, monkeypatch):
     """One file through two hosts, of which the first has just been given up."""
-    monkeypatch.setattr("captiondb.fs.retries._gave_up", {})
     server = request.getfixturevalue(request.param)
     (server.folder / "x").write_bytes(b"abc")
     if request.param == "s3":  # The URLs are the same, and only the endpoints differ.

@@ -61,10 +61,11 @@ def test_a_busy_answer_leaves_the_quick_way_to_s3_on(server, waits):
     assert ["X-Amz-Signature" in path for _, path, _, _ in server.log] == [True] * 3
 
 
-def test_signed_urls_are_tried_again_after_a_refusal(server, monkeypatch):
-    monkeypatch.setattr("captiondb.fs.ranges._FIRST_REST", 0)
+def test_signed_urls_are_tried_again_after_a_refusal(server):
     server.queue.append((403, {}, b""))
-    assert read_range("s3://bucket/x") == read_range("s3://bucket/x") == b"bcd"
+    assert read_range("s3://bucket/x") == b"bcd"
+    time.sleep(1)  # Signing rests for a second.
+    assert read_range("s3://bucket/x") == b"bcd"
     assert "X-Amz-Signature" in server.log[-1][1]
 
 
@@ -203,10 +204,10 @@ def test_an_upload_may_take_longer_than_a_requests_timeout(link, tmp_path, monke
     assert (tmp_path / "bucket/y").read_bytes() == data
 
 
+@pytest.mark.integration
 def test_a_stalled_upload_ends_with_its_pool_or_else_times_out(link, monkeypatch):
     begun, pool = threading.Event(), Threads(1)
     link.next_piece = lambda: begun.set() or link.ended.wait()
-    monkeypatch.setattr("captiondb.fs.uploads._GRACE", 0)
     sending = pool.submit(as_path("s3://bucket/y").write_bytes, b"abc")
     assert begun.wait(60)
     pool.stop()

@@ -10,7 +10,7 @@ from captiondb.fs.resolve import as_path
 from captiondb.fs.zips import unzipped
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.limits import read_path
-from tests import websites
+from tests.services import Scripted
 from tests.sources.support import A, Read, tar_bytes, write, zip_bytes
 from tests.support import image_bytes, picture
 from tests.websites import site  # noqa: F401
@@ -63,13 +63,9 @@ def test_a_listed_image_that_goes_away_is_an_error_on_another_machine_too(site):
         read_path(sent, SourceOptions())
 
 
-def test_a_compressed_answer_is_refused_unless_it_is_the_file_itself(site, monkeypatch):
-    def end_headers(handler, end=websites._Files.end_headers):
-        handler.send_header("Content-Encoding", "gzip")
-        end(handler)
-
-    monkeypatch.setattr(websites._Files, "end_headers", end_headers)
-    write(site.folder, {"a.jpg": gzip.compress(A), "a.tgz": tar_bytes({"a.jpg": A}, "w:gz")})
-    assert Read(f"{site.url}/a.tgz").records == {"a": (A, [])}
-    with pytest.raises(CaptionDBError, match=r"a\.jpg comes with Content-Encoding: gzip"):
-        read_path(as_path(f"{site.url}/a.jpg").cached(), SourceOptions())
+def test_a_compressed_answer_is_decoded_unless_it_is_the_file_itself():
+    files = {"/a.jpg": gzip.compress(A), "/a.tgz": tar_bytes({"a.jpg": A}, "w:gz")}
+    with Scripted(lambda asked: (200, {"Content-Encoding": "gzip"}, files[asked.path])) as server:
+        assert Read(f"{server.endpoint}/a.tgz").records == {"a": (A, [])}
+        assert as_path(f"{server.endpoint}/a.tgz").read_bytes() == files["/a.tgz"]
+        assert read_path(as_path(f"{server.endpoint}/a.jpg").cached(), SourceOptions()) == A

@@ -20,6 +20,12 @@ from tests.sources.support import A, Read, tar_bytes, write
         ("https://example.invalid/a b.lmdb?sig=1 2", "https://example.invalid/a b.lmdb"),
         ("https://me:a b@example.invalid/c?to=d@e", "https://example.invalid/c"),
         ("az://box/a b.tar?sv=1&sig=2", "az://box/a b.tar"),
+        ("abfss://box@me.dfs.example.invalid/a@b?sig=1", "abfss://box@me.dfs.example.invalid/a@b"),
+        ("zip://a::abfs://$web@me/a.zip", "zip://a::abfs://$web@me/a.zip"),
+        ("abfss://me:hunter2@account/a", "abfss://account/a"),
+        ("abfss://hunter2@box@account/a", "abfss://account/a"),
+        ("abfss://hunter+2==@account/a", "abfss://account/a"),
+        ("https://hunter2@example.invalid/a", "https://example.invalid/a"),
         ("s3://bucket/a.tar?X-Amz-Signature=1", "s3://bucket/a.tar"),
         ("s3://bucket/get?id=1.tar", "s3://bucket/get?id=1.tar"),
         ("zip://a::https://me:b@example.invalid/c d?e", "zip://a::https://example.invalid/c d"),
@@ -34,6 +40,14 @@ def test_a_librarys_message_does_not_repeat_the_query():
     with pytest.raises(CaptionDBError) as caught:
         Attempts(url, "read", {}).failed(ValueError(f"{url} has the bad signature hunter2"))
     assert "bad signature" in str(caught.value) and "hunter" not in str(caught.value)
+
+
+def test_a_librarys_message_keeps_the_container():
+    url = "abfss://photos@account/a?sig=hunter2"
+    with pytest.raises(CaptionDBError) as caught:
+        Attempts(url, "read", {}).failed(ValueError(f"{url} is not in photos"))
+    safe = "abfss://photos@account/a"
+    assert str(caught.value).startswith(f"{safe} cannot be read: {safe} is not in photos.")
 
 
 @pytest.mark.parametrize("name", ["get?id=*.tar", "get?id={0..2}.tar", "get*.tar"])

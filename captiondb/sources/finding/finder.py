@@ -160,9 +160,9 @@ class ImageFinder:
 
     def _as_written(self, name: str) -> FoundImage | None:
         """A path that leads out of the annotation's folder, and that exists."""
-        if self._base.archive or (self._base.is_remote and start_of(name) != ".."):
-            return None
         if (base := self._base.local) is None:
+            if self._base.archive or start_of(name) != "..":
+                return None
             return self._above(self._base, split_name(os.path.normpath(name.replace("\\", "/"))))
         name = unquote(name[len("file://") :]) if name.startswith("file://") else name
         path = Path(os.path.normpath(base.absolute() / name.replace("\\", "/")))

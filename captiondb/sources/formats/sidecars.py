@@ -10,7 +10,6 @@ from itertools import compress
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath, composed
 from captiondb.fs.resolve import as_path
-from captiondb.fs.transfers import prefetch
 from captiondb.fs.zips import unzipped
 from captiondb.sources import limits
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
@@ -151,7 +150,7 @@ def _read(inputs: InputFiles) -> Source:
         return {suffix: _attempt(folder / file, options) for suffix, file in own}
 
     def items() -> Iterator[Item | Skip]:
-        with closing(prefetch(texts_of, pictures, lambda _: folder.is_remote)) as fetched:
+        with closing(folder.map(texts_of, pictures)) as fetched:
             for name, texts in zip(pictures, fetched, strict=True):
                 image = files.root / name
                 readers = {suffix: partial(_outcome, text) for suffix, text in texts.items()}

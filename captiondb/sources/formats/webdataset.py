@@ -20,7 +20,6 @@ from captiondb.fs.path import (
 )
 from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text
-from captiondb.runtime.threads import map_in_order
 from captiondb.sources import limits
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.finding.names import is_picture
@@ -135,8 +134,7 @@ def _each_tar(
         """A tar is passed over twice, so ranges are only for one too large to keep."""
         return path.opener(_LARGEST_DOWNLOAD, stop)
 
-    threads = int(files[0].is_remote)
-    with closing(map_in_order(opener, files, threads, threads)) as openers:
+    with closing(files[0].map(opener, files, at_once=1)) as openers:
         try:
             for path in files:
                 with _opened(path, next(openers), options) as tar:
