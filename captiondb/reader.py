@@ -53,6 +53,7 @@ from captiondb.sampling.wrapping import unwrapped
 from captiondb.sources.base import Item as SourceItem
 from captiondb.store.base import ImageId, Record, Store, UnknownId
 from captiondb.store.columns import Array
+from captiondb.store.read import batches  # noqa: F401  Its kernels are made ready below.
 from captiondb.store.read.cache_quota import CacheSettings
 from captiondb.store.read.opening import open_any, open_store
 from captiondb.store.write.entry import plain_id

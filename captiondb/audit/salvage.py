@@ -1,33 +1,26 @@
 """Copying every valid record out of a damaged dataset."""
 
-import json
-from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64_intdigest
-
 from captiondb.audit.local_copies import on_disk
+from captiondb.audit.recovery import PageSearch
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
-from captiondb.images.encoded import Encoded
 from captiondb.packing.settings import USUAL_SHARD_SIZE
 from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text
-from captiondb.store import format as fmt
-from captiondb.store import pickles
 from captiondb.store.base import DamagedRecord, ImageId, Store
-from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, Header
+from captiondb.store.format import Header
 from captiondb.store.manifest import Manifest
-from captiondb.store.read.file import FileStore
 from captiondb.store.read.opening import open_any
-from captiondb.store.read.pages import RecoveredValue, live_records, valid_values
+from captiondb.store.tree import LocalTree
 from captiondb.store.write.entry import Entry, plain_entry
 from captiondb.store.write.outputs import open_output
 
@@ -39,7 +32,6 @@ class CheckedFile:
     file: AnyPath
     fingerprint: str | None = None  # that it should have
     opens: bool = False
-    crashing: set[int] = field(default_factory=set)  # positions in it
 
 
 class Salvage:
@@ -81,10 +73,10 @@ class Salvage:
         return self._write(entries(), shard_size=None if self._into_file else size, **details)
 
     def _entries(self, contents: "_Contents", seen: set[ImageId]) -> Generator[Entry, None, None]:
-        """Read each record as usual, unless that crashes; search the file's pages for the rest."""
-        part, store, pages, (header, _) = contents
+        """Read each record as usual, and search the file's pages for those that fail."""
+        store, pages, (header, _) = contents
         for position in range(store.count) if store else pages.positions(header.count):
-            entry = _read(store, position) if store and position not in part.crashing else None
+            entry = _read(store, position) if store else None
             if entry is None and (found := pages.record(position)):
                 # In an edited file, a search may find a record's older version.
                 sure = not header.edited or pages.is_live(found)
@@ -118,9 +110,8 @@ class Salvage:
 class _Contents(NamedTuple):
     """The two ways to a file's records: its store, if it opens, and a search of its pages."""
 
-    part: CheckedFile
     store: Store | None
-    pages: "_PageSearch"
+    pages: PageSearch
     description: tuple[Header, Any]
 
 
@@ -138,16 +129,18 @@ def _contents(part: CheckedFile) -> Iterator[_Contents | None]:
                 f"{part.file} cannot be read: {error.strerror}. Check its permissions."
             ) from None
         with file:
-            store, pages = open_any(path) if part.opens else None, _PageSearch(file.fileno())
+            store, pages = open_any(path) if part.opens else None, PageSearch(file.fileno())
             if store is None and part.fingerprint and pages.is_other_than(part.fingerprint):
                 yield None
             else:
-                description = pages.description() if store is None else _description(store)
-                yield _Contents(part, store, pages, description)
+                description = (
+                    pages.description() if store is None else _description(store, file.fileno())
+                )
+                yield _Contents(store, pages, description)
 
 
-def _description(store: Store) -> tuple[Header, Any]:
-    header = store.header if isinstance(store, FileStore) else Header(count=store.count)
+def _description(store: Store, descriptor: int) -> tuple[Header, Any]:
+    header = Header(**LocalTree(descriptor).header() or {"count": store.count})
     with suppress(CaptionDBError):
         return header, store.info()["metadata"]
     return header, {}
@@ -158,76 +151,3 @@ def _read(store: Store, position: int) -> Entry | None:
         head = store.head(position)
         return plain_entry(head.image_id, store.image(head), head.captions, store.extra(head))
     return None
-
-
-class _PageSearch:
-    """What a search of the pages finds. It is made on first need."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    @cached_property
-    def _values(self) -> dict[tuple[bytes, bytes], dict[int, RecoveredValue]]:
-        """By table and key, and then by digest."""
-        values: dict[tuple[bytes, bytes], dict[int, RecoveredValue]] = defaultdict(dict)
-        for value, payload in valid_values(self._descriptor):
-            versions, digest = values[value.table, value.key], xxh3_64_intdigest(payload)
-            if digest not in versions or not self.is_live(versions[digest]):
-                versions[digest] = value
-        return values
-
-    def _payloads(self, table: bytes, key: bytes, digest: int | None = None) -> list[bytes]:
-        versions = self._values.get((table, key), {})
-        return [
-            v.read(self._descriptor) for found, v in versions.items() if digest in (None, found)
-        ]
-
-    def description(self) -> tuple[Header, Any]:
-        """Each commit leaves a header. The count is known if those of the finished file agree."""
-        found = [json.loads(payload) for payload in self._payloads(META, fmt.HEADER_KEY)]
-        if any(fields["version"] > fmt.NEWEST_VERSION for fields in found):
-            raise CaptionDBError("This file is of a newer format. Upgrade captiondb.")
-        counts = {fields["count"] for fields in found if fields["complete"]}
-        header = Header(
-            count=counts.pop() if len(counts) == 1 else 0,
-            edited=any(fields["edited"] for fields in found),
-            settings=found[0]["settings"] if found else {},
-        )
-        return header, json.loads((self._payloads(META, fmt.METADATA_KEY) or [b"{}"])[0])
-
-    def is_other_than(self, fingerprint: str) -> bool:
-        headers = map(json.loads, self._payloads(META, fmt.HEADER_KEY))
-        found = {fields["fingerprint"] for fields in headers if fields["complete"]}
-        return bool(found) and fingerprint not in found
-
-    def positions(self, count: int) -> list[int]:
-        found = (int.from_bytes(key, "big") for table, key in self._values if table == RECORDS)
-        return sorted(position for position in found if not count or position < count)
-
-    @cached_property
-    def _live(self) -> tuple[set[int], bool]:
-        return live_records(self._descriptor)
-
-    def is_live(self, record: RecoveredValue) -> bool:
-        return record.offset in self._live[0]
-
-    def knows_every_live_record(self) -> bool:
-        return self._live[1]
-
-    def record(self, position: int) -> RecoveredValue | None:
-        """The version in the last commit's tree, or else the last in the file."""
-        versions = self._values.get((RECORDS, fmt.position_key(position)), {}).values()
-        return max(versions, key=lambda value: (self.is_live(value), value.offset), default=None)
-
-    def entry(self, record: RecoveredValue) -> Entry | None:
-        """None unless the record's own image and fields are found too."""
-        with suppress(ValueError):
-            image_id, captions, form, image_digest, extra_digest = pickles.load(
-                record.read(self._descriptor)
-            )
-            (image,) = self._payloads(IMAGES, record.key, image_digest)
-            (extra,) = (
-                self._payloads(EXTRAS, record.key, extra_digest) if extra_digest else (b"{}",)
-            )
-            return plain_entry(image_id, Encoded(form, image), captions, fmt.load_extra(extra))
-        return None

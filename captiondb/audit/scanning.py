@@ -5,12 +5,14 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from captiondb.audit.verify import Damage
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Encoded
 from captiondb.runtime.cores import usable_cores
 from captiondb.runtime.memory import THREAD_BYTES, fitting
-from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
+from captiondb.store.base import DamagedRecord, Head, Location, Store, each_or_damage
 
 OnProgress = Callable[[int], object]
 
@@ -54,7 +56,7 @@ def _read(
         else:
             heads.append(head)
     if measure is None:
-        return [(head._replace(locator=None), None) for head in heads], damaged
+        return [(head, None) for head in heads], damaged
     for part in _parts(heads):
         images = each_or_damage(lambda some: store.images(some).views(), part)
         # Or a record that cannot be copied might be kept, and its valid duplicate dropped.
@@ -65,7 +67,9 @@ def _read(
                 damaged.append(Damage(head.position, head.image_id, data.reason))
                 continue
             try:
-                valid.append((head._replace(locator=None), measure(Encoded(head.form, data))))
+                # The location may hold the image's bytes, which must not pile up.
+                kept = replace(head, location=Location(head.position), inner=None)
+                valid.append((kept, measure(Encoded(head.form, data))))
             except BadImage as error:
                 damaged.append(Damage(head.position, head.image_id, str(error)))
     return valid, sorted(damaged)

@@ -1,13 +1,16 @@
-"""`verify`: every record of a dataset, checked in a process that damage is free to crash."""
+"""`verify`: checking every record of a dataset, and every file that holds it."""
 
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from captiondb.audit.checker import CRASH, CheckerProcess, UnreadableFile
+from lmdb.verify import VerifyError
+from lmdb.verify import verify as verify_pages
+
 from captiondb.audit.local_copies import copies, manifest_at, on_disk, shards_in
 from captiondb.audit.salvage import CheckedFile, Salvage
 from captiondb.errors import CaptionDBError
@@ -18,11 +21,28 @@ from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.log import logger
 from captiondb.runtime.text import progress_bar
-from captiondb.store.base import ImageId, UnreadableDataset
-from captiondb.store.format import Header, changed
+from captiondb.store import format as fmt
+from captiondb.store import pickles
+from captiondb.store.base import DamagedRecord, ImageId, UnreadableDataset
+from captiondb.store.format import (
+    EXTRAS,
+    IDS,
+    IMAGES,
+    META,
+    RECORDS,
+    ROW,
+    ROWS_PER_CHUNK,
+    Header,
+    IndexRow,
+    changed,
+)
+from captiondb.store.ids import id_key
 from captiondb.store.manifest import Manifest
-from captiondb.store.read.handle import does_not_exist
+from captiondb.store.read.handle import Handle, does_not_exist
 from captiondb.store.read.opening import open_any
+
+_RUN = 1024  # records that are added to the fingerprint together
+_NOT_IN_TREE, _BAD_ROW = "LMDB's tree does not lead to it", "its line in the index is damaged"
 
 
 class Damage(NamedTuple):
@@ -55,15 +75,19 @@ class Verification:
 def verify(
     path: PathLike, *, salvage: PathLike | None = None, storage_options: StorageOptions = None
 ) -> Verification:
-    """Read everything in a file or in shards, on disk or at a URL.
+    """Read all of a dataset, and return a list of its damaged records and other problems.
 
-    A dataset that does not even open raises `CaptionDBError`. With `salvage`, every valid record is
-    copied into that new dataset, even from one that does not open.
+    A dataset that does not even open raises `CaptionDBError`, unless it is being salvaged.
+
+    Args:
+        path: A file or a folder of shards, on a disk or at a URL.
+        salvage: Where to write a new dataset with every valid record. It must not exist yet.
+        storage_options: For fsspec, to open a URL.
     """
     location, result = as_path(path, storage_options), Verification(shown(path))
     rescue = None if salvage is None else Salvage(result.path, salvage, storage_options)
-    with closing(CheckerProcess(result.path)) as checker, progress_bar("Verifying") as progress:
-        check = _DatasetCheck(result, checker, progress, (path, storage_options))
+    with progress_bar("Verifying") as progress:
+        check = _DatasetCheck(result, progress, (path, storage_options))
         try:
             manifest = manifest_at(location)
         except UnreadableDataset as error:
@@ -89,12 +113,10 @@ class _DatasetCheck:
     def __init__(
         self,
         result: Verification,
-        checker: CheckerProcess,
         progress: Any,
         given: tuple[PathLike, StorageOptions],
     ) -> None:
-        self._given = given
-        self._result, self._checker, self._progress = result, checker, progress
+        self._result, self._progress, self._given = result, progress, given
 
     def single(self, file: AnyPath, rescue: Salvage | None) -> None:
         result = self._result
@@ -115,16 +137,16 @@ class _DatasetCheck:
                 result.salvaged, result.count = rescue.from_file(part)
         return None
 
-    def _file(self, copy: Path, part: CheckedFile) -> UnreadableFile | None:
+    def _file(self, copy: Path, part: CheckedFile) -> CaptionDBError | None:
         """What it finds takes the place of what an earlier copy showed."""
         result = self._result
         result.damaged, self._progress.n = [], 0
         try:
-            facts = self._checker.describe(str(copy))
-            self._progress.total = result.count = facts["count"]
-            result.checksums = facts["checksums"]
-            result.problems = self._records(copy, facts, 0, part)
-        except UnreadableFile as error:
+            check = _FileCheck(copy)
+            self._progress.total = result.count = check.store.count
+            result.checksums = check.has_checksums
+            result.problems = self._records(check, 0, part)
+        except CaptionDBError as error:
             result.problems = [_cause(error, str(copy))]
             return error
         return None
@@ -149,18 +171,19 @@ class _DatasetCheck:
         part = CheckedFile(shards.folder / listed.name, listed.fingerprint)
         problems = [] if size == listed.size else [f"has {size:,} bytes, not {listed.size:,}"]
         try:
-            facts = self._checker.describe(str(copy))
-            owner = shards.owner(facts["fingerprint"], facts["count"])
+            check = _FileCheck(copy)
+            store, layout = check.store, (check.tree.layout.page_size, check.tree.roots())
+            owner = shards.owner(store.fingerprint, store.count)
             if owner is None:
-                return [f"is not this dataset's: it holds {facts['count']:,} other records"]
+                return [f"is not this dataset's: it holds {store.count:,} other records"]
             if owner != number:
                 problems = [f"holds the records of {shards.label(owner)}"]
-            elif not problems and facts["layout"] != [listed.page_size, list(listed.roots)]:
+            elif not problems and layout != (listed.page_size, list(listed.roots)):
                 problems = ["its tables are not where the manifest says"]
             if owner == number or not (owner in shards.parts and shards.parts[owner].opens):
-                problems += self._records(copy, facts, shards.starts[owner], part)
+                problems += self._records(check, shards.starts[owner], part)
                 shards.parts[owner] = part
-        except UnreadableFile as error:
+        except CaptionDBError as error:
             problems = [_cause(error, str(copy))]
             shards.parts.setdefault(number, part)
         return problems
@@ -176,33 +199,113 @@ class _DatasetCheck:
                 if copy is None:
                     continue
                 try:
-                    facts = self._checker.describe(str(copy))
-                    first, result.count = result.count, result.count + facts["count"]
-                    problems = self._records(copy, facts, first, part)
-                except UnreadableFile as error:
+                    check = _FileCheck(copy)
+                    first, result.count = result.count, result.count + check.store.count
+                    problems = self._records(check, first, part)
+                except CaptionDBError as error:
                     problems = [_cause(error, str(copy))]
             result.problems += [f"{name}: {one}" for one in problems]
         result.salvaged = rescue.from_shards(parts, None)
 
-    def _records(
-        self, copy: Path, facts: dict[str, Any], first: int, part: CheckedFile
-    ) -> list[str]:
+    def _records(self, check: "_FileCheck", first: int, part: CheckedFile) -> list[str]:
         """Notes the damaged ones, from the dataset's position `first`. Returns other problems."""
-        found, valid = Header.fingerprint, True
-        for position, answer in enumerate(self._checker.records(str(copy), facts["count"])):
-            if "reason" in answer:
-                damage = Damage(first + position, answer["image_id"], answer["reason"])
-                self._result.damaged.append(damage)
-                valid = False
-                if CRASH in damage.reason:
-                    part.crashing.add(position)
-            else:
-                found = changed(found, {position: answer["digest"]})
-            self._progress.update()
-        part.opens, problems = True, list(facts["problems"])
-        if valid and not problems and facts["checksums"] and found != facts["fingerprint"]:
+        problems, found, is_valid = check.problems(), Header.fingerprint, True
+        for start in range(0, check.store.count, _RUN):
+            digests = {}
+            for position in range(start, min(start + _RUN, check.store.count)):
+                checked = check.record(position)
+                if isinstance(checked, Damage):
+                    self._result.damaged.append(checked._replace(position=first + position))
+                    is_valid = False
+                else:
+                    digests[position] = checked
+                self._progress.update()
+            found = changed(found, digests)
+        part.opens = True
+        if is_valid and not problems and check.has_checksums and found != check.store.fingerprint:
             problems.append("its records do not add up to its fingerprint")
         return problems
+
+
+class _FileCheck:
+    """Checks one local file. A record passes only if the index, the tree and its id lead to it.
+
+    Reads go by the index's hints, but edits, and copies with stale hints, go through the tree.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.store, self._handle = open_any(path), Handle(str(path))
+        self.tree = tree = self._handle.tree
+        self.has_checksums = tree.roots() is not None
+        self._chunk = lru_cache(1)(lambda number: tree.payload(META, fmt.chunk_key(number)))
+
+    def problems(self) -> list[str]:
+        """Those of the file as a whole."""
+        problems = []
+        try:
+            self.store.info()
+        except CaptionDBError:
+            problems.append("its metadata fails its checksum")
+        with suppress(VerifyError, MemoryError):  # It knows only this machine's kind of file.
+            problems += [
+                f"LMDB's own pages: {found}" for found in verify_pages(self.store.path)[:1]
+            ]
+        return problems
+
+    def record(self, position: int) -> int | Damage:
+        """Its digest for the fingerprint, or what is wrong with it."""
+        found = self._through_tree(position) if self.has_checksums else 0
+        if self.has_checksums and isinstance(found, int):
+            return found
+        head = None
+        try:  # If a reader fails too, its reason is the one to give.
+            head = self.store.head(position)
+            self.store.image(head)
+            self.store.extra(head)
+        except DamagedRecord as error:
+            return Damage(
+                position, head.image_id if head else self._ids.get(position), error.reason
+            )
+        return Damage(position, head.image_id, found) if isinstance(found, str) else found
+
+    def _through_tree(self, position: int) -> int | str:
+        tree, key = self.tree, fmt.position_key(position)
+        record = tree.payload(RECORDS, key) or b""
+        try:
+            image_id, _, form, image_digest, extra_digest = pickles.load(record)
+        except pickles.InvalidRecord:
+            return _NOT_IN_TREE
+        if tree.payload(IMAGES, key, image_digest) is None:
+            return _NOT_IN_TREE
+        if extra_digest and tree.payload(EXTRAS, key, extra_digest) is None:
+            return _NOT_IN_TREE
+        row = self._row(position)
+        if row is None or (row.height, row.width) != (form.height, form.width):
+            return _BAD_ROW
+        hinted = fmt.checked_payload(RECORDS, key, tree.read(row.record_offset, row.record_length))
+        if hinted is not None and bytes(hinted) != bytes(record):  # an older version
+            return _BAD_ROW
+        if tree.payload(IDS, id_key(image_id)) != key:
+            return "its entry in the id index is damaged"
+        return fmt.record_digest(record)
+
+    def _row(self, position: int) -> IndexRow | None:
+        number, line = divmod(position, ROWS_PER_CHUNK)
+        chunk = self._chunk(number)
+        if chunk is None or len(chunk) < (line + 1) * ROW.size:
+            return None
+        return IndexRow._make(ROW.unpack_from(chunk, line * ROW.size))
+
+    @cached_property
+    def _ids(self) -> dict[int, int]:
+        """Integer ids by position, from the id index alone."""
+        ids = {}
+        for leaf in self.tree.leaves(IDS):
+            for key, offset, length in leaf.recovered():
+                position = fmt.checked_payload(IDS, key, leaf.bytes_at(offset, length))
+                if position is not None and len(key) == 8:
+                    ids[int.from_bytes(position, "big")] = int.from_bytes(key, "big", signed=True)
+        return ids
 
 
 class _ListedShards:

@@ -94,8 +94,8 @@ def _read_ahead(
 
 def read_stored(store: Store, positions: list[int]) -> list[tuple[Record, StoredImage]]:
     return [
-        (record_of(head, extra), StoredImage(image, store.image_digest(head)))
-        for head, image, extra in store.whole(positions)
+        (record_of(head, extra), StoredImage(image, head.location.image_digest))
+        for head, image, extra in store.read_full(positions)
     ]
 
 

@@ -64,7 +64,7 @@ def to_ray(reader: HasSelection, *, stored: bool = False) -> Any:
 
 def _columns(selection: Selection, slots: Any, stored: bool) -> dict[str, Any]:
     store, rows = selection.store, []
-    for head, image, fields in store.whole(selection.pick(np.array(slots)).positions.tolist()):
+    for head, image, fields in store.read_full(selection.pick(np.array(slots)).positions.tolist()):
         with store.decoding(head):
             pixels = decode(image)
         # As a struct, each record would get the others' fields, and numbers would change type.

@@ -3,12 +3,9 @@
 Each is a store over another, so that whatever reads records sees only those captions.
 """
 
-from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from captiondb.runtime.log import logger
 from captiondb.runtime.shared_arrays import SharesArrays
@@ -17,64 +14,18 @@ from captiondb.sampling.keys import caption_hashes
 from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Derived, Listed, Selection, array_hash, ranges
 from captiondb.sampling.wrapping import WrappingStore
-from captiondb.store.base import Head, ImageId, Record, Store
+from captiondb.store.base import Head, ImageId, Store
 
 
-class _CaptionStore(WrappingStore):
-    """The records of `inner`, with some of their captions and of those captions' own fields."""
-
-    @abstractmethod
-    def _numbers(
-        self, positions: Sequence[int], records: Sequence[Head | Record]
-    ) -> list[list[int]]:
-        """Which captions each of these keeps, given the inner store's records."""
-
-    def _wrapped(self, positions: Sequence[int], heads: list[Head]) -> list[Head]:
-        kept = self._numbers(positions, heads)
-        return [
-            Head(position, head.image_id, [head.captions[n] for n in numbers], head.form, head)
-            for position, head, numbers in zip(positions, heads, kept, strict=True)
-        ]
-
-    def caption_numbers(self, heads: Sequence[Head]) -> list[list[int]]:
-        return self._numbers([head.position for head in heads], [head.locator for head in heads])
-
-    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        inner, names = [head.locator for head in heads], ["captions", *self.per_caption_fields]
-        rows = zip(inner, self.inner.extras(inner), self.caption_numbers(heads), strict=True)
-        return [_with_notes_of(*row, names) for row in rows]
-
-    def records(self, positions: Sequence[int]) -> list[Record]:
-        records = self.inner.records(self._below(positions))
-        names = ["captions", *self.per_caption_fields]
-        for record, numbers in zip(records, self._numbers(positions, records), strict=True):
-            record.extra = _with_notes_of(record, record.extra, numbers, names)
-            record.captions = [record.captions[number] for number in numbers]
-        return records
-
-
-def _with_notes_of(
-    record: Head | Record, extra: dict[str, Any], numbers: list[int], names: list[str]
-) -> dict[str, Any]:
-    """A field of one of these `names` describes each caption, if it is a list of as many."""
-    for name in names:
-        notes = extra.get(name)
-        if isinstance(notes, list) and len(notes) == len(record.captions):
-            extra = extra | {name: [notes[number] for number in numbers]}
-    return extra
-
-
-class _FewerCaptions(_CaptionStore):
+class _FewerCaptions(WrappingStore):
     """Keeps the `most` captions of lowest hash, in their order. It needs no index."""
 
     def __init__(self, inner: Store, most: int, seed: int) -> None:
         super().__init__(inner, f"{most} captions by seed {seed}")
         self._most, self._seed = most, seed
 
-    def _numbers(
-        self, positions: Sequence[int], records: Sequence[Head | Record]
-    ) -> list[list[int]]:
-        return [_lowest(one.image_id, one.captions, self._most, self._seed) for one in records]
+    def _kept(self, positions: Sequence[int], heads: list[Head]) -> list[list[int]]:
+        return [_lowest(one.image_id, one.captions, self._most, self._seed) for one in heads]
 
 
 def _lowest(image_id: ImageId, captions: list[str], most: int, seed: int) -> list[int]:
@@ -84,7 +35,7 @@ def _lowest(image_id: ImageId, captions: list[str], most: int, seed: int) -> lis
     return sorted(sorted(range(len(captions)), key=hashes.__getitem__)[:most])
 
 
-class _PairStore(SharesArrays, _CaptionStore):
+class _PairStore(SharesArrays, WrappingStore):
     """A record for each caption of the records at `members`, which are sorted positions."""
 
     def __init__(self, inner: Store, members: Indices, counts: Indices) -> None:
@@ -100,29 +51,24 @@ class _PairStore(SharesArrays, _CaptionStore):
     def inner_positions(self, positions: Indices) -> Indices:
         return self.locate(positions)[0]
 
-    def _numbers(
-        self, positions: Sequence[int], records: Sequence[Head | Record]
-    ) -> list[list[int]]:
+    def _kept(self, positions: Sequence[int], heads: list[Head]) -> list[list[int]]:
         numbers: list[list[int]] = self.locate(positions)[1][:, None].tolist()
         return numbers
 
-    def sizes(self) -> NDArray[np.uint32]:
-        return self.inner.sizes()[self.inner_positions(np.arange(self.count))]
 
-
-class _ListedCaptions(_CaptionStore):
+class _ListedCaptions(WrappingStore):
     """The inner store of `pairs`, with only the captions at these sorted positions of `pairs`."""
 
     def __init__(self, pairs: _PairStore, held: Indices) -> None:
         super().__init__(pairs.inner, f"captions {array_hash(held)} of {pairs.fingerprint}")
-        self._owners, self._kept = pairs.locate(held)
+        self._owners, self._numbers = pairs.locate(held)
 
-    def _numbers(
-        self, positions: Sequence[int], records: Sequence[Head | Record]
-    ) -> list[list[int]]:
+    def _kept(self, positions: Sequence[int], heads: list[Head]) -> list[list[int]]:
         starts = np.searchsorted(self._owners, positions)
         stops = np.searchsorted(self._owners, positions, "right")
-        return [self._kept[start:stop].tolist() for start, stop in zip(starts, stops, strict=True)]
+        return [
+            self._numbers[start:stop].tolist() for start, stop in zip(starts, stops, strict=True)
+        ]
 
 
 def holds_pairs(selection: Selection) -> bool:

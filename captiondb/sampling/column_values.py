@@ -13,7 +13,7 @@ from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Blobs, Encoded, Form, Pixels
 from captiondb.images.masks import is_crossed, mask_values, names_a_mask, turned_with
-from captiondb.sampling.joined import JoinedStore, Placement, check_same_ids, origins
+from captiondb.sampling.joined import JoinedStore, Placement, origins
 from captiondb.store.base import Head, Store
 from captiondb.store.columns import ARRAY, DTYPES, PICTURE, Array, Directory, Piece, directory_of
 
@@ -40,13 +40,9 @@ class ColumnRecords:
         placement, heads = self.columns[name].placement, self.heads
         if placement not in self._found:
             found: list[Any] = [None] * len(heads)
-            for part, numbers, rows in placement.by_part(heads, [h.position for h in heads], name):
-                own = part.heads(rows, images=not part.holds_columns)
-                check_same_ids(part, own, [heads[number].image_id for number in numbers])
+            for part, numbers, own in placement.records(heads, name, extras=False):
                 for number, head in zip(numbers, own, strict=True):
-                    directory = (
-                        directory_of(part, head.position, head) if part.holds_columns else {}
-                    )
+                    directory = directory_of(part, head) if part.holds_columns else {}
                     found[number] = part, head, directory
             self._found[placement] = found
         return self._found[placement]
@@ -64,7 +60,7 @@ class ColumnRecords:
     def of_captions(self, name: str, number: int, rows: list[Any]) -> list[Any]:
         """The rows of the captions that the view shows."""
         head, kept = self.heads[number], self.caption_numbers[number]
-        self.columns[name].check_rows(head.position, head, len(rows))
+        self.columns[name].check_rows(head, len(rows))
         if -1 in kept:
             raise CaptionDBError(
                 f"{self.store.name}: the reader adds a caption to image_id {head.image_id!r}, for "

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.urls import shown
@@ -18,7 +17,7 @@ from captiondb.sampling.joins import join
 from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Everything, array_hash
 from captiondb.sampling.wrapping import WrappingStore
-from captiondb.store.base import Head, ImageId, Record, Store
+from captiondb.store.base import ImageId, Record, Store
 from captiondb.store.read.cache_quota import CacheSettings
 from captiondb.store.read.opening import open_any, open_store
 
@@ -167,20 +166,8 @@ class ChosenStore(WrappingStore):
     def inner_positions(self, positions: Indices) -> Indices:
         return self._positions[positions]
 
-    def _wrapped(self, positions: Sequence[int], heads: list[Head]) -> list[Head]:
-        return [
-            Head(position, head.image_id, head.captions, head.form, head)
-            for position, head in zip(positions, heads, strict=True)
-        ]
-
-    def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
-        return self.inner.captions(self._below(positions))
-
-    def records(self, positions: Sequence[int]) -> list[Record]:
-        return self.inner.records(self._below(positions))
-
-    def sizes(self) -> NDArray[np.uint32]:
-        return self.inner.sizes()[self._positions]
+    def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
+        return self.inner.record_payloads(self._below(positions))
 
     def position_of(self, image_id: ImageId) -> int | None:
         if (below := self.inner.position_of(image_id)) is None:

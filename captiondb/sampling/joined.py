@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
@@ -14,7 +15,7 @@ from captiondb.runtime.shared_arrays import SharesArrays
 from captiondb.runtime.text import count_text
 from captiondb.sampling.overrides import OverriddenStore
 from captiondb.sampling.wrapping import WrappingStore
-from captiondb.store.base import Head, ImageId, Record, Store
+from captiondb.store.base import Head, Store
 from captiondb.store.columns import CAPTIONS, JSON
 from captiondb.store.write.entry import with_notes
 
@@ -29,29 +30,28 @@ class Placement(SharesArrays):
         self.parts, self.rows = parts, rows
         self.starts = np.cumsum([0, *(part.count for part in parts[:-1])])
 
-    def by_part(
-        self, records: Sequence[Head | Record], positions: Sequence[int], name: str
-    ) -> Iterator[tuple[Store, list[int], list[int]]]:
-        """Each part that holds any of these: their numbers in the list, and their rows in it."""
-        rows = self.rows[np.array(positions, np.int64)]
+    def records(
+        self, heads: Sequence[Head], name: str, *, extras: bool = True
+    ) -> Iterator[tuple[Store, list[int], list[Head]]]:
+        """Each part that holds any of these: their numbers in the list, and its heads for them."""
+        rows = self.rows[np.array([head.position for head in heads], np.int64)]
         if len(rows) and rows.min() < 0:
-            image_id = records[int(rows.argmin())].image_id
+            image_id = heads[int(rows.argmin())].image_id
             raise CaptionDBError(
                 f"{self.parts[0].name} has no {name} for image_id {image_id!r}, which was not "
                 "among the records that were joined. Choose the records first, and then join."
             )
         owners = self.starts.searchsorted(rows, "right") - 1
         for owner in set(owners.tolist()):
-            numbers = np.flatnonzero(owners == owner)
-            yield self.parts[owner], numbers.tolist(), (rows[numbers] - self.starts[owner]).tolist()
-
-
-def check_same_ids(part: Store, found: Sequence[Head | Record], due: list[ImageId]) -> None:
-    if [record.image_id for record in found] != due:
-        raise CaptionDBError(
-            f"{part.name} does not hold the ids that its index and the dataset's say. Run "
-            "`captiondb verify` on both."
-        )
+            part, numbers = self.parts[owner], np.flatnonzero(owners == owner).tolist()
+            own = (rows[numbers] - self.starts[owner]).tolist()
+            found = part.heads(own, images=not part.holds_columns, extras=extras)
+            if [head.image_id for head in found] != [heads[n].image_id for n in numbers]:
+                raise CaptionDBError(
+                    f"{part.name} does not hold the ids that its index and the dataset's say. Run "
+                    "`captiondb verify` on both."
+                )
+            yield part, numbers, found
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,14 @@ class Column:
     per_caption: bool
     placement: Placement
 
-    def check_rows(self, position: int, record: Head | Record, count: int) -> None:
+    def check_rows(self, head: Head, count: int) -> None:
         """Of a `per_caption` column, which has `count` rows for that record of the join."""
-        if count != len(record.captions):
-            ((part, _, _),) = self.placement.by_part([record], [position], self.name)
+        if count != len(head.captions):
+            ((part, _, _),) = self.placement.records([head], self.name)
             raise CaptionDBError(
                 f"{part.name}: the per_caption column {self.name!r} has {count_text(count, 'row')} "
-                f"for image_id {record.image_id!r}, which has "
-                f"{count_text(len(record.captions), 'caption')}. Write it again from those."
+                f"for image_id {head.image_id!r}, which has "
+                f"{count_text(len(head.captions), 'caption')}. Write it again from those."
             )
 
 
@@ -107,64 +107,41 @@ class JoinedStore(WrappingStore):
         for store in (self.inner, *self._parts):
             store.read_whole = whole
 
-    def _values(
-        self, names: Sequence[str], records: Sequence[Head | Record], positions: Sequence[int]
-    ) -> list[dict[str, Any]]:
-        """Of these JSON columns, for each record."""
-        values: list[dict[str, Any]] = [{} for _ in records]
+    def json_values(self, names: Sequence[str], heads: Sequence[Head]) -> list[dict[str, Any]]:
+        """Of these JSON columns, for each record. The dataset's own extra fields are not read."""
+        values: list[dict[str, Any]] = [{} for _ in heads]
         alike = defaultdict(list)
         for name in names:
             alike[self.columns[name].placement].append(name)
         for placement, own in alike.items():
-            for part, numbers, rows in placement.by_part(records, positions, own[0]):
-                found = part.records(rows)
-                check_same_ids(part, found, [records[number].image_id for number in numbers])
-                for number, record in zip(numbers, found, strict=True):
-                    values[number].update({name: record.extra[name] for name in own})
+            for part, numbers, found in placement.records(heads, own[0]):
+                for number, fields in zip(numbers, part.extras(found), strict=True):
+                    values[number].update({name: fields[name] for name in own})
         return values
 
-    def _wrapped(self, positions: Sequence[int], heads: list[Head]) -> list[Head]:
-        if CAPTIONS in self.columns:
-            texts = [own[CAPTIONS] for own in self._values([CAPTIONS], heads, positions)]
-        else:
-            texts = [head.captions for head in heads]
-        return [
-            Head(head.position, head.image_id, captions, head.form, head)
-            for head, captions in zip(heads, texts, strict=True)
-        ]
+    def _wrapped(self, positions: Sequence[int], inner: list[Head]) -> list[Head]:
+        heads = super()._wrapped(positions, inner)
+        if CAPTIONS not in self.columns:
+            return heads
+        pairs = zip(heads, self.json_values([CAPTIONS], heads), strict=True)
+        return [replace(head, captions=values[CAPTIONS]) for head, values in pairs]
 
-    def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
-        if CAPTIONS in self.columns:
-            return super().captions(positions)
-        return self.inner.captions(positions)
+    def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
+        return None if CAPTIONS in self.columns else self.inner.record_payloads(positions)
+
+    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
+        values = self.json_values(self._fields, heads)
+        return list(map(self._with_values, heads, super().extras(heads), values))
 
     def _with_values(
-        self, position: int, record: Head | Record, extra: dict[str, Any], values: dict[str, Any]
+        self, head: Head, extra: dict[str, Any], values: dict[str, Any]
     ) -> dict[str, Any]:
         for name in self._per_caption_fields:
-            self.columns[name].check_rows(position, record, len(values[name]))
+            self.columns[name].check_rows(head, len(values[name]))
         # The fields of each old caption say nothing of the new ones.
         if CAPTIONS in self.columns and (without := with_notes(extra, [])) is not None:
             extra = without
         return extra | values
-
-    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        positions = [head.position for head in heads]
-        values = self._values(self._fields, heads, positions)
-        return list(map(self._with_values, positions, heads, super().extras(heads), values))
-
-    def json_values(self, names: Sequence[str], heads: Sequence[Head]) -> list[dict[str, Any]]:
-        """Without reading the dataset's own extra fields, or any other file's."""
-        return self._values(names, heads, [head.position for head in heads])
-
-    def records(self, positions: Sequence[int]) -> list[Record]:
-        records = self.inner.records(positions)
-        names = self._fields + [CAPTIONS] * (CAPTIONS in self.columns)
-        found = self._values(names, records, positions)
-        for position, record, values in zip(positions, records, found, strict=True):
-            record.captions = values.pop(CAPTIONS, record.captions)
-            record.extra = self._with_values(position, record, record.extra, values)
-        return records
 
     def info(self) -> dict[str, Any]:
         facts = self.inner.info()
@@ -200,16 +177,15 @@ class Origins(NamedTuple):
 def origins(store: Store, heads: Sequence[Head]) -> Origins:
     numbers: list[Sequence[int]] = [range(len(head.captions)) for head in heads]
     while not isinstance(store, JoinedStore):
-        if isinstance(store, OverriddenStore):
-            heads = store.inner_heads(heads)
-        elif isinstance(store, WrappingStore):
-            kept = zip(store.caption_numbers(heads), numbers, strict=True)
-            # A reader's subclass may have added captions, which have no number below.
-            numbers = [
-                [below[n] if 0 <= n < len(below) else -1 for n in own] for below, own in kept
-            ]
-            heads = [head.locator for head in heads]
-        else:
+        if not isinstance(store, WrappingStore | OverriddenStore):
             break
-        store = store.inner
+        if isinstance(store, WrappingStore):
+            numbers = list(map(_numbers_below, heads, numbers))
+        heads, store = store.inner_heads(heads), store.inner
     return Origins(store, list(heads), numbers)
+
+
+def _numbers_below(head: Head, numbers: Sequence[int]) -> list[int]:
+    """A reader's subclass may have added captions, which have no number below."""
+    below = range(len(head.captions)) if head.caption_numbers is None else head.caption_numbers
+    return [below[number] if 0 <= number < len(below) else -1 for number in numbers]

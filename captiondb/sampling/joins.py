@@ -141,12 +141,12 @@ _ABSENT = object()
 
 def _values_in(part: Store, name: str, rows: list[int]) -> list[Any]:
     """JSON values, or for arrays and pictures what tells them apart."""
-    values = []
-    for row, record in zip(rows, part.records(rows), strict=True):
-        if pieces := directory_of(part, row, record).get(name):
+    values, heads = [], part.heads(rows, images=False, extras=True)
+    for head, extra in zip(heads, part.extras(heads), strict=True):
+        if pieces := directory_of(part, head).get(name):
             values.append(tuple((piece.type, piece.shape, piece.digest) for piece in pieces))
         else:
-            values.append(record.extra.get(name, _ABSENT))
+            values.append(extra.get(name, _ABSENT))
     return values
 
 
@@ -287,10 +287,10 @@ def _check_rows(joined: JoinedStore, positions: Indices, columns: list[Column]) 
     def check(run: list[int]) -> None:
         heads = joined.heads(run, images=False)
         for column in columns:
-            for part, numbers, rows in column.placement.by_part(heads, run, column.name):
-                for number, row, record in zip(numbers, rows, part.records(rows), strict=True):
-                    held = record.extra if column.kind == JSON else directory_of(part, row, record)
-                    column.check_rows(run[number], heads[number], len(held.get(column.name, ())))
+            for part, numbers, found in column.placement.records(heads, column.name):
+                for number, head, extra in zip(numbers, found, part.extras(found), strict=True):
+                    held = extra if column.kind == JSON else directory_of(part, head)
+                    column.check_rows(heads[number], len(held.get(column.name, ())))
 
     if len(positions) > _CHECKED_RUNS * _RUN:
         starts = np.linspace(0, len(positions) - _RUN, _CHECKED_RUNS, dtype=np.int64)

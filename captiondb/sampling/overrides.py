@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from captiondb.errors import CaptionDBError, naming
-from captiondb.images.encoded import Encoded, Form
 from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Picks, Selection
-from captiondb.store.base import Head, Store
+from captiondb.store.base import Head, Store, raw_head
 
 
 class Slot(int):
@@ -42,30 +41,25 @@ class OverriddenStore(Store):
         positions: list[int] = self._base.pick(np.array(slots, np.int64)).positions.tolist()
         return positions
 
-    def head(self, position: int) -> Head:
+    def heads(
+        self, positions: Sequence[int], *, images: bool = True, extras: bool = False
+    ) -> list[Head]:
+        self.prefetch(positions, extras=extras)
+        return [self._head(position) for position in positions]
+
+    def _head(self, position: int) -> Head:
         try:
-            image_id, pixels, captions = self._get_item(Slot(position))
-            data = np.asarray(pixels).astype(np.uint8, casting="safe").tobytes()
+            image_id, image, captions = self._get_item(Slot(position))
+            pixels = np.asarray(image).astype(np.uint8, order="C", casting="safe")
         except CaptionDBError:
             raise
         except Exception as error:
             stored = self._base.store.head(self._positions([position])[0])
             raise naming(error, stored.image_id) from error
-        size = pixels.shape[0], pixels.shape[1]
-        return Head(position, image_id, captions, Form("raw", *size, size), data)
-
-    def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
-        self.prefetch(positions)
-        return super().heads(positions)
+        return raw_head(position, image_id, captions, pixels)
 
     def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:
         self._base.store.prefetch(self._positions(positions), extras=extras)
-
-    def image(self, head: Head) -> Encoded:
-        return Encoded(head.form, head.locator)
-
-    def extra(self, head: Head) -> dict[str, Any]:
-        return self.extras([head])[0]
 
     def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
         return self.inner.extras(self.inner_heads(heads))

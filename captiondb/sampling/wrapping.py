@@ -1,8 +1,7 @@
 """The base of stores that show another store's records in a changed form."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +9,14 @@ from numpy.typing import NDArray
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Blobs, Encoded
 from captiondb.sampling.order import Indices
-from captiondb.store.base import DamagedRecord, Head, ImageId, Record, Store
+from captiondb.store.base import DamagedRecord, Head, ImageId, Store
 
 
 class WrappingStore(Store):
-    """Reads through `inner`, a batch at a time as that does. A head's locator is the inner head.
+    """Reads through `inner`, a batch at a time as that does. Its heads keep the inner ones.
 
-    Positions are those of `inner`, unless `inner_positions` says otherwise. `change` goes into the
-    fingerprint, and so must tell this from any other store over `inner`.
+    Positions and captions are those of `inner`, unless `inner_positions` and `_kept` say otherwise.
+    `change` goes into the fingerprint, and so must tell this from any other store over `inner`.
     """
 
     # It pickles by its attributes, as it has no address of its own.
@@ -29,16 +28,15 @@ class WrappingStore(Store):
         self.is_remote, self.scan_size = inner.is_remote, inner.scan_size
         self.has_id_index = inner.has_id_index
 
-    @abstractmethod
-    def _wrapped(self, positions: Sequence[int], heads: list[Head]) -> list[Head]:
-        """The heads at these positions, given the inner store's."""
-
     def inner_positions(self, positions: Indices) -> Indices:
         return positions
 
-    def caption_numbers(self, heads: Sequence[Head]) -> Sequence[Sequence[int]]:
-        """Which of its inner record's captions each of these has."""
-        return [range(len(head.captions)) for head in heads]
+    def inner_heads(self, heads: Sequence[Head]) -> list[Head]:
+        return cast(list[Head], [head.inner for head in heads])
+
+    def _kept(self, positions: Sequence[int], heads: list[Head]) -> list[list[int]] | None:
+        """Which captions each record keeps, given the inner store's heads. None if it keeps all."""
+        return None
 
     @property
     def per_caption_fields(self) -> list[str]:
@@ -57,44 +55,49 @@ class WrappingStore(Store):
     def read_whole(self, whole: bool) -> None:
         self.inner.read_whole = whole
 
+    def heads(
+        self, positions: Sequence[int], *, images: bool = True, extras: bool = False
+    ) -> list[Head]:
+        inner = self.inner.heads(self._below(positions), images=images, extras=extras)
+        return self._wrapped(positions, inner)
+
     def head(self, position: int) -> Head:
         return self._wrapped([position], [self.inner.head(self._below([position])[0])])[0]
 
-    def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
-        return self._wrapped(positions, self.inner.heads(self._below(positions), images=images))
+    def _wrapped(self, positions: Sequence[int], inner: list[Head]) -> list[Head]:
+        """The heads at these positions, given the inner store's."""
+        kept: Sequence[list[int] | None] = self._kept(positions, inner) or [None for _ in inner]
+        heads = []
+        for at, head, numbers in zip(positions, inner, kept, strict=True):
+            captions = head.captions if numbers is None else [head.captions[n] for n in numbers]
+            heads.append(Head(at, head.image_id, captions, head.form, head.location, head, numbers))
+        return heads
+
+    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
+        return self.inner.images(self.inner_heads(heads), into)
+
+    def image(self, head: Head) -> Encoded:
+        return self.inner.image(self.inner_heads([head])[0])
+
+    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
+        """A field that describes each caption keeps only the parts for those that are shown."""
+        inner, names = self.inner_heads(heads), ["captions", *self.per_caption_fields]
+        extras = self.inner.extras(inner)
+        for head, whole, extra in zip(heads, inner, extras, strict=True):
+            for name in names if head.caption_numbers is not None else ():
+                notes = extra.get(name)
+                if isinstance(notes, list) and len(notes) == len(whole.captions):
+                    extra[name] = [notes[number] for number in head.caption_numbers or ()]
+        return extras
 
     def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:
         self.inner.prefetch(self._below(positions), extras=extras)
-
-    def image(self, head: Head) -> Encoded:
-        return self.inner.image(head.locator)
-
-    def image_digest(self, head: Head) -> int | None:
-        return self.inner.image_digest(head.locator)
-
-    def image_nbytes(self, heads: Sequence[Head]) -> int:
-        return self.inner.image_nbytes([head.locator for head in heads])
-
-    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
-        return self.inner.images([head.locator for head in heads], into)
-
-    def extra(self, head: Head) -> dict[str, Any]:
-        return self.extras([head])[0]
-
-    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        return self.inner.extras([head.locator for head in heads])
-
-    def record(self, position: int) -> Record:
-        return self.records([position])[0]
-
-    @abstractmethod
-    def records(self, positions: Sequence[int]) -> list[Record]: ...
 
     def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
         return self.inner.ids_at(self._below(positions))
 
     def sizes(self) -> NDArray[np.uint32]:
-        return self.inner.sizes()
+        return self.inner.sizes()[self.inner_positions(np.arange(self.count))]
 
     def position_of(self, image_id: ImageId) -> int | None:
         """Only for a store that keeps the positions."""

@@ -3,18 +3,20 @@
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.errors import BadImage, CaptionDBError
-from captiondb.images.encoded import Blobs, Bytes, Encoded, Form
+from captiondb.images.encoded import Blobs, Bytes, Encoded, Form, Pixels
 from captiondb.runtime.threads import map_in_order
+from captiondb.store import pickles
 from captiondb.store.ids import IdIndex, IdTable, scanned_id_table
 
 ImageId = int | str
@@ -45,19 +47,46 @@ class Record:
     extra: dict[str, Any]
 
 
-class Head(NamedTuple):
+class Location(msgspec.Struct, frozen=True, gc=False):
+    """Where a record's image and extra fields are, in the store that holds them.
+
+    Offsets and lengths are the index's hints, and 0 where it has none. The digests are the
+    XXH3-64 that the record gives for them.
+    """
+
+    position: int
+    image_offset: int = 0
+    image_length: int = 0
+    extra_offset: int = 0
+    extra_length: int = 0
+    image_digest: int | None = None  # None in a store that keeps no digests
+    extra_digest: int = 0  # 0 if there are no extra fields
+    image: Bytes | None = None  # the bytes themselves, if they came with the record
+    extra: Bytes | None = None
+
+
+class Head(msgspec.Struct, frozen=True, gc=False):
     """The small part of a record, which is enough to plan a sample."""
 
     position: int
     image_id: ImageId
     captions: list[str]
     form: Form
-    locator: Any  # how the store that made this finds the image
+    location: Location
+    inner: "Head | None" = None  # in a store that wraps another: the record as that one gave it
+    caption_numbers: Sequence[int] | None = None  # which of `inner`'s these are, unless all
 
 
 def record_of(head: Head, extra: dict[str, Any]) -> Record:
-    _, height, width, original_size, *_ = head.form
-    return Record(head.image_id, head.captions, width, height, original_size, extra)
+    form = head.form
+    return Record(head.image_id, head.captions, form.width, form.height, form.original_size, extra)
+
+
+def raw_head(position: int, image_id: ImageId, captions: list[str], pixels: Pixels) -> Head:
+    """Of a record that comes with its pixels."""
+    size = pixels.shape[0], pixels.shape[1]
+    location = Location(position, image=pixels.reshape(-1).data.toreadonly())
+    return Head(position, image_id, captions, Form("raw", *size, size), location)
 
 
 def copied(parts: Sequence[Bytes], into: NDArray[np.uint8] | None) -> Blobs:
@@ -73,18 +102,19 @@ def changed_since(name: str) -> CaptionDBError:
     return CaptionDBError(f"{name} has changed since this reader was made. Make a new reader.")
 
 
-class StaleFile(CaptionDBError):
-    """A network disk no longer has the file that was opened."""
+class DiskFault(CaptionDBError):
+    """The disk cannot give some bytes of a file. It may still give the others."""
 
 
 def read_failure(name: str, error: OSError) -> CaptionDBError:
     if error.errno == errno.ESTALE:
-        return StaleFile(
+        return CaptionDBError(
             f"{name} was replaced or removed from another machine while it was open. Make a new "
             "reader. On a network disk, give a new dataset a new name."
         )
     cure = "its permissions" if isinstance(error, PermissionError) else "the disk"
-    return CaptionDBError(f"{name} cannot be read: {error.strerror}. Check {cure}.")
+    kind = DiskFault if error.errno == errno.EIO else CaptionDBError
+    return kind(f"{name} cannot be read: {error.strerror}. Check {cure}.")
 
 
 class DamagedRecord(CaptionDBError):
@@ -169,45 +199,35 @@ class Store(ABC):
     reopen: "Callable[[], Store]"  # pickles
     is_remote = False  # If so, each call may wait for the network: use those that take several.
     scan_size = 1024  # records that a scan reads together, if it reads no images
+    lookup_cost = 0  # records that a scan reads in the time of one `position_of`
     read_whole = False  # A reader sets this if its epochs take in most of the records.
     has_id_index = True  # If not, listing its ids reads every image.
     holds_columns = False  # If so, its records are those of `store.columns`, and have no images.
     field_counts: Mapping[str, Mapping[str, int]] = {}  # as a header's `extra_fields`
 
-    @abstractmethod
-    def head(self, position: int) -> Head: ...
+    # What a store does. Each read takes any number of records.
 
     @abstractmethod
-    def image(self, head: Head) -> Encoded: ...
+    def heads(
+        self, positions: Sequence[int], *, images: bool = True, extras: bool = False
+    ) -> list[Head]:
+        """The records without their images and extra fields. The flags say if those come next."""
 
-    def extra(self, head: Head) -> dict[str, Any]:
-        return {}
+    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
+        """The images' bytes end to end, at the start of `into` if they fit there."""
+        return copied([head.location.image or b"" for head in heads], into)
+
+    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
+        return [{} for _ in heads]
 
     @abstractmethod
     def info(self) -> dict[str, Any]:
         """Facts about the whole, as JSON."""
 
-    def image_digest(self, head: Head) -> int | None:
-        """The XXH3-64 of the image's bytes, if the record holds it."""
-        return None
-
-    def heads(self, positions: Sequence[int], *, images: bool = True) -> list[Head]:
-        """Several at once. `images` says that those are about to be read too."""
-        return [self.head(position) for position in positions]
+    # What a store may do more quickly than these defaults.
 
     def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:  # noqa: B027
         """These are about to be read one by one, with their images. The last two calls count."""
-
-    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        return [self.extra(head) for head in heads]
-
-    def image_nbytes(self, heads: Sequence[Head]) -> int:
-        """The room that `images` needs to read these."""
-        return sum(len(self.image(head).data) for head in heads)
-
-    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
-        """Several images' bytes at once, at the start of `into` if they fit there."""
-        return copied([self.image(head).data for head in heads], into)
 
     def read_slices(
         self, heads: Sequence[Head], spans: NDArray[np.int64], out: NDArray[np.uint8]
@@ -219,36 +239,61 @@ class Store(ABC):
         """
         return [0] * len(heads)
 
-    def with_images(self, positions: Sequence[int]) -> list[tuple[Head, Encoded]]:
-        heads = self.heads(positions)
-        pairs = zip(heads, self.images(heads).views(), strict=True)
-        return [(head, Encoded(head.form, data)) for head, data in pairs]
-
-    def whole(self, positions: Sequence[int]) -> list[tuple[Head, Encoded, dict[str, Any]]]:
-        """Each with its extra fields too."""
-        pairs = self.with_images(positions)
-        extras = self.extras([head for head, _ in pairs])
-        return [(*pair, extra) for pair, extra in zip(pairs, extras, strict=True)]
+    def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
+        """The records' pickles. None unless all are valid, at hand, and as `heads` gives them."""
+        return None
 
     def sizes(self) -> NDArray[np.uint32]:
         """Every image's height and width."""
-        forms = (self.head(position).form for position in range(self.count))
+        forms = (head.form for head in self.many_heads(range(self.count)))
         return np.array([(form.height, form.width) for form in forms], np.uint32).reshape(-1, 2)
 
-    def record(self, position: int) -> Record:
-        head = self.head(position)
-        return record_of(head, self.extra(head))
-
-    def records(self, positions: Sequence[int]) -> list[Record]:
-        return [self.record(position) for position in positions]
+    def id_table(self) -> IdTable:
+        """Every id's key with its position, in no fixed order."""
+        return scanned_id_table(self.ids(), self.id_type or "int")
 
     def position_of(self, image_id: ImageId) -> int | None:
         """Of the first record with this id. A store without an id table scans, once."""
         return self._id_index.position_of(image_id)
 
+    # The rest is the same for every store.
+
+    def head(self, position: int) -> Head:
+        return self.heads([position], images=False)[0]
+
+    def image(self, head: Head) -> Encoded:
+        return Encoded(head.form, self.images([head]).data.data.toreadonly())
+
+    def extra(self, head: Head) -> dict[str, Any]:
+        return self.extras([head])[0]
+
+    def record(self, position: int) -> Record:
+        return self.records([position])[0]
+
+    def records(self, positions: Sequence[int]) -> list[Record]:
+        heads = self.heads(positions, images=False, extras=True)
+        return list(map(record_of, heads, self.extras(heads)))
+
+    def image_nbytes(self, heads: Sequence[Head]) -> int:
+        """The room that `images` needs to read these, as far as the hints tell."""
+        locations = (head.location for head in heads)
+        return sum(max(one.image_length, len(one.image or b"")) for one in locations)
+
+    def with_images(self, positions: Sequence[int]) -> list[tuple[Head, Encoded]]:
+        heads = self.heads(positions)
+        pairs = zip(heads, self.images(heads).views(), strict=True)
+        return [(head, Encoded(head.form, data)) for head, data in pairs]
+
+    def read_full(self, positions: Sequence[int]) -> list[tuple[Head, Encoded, dict[str, Any]]]:
+        """Each record with its image and its extra fields."""
+        heads = self.heads(positions, extras=True)
+        parts = zip(heads, self.images(heads).views(), self.extras(heads), strict=True)
+        return [(head, Encoded(head.form, data), extra) for head, data, extra in parts]
+
     def finder(self, lookups: int) -> Callable[[ImageId], int | None]:
-        """`position_of`, in the form that is quickest for so many calls."""
-        return self.position_of
+        """`position_of`, or for so many calls that a scan of the ids is quicker, its result."""
+        is_few = lookups * self.lookup_cost < self.count
+        return self.position_of if is_few else IdIndex(self.ids()).position_of
 
     def scan(
         self,
@@ -286,14 +331,17 @@ class Store(ABC):
 
     def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
         """The ids and captions of neighbours."""
+        if payloads := self.record_payloads(positions):
+            with suppress(pickles.InvalidRecord):
+                loaded = pickles.load_all(b"".join(payloads), len(positions))
+                return [(image_id, captions) for image_id, _, captions in loaded]
         return [(head.image_id, head.captions) for head in self.many_heads(positions)]
 
-    def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
-        """The records' pickles. None unless all are valid, at hand, and as `head` gives them."""
-        return None
-
     def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
-        return [image_id for image_id, _ in self.captions(positions)]
+        if payloads := self.record_payloads(positions):
+            with suppress(pickles.InvalidRecord):
+                return pickles.load_ids(payloads)
+        return [head.image_id for head in self.many_heads(positions)]
 
     def ids(self) -> Iterator[list[ImageId]]:
         """All of them, in order, a run at a time."""
@@ -305,10 +353,6 @@ class Store(ABC):
         return self.info().get("id_type") or (
             type(self.head(0).image_id).__name__ if self.count else None
         )
-
-    def id_table(self) -> IdTable:
-        """Every id's key with its position, in no fixed order."""
-        return scanned_id_table(self.ids(), self.id_type or "int")
 
     @cached_property
     def _id_index(self) -> IdIndex:
@@ -366,4 +410,4 @@ class _Unavailable(Store):
     def _fail(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise CaptionDBError(self._message)
 
-    head = image = extra = info = _fail
+    heads = images = extras = info = _fail

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.images.encoded import Bytes, Form
-from captiondb.store.base import Head, Record, Store
+from captiondb.store.base import Head, Store
 
 FORM = Form("columns", 1, 1, (1, 1))
 JSON, ARRAY, PICTURE = "JSON", "array", "picture"  # the kinds of column
@@ -104,12 +104,12 @@ def load_directory(captions: list[str]) -> Directory:
     return _decode(text)
 
 
-def directory_of(store: Store, position: int, record: Head | Record) -> Directory:
+def directory_of(store: Store, head: Head) -> Directory:
     try:
-        return load_directory(record.captions)
+        return load_directory(head.captions)
     except ValueError as error:
         reason = f"its list of arrays is not valid ({error})"
-        raise store.damaged(position, reason, record.image_id) from None
+        raise store.damaged(head.position, reason, head.image_id) from None
 
 
 # A header counts the records that have each name and type. An array's is like "float16[4,64,64]".

@@ -19,7 +19,6 @@ VERSION, COLUMNS_VERSION = 1, 2  # of a dataset, and of a column file
 NEWEST_VERSION = COLUMNS_VERSION
 META, RECORDS, IMAGES, EXTRAS, IDS = TABLES = b"meta", b"records", b"images", b"extras", b"ids"
 HEADER_KEY, METADATA_KEY = b"header", b"metadata"
-LMDB_MAGIC = bytes.fromhex("dec0efbe")
 CHECKSUM = 8  # bytes, at the end of every value
 
 
@@ -173,12 +172,6 @@ ROW_DTYPE = np.dtype(
 SPAN = struct.Struct("<QI")  # a value's offset and length
 SPAN_AT = {RECORDS: 8, IMAGES: 20, EXTRAS: 32}  # in a row
 ROWS_PER_CHUNK = 64  # A chunk then fits one page.
-
-
-def sizes_in(chunk: Bytes) -> NDArray[np.uint32]:
-    """The height and width of each of its records."""
-    rows = np.frombuffer(chunk, ROW_DTYPE)
-    return np.column_stack((rows["height"], rows["width"]))
 
 
 def chunk_key(number: int) -> bytes:

@@ -17,14 +17,13 @@ import msgspec
 import numpy as np
 
 from captiondb.images.encoded import Bytes, Form
-from captiondb.store.base import BAD_RECORD, Head, ImageId, Store
 
 _Side = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 _Orientation = Annotated[int, msgspec.Meta(ge=1, le=8)]
 _Length = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _FormFields = tuple[str, _Side, _Side, tuple[_Side, _Side], _Orientation, _Length]
 # The image is its form, the digests of its bytes and of the extra fields (0 if none), its buffer.
-Loaded = tuple[ImageId, tuple[_FormFields, int, int, Any], list[str]]
+Loaded = tuple[int | str, tuple[_FormFields, int, int, Any], list[str]]
 
 
 class _LoadedRecords(msgspec.Struct, array_like=True):
@@ -56,7 +55,11 @@ def _text(text: str) -> bytes:
 
 
 def dump(
-    image_id: ImageId, captions: list[str], form: _FormFields, image_digest: int, extra_digest: int
+    image_id: int | str,
+    captions: list[str],
+    form: _FormFields,
+    image_digest: int,
+    extra_digest: int,
 ) -> bytes:
     codec, height, width, (old_height, old_width), orientation, tiles = form
     sizes = (BININT, height, BININT, width, BININT, old_height, BININT, old_width, TUPLE2)
@@ -124,11 +127,11 @@ def load_all(payloads: Bytes, count: int) -> list[Loaded]:
         raise InvalidRecord(f"it is not a valid record ({error or type(error).__name__})") from None
 
 
-def load_ids(payloads: Sequence[bytes]) -> list[ImageId]:
+def load_ids(payloads: Sequence[bytes]) -> list[int | str]:
     """Only the ids, which `dump` puts first. That is many times quicker than `load_all`."""
     starts = np.array(payloads, "S12")
     if (numbers := starts.view(_NUMBER_FIRST))["opcodes"].tobytes() == _BEFORE_NUMBER * len(starts):
-        ids: list[ImageId] = numbers["id"].tolist()
+        ids: list[int | str] = numbers["id"].tolist()
         return ids
     if (texts := starts.view(_TEXT_FIRST))["opcodes"].tobytes() == _BEFORE_TEXT * len(starts):
         pairs = zip(payloads, texts["length"].tolist(), strict=True)
@@ -137,30 +140,7 @@ def load_ids(payloads: Sequence[bytes]) -> list[ImageId]:
     raise InvalidRecord("it does not start with an id")
 
 
-def ids_in(payloads: Sequence[bytes] | None) -> list[ImageId] | None:
-    """As `load_ids`, but None where the records have to be read one by one."""
-    with suppress(InvalidRecord):
-        return load_ids(payloads) if payloads else None
-    return None
-
-
-def load(payload: Bytes) -> tuple[ImageId, list[str], Form, int, int]:
+def load(payload: Bytes) -> tuple[int | str, list[str], Form, int, int]:
     """The inverse of `dump`."""
     image_id, (form, image_digest, extra_digest, _), captions = load_all(payload, 1)[0]
     return image_id, captions, Form(*form), image_digest, extra_digest
-
-
-def load_head(
-    store: Store, position: int, payload: Bytes | None, image_range: tuple[int, int]
-) -> Head:
-    """From a payload that is None if it failed its checksum. Raises `DamagedRecord`.
-
-    The locator is the image's offset and length, and the digests of it and of the extra fields.
-    """
-    if not payload:
-        raise store.damaged(position, BAD_RECORD)
-    try:
-        image_id, captions, form, *digests = load(payload)
-    except InvalidRecord as error:
-        raise store.damaged(position, str(error)) from None
-    return Head(position, image_id, captions, form, (*image_range, *digests))

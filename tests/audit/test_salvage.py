@@ -1,15 +1,13 @@
 import json
 import os
 import shutil
-import sys
 
 import numpy as np
 import pytest
 
 import captiondb
-from captiondb import CaptionDBError, LmdbReader, LmdbWriter, pack, verify
+from captiondb import CaptionDBError, LmdbReader, LmdbWriter, verify
 from captiondb.store.read.opening import open_store
-from captiondb.store.write import builder
 from tests.store.read.test_damage import flip_byte_in
 from tests.support import ROOT, image_bytes, picture, pillow_pixels, run_cli, run_python
 
@@ -25,9 +23,12 @@ RECORDS = [
 
 
 @pytest.fixture
-def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(builder, "_COMMIT_RECORDS", 32)
-    pack(RECORDS, tmp_path / "a.lmdb")
+def path(tmp_path):
+    with LmdbWriter(tmp_path / "a.lmdb") as writer:
+        for record in RECORDS:
+            writer.add(*record)
+            if record[0] == 31:
+                writer.flush()
     return tmp_path / "a.lmdb"
 
 
@@ -123,13 +124,6 @@ def test_an_edited_file_is_salvaged_in_its_new_state_or_with_a_warning(
     assert verify(path, salvage=tmp_path / "b.lmdb").salvaged >= 55
     captions = {record.captions[0] for record in LmdbReader(tmp_path / "b.lmdb").records()}
     assert captions == {"new"} or any("before the edit" in line for line in logs)
-
-
-def test_verifying_runs_no_file_of_the_current_folder(path, tmp_path, monkeypatch):
-    (tmp_path / "json.py").write_text("raise SystemExit(1)")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry not in ("", ".")])
-    assert verify(path).ok
 
 
 def test_shards_are_salvaged_into_one_file_if_it_is_named_as_one(small_file, tmp_path):

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.augment.test_tokens import hugging_face
 
 import captiondb
 from captiondb import CaptionDBError
 from captiondb.audit.statistics import distribution, statistics
 from captiondb.store.read.opening import open_store
 from tests.audit.datasets import damaged, packed, virtex
+from tests.pipeline.test_tokens import hugging_face
 from tests.support import image_bytes, make_records, picture, pillow_pixels
 
 

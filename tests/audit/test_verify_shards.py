@@ -2,9 +2,7 @@
 
 import json
 import os
-import resource
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -13,7 +11,7 @@ import pytest
 from captiondb import CaptionDBError, LmdbReader, pack, verify
 from tests.services import KEY, SECRET
 from tests.store.read.test_damage import flip_byte_in
-from tests.support import make_records, run_cli
+from tests.support import make_records, run_cli, run_python
 from tests.websites import site  # noqa: F401
 
 # ruff: noqa: F811
@@ -128,17 +126,13 @@ def test_a_shard_that_is_refused_is_not_called_missing(s3, packed):
         verify(f"{s3.url}/b")
 
 
-def test_many_shards_take_one_process_and_few_descriptors(tmp_path, monkeypatch):
+def test_many_shards_take_few_descriptors(tmp_path):
     pack(make_records(120), tmp_path / "a", shard_size=1)
     assert len(shards_of(tmp_path / "a")) == 120
-    started = []
-
-    class Limited(subprocess.Popen):
-        def __init__(self, *arguments, **options):
-            super().__init__(*arguments, **options)
-            started.append(self)
-            if hasattr(resource, "prlimit"):
-                resource.prlimit(self.pid, resource.RLIMIT_NOFILE, (32, 32))
-
-    monkeypatch.setattr(subprocess, "Popen", Limited)
-    assert verify(tmp_path / "a").ok and len(started) == 1
+    program = """
+import resource, sys, captiondb
+resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+assert captiondb.verify(sys.argv[1]).ok
+"""
+    result = run_python("-c", program, tmp_path / "a")
+    assert result.returncode == 0, result.stderr

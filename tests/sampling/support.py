@@ -28,17 +28,16 @@ class Table(Store):
     """Records in memory, so that a property test need not pack a file for each example."""
 
     name = path = fingerprint = "table"
-    head = image = info = None
+    heads = info = None
 
     def __init__(self, rows):
         self.rows, self.count = rows, len(rows)
 
-    def record(self, position):
-        row = self.rows[position]
-        return Record(row["id"], [], 1, 1, (1, 1), row)
+    def records(self, positions):
+        return [Record(self.rows[at]["id"], [], 1, 1, (1, 1), self.rows[at]) for at in positions]
 
-    def captions(self, positions):
-        return [(self.rows[position]["id"], []) for position in positions]
+    def ids_at(self, positions):
+        return [self.rows[position]["id"] for position in positions]
 
 
 def selection_of(rows):

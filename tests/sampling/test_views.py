@@ -7,8 +7,6 @@ import torch
 
 import captiondb
 from captiondb import CaptionDataset, CaptionDBError, LmdbReader, Loader, RandomResizedCrop
-from captiondb.store.read.batches import BatchReader
-from captiondb.store.read.file import FileStore
 from tests.support import make_records, pillow_pixels
 from tests.test_reader import IDS, ids
 from tests.training.support import samples
@@ -62,10 +60,13 @@ def test_a_view_keeps_its_members_pickles_and_trains(small_file, name):
     assert len(orders) > 1
 
 
-def test_views_and_look_ups_read_no_image(small_file, monkeypatch):
-    monkeypatch.delattr(FileStore, "image")
-    monkeypatch.delattr(BatchReader, "images")
-    reader = LmdbReader(small_file)
+def test_views_and_look_ups_read_no_image(small_file, tmp_path):
+    content = small_file.read_bytes()
+    for _, image, _ in make_records(40):  # Reading one is then an error.
+        assert image[-64:] in content
+        content = content.replace(image[-64:], bytes(64))
+    (tmp_path / "a.lmdb").write_bytes(content)
+    reader = LmdbReader(tmp_path / "a.lmdb")
     assert all(list(make(reader).records()) for make in VIEWS.values())
     assert reader.by_id(107).captions == make_records(8)[7][2]
 

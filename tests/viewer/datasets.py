@@ -4,11 +4,11 @@ import io
 import pickle
 import threading
 
+import numpy as np
 from PIL import Image
 
 import captiondb
-from captiondb.images.encoded import Encoded, Form
-from captiondb.store.base import Head, Store
+from captiondb.store.base import Store, raw_head
 from tests.store.read.test_damage import flip_byte_in
 from tests.store.read.test_virtex import write_lmdb
 from tests.support import image_bytes, picture
@@ -70,23 +70,20 @@ class Endless(Store):
         self.count, self.calls, self.fault = count, 0, None
         self.gate, self._held_from = threading.Event(), count if held_from is None else held_from
 
-    def head(self, position):
+    def _head(self, position):
         if position >= self._held_from:
             assert self.gate.wait(60)
         if self.fault:
             raise self.fault
         caption = f"an {('even', 'odd')[position % 2]} record" + " of note" * (position % 500 == 0)
-        return Head(position, position, [caption], Form("raw", 4, 4, (4, 4)), None)
+        return raw_head(position, position, [caption], np.zeros((4, 4, 3), np.uint8))
 
-    def heads(self, positions, *, images=True):
-        self.calls += not images
-        return super().heads(positions)
+    def heads(self, positions, *, images=True, extras=False):
+        self.calls += not images and not extras and len(positions) > 1
+        return list(map(self._head, positions))
 
     def position_of(self, image_id):
         return image_id if isinstance(image_id, int) and 0 <= image_id < self.count else None
-
-    def image(self, head):
-        return Encoded(head.form, bytes(48))
 
     def info(self):
         return {"format": "captiondb", "size": 100 * self.count, "extra_fields": {}}

@@ -38,9 +38,9 @@ def test_it_serves_on_loopback_changes_nothing_and_ends_quietly_on_ctrl_c(demo_f
 _STUCK = """
 import sys, threading
 from captiondb.cli import main
-from captiondb.store.read.file import FileStore
+from captiondb.store.read.packed import PackedStore
 
-FileStore.heads = lambda *arguments, **options: threading.Event().wait()
+PackedStore.heads = lambda *arguments, **options: threading.Event().wait()
 sys.modules["torch"] = None  # so that importing it fails
 main()
 """

@@ -17,8 +17,8 @@ from captiondb.store.base import DamagedRecord, Store
 from captiondb.store.columns import JSON
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, is_manifest
 from captiondb.store.provenance import without_steps
-from captiondb.store.read.handle import is_lmdb
 from captiondb.store.read.opening import open_store
+from captiondb.store.tree import is_lmdb
 
 RUN = 256  # records that are asked for together
 DAMAGED = "damaged record"  # starts the reason of a skip

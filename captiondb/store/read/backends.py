@@ -1,4 +1,4 @@
-"""Where shards' bytes come from: a local folder, or a URL behind the cache."""
+"""Where the bytes of shards come from: a local file, a local folder, or a URL behind the cache."""
 
 import os
 import resource
@@ -6,8 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,8 +19,7 @@ from captiondb.images.encoded import Bytes
 from captiondb.store.base import LostShard, read_failure
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.cache import Cache
-from captiondb.store.read.handle import cut_short
-from captiondb.store.read.watch import Watch
+from captiondb.store.read.handle import Handle, Watch, cut_short
 
 _MOST = 640  # More would give other files descriptors above 1,023, which `select` refuses.
 _all_held: set[int] = set()
@@ -101,13 +99,23 @@ class ShardRange(NamedTuple):
     length: int
 
 
-class ShardBackend(ABC):
+class LocalFiles(NamedTuple):
+    """The files that kernels read, one for each shard: the shards, or their copies in the cache."""
+
+    folder: int  # a descriptor
+    names: list[str]
+    sizes: list[int]
+    held: Callable[[int], int]  # a descriptor of that shard's file which stays open, or -1
+
+
+class Backend(ABC):
     """Reads byte ranges of shards, on any thread. It checks files' sizes, and no checksums."""
 
-    descriptor: int  # of the local folder that batches are read from
+    is_remote = False
 
-    def __init__(self, manifest: Manifest, cache: Cache) -> None:
-        self.shards, self.cache = manifest.shards, cache
+    def __init__(self, manifest: Manifest, cache: Cache | None = None) -> None:
+        self.shards = manifest.shards
+        self.cache = cache or Cache(None, manifest)
 
     @abstractmethod
     def name_of(self, shard: int) -> str: ...
@@ -117,11 +125,10 @@ class ShardBackend(ABC):
         """Each lies within its shard. Raises if a shard is missing, or not of its listed size."""
 
     @abstractmethod
-    def held(self, shard: int) -> int:
-        """A descriptor of the shard's local file that stays open, or -1."""
+    def local_files(self) -> LocalFiles: ...
 
     def check(self, shards: Iterable[int]) -> None:  # noqa: B027
-        """After records were read from these: raises if one has been overwritten."""
+        """After a kernel has read records from these: raises if one has been overwritten."""
 
     def _check_size(self, shard: int, size: int | None) -> None:
         if size is not None and size < self.shards[shard].size:
@@ -145,24 +152,56 @@ class ShardBackend(ABC):
         return error
 
 
-class LocalBackend(ShardBackend):
-    """The first shards to be read stay open. The others are open only while they are read."""
+class FileBackend(Backend):
+    """A single local file, which is the only shard."""
+
+    def __init__(self, manifest: Manifest, handle: Handle) -> None:
+        super().__init__(manifest)
+        self._handle = handle
+
+    def name_of(self, shard: int) -> str:
+        return self._handle.name
+
+    def read(self, spans: Sequence[ShardRange]) -> list[Bytes]:
+        handle = self._handle
+        try:
+            values: list[Bytes] = [
+                os.pread(handle.descriptor, length, at) for _, at, length in spans
+            ]
+        except OSError as error:
+            raise read_failure(handle.name, error) from None
+        handle.check()
+        return values
+
+    def local_files(self) -> LocalFiles:
+        return LocalFiles(-1, [""], [self._handle.size], lambda shard: self._handle.descriptor)
+
+    def check(self, shards: Iterable[int]) -> None:
+        self._handle.check()
+
+
+class FolderBackend(Backend):
+    """Local shards. The first to be read stay open, and the others only while they are read."""
 
     def __init__(self, manifest: Manifest, folder: LocalPath) -> None:
-        super().__init__(manifest, Cache(None, manifest))
+        super().__init__(manifest)
         self._folder = folder
         try:
-            self.descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            self._descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise CaptionDBError(
                 f"{folder} cannot be opened: {error.strerror}. Check its permissions."
             ) from None
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._open_files = OpenFiles(self.descriptor)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._open_files = OpenFiles(self._descriptor)
         self._watches: dict[int, Watch] = {}
 
-    def held(self, shard: int) -> int:
+    def _held(self, shard: int) -> int:
         return self._open_files.descriptor(self.shards[shard].name)
+
+    def local_files(self) -> LocalFiles:
+        names, sizes = [one.name for one in self.shards], [one.size for one in self.shards]
+        return LocalFiles(self._descriptor, names, sizes, self._held)
 
     def name_of(self, shard: int) -> str:
         return str(self._folder / self.shards[shard].name)
@@ -171,47 +210,41 @@ class LocalBackend(ShardBackend):
         return [self._read(*span) for span in spans]
 
     def check(self, shards: Iterable[int]) -> None:
-        for shard in shards:
-            watch, held = self._watches.get(shard), self.held(shard)
-            if not (watch and held >= 0 and watch.is_unchanged(held)):
-                with self._checked(shard):
-                    pass
+        for shard in set(shards):
+            self._read(shard, 0, 0)
 
     def _read(self, shard: int, offset: int, length: int) -> bytes:
-        with self._checked(shard) as file:
-            return os.pread(file, length, offset)
-
-    @contextmanager
-    def _checked(self, shard: int) -> Iterator[int]:
-        """The shard's descriptor. Afterwards, the file is seen to be as it was first read."""
+        """Afterwards, the file is seen to be as it was when it was first read."""
+        file = held = self._held(shard)
         try:
-            file = held = self.held(shard)
             if held < 0:
                 flags = os.O_RDONLY | os.O_NONBLOCK
-                file = os.open(self.shards[shard].name, flags, dir_fd=self.descriptor)
-            try:
-                if shard not in self._watches:
-                    self._check_size(shard, os.fstat(file).st_size)
-                    fingerprint = self.shards[shard].fingerprint
-                    self._watches.setdefault(shard, Watch(self.name_of(shard), file, fingerprint))
-                yield file
-                if not self._watches[shard].is_unchanged(file):
-                    self._check_size(shard, os.fstat(file).st_size)
-                    raise self.foreign(shard)
-            finally:
-                if file != held:
-                    os.close(file)
+                file = os.open(self.shards[shard].name, flags, dir_fd=self._descriptor)
+            if shard not in self._watches:
+                watch = Watch(file, self.shards[shard].fingerprint)
+                self._check_size(shard, watch.size)
+                self._watches.setdefault(shard, watch)
+            data = os.pread(file, length, offset) if length else b""
+            if not self._watches[shard].is_unchanged(file):
+                self._check_size(shard, os.fstat(file).st_size)
+                raise self.foreign(shard)
+            return data
         except FileNotFoundError:
             raise self._missing(shard) from None
         except OSError as error:
             raise read_failure(self.name_of(shard), error) from None
+        finally:
+            if file != held:
+                os.close(file)
 
 
-class RemoteBackend(ShardBackend):
+class RemoteBackend(Backend):
     """`path` is the shards' folder, or with `check` a single file.
 
     A single file keeps its name when it is replaced, so `check` sees the status of each read.
     """
+
+    is_remote = True
 
     def __init__(
         self,
@@ -221,11 +254,15 @@ class RemoteBackend(ShardBackend):
         check: Callable[[Status | None], None] | None = None,
     ) -> None:
         super().__init__(manifest, cache)
-        self._path, self._check, self.descriptor = path, check, cache.descriptor
-        self._open_files = OpenFiles(cache.descriptor)
+        self._path, self._check = path, check
 
-    def held(self, shard: int) -> int:
-        return self._open_files.descriptor(str(shard))
+    def local_files(self) -> LocalFiles:
+        folder, names = self.cache.descriptor, list(map(str, range(len(self.shards))))
+        files = OpenFiles(folder)
+        sizes = [1 << 60] * len(
+            names
+        )  # Racing readers may each add a value, and so outgrow a shard.
+        return LocalFiles(folder, names, sizes, lambda shard: files.descriptor(names[shard]))
 
     def _file(self, shard: int) -> RemotePath:
         return self._path if self._check else self._path / self.shards[shard].name

@@ -1,218 +1,190 @@
-"""Reading a batch of records by their byte ranges, with little Python and without the GIL.
+"""Reading values from local files by the index's byte ranges, in kernels that free the GIL.
 
-Nothing read here is trusted until its checksum holds. Whatever fails is left to the store, which
-reads it again the slow way, and finds the value or names the damage.
+Nothing is trusted until its checksum holds, and
+what fails is left to `lookup`, which finds the value or shows that it is damaged.
 
-The kernels' `layout` has a column for each file: its first position, its first chunk's number among
-all, its size, and its descriptor. A file whose descriptor is -1 is opened for each read, by its
-name in an open folder. That costs a few microseconds, and lets there be any number.
+A kernel's `files` are a folder's descriptor, the names of the shards' files in it, and a table
+with a column for each shard: its first position, its first chunk's number among all, its size and
+its descriptor. A file whose descriptor is -1 is opened for each read. That costs a few
+microseconds, and lets there be any number. Its `ranges` have a column for each `Range`.
 """
 
+import ctypes
+import inspect
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from llvmlite import binding
 from numba import types
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from captiondb.images.encoded import Blobs, Bytes, Form
-from captiondb.runtime.native import INT, array, kernel, leaf
-from captiondb.store import format as fmt
-from captiondb.store import pickles
-from captiondb.store.base import Head, Record
-from captiondb.store.format import CHECKSUM, EXTRAS, IMAGES, RECORDS, ROW, ROWS_PER_CHUNK
-from captiondb.store.read.xxh3 import confirmed_digest, digest_of_range
+from captiondb.images.encoded import Blobs, Bytes
+from captiondb.runtime.native import INT, WORD, Ints, array, helper, kernel, leaf, signed
+from captiondb.store.format import (
+    CHECKSUM,
+    EXTRAS,
+    IMAGES,
+    RECORDS,
+    ROW,
+    ROWS_PER_CHUNK,
+    IndexRow,
+    checked_payload,
+    position_key,
+)
+from captiondb.store.read.backends import LocalFiles
 
-_RECORD, _IMAGE, _EXTRA = range(3)
-_COLUMNS = {RECORDS: _RECORD, IMAGES: _IMAGE, EXTRAS: _EXTRA}
-# A named tuple's own constructor is Python code.
-_new_head, _new_form = partial(tuple.__new__, Head), partial(tuple.__new__, Form)
+UInt8s = NDArray[np.uint8]
+Range = tuple[int, int, int]  # a record's position, and the offset and length of one of its values
+Hints = tuple[int, int, int, int, int]  # the first fields of a `Location`
 
-Int64s = NDArray[np.int64]
+_NAMES = {table: np.frombuffer(table, np.uint8) for table in (RECORDS, IMAGES, EXTRAS)}
+_NO_ROOM = np.empty(0, np.uint8)
 
-_ROW = ROW.size
-_OFFSET_WORDS = 2, 5, 8  # where a row's three ranges start, in 32-bit words
-_LONGEST_VALUE = (
-    1 << 26
-)  # A damaged hint must not cost gigabytes. Longer values are read one by one.
-
-_pread = types.ExternalFunction("pread", INT(types.int32, types.intp, INT, INT))
-_openat = types.ExternalFunction("openat", types.int32(types.int32, types.intp, types.int32))
-_close = types.ExternalFunction("close", types.int32(types.int32))
-_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
 _FILES = INT, array("uint8", 2), array("int64", 2)
-_START, _FIRST_CHUNK, _SIZE, _DESCRIPTOR = range(4)
+_START, _FIRST_CHUNK, _SIZE, _DESCRIPTOR = range(4)  # the rows of the table of shards
+_POSITION, _OFFSET, _LENGTH = range(3)  # the rows of an array of ranges
+_ROW = ROW.size
+_RANGE_WORDS = 2, 5, 8  # where an index row's three ranges start, in 32-bit words
+_BLOCK = 4096  # A disk reads no less, so ranges that share a block are read together.
+_LONGEST_VALUE = 1 << 26  # A damaged hint must not cost gigabytes. Longer values are looked up.
+_OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
 
 
 class BatchReader:
-    """`descriptor` is a file's, or with `names` that of the folder which holds those files.
+    """Reads the values that `files` hold, of shards with these counts of records.
 
-    `find_chunks` is given pairs of a file's number and a chunk's, and returns the chunks' offsets.
-    `held` gives a descriptor of a file that stays open, or -1.
+    `find_chunks` gives the offset of each `(shard, number of a chunk of the index)`.
     """
 
     def __init__(
         self,
-        descriptor: int,
-        names: list[str],
-        counts: Sequence[int] | Int64s,
-        sizes: Sequence[int],
+        files: LocalFiles,
+        counts: Sequence[int],
         find_chunks: Callable[[Sequence[tuple[int, int]]], list[int]],
-        held: Callable[[int], int] = lambda file: -1,
     ) -> None:
-        records = np.array(counts, np.int64)
+        records = np.array([*counts, 0], np.int64)  # An empty shard takes what is out of range.
         chunks = -(-records // ROWS_PER_CHUNK)
         firsts = records.cumsum() - records, chunks.cumsum() - chunks
-        descriptors = np.full(len(records), -1 if names else descriptor)
-        self._layout = np.array([*firsts, sizes, descriptors], np.int64)
-        width = max(map(len, names), default=0) + 1  # C ends each with a zero.
-        table = np.array(names, f"S{width}").view(np.uint8).reshape(-1, width)
-        self._files, self._find_chunks = (descriptor, table, self._layout), find_chunks
-        self._count, self._held = int(records.sum()), held
+        self._shards = np.array([*firsts, [*files.sizes, 0], np.full(len(records), -1)], np.int64)
+        self._starts, self._first_chunks, self._sizes, _ = self._shards.tolist()
+        width = max(map(len, files.names), default=0) + 1  # C ends each with a zero.
+        names = np.array([*files.names, ""], f"S{width}").view(np.uint8).reshape(-1, width)
+        self._files = files.folder, names, self._shards
+        self._held, self._find_chunks = files.held, find_chunks
+        self._descriptors: dict[int, int] = {}  # of the shards whose files stay open
         self._chunk_offsets = np.zeros(chunks.sum(), np.int64)  # found on first use
 
-    def heads(
-        self, positions: Sequence[int], slowly: Callable[[Sequence[int]], list[Head]], images: bool
-    ) -> list[Head]:
-        spans = self._locate(positions, _IMAGE if images else _RECORD)
-        values, failed = self._read(RECORDS, positions, spans[_RECORD])
-        locators = spans[_IMAGE].tolist()
-        valid = positions
-        if failed:
-            numbers = sorted(set(range(len(positions))) - set(failed))
-            values = Blobs.of([values[number] for number in numbers])
-            valid, locators = [positions[i] for i in numbers], [locators[i] for i in numbers]
+    def records(
+        self, positions: Sequence[int], *, images: bool = False
+    ) -> tuple[Blobs, list[int], Iterable[Hints]]:
+        """The payloads and digests of these records, as `values` gives them, and their hints.
+
+        With `images`, the disk is told that those come next.
+        """
+        numbers = np.array(positions, np.int64)
+        ranges = locate(*self._files, numbers, self._chunk_offsets, images)
+        if not len(ranges):
+            self._note_chunks(numbers.tolist())
+            ranges = locate(*self._files, numbers, self._chunk_offsets, images)
+        hints: Iterable[Any] = zip(*ranges[1].tolist(), *ranges[2, _OFFSET:].tolist(), strict=True)
+        return *self._read(RECORDS, ranges[0], _NO_ROOM), hints
+
+    def values(
+        self, table: bytes, ranges: Sequence[Range], into: UInt8s | None = None
+    ) -> tuple[Blobs, list[int]]:
+        """The payloads, and the XXH3-64 of each: 0 for one whose checksum does not hold."""
+        columns = np.array(list(zip(*ranges, strict=True)), np.int64).reshape(3, -1)
+        return self._read(table, columns, _NO_ROOM if into is None else into)
+
+    def _read(self, table: bytes, ranges: Ints, room: UInt8s) -> tuple[Blobs, list[int]]:
+        is_announced = table != EXTRAS
+        data, bounds, digests = read_values(*self._files, ranges, _NAMES[table], is_announced, room)
+        return Blobs(data, bounds), digests.tolist()
+
+    # For a single value, calling a kernel takes longer than the read itself. These two give None
+    # for anything unusual, such as a file that is not open, and leave that to the calls above.
+
+    def row(self, position: int) -> IndexRow | None:
+        """A record's line in the index, unchecked."""
+        shard = bisect_right(self._starts, position) - 1
+        number, line = divmod(position - self._starts[shard], ROWS_PER_CHUNK)
         try:
-            loaded = pickles.load_all(values.data.data, len(valid))
-        except pickles.InvalidRecord:
-            return slowly(positions)
-        heads: list[Head] = [
-            _new_head((position, image_id, captions, _new_form(form), (at, length, image, extra)))
-            for position, (image_id, (form, image, extra, _), captions), (at, length) in zip(
-                valid, loaded, locators, strict=True
-            )
-        ]
-        if failed:
-            for number, head in zip(failed, slowly([positions[i] for i in failed]), strict=True):
-                heads.insert(number, head)
-        return heads
+            file = self._descriptors[shard]
+            if not self._chunk_offsets[self._first_chunks[shard] + number]:
+                self._note_chunks([position])
+            offset = self._chunk_offsets.item(self._first_chunks[shard] + number) + line * _ROW
+            return IndexRow._make(ROW.unpack(os.pread(file, _ROW, offset)))
+        except (KeyError, OSError, struct.error):
+            return None
 
-    def images(self, heads: Sequence[Head], into: Any) -> Blobs | None:
-        """None unless all are valid."""
-        positions, _, _, _, locators = zip(*heads, strict=True)
-        offsets, lengths, digests, _ = zip(*locators, strict=True)
-        spans = np.array((offsets, lengths), np.uint64).view(np.int64).T.copy()
-        values, failed = self._read(IMAGES, positions, spans, list(digests), into)
-        return None if failed else values
-
-    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]] | None:
-        """None unless all are valid."""
-        positions, digests = [head.position for head in heads], [head.locator[3] for head in heads]
-        if not any(digests):
-            return [{} for _ in heads]
-        return self._extras(positions, self._locate(positions, _EXTRA), digests)
-
-    def _extras(
-        self, positions: Sequence[int], spans: Int64s, digests: list[int]
-    ) -> list[dict[str, Any]] | None:
-        having = [number for number, digest in enumerate(digests) if digest]
-        due = [digests[number] for number in having]
-        values, failed = self._read(
-            EXTRAS, [positions[i] for i in having], spans[_EXTRA, having], due
-        )
-        fields = map(fmt.load_extra, values.views())
-        return None if failed else [next(fields) if digest else {} for digest in digests]
-
-    def records(self, positions: Sequence[int]) -> list[Record] | None:
-        """None unless all are valid."""
-        spans = self._locate(positions, _EXTRA)
-        values, failed = self._read(RECORDS, positions, spans[_RECORD])
+    def value(
+        self, table: bytes, position: int, offset: int, length: int, digest: int | None = None
+    ) -> Bytes | None:
+        """A payload, if its checksum holds and it has that digest."""
+        shard = bisect_right(self._starts, position) - 1
         try:
-            loaded = [] if failed else pickles.load_all(values.data.data, len(positions))
-        except pickles.InvalidRecord:
+            value = os.pread(self._descriptors[shard], min(length, _LONGEST_VALUE), offset)
+        except (KeyError, OSError, OverflowError):
             return None
-        digests = [image[2] for _, image, _ in loaded]
-        if not (extras := self._extras(positions, spans, digests)):
-            return None
-        return [
-            Record(image_id, captions, form[2], form[1], form[3], extra)
-            for (image_id, (form, _, _, _), captions), extra in zip(loaded, extras, strict=True)
-        ]
+        return checked_payload(table, position_key(position - self._starts[shard]), value, digest)
 
-    def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
-        """None unless all are valid."""
-        values, failed = self._read(RECORDS, positions, self._locate(positions, _RECORD)[_RECORD])
-        return None if failed else list(map(bytes, values.views()))
-
-    def read_slices(self, heads: Sequence[Head], spans: Int64s, out: Any) -> list[int]:
-        """As `Store.read_slices`."""
-        images = np.array([(head.position, *head.locator[:2]) for head in heads], np.int64)
-        digests: list[int] = read_slices(*self._files, images, spans, out).tolist()
+    def read_slices(self, ranges: Ints, places: Ints, out: UInt8s) -> list[int]:
+        """Copy these ranges to these places, unchecked. Returns their digests, or 0 if unread."""
+        digests: list[int] = read_slices(*self._files, ranges, places, out).tolist()
         return digests
 
-    def payloads(
-        self, positions: Sequence[int], tables: Sequence[bytes]
-    ) -> list[dict[bytes, Bytes | None]]:
-        """Each record's, by table. None for one that is not valid, or not there."""
-        spans = self._locate(positions, _RECORD)
-        found: list[dict[bytes, Bytes | None]] = [{} for _ in positions]
-        for table in tables:
-            values, failed = self._read(table, positions, spans[_COLUMNS[table]])
-            for own, value in zip(found, values.views(), strict=True):
-                own[table] = value
-            for number in failed:
-                found[number][table] = None
-        return found
-
-    def _locate(self, positions: Sequence[int], wanted: int) -> Int64s:
-        numbers = np.array(positions, np.int64)
-        while not len(spans := locate(*self._files, numbers, self._chunk_offsets, wanted)):
-            self._note_chunks(numbers)
-        return spans
-
-    def _read(
-        self,
-        table: bytes,
-        positions: Sequence[int],
-        spans: Int64s,
-        digests: list[int] | None = None,
-        into: Any = None,
-    ) -> tuple[Blobs, list[int]]:
-        numbers = np.array(positions, np.int64)
-        name = int.from_bytes(table[:7], "little"), len(table)
-        room = np.empty(0, np.uint8) if into is None else into
-        data, bounds, checksums, keys, found = read_values(
-            *self._files, numbers, spans, *name, room
-        )
-        values, confirmed = (
-            Blobs(room[: len(data)] if np.shares_memory(room, data) else data, bounds),
-            found.tolist(),
-        )
-        if 0 not in confirmed and digests in (None, confirmed):
-            return values, []
-        failed = fmt.failed_checksums(
-            table, keys.tolist(), values.views(), checksums.tobytes(), digests
-        )
-        return values, failed
-
-    def _note_chunks(self, positions: Int64s) -> None:
+    def _note_chunks(self, positions: list[int]) -> None:
         """One that cannot be found is put at its file's end, where reading gives nothing."""
-        if not 0 <= positions.min() <= positions.max() < self._count:
-            raise IndexError(f"a position is out of range for {self._count} records")
-        starts, first_chunks, sizes, descriptors = self._layout
-        files = np.searchsorted(starts, positions, "right") - 1
-        numbers = (positions - starts[files]) // ROWS_PER_CHUNK
-        unknown = self._chunk_offsets[first_chunks[files] + numbers] == 0
-        places = list(set(zip(files[unknown].tolist(), numbers[unknown].tolist(), strict=True)))
-        for (file, number), offset in zip(places, self._find_chunks(places), strict=True):
-            if descriptors[file] < 0:
-                descriptors[file] = self._held(file)
-            self._chunk_offsets[first_chunks[file] + number] = (
-                min(offset, sizes[file]) or sizes[file]
-            )
+        unknown, chunk = set(), range(0)
+        for position in positions:
+            if position in chunk:
+                continue
+            if not 0 <= position < self._starts[-1]:
+                raise IndexError(f"a position is out of range for {self._starts[-1]} records")
+            shard = bisect_right(self._starts, position) - 1
+            number, line = divmod(position - self._starts[shard], ROWS_PER_CHUNK)
+            chunk = range(position, min(position - line + ROWS_PER_CHUNK, self._starts[shard + 1]))
+            if not self._chunk_offsets[self._first_chunks[shard] + number]:
+                unknown.add((shard, number))
+        places = list(unknown)
+        for (shard, number), offset in zip(places, self._find_chunks(places), strict=True):
+            if shard not in self._descriptors and (descriptor := self._held(shard)) >= 0:
+                self._shards[_DESCRIPTOR, shard] = self._descriptors[shard] = descriptor
+            end = max(self._sizes[shard], 1)
+            self._chunk_offsets[self._first_chunks[shard] + number] = min(offset, end) or end
 
+
+def _python_xxh3(address: int, length: int, seed: int) -> int:
+    return xxh3_64_intdigest(ctypes.string_at(address, length), seed)
+
+
+def _find_xxh3() -> Any:
+    """The C function in xxhash's extension module, in the form that suits this CPU if it has one.
+
+    The package does not promise to export it. Without it, hashing takes the GIL and is slower.
+    """
+    library = ctypes.CDLL(inspect.getfile(inspect.getmodule(xxh3_64_intdigest)))  # type: ignore[arg-type]
+    for name in ("XXH3_64bits_withSeed_dispatch", "XXH3_64bits_withSeed"):
+        if hasattr(library, name):
+            return getattr(library, name)
+    signature = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64)
+    return signature(_python_xxh3)
+
+
+# Cached kernels link to this name as they load, which is never before this module is imported.
+_XXH3 = _find_xxh3()
+binding.add_symbol("captiondb_xxh3", ctypes.cast(_XXH3, ctypes.c_void_p).value)
+_xxh3 = types.ExternalFunction("captiondb_xxh3", WORD(types.intp, INT, WORD))
+
+_pread = types.ExternalFunction("pread", INT(types.int32, types.intp, INT, INT))
+_openat = types.ExternalFunction("openat", types.int32(types.int32, types.intp, types.int32))
+_close = types.ExternalFunction("close", types.int32(types.int32))
+_memcpy = types.ExternalFunction("memcpy", types.intp(types.intp, types.intp, INT))
 
 if hasattr(os, "posix_fadvise"):
     _WILL_NEED = os.POSIX_FADV_WILLNEED
@@ -228,140 +200,189 @@ else:
 
 
 @leaf
-def _is_inside(offset: int, length: int, size: int) -> bool:
-    return offset > 0 and 0 < length <= min(size - offset, _LONGEST_VALUE)
+def _address(values: Any) -> Any:
+    return np.intp(values.ctypes.data)
 
 
 @leaf
-def _file_of(layout: Int64s, position: int) -> int:
-    low, high = 0, layout.shape[1]
+def _shard_of(shards: Ints, position: int) -> int:
+    low, high = 0, shards.shape[1]
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if layout[_START, middle] <= position else (low, middle)
+        low, high = (middle, high) if shards[_START, middle] <= position else (low, middle)
     return low
 
 
 @leaf
-def _open(folder: int, names: Any, layout: Int64s, file: int) -> Any:
-    if layout[_DESCRIPTOR, file] >= 0:
-        return np.int32(layout[_DESCRIPTOR, file])
-    name = np.intp(names.ctypes.data) + file * names.shape[1]
-    return _openat(np.int32(folder), name, np.int32(_FLAGS))
+def _usable_length(shards: Ints, position: int, offset: int, length: int) -> int:
+    """0 for a range that cannot be a value's."""
+    longest = min(shards[_SIZE, _shard_of(shards, position)] - offset, _LONGEST_VALUE)
+    return length if offset > 0 and CHECKSUM < length <= longest else 0
 
 
 @leaf
-def _release(opened: Any, layout: Int64s, file: int) -> None:
-    if opened >= 0 and opened != layout[_DESCRIPTOR, file]:
-        _close(opened)
+def _open(folder: int, names: Any, shards: Ints, shard: int) -> Any:
+    if shards[_DESCRIPTOR, shard] >= 0:
+        return np.int32(shards[_DESCRIPTOR, shard])
+    name = _address(names) + shard * names.shape[1]
+    return _openat(np.int32(folder), name, np.int32(_OPEN_FLAGS))
 
 
-@kernel(*_FILES, array("int64"), array("int64"), INT)
-def locate(
-    folder: int,
-    names: Any,
-    layout: Int64s,
-    positions: Int64s,
-    chunk_offsets: Int64s,
-    wanted: int,
-) -> Int64s:
-    """The `(offset, length)` of each record, of each image and of each one's extra fields.
+@leaf
+def _release(file: Any, shards: Ints, shard: int) -> None:
+    if file >= 0 and file != shards[_DESCRIPTOR, shard]:
+        _close(file)
 
-    The operating system is told that the records come next, and the values of the `wanted` number,
-    so that the disk can start. Nothing is returned if a chunk's offset is still 0.
+
+@leaf
+def _block_of(ranges: Ints, number: int) -> int:
+    """-1 for a range that is empty, or lies in several."""
+    offset, length = ranges[_OFFSET, number], ranges[_LENGTH, number]
+    return offset // _BLOCK if 0 < length <= _BLOCK - offset % _BLOCK else -1
+
+
+@helper
+def _next_read(shards: Ints, ranges: Ints, first: int) -> tuple[int, int, int, int]:
+    """The ranges from `first` on that one read covers: their end, shard, offset and length."""
+    shard, block = _shard_of(shards, ranges[_POSITION, first]), _block_of(ranges, first)
+    low = ranges[_OFFSET, first]
+    high, stop = low + ranges[_LENGTH, first], first + 1
+    while block >= 0 and stop < ranges.shape[1] and _block_of(ranges, stop) == block:
+        if _shard_of(shards, ranges[_POSITION, stop]) != shard:
+            break
+        low = min(low, ranges[_OFFSET, stop])
+        high = max(high, ranges[_OFFSET, stop] + ranges[_LENGTH, stop])
+        stop += 1
+    return stop, shard, low, high - low
+
+
+@helper
+def _announce(folder: int, names: Any, shards: Ints, ranges: Ints) -> None:
+    """Tell the operating system of all these, so that the disk can work on several at once."""
+    first = 0
+    while first < ranges.shape[1] and ranges.shape[1] > 1:
+        first, shard, offset, length = _next_read(shards, ranges, first)
+        if length > 0:
+            file = _open(folder, names, shards, shard)
+            _advise(file, offset, length, np.int32(_WILL_NEED))
+            _release(file, shards, shard)
+
+
+@helper
+def _read(
+    folder: int, names: Any, shards: Ints, ranges: Ints, out: int, places: Ints, tail: int
+) -> tuple[Any, UInt8s]:
+    """Copy each range to its place after the address `out`, where there must be room for it.
+
+    Returns the digest of each but for its last `tail` bytes, and those bytes, since the next range
+    may land on them. Each is hashed while it is in the CPU's cache. What cannot be read has zeros.
     """
-    files, rows = np.empty_like(positions), np.empty_like(positions)
-    for i in range(len(positions)):
-        files[i] = _file_of(layout, positions[i])
-        number, line = divmod(positions[i] - layout[_START, files[i]], ROWS_PER_CHUNK)
-        number += layout[_FIRST_CHUNK, files[i]]
+    count, block = ranges.shape[1], np.empty(_BLOCK, np.uint8)
+    digests, tails = np.zeros(count, np.uint64), np.zeros(count * tail, np.uint8)
+    first = 0
+    while first < count:
+        stop, shard, offset, length = _next_read(shards, ranges, first)
+        is_shared, is_read = stop > first + 1, False
+        if length > 0:
+            file = _open(folder, names, shards, shard)
+            target = _address(block) if is_shared else out + places[first]
+            is_read = _pread(file, target, length, offset) == length
+            _release(file, shards, shard)
+        for i in range(first, stop if is_read else first):
+            target, size = out + places[i], ranges[_LENGTH, i]
+            if is_shared:
+                _memcpy(target, _address(block) + ranges[_OFFSET, i] - offset, size)
+            digests[i] = _xxh3(target, size - tail, np.uint64(0))
+            _memcpy(_address(tails) + i * tail, target + size - tail, tail)
+        first = stop
+    return digests, tails
+
+
+@kernel(*_FILES, array("int64"), array("int64"), types.boolean)
+def locate(
+    folder: int, names: Any, shards: Ints, positions: Ints, chunk_offsets: Ints, images: bool
+) -> Ints:
+    """The ranges of these records, of their images and of their extra fields.
+
+    A range is empty where the index has no usable hint. The disk is told that the records come
+    next, and with `images` those too. Nothing is returned if a chunk's offset is still 0.
+    """
+    count = len(positions)
+    rows, places = np.empty((3, count), np.int64), np.empty(count, np.int64)
+    for i in range(count):
+        shard = _shard_of(shards, positions[i])
+        number, line = divmod(positions[i] - shards[_START, shard], ROWS_PER_CHUNK)
+        number += shards[_FIRST_CHUNK, shard]
         if not 0 <= number < len(chunk_offsets) or chunk_offsets[number] == 0:
             return np.zeros((0, 0, 0), np.int64)
-        rows[i] = chunk_offsets[number] + line * _ROW
-    ranges = np.zeros((3, len(positions), 2), np.int64)
-    words = np.zeros(_ROW // 4, np.uint32)
-    for i in range(len(positions)):
-        opened = _open(folder, names, layout, files[i])
-        if _pread(opened, np.intp(words.ctypes.data), _ROW, rows[i]) == _ROW:
-            for table, word in enumerate(_OFFSET_WORDS):
-                offset = ranges[table, i, 0] = words[word] | (words[word + 1] & 0x7FFFFFFF) << 32
-                length = ranges[table, i, 1] = words[word + 2]
-                if table in (0, wanted) and _is_inside(offset, length, layout[_SIZE, files[i]]):
-                    _advise(opened, offset, length, np.int32(_WILL_NEED))
-        _release(opened, layout, files[i])
+        rows[_POSITION, i], places[i] = positions[i], i * _ROW
+        rows[_OFFSET, i], rows[_LENGTH, i] = chunk_offsets[number] + line * _ROW, _ROW
+    words = np.zeros((count, _ROW // 4), np.uint32)
+    _read(folder, names, shards, rows, _address(words), places, signed(0))
+    ranges = np.empty((3, 3, count), np.int64)
+    for table, word in enumerate(_RANGE_WORDS):
+        for i in range(count):
+            offset = signed(words[i, word]) | signed(words[i, word + 1]) << 32
+            length = _usable_length(shards, positions[i], offset, signed(words[i, word + 2]))
+            ranges[table, _POSITION, i] = positions[i]
+            ranges[table, _OFFSET, i], ranges[table, _LENGTH, i] = offset, length
+    for table in range(2 if images else 1):
+        _announce(folder, names, shards, ranges[table])
     return ranges
 
 
-@kernel(*_FILES, array("int64"), array("int64", 2), INT, INT, array("uint8", writable=True))
+@kernel(*_FILES, array("int64", 2), array("uint8"), types.boolean, array("uint8", writable=True))
 def read_values(
     folder: int,
     names: Any,
-    layout: Int64s,
-    positions: Int64s,
-    ranges: Int64s,
-    table: int,
-    table_length: int,
-    room: Any,
-) -> tuple[Any, Any, Any, Any, Any]:
-    """The payloads end to end, the bounds between them, their checksums, keys and digests.
-
-    Each is hashed while it is in the CPU's cache: see `confirmed_digest`.
-    A range that cannot be read gets a checksum of zeros, which fails like any other damage.
-    """
-    if len(positions) != len(ranges):
-        raise ValueError("each position needs a range")
-    files, keys = np.empty_like(positions), np.empty_like(positions)
-    bounds = np.zeros(len(ranges) + 1, np.int64)
-    for i in range(len(ranges)):
-        files[i] = _file_of(layout, positions[i])
-        keys[i] = positions[i] - layout[_START, files[i]]
-        usable = _is_inside(ranges[i, 0], ranges[i, 1], layout[_SIZE, files[i]])
-        bounds[i + 1] = bounds[i] + (max(ranges[i, 1] - CHECKSUM, 0) if usable else 0)
-    data = room if len(room) >= bounds[-1] + CHECKSUM else np.empty(bounds[-1] + CHECKSUM, np.uint8)
-    checksums = np.zeros(len(ranges) * CHECKSUM, np.uint8)
-    digests = np.zeros(len(ranges), np.uint64)
-    for i in range(len(ranges)):
-        # Each checksum lands where the next payload will.
-        length = bounds[i + 1] - bounds[i] + CHECKSUM
-        if length > CHECKSUM:
-            opened = _open(folder, names, layout, files[i])
-            if (
-                _pread(opened, np.intp(data.ctypes.data) + bounds[i], length, ranges[i, 0])
-                == length
-            ):
-                for j in range(CHECKSUM):
-                    checksums[i * CHECKSUM + j] = data[bounds[i + 1] + j]
-                digests[i] = confirmed_digest(
-                    data, bounds[i], length - CHECKSUM, table, table_length, keys[i]
-                )
-            _release(opened, layout, files[i])
-    return data[: bounds[-1]], bounds, checksums, keys, digests
+    shards: Ints,
+    hints: Ints,
+    table: UInt8s,
+    is_announced: bool,
+    room: UInt8s,
+) -> tuple[UInt8s, Ints, Any]:
+    """The payloads end to end, in `room` if they fit; the bounds between them; their digests."""
+    if len(hints) != 3:
+        raise ValueError("ranges have three rows")
+    ranges, count = hints.copy(), hints.shape[1]
+    bounds = np.zeros(count + 1, np.int64)
+    for i in range(count):
+        length = _usable_length(shards, hints[_POSITION, i], hints[_OFFSET, i], hints[_LENGTH, i])
+        ranges[_LENGTH, i], bounds[i + 1] = length, bounds[i] + max(length - CHECKSUM, 0)
+    needed = bounds[count] + CHECKSUM  # Each checksum lands where the next payload will.
+    data = room if len(room) >= needed else np.empty(needed, np.uint8)
+    if not is_announced:
+        _announce(folder, names, shards, ranges)
+    digests, checksums = _read(
+        folder, names, shards, ranges, _address(data), bounds, signed(CHECKSUM)
+    )
+    name = np.empty(len(table) + 8, np.uint8)  # what `format.add_checksum` hashes: table and key
+    _memcpy(_address(name), _address(table), len(table))
+    for i in range(count):
+        position = ranges[_POSITION, i]
+        key, found = position - shards[_START, _shard_of(shards, position)], np.uint64(0)
+        for byte in range(8):
+            name[len(table) + byte] = key >> 8 * (7 - byte) & 0xFF
+            found = found << np.uint64(8) | np.uint64(checksums[i * CHECKSUM + byte])
+        if _xxh3(_address(name), len(name), digests[i]) != found:
+            digests[i] = 0
+    return data[: bounds[count]], bounds, digests
 
 
-@kernel(
-    *_FILES, array("int64", 2), array("int64", 2), array("uint8", writable=True), on_demand=True
-)
-def read_slices(
-    folder: int, names: Any, layout: Int64s, values: Int64s, spans: Int64s, out: Any
-) -> Any:
-    """Of each `(position, offset, length)`, the `(start, length, place in out)`, if it can.
-
-    The disk is told of them all before the first is read. Returns the digests of what was read.
-    """
-    digests = np.zeros(len(spans), np.uint64)
-    for reading in (False, True):
-        for i in range(min(len(values), len(spans))):
-            file, length, place = _file_of(layout, values[i, 0]), spans[i, 1], spans[i, 2]
-            if values[i, 1] > 0 and length > 0 and 0 <= place <= len(out) - length:
-                opened, offset = _open(folder, names, layout, file), values[i, 1] + spans[i, 0]
-                if not reading:
-                    _advise(opened, offset, length, np.int32(_WILL_NEED))
-                elif _pread(opened, np.intp(out.ctypes.data) + place, length, offset) == length:
-                    digests[i] = digest_of_range(out, place, length)
-                _release(opened, layout, file)
-    return digests
+@kernel(*_FILES, array("int64", 2), array("int64"), array("uint8", writable=True), on_demand=True)
+def read_slices(folder: int, names: Any, shards: Ints, hints: Ints, places: Ints, out: Any) -> Any:
+    """As `BatchReader.read_slices`."""
+    if hints.shape != (3, len(places)):
+        raise ValueError("each range needs a place")
+    ranges = hints.copy()
+    for i in range(len(places)):
+        if hints[_OFFSET, i] <= 0 or not 0 <= places[i] <= len(out) - hints[_LENGTH, i]:
+            ranges[_LENGTH, i] = 0
+    _announce(folder, names, shards, ranges)
+    return _read(folder, names, shards, ranges, _address(out), places.copy(), signed(0))[0]
 
 
 def compile_read_slices() -> None:
     """Make the kernel ready, so that workers do not each have to."""
-    nothing, names = np.empty((0, 3), np.int64), np.empty((0, 1), np.uint8)
-    read_slices(-1, names, nothing, nothing, nothing, np.empty(0, np.uint8))
+    nothing = np.empty((3, 0), np.int64)
+    read_slices(-1, np.empty((0, 1), np.uint8), nothing, nothing, nothing[0], _NO_ROOM)

@@ -27,8 +27,8 @@ from captiondb.store.format import (
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.cache_quota import CacheQuota, CacheSettings
 
-ROWS_AT = 8
-CHUNK_BYTES = ROWS_PER_CHUNK * ROW.size
+_ROWS_AT = 8
+_CHUNK_BYTES = ROWS_PER_CHUNK * ROW.size
 
 _CLAIM_SECONDS = 60
 _REST = 120  # seconds without writing after a failure, which may have been a long wait
@@ -79,7 +79,7 @@ class Cache:
             os.close(file)
 
     def _chunk_at(self, shard: int, number: int) -> int:
-        return ROWS_AT + self._shards[shard].count * ROW.size + number * (CHUNK_BYTES + CHECKSUM)
+        return _ROWS_AT + self._shards[shard].count * ROW.size + number * (_CHUNK_BYTES + CHECKSUM)
 
     def _values_at(self, shard: int) -> int:
         count = self._shards[shard].count
@@ -131,7 +131,7 @@ class Cache:
 
         A claim is the time, in the first row's unused height. Losing a race costs a download.
         """
-        place, now = ROWS_AT + positions.start * ROW.size, int(time.time()) % 2**32
+        place, now = _ROWS_AT + positions.start * ROW.size, int(time.time()) % 2**32
         with suppress(OSError, ValueError), self._file(shard, os.O_RDWR) as file:
             rows = np.frombuffer(os.pread(file, len(positions) * ROW.size, place), ROW_DTYPE)
             if len(rows) and not 0 <= now - int(rows["height"][0]) < _CLAIM_SECONDS:
@@ -140,8 +140,13 @@ class Cache:
         return []
 
 
+def chunk_offsets(places: Sequence[tuple[int, int]]) -> list[int]:
+    """Where the rows of each `(shard, number of a chunk)` lie in that shard's copy."""
+    return [_ROWS_AT + number * _CHUNK_BYTES for _, number in places]
+
+
 def _span_at(table: bytes, position: int) -> int:
-    return ROWS_AT + position * ROW.size + SPAN_AT[table]
+    return _ROWS_AT + position * ROW.size + SPAN_AT[table]
 
 
 def _is_kept(file: int, table: bytes, position: int, value: Bytes) -> bool:

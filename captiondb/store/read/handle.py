@@ -1,24 +1,27 @@
-"""One read-only LMDB environment per file and process, since py-lmdb refuses a second."""
+"""A local file while it is read: open, locked against edits, and watched for being overwritten.
+
+No lock stops `cp new.lmdb train.lmdb`, and the new file's values pass their checksums.
+"""
 
 import fcntl
 import os
 import stat
-import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import lmdb
+from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.locks import is_at, try_lock
+from captiondb.fs.locks import try_lock
 from captiondb.runtime.text import size_text
-from captiondb.store import tree
-from captiondb.store.base import NotADataset, StaleFile
-from captiondb.store.format import LMDB_MAGIC, TABLES
-from captiondb.store.read.watch import Watch
+from captiondb.store.base import NotADataset, read_failure
+from captiondb.store.tree import LocalTree, is_lmdb
+
+_START = 1 << 17  # bytes: LMDB's commits, and the first values
+_TICK = 50_000_000  # nanoseconds, within which two writes may leave the same time
 
 _OTHER_FILES = {
     b"\xff\xd8\xff": "a JPEG image",
@@ -34,183 +37,134 @@ _OTHER_FILES = {
 }
 
 
-def is_lmdb(start: bytes) -> bool:
-    """By a file's first bytes."""
-    return LMDB_MAGIC in (start[16:20], start[24:28])  # LMDB 0.9 and 1.0
-
-
-def does_not_exist(name: str) -> CaptionDBError:
-    return CaptionDBError(
-        f"{name} does not exist. Check the path, or make it with `captiondb pack`."
-    )
-
-
-def cut_short(name: str, size: int, needed: int) -> CaptionDBError:
-    return CaptionDBError(
-        f"{name} is cut short: {size_text(size)} of {size_text(needed)}. Copy or download it again."
-    )
-
-
-def _overwritten(name: str) -> CaptionDBError:
-    return CaptionDBError(
-        f"{name} was overwritten while it was open. Make a new reader. To replace a dataset that "
-        "is in use, copy to another name and then `mv` that over it."
-    )
-
-
 class Busy(CaptionDBError):
     """A writer holds the file."""
 
 
-class _SharedEnvironment:
-    """A file's environment and lock, which are closed when its last `Handle` goes."""
+class Watch:
+    """Tells whether a file still has the content that it had. Any thread may ask.
 
-    def __init__(self, environment: lmdb.Environment, descriptor: int, watch: Watch) -> None:
-        self.environment, self.descriptor, self.watch = environment, descriptor, watch
-        self.opener = os.getpid()
-        self.tables: dict[bytes, Any] = {}
-        self.users = 0
-        self.needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+    A file's times change before its bytes do, so asking after a read vouches for that read. They
+    also change for `touch`, `chmod` or a rename, and then the content decides: its size, its
+    fingerprint, and its start, which a copy writes first.
+    """
+
+    def __init__(self, descriptor: int, fingerprint: str | None = None) -> None:
+        """`fingerprint` is None if the file has none, and may be set once it is known."""
+        status = os.fstat(descriptor)
+        self.size, self.fingerprint = status.st_size, fingerprint
+        self._start, self._stamp = _start_of(descriptor), _settled(status)
+        self._overwritten = False
+
+    def is_unchanged(self, descriptor: int) -> bool:
+        """Once it is False, it stays so. Raises `OSError`."""
+        status = os.fstat(descriptor)
+        if self._stamp != (status.st_size, status.st_mtime_ns, status.st_ctime_ns):
+            stamp = _settled(status)
+            if status.st_size != self.size or not self._has_content(descriptor):
+                self._overwritten = True
+            self._stamp = stamp
+        return not self._overwritten
+
+    def _has_content(self, descriptor: int) -> bool:
+        if _start_of(descriptor) != self._start:
+            return False
+        if self.fingerprint is None:
+            return True
+        header = LocalTree(descriptor).header() or {}
+        return header.get("fingerprint") == self.fingerprint
 
 
-_open: dict[tuple[int, int], _SharedEnvironment] = {}
-_lock = threading.RLock()
+def _start_of(descriptor: int) -> int:
+    return xxh3_64_intdigest(os.pread(descriptor, _START, 0))
+
+
+def _settled(status: os.stat_result) -> tuple[int, int, int] | None:
+    """None while another write might leave it as it is."""
+    if abs(time.time_ns() - status.st_ctime_ns) < _TICK:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class _LockedFile:
+    """A descriptor that all of a process's readers of one file share. It closes with the last."""
+
+    def __init__(self, name: str, descriptor: int) -> None:
+        if not try_lock(descriptor, fcntl.LOCK_SH):
+            raise Busy(f"{name} is being written. Wait until that writer has finished.")
+        self.watch = Watch(descriptor)
+        self.descriptor = os.dup(descriptor)
+        release = weakref.finalize(self, _release, self.descriptor, os.getpid())
+        release.atexit = False  # Daemon threads may still be reading.
+
+
+_locked: "weakref.WeakValueDictionary[tuple[int, int], _LockedFile]" = weakref.WeakValueDictionary()
 _listeners: list[Callable[[], None]] = []
 
 
 def on_close(listener: Callable[[], None]) -> None:
-    """Have it called, on any thread, whenever this process has let go of a file."""
+    """Have it called, on any thread, whenever this process has let go of a file that it opened."""
     _listeners.append(listener)
 
 
-def _after_fork() -> None:
-    # Closing would wait for reads that the parent's other threads had under way, for ever.
-    for shared in _open.values():
-        shared.users += 1
-    _lock.release()
-
-
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork)
-
-
-class Handle:
-    """A share in an open file, which stays locked against edits until the last share is dropped."""
-
-    def __init__(self, name: str) -> None:
-        with _lock:
-            while (shared := _acquire(name)) is None:
-                pass  # The file was replaced just then.
-            self.environment, self.descriptor = shared.environment, shared.descriptor
-            self._shared, self.watch = shared, shared.watch
-            release = weakref.finalize(self, _release, shared)
-            release.atexit = False  # Daemon threads may still be reading.
-        self._name, self.size = name, os.fstat(self.descriptor).st_size
-        if self.size < shared.needed:
-            release()
-            raise cut_short(name, self.size, shared.needed)
-
-    def check(self) -> None:
-        """Raises unless the file is as it was opened."""
-        if not self.watch.is_unchanged(self.descriptor):
-            size, needed = os.fstat(self.descriptor).st_size, self._shared.needed
-            if size < needed and size < tree.extent(lambda at, n: os.pread(self.descriptor, n, at)):
-                raise cut_short(self._name, size, needed)
-            raise _overwritten(self._name)
-
-    def begin(self) -> Any:
-        """A transaction. LMDB maps the file, and a page that is not there kills the process."""
-        self.check()
-        return self.environment.begin()
-
-    def table(self, name: bytes) -> Any:
-        with _lock:
-            if name not in self._shared.tables:
-                self._shared.tables[name] = self.environment.open_db(name, create=False)
-            return self._shared.tables[name]
-
-
-def _acquire(name: str) -> _SharedEnvironment | None:
-    descriptor, kept = _open_lmdb_file(name), False
-    try:
-        status = os.fstat(descriptor)
-        identity = status.st_dev, status.st_ino
-        if shared := _open.get(identity):
-            with suppress(StaleFile):  # A server gives a removed file's number to a later one.
-                if shared.watch.is_unchanged(shared.descriptor):
-                    shared.users += 1
-                    return shared
-            if shared.opener != os.getpid():  # It cannot be closed here, nor opened twice.
-                raise CaptionDBError(
-                    f"{name} was overwritten after this process's parent opened it. Start again."
-                )
-            _open.pop(identity).environment.close()
-        if not try_lock(descriptor, fcntl.LOCK_SH):
-            raise Busy(f"{name} is being written. Wait until that writer has finished.")
-        watch, environment = Watch(name, descriptor), _open_environment(name)
-        if not is_at(descriptor, name):
-            environment.close()
-            return None
-        shared = _open[identity] = _SharedEnvironment(environment, descriptor, watch)
-        shared.users, kept = 1, True
-        return shared
-    finally:
-        if not kept:
-            os.close(descriptor)
-
-
-def _release(shared: _SharedEnvironment) -> None:
-    with _lock:
-        shared.users -= 1
-        if shared.users == 0:
-            for identity in [identity for identity, one in list(_open.items()) if one is shared]:
-                del _open[identity]
-            shared.environment.close()
-            os.close(shared.descriptor)  # Never LOCK_UN: a forked process shares the lock.
-    if shared.users == 0:
+def _release(descriptor: int, opener: int) -> None:
+    os.close(descriptor)  # Never LOCK_UN: a forked process shares the lock.
+    if opener == os.getpid():
         for listener in _listeners:
             listener()
 
 
-def _open_environment(name: str) -> lmdb.Environment:
+def _lock(name: str) -> _LockedFile:
+    descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
     try:
-        return lmdb.open(
-            os.fsencode(name),
-            subdir=False,
-            readonly=True,
-            lock=False,
-            readahead=False,
-            max_dbs=len(TABLES),
-        )
-    except lmdb.Error as error:
-        if "already open" in str(error):
-            problem = "is already open through lmdb.open in this process. Close that first."
-        else:
-            problem = f"is cut short or damaged ({error}). Copy or download it again."
-        raise CaptionDBError(f"{name} {problem}") from None
-
-
-def _open_lmdb_file(name: str) -> int:
-    try:
-        descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
-    except FileNotFoundError:
-        raise does_not_exist(name) from None
-    except OSError as error:
-        raise CaptionDBError(
-            f"{name} cannot be opened: {error.strerror}. Check the path and its permissions."
-        ) from None
-    try:
-        mode = os.fstat(descriptor).st_mode
-        if stat.S_ISDIR(mode):
+        status = os.fstat(descriptor)
+        if stat.S_ISDIR(status.st_mode):
             holds_lmdb = (Path(name) / "data.mdb").exists()
             inside = ", with an LMDB file in it named data.mdb" if holds_lmdb else ""
             raise _not_a_dataset(name, f"a folder{inside}")
-        if not stat.S_ISREG(mode):
+        if not stat.S_ISREG(status.st_mode):
             raise _not_a_dataset(name, "a pipe or a device")
         check_is_lmdb(name, os.pread(descriptor, 32, 0))
-    except BaseException:
+        identity = status.st_dev, status.st_ino
+        file = _locked.get(identity)
+        with suppress(OSError):  # A server gives a removed file's number to a later one.
+            if file and file.watch.is_unchanged(file.descriptor):
+                return file
+        file = _locked[identity] = _LockedFile(name, descriptor)
+        return file
+    finally:
         os.close(descriptor)
-        raise
-    return descriptor
+
+
+class Handle:
+    """An open LMDB file, which cannot be edited until its last handle is dropped."""
+
+    def __init__(self, name: str) -> None:
+        try:
+            self._file = _lock(name)
+        except FileNotFoundError:
+            raise does_not_exist(name) from None
+        except OSError as error:
+            raise CaptionDBError(
+                f"{name} cannot be opened: {error.strerror}. Check the path and its permissions."
+            ) from None
+        self.name, self.descriptor, self.watch = name, self._file.descriptor, self._file.watch
+        self.size, self.tree = self.watch.size, LocalTree(self.descriptor)
+
+    def check(self) -> None:
+        """Raises unless the file is as it was opened."""
+        try:
+            if self.watch.is_unchanged(self.descriptor):
+                return
+            size = os.fstat(self.descriptor).st_size
+        except OSError as error:
+            raise read_failure(self.name, error) from None
+        if size < min(self.tree.extent, LocalTree(self.descriptor).extent):
+            raise cut_short(self.name, size, self.tree.extent)
+        raise CaptionDBError(
+            f"{self.name} was overwritten while it was open. Make a new reader. To replace a "
+            "dataset that is in use, copy to another name and then `mv` that over it."
+        )
 
 
 def check_is_lmdb(name: str, start: bytes) -> None:
@@ -224,4 +178,16 @@ def check_is_lmdb(name: str, start: bytes) -> None:
 def _not_a_dataset(name: str, found: str) -> CaptionDBError:
     return NotADataset(
         f"{name} is not a packed dataset: it is {found}. Give a file made by `captiondb pack`."
+    )
+
+
+def does_not_exist(name: str) -> CaptionDBError:
+    return CaptionDBError(
+        f"{name} does not exist. Check the path, or make it with `captiondb pack`."
+    )
+
+
+def cut_short(name: str, size: int, needed: int) -> CaptionDBError:
+    return CaptionDBError(
+        f"{name} is cut short: {size_text(size)} of {size_text(needed)}. Copy or download it again."
     )

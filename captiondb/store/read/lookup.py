@@ -1,25 +1,34 @@
-"""Values of shards, found in Python: by the index's hints, or else through LMDB's tree.
+"""Finding values through a backend: by the index's hints, or else through LMDB's tree.
 
-Each step asks the backend for all that it needs at once, since over a network it is the number of
-steps that takes the time.
+This serves whatever the kernels do not find in a local file. Each step asks the backend for all
+that it needs at once, since over a network it is the number of steps that takes the time.
 """
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from captiondb.images.encoded import Bytes
 from captiondb.runtime.memory import fitting
 from captiondb.store import format as fmt
 from captiondb.store import tree
-from captiondb.store.format import CHECKSUM, EXTRAS, META, ROW, ROWS_PER_CHUNK
-from captiondb.store.read.backends import ShardBackend, ShardRange
+from captiondb.store.format import CHECKSUM, EXTRAS, IDS, META, ROW, ROWS_PER_CHUNK
+from captiondb.store.ids import IdTable, key_array
+from captiondb.store.read.backends import Backend, ShardRange
 
-_MOST_REMEMBERED = 16_384  # pages, and as many chunks: about 100 MB
+_REMOTE_TRIES = 4  # Bytes may be corrupted on their way.
+_REMOTE_REMEMBERED = 16_384  # pages, and as many chunks: about 100 MB
+_LOCAL_REMEMBERED = 512  # The operating system keeps the others.
 _PAGE_AND_CHUNK = 28_000  # bytes, in each of a few worker processes
+_IDS_TOGETHER = 1 << 17
 
 ShardOrdinal = tuple[int, int]  # a shard, and the number of a page, chunk or record in it
+Kept = TypeVar("Kept")
 
 
 class ValueRequest(NamedTuple):
@@ -34,15 +43,20 @@ class ValueRequest(NamedTuple):
 class Lookup:
     """Any thread may use it. What it remembers is dropped whole, which needs no lock."""
 
-    def __init__(self, backend: ShardBackend, tries: int) -> None:
-        """`tries` is over 1 where bytes may be corrupted on their way."""
-        self._backend, self._shards, self._tries = backend, backend.shards, tries
-        self._pages: dict[ShardOrdinal, bytes] = {}
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._shards = backend, backend.shards
+        self._tries = _REMOTE_TRIES if backend.is_remote else 1
+        self._pages: dict[ShardOrdinal, tree.Page] = {}
         self._chunks: dict[ShardOrdinal, bytes] = {}
         self._checked: set[int] = set()
+        self._most = (
+            fitting(_REMOTE_REMEMBERED, _PAGE_AND_CHUNK) if backend.is_remote else _LOCAL_REMEMBERED
+        )
+
+    @cached_property
+    def _keeps_index(self) -> bool:
         count = sum(shard.count for shard in self._shards)
-        self._most = fitting(_MOST_REMEMBERED, _PAGE_AND_CHUNK)
-        self._keeps_index = backend.cache.holds_index or count < self._most * ROWS_PER_CHUNK // 2
+        return self._backend.cache.holds_index or count < self._most * ROWS_PER_CHUNK // 2
 
     def payloads(self, wanted: Sequence[tuple[int, int, bytes]]) -> list[Bytes | None]:
         """By shard, position in it, and table. Empty if there is no such value; None if damaged."""
@@ -85,9 +99,10 @@ class Lookup:
         """Parts of the index. None for one that is damaged."""
         cache, remembered = self._backend.cache, self._chunks
         found = {place: remembered.get(place) for place in places}
-        for shard, number in [place for place, chunk in found.items() if chunk is None]:
-            kept = fmt.checked_payload(META, fmt.chunk_key(number), cache.chunk(shard, number))
-            found[shard, number] = bytes(kept) if kept else None
+        for shard, number in found if cache.descriptor >= 0 else ():
+            if found[shard, number] is None:
+                kept = fmt.checked_payload(META, fmt.chunk_key(number), cache.chunk(shard, number))
+                found[shard, number] = bytes(kept) if kept else None
         missing = [place for place, chunk in found.items() if chunk is None]
         wanted = [ValueRequest(shard, META, fmt.chunk_key(number)) for shard, number in missing]
         for (shard, number), value in zip(missing, self.find_values(wanted), strict=True):
@@ -100,20 +115,53 @@ class Lookup:
 
     def chunk_offsets(self, places: Sequence[ShardOrdinal]) -> list[int]:
         """Unchecked, and 0 where the tree does not say."""
-        self._check([shard for shard, _ in places])
+        self.find_values([], shards=[shard for shard, _ in places])
         wanted = [ValueRequest(shard, META, fmt.chunk_key(number)) for shard, number in places]
         return [offset for offset, _ in self._search(wanted)]
 
-    def find_values(self, wanted: Sequence[ValueRequest]) -> list[Bytes | None]:
-        """Valid values, with their checksums. Empty if there is no such key; None if damaged."""
-        return self._check([one.shard for one in wanted], wanted)
+    def id_table(self, shard: int, id_type: str) -> IdTable | None:
+        """From the leaves of a shard's table of ids, which is many times quicker than a scan.
 
-    def _check(self, shards: list[int], wanted: Sequence[ValueRequest] = ()) -> list[Bytes | None]:
-        """Keys are positions in a shard, so another shard's values would pass their checksums."""
-        new = list(set(shards) - self._checked)
-        values = self._values(
-            [*wanted, *(ValueRequest(shard, META, fmt.HEADER_KEY) for shard in new)]
-        )
+        None unless each position has one entry, whose checksum holds.
+        """
+
+        def read_pages(numbers: list[int]) -> list[tree.Page]:
+            return list(self._read_pages((shard, number) for number in numbers).values())
+
+        self.find_values([], shards=[shard])
+        count, root = self._shards[shard].count, self._shards[shard].roots[fmt.TABLES.index(IDS)]
+        nodes = b"".join(leaf.data[leaf.upper :] for leaf in tree.leaves(root, read_pages))
+        node = tree.id_node(8 if id_type == "int" else 16)
+        if not count or len(nodes) != count * node.itemsize:
+            return None
+        entries = np.frombuffer(nodes, node)
+        for first in range(0, count, _IDS_TOGETHER):
+            some = entries[first : first + _IDS_TOGETHER]
+            named = np.empty(len(some), [("table", f"S{len(IDS)}"), ("key", node["key"])])
+            named["table"], named["key"] = IDS, some["key"]
+            names = named.view(f"V{named.itemsize}").tolist()
+            digests = map(xxh3_64_intdigest, some["position"].tolist())
+            due = np.fromiter(map(xxh3_64_intdigest, names, digests), np.uint64)
+            if (due != some["checksum"]).any():
+                return None
+        positions = entries["position"].view(">u8").astype(np.int64)
+        if not 0 <= positions.min() <= positions.max() < count:
+            return None
+        if not np.bincount(positions, minlength=count).all():
+            return None
+        return IdTable(key_array(entries["key"].tobytes(), id_type), positions)
+
+    def find_values(
+        self, wanted: Sequence[ValueRequest], *, shards: Sequence[int] = ()
+    ) -> list[Bytes | None]:
+        """Valid values, with their checksums. Empty if there is no such key; None if damaged.
+
+        Keys are positions in a shard, so another shard's values would pass their checksums. Each
+        shard that is read, and each of `shards`, therefore has its fingerprint checked once.
+        """
+        new = list({*shards, *(one.shard for one in wanted)} - self._checked)
+        headers = [ValueRequest(shard, META, fmt.HEADER_KEY) for shard in new]
+        values = self._values([*wanted, *headers])
         for shard, value in zip(new, values[len(wanted) :], strict=True):
             header = json.loads(bytes(value[:-CHECKSUM])) if value else {}
             if header.get("fingerprint") != self._shards[shard].fingerprint:
@@ -123,69 +171,88 @@ class Lookup:
 
     def _values(self, wanted: Sequence[ValueRequest]) -> list[Bytes | None]:
         values: list[Bytes | None] = [None] * len(wanted)
+        left: Sequence[int] = range(len(wanted))
         for attempt in range(self._tries):
-            hinted = [n for n, one in enumerate(wanted) if values[n] is None and one.hint[0]]
-            self._read_into(values, wanted, hinted, [wanted[n].hint for n in hinted])
-            if not (left := [n for n, value in enumerate(values) if value is None]):
+            if hinted := [(n, wanted[n].hint) for n in left if wanted[n].hint[0]]:
+                self._read_into(values, wanted, hinted)
+            left = [n for n in left if values[n] is None]
+            if not left:
                 break
             if attempt:
                 self._pages = {}
-            self._read_into(values, wanted, left, self._search([wanted[n] for n in left]))
+            found = self._search([wanted[n] for n in left])
+            self._read_into(values, wanted, zip(left, found, strict=True))
+            left = [n for n in left if values[n] is None]
         return values
 
     def _read_into(
         self,
         values: list[Bytes | None],
         wanted: Sequence[ValueRequest],
-        numbers: list[int],
-        spans: list[tree.ValueRange],
+        ranges: Iterable[tuple[int, tree.ValueRange]],
     ) -> None:
+        """Fill in those of the numbered values that are valid at these ranges."""
         found: dict[int, Bytes] = {}
         unread = {}
-        for number, (offset, length) in zip(numbers, spans, strict=True):
-            shard = self._shards[index := wanted[number].shard]
-            page, at = divmod(offset, shard.page_size)
+        for number, (offset, length) in ranges:
+            shard = wanted[number].shard
+            page = self._pages.get((shard, offset // self._shards[shard].page_size))
             if (offset, length) == tree.ABSENT:
                 values[number] = b""
-            elif at + length <= len(held := self._pages.get((index, page), b"")):
-                found[number] = held[at : at + length]
-            elif 0 < offset <= shard.size - length and length > 0:
-                unread[number] = ShardRange(index, offset, length)
-        found.update(zip(unread, self._backend.read(list(unread.values())), strict=True))
-        for number, value in found.items():
-            if fmt.checked_payload(wanted[number].table, wanted[number].key, value) is not None:
-                values[number] = value
+            elif page and (value := page.bytes_at(offset, length)):
+                found[number] = value
+            elif 0 < offset <= self._shards[shard].size - length and length > 0:
+                unread[number] = ShardRange(shard, offset, length)
+        if unread:
+            found.update(zip(unread, self._backend.read(list(unread.values())), strict=True))
+        for number, data in found.items():
+            if fmt.checked_payload(wanted[number].table, wanted[number].key, data) is not None:
+                values[number] = data
 
     def _search(self, wanted: Sequence[ValueRequest]) -> list[tree.ValueRange]:
-        searches = []
-        for number, table, key, _ in wanted:
-            shard = self._shards[number]
-            root = shard.roots[fmt.TABLES.index(table)]
-            searches.append(tree.KeySearch(number, shard.page_size, root, table, key))
-        return tree.find(searches, self._read_pages)
+        """Go down all the trees together, a level at a time."""
+        found, places = [], {}
+        for number, (shard, table, _, _) in enumerate(wanted):
+            root = self._shards[shard].roots[fmt.TABLES.index(table)]
+            found.append(tree.DAMAGED if root else tree.ABSENT)
+            if root:
+                places[number] = shard, root
+        for _ in range(tree.DEEPEST):
+            if not places:
+                break
+            level, places = places, {}
+            pages = self._read_pages(level.values())
+            for number, place in level.items():
+                shard, table, key, _ = wanted[number]
+                step = pages[place].step(table, key)
+                if isinstance(step, int):
+                    places[number] = shard, step
+                else:
+                    found[number] = step
+        return found
 
-    def pages(self, shard: int, numbers: Sequence[int]) -> list[bytes]:
-        """Unchecked, and empty for one beyond the shard's end."""
-        self._check([shard])
-        return self._read_pages([(shard, number) for number in numbers])
-
-    def _read_pages(self, places: list[ShardOrdinal]) -> list[bytes]:
+    def _read_pages(self, places: Iterable[ShardOrdinal]) -> dict[ShardOrdinal, tree.Page]:
+        """In the order given. One beyond its shard's end is a damaged page."""
         remembered = self._pages
-        found = {place: remembered.get(place, b"") for place in places}
-        spans = {
-            (shard, number): ShardRange(shard, number * size, size)
-            for (shard, number), page in found.items()
-            if not page
-            and (number + 1) * (size := self._shards[shard].page_size) <= self._shards[shard].size
-        }
-        found.update(zip(spans, map(bytes, self._backend.read(list(spans.values()))), strict=True))
+        found: dict[ShardOrdinal, Any] = {place: remembered.get(place) for place in places}
+        if None not in found.values():
+            return found
+        missing, spans = [place for place, page in found.items() if page is None], {}
+        for shard, number in missing:
+            size = self._shards[shard].page_size
+            if (number + 1) * size <= self._shards[shard].size:
+                spans[shard, number] = ShardRange(shard, number * size, size)
+        read = dict(zip(spans, self._backend.read(list(spans.values())), strict=True))
+        for shard, number in missing:
+            layout = tree.Layout(self._shards[shard].page_size)
+            found[shard, number] = tree.Page(bytes(read.get((shard, number), b"")), number, layout)
         self._pages = self._kept(remembered, found)
-        return [found[place] for place in places]
+        return found
 
     def _kept(
-        self, old: dict[ShardOrdinal, bytes], new: dict[ShardOrdinal, bytes]
-    ) -> dict[ShardOrdinal, bytes]:
+        self, old: dict[ShardOrdinal, Kept], new: dict[ShardOrdinal, Kept]
+    ) -> dict[ShardOrdinal, Kept]:
         if len(old) > self._most:
-            return new
+            return dict(new)
         old.update(new)
         return old

@@ -1,20 +1,17 @@
 """Opening a path or a URL as the kind of store that it holds."""
 
-import json
 import tempfile
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
-import lmdb
-from xxhash import xxh3_128
+from xxhash import xxh3_128_hexdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.clients import Status
 from captiondb.fs.local import LocalPath
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
-from captiondb.fs.ranges import ByteRange, NoRanges, fetch
+from captiondb.fs.ranges import ByteRange, NoRanges, RangeData, fetch
 from captiondb.fs.remote import RemotePath
 from captiondb.fs.resolve import as_path
 from captiondb.fs.retries import RequestRefused, Unreachable
@@ -22,17 +19,16 @@ from captiondb.fs.urls import local_path
 from captiondb.runtime.log import logger
 from captiondb.runtime.text import count_text
 from captiondb.store import format as fmt
-from captiondb.store import tree
 from captiondb.store.base import NotADataset, Store, UnreadableDataset, changed_since
 from captiondb.store.format import TABLES
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, Manifest, Shard, read_manifest
-from captiondb.store.read.backends import LocalBackend, RemoteBackend
+from captiondb.store.read.backends import FileBackend, FolderBackend, RemoteBackend
 from captiondb.store.read.cache import Cache
 from captiondb.store.read.cache_quota import CacheSettings
-from captiondb.store.read.file import FileStore
 from captiondb.store.read.handle import Busy, Handle, check_is_lmdb, cut_short, does_not_exist
-from captiondb.store.read.sharded import ShardedStore
+from captiondb.store.read.packed import PackedStore
 from captiondb.store.read.virtex import VirtexStore
+from captiondb.store.tree import MAIN, FileTree
 
 _FIRST_READ = 8192
 
@@ -71,9 +67,8 @@ def _open_local(name: str) -> Store:
     if name and folder.is_dir():
         with suppress(FileNotFoundError):
             manifest = read_manifest(folder)
-            return ShardedStore(
-                name, str(folder.resolve()), manifest, LocalBackend(manifest, folder)
-            )
+            backend = FolderBackend(manifest, folder)
+            return PackedStore(name, str(folder.resolve()), manifest, backend)
         _check_unfinished(folder)
     return _open_file(name)
 
@@ -105,17 +100,17 @@ def _open_remote(path: RemotePath, cache: CacheSettings | None) -> Store:
 def _open_remote_shards(folder: RemotePath, cache: CacheSettings | None) -> Store:
     manifest = read_manifest(folder)
     backend = RemoteBackend(manifest, Cache(cache, manifest), folder)
-    return ShardedStore(str(folder), str(folder), manifest, backend)
+    return PackedStore(str(folder), str(folder), manifest, backend)
 
 
 def _open_remote_file(file: RemotePath, cache: CacheSettings | None) -> Store:
     if file.parent == file or str(file).endswith("/"):
         raise FileNotFoundError
     try:
-        single = SingleFile.describe(file)
-        if manifest := single.manifest:
-            backend = RemoteBackend(manifest, Cache(cache, manifest), file, single.check)
-            return ShardedStore(str(file), str(file), manifest, backend)
+        remote = _RemoteFile.describe(file)
+        if manifest := remote.manifest:
+            backend = RemoteBackend(manifest, Cache(cache, manifest), file, remote.check)
+            return PackedStore(str(file), str(file), manifest, backend)
         reason = "it has no index of byte ranges"
     except NoRanges:
         reason = "its server does not serve byte ranges"
@@ -132,18 +127,18 @@ def _open_remote_file(file: RemotePath, cache: CacheSettings | None) -> Store:
 
 def _open_file(name: str) -> Store:
     handle = Handle(name)
-    try:
-        with handle.begin() as transaction:
-            keys = [bytes(key) for key in islice(transaction.cursor().iternext(values=False), 6)]
-    except lmdb.Error as error:
-        raise CaptionDBError(f"{name} is damaged ({error}). Copy or download it again.") from None
-    entries = handle.environment.stat()["entries"]
-    if len(set(keys) & set(TABLES)) >= len(TABLES) - 1:  # One name may be damaged.
-        return FileStore(name, handle)
-    if keys and keys[0] == b"0":
-        with handle.begin() as transaction:
-            if transaction.cursor().set_key(b"%d" % (entries - 1)):
-                return VirtexStore(name, handle)
+    tree = handle.tree
+    manifest = _manifest_of(name, tree, handle.size)
+    if manifest is not None:
+        handle.watch.fingerprint = manifest.fingerprint
+        return PackedStore(name, str(Path(name).resolve()), manifest, FileBackend(manifest, handle))
+    keys, entries = tree.first_keys(6), tree.tables[MAIN].entries
+    if keys is None:
+        raise CaptionDBError(
+            f"{name} is damaged (its keys cannot be read). Copy or download it again."
+        )
+    if keys[:1] == [b"0"] and tree.find(MAIN, b"%d" % (entries - 1))[0]:
+        return VirtexStore(name, handle)
     found = "is empty"
     if keys:
         found = (
@@ -152,6 +147,36 @@ def _open_file(name: str) -> Store:
     raise CaptionDBError(
         f"{name} is an LMDB file, but not captiondb's or VirTex's: it {found}. "
         "Read it with its own tool and give the records to captiondb.pack."
+    )
+
+
+def _manifest_of(name: str, tree: FileTree, size: int) -> Manifest | None:
+    """A single file as a dataset of one shard. None for an LMDB file that is not captiondb's."""
+    if tree.commit is None:
+        raise CaptionDBError(
+            f"{name} is cut short or damaged (its first two pages cannot be read). Copy or "
+            "download it again."
+        )
+    if size < tree.extent:
+        raise cut_short(name, size, tree.extent)
+    roots = tree.roots()
+    if roots is None:
+        names = set(tree.first_keys(len(TABLES) + 1) or ()) & set(TABLES)
+        if len(names) < len(TABLES) - 1:  # One name may be damaged.
+            return None
+        raise UnreadableDataset.broken(name, "its tables cannot be read")
+    fields = tree.header()
+    if fields is None:
+        raise UnreadableDataset.broken(name, "its header fails its checksum")
+    header, page_size = fmt.finished_header(name, fields), tree.layout.page_size
+    return Manifest(
+        version=header.version,
+        count=header.count,
+        fingerprint=header.fingerprint,
+        id_type=header.id_type,
+        settings=header.settings,
+        extra_fields=header.extra_fields,
+        shards=[Shard("", header.count, size, header.fingerprint, page_size, tuple(roots))],  # type: ignore[arg-type]
     )
 
 
@@ -166,73 +191,44 @@ def is_dataset(path: PathLike, storage_options: StorageOptions = None) -> bool:
     return True
 
 
-class SingleFile:
-    """`manifest` is None for an LMDB file that is not captiondb's."""
+class _RemoteFile:
+    """A single file at a URL. `manifest` is None for an LMDB file that is not captiondb's."""
 
     def __init__(self, file: RemotePath) -> None:
         self._file, self._name = file, str(file)
-        self._blocks: list[tuple[int, bytes]] = []
-        self._statuses: set[Status | None] = set()
-        check_is_lmdb(self._name, self._read(0, _FIRST_READ)[:32])
-        self.manifest = self._describe()
+        start = _fetched(file, 0, _FIRST_READ)
+        check_is_lmdb(self._name, start.data[:32])
+        # If the file changes while it is described, the first read will tell.
+        self._statuses, blocks = {start.status}, {0: start.data}
+
+        def read(offset: int, length: int) -> bytes:
+            for first, data in blocks.items():
+                if first <= offset and offset + length <= first + len(data):
+                    return data[offset - first : offset - first + length]
+            blocks[offset] = _fetched(file, offset, length).data
+            return blocks[offset]
+
+        tree = FileTree(read)
+        size = start.status.size if start.status and start.status.size is not None else tree.extent
+        self.manifest = _manifest_of(self._name, tree, size)
+        if self.manifest:  # The cache holds hints too, so it goes by the layout as well.
+            key = f"{size} {self.manifest.fingerprint} {tree.roots()}".encode()
+            self.manifest.checksum = xxh3_128_hexdigest(key + start.data)
 
     @staticmethod
-    def describe(file: RemotePath) -> "SingleFile":
+    def describe(file: RemotePath) -> "_RemoteFile":
         with suppress(UnreadableDataset):  # It may have been corrupted on its way.
-            return SingleFile(file)
-        return SingleFile(file)
-
-    def _read(self, offset: int, length: int) -> bytes:
-        for start, data in self._blocks:
-            if start <= offset and offset + length <= start + len(data):
-                return data[offset - start : offset - start + length]
-        (piece,) = fetch([ByteRange(self._file.address, offset, offset + length)], with_status=True)
-        self._blocks.append((offset, piece.data))
-        if not self._statuses:  # If it changes while it is described, the first read will tell.
-            self._statuses.add(piece.status)
-        return piece.data
-
-    def _describe(self) -> Manifest | None:
-        status = next(iter(self._statuses))
-        needed = tree.extent(self._read)
-        size = status.size if status and status.size is not None else needed
-        if size < needed:
-            raise cut_short(self._name, size, needed)
-        if not (found := tree.roots(self._read)):
-            return None
-        page_size, roots = found
-        header = fmt.finished_header(self._name, self._json(page_size, roots[0], fmt.HEADER_KEY))
-        # The cache holds hints too, so it goes by the layout as well as the content.
-        key = xxh3_128(f"{size} {header.fingerprint} {roots}".encode())
-        key.update(self._blocks[0][1])
-        return Manifest(
-            version=header.version,
-            count=header.count,
-            fingerprint=header.fingerprint,
-            id_type=header.id_type,
-            settings=header.settings,
-            extra_fields=header.extra_fields,
-            metadata=self._json(page_size, roots[0], fmt.METADATA_KEY),
-            shards=[Shard("", header.count, size, header.fingerprint, page_size, tuple(roots))],  # type: ignore[arg-type]
-            checksum=key.hexdigest(),
-        )
-
-    def _json(self, page_size: int, root: int, key: bytes) -> object:
-        ((offset, length),) = tree.find(
-            [tree.KeySearch(0, page_size, root, fmt.META, key)],
-            lambda pages: [self._read(number * page_size, page_size) for _, number in pages],
-        )
-        payload = fmt.checked_payload(
-            fmt.META, key, self._read(offset, length) if offset and length else None
-        )
-        if payload is None:
-            raise UnreadableDataset.broken(self._name, f"its {key.decode()} fails its checksum")
-        return json.loads(bytes(payload))
+            return _RemoteFile(file)
+        return _RemoteFile(file)
 
     def check(self, status: Status | None) -> None:
         """Mirrors of one file may differ in their tags, and the same file may be uploaded again."""
         if status not in self._statuses:
-            now = SingleFile.describe(self._file)
+            now = _RemoteFile.describe(self._file)
             if not (now.manifest and self.manifest and now.manifest.shards == self.manifest.shards):
                 raise changed_since(self._name)
             self._statuses.add(status)
+
+
+def _fetched(file: RemotePath, offset: int, length: int) -> RangeData:
+    return fetch([ByteRange(file.address, offset, offset + length)], with_status=True)[0]

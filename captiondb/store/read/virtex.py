@@ -3,17 +3,18 @@
 import io
 import pickle
 import pickletools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import lmdb
 import numpy as np
 from xxhash import xxh3_128
 
 from captiondb.errors import CaptionDBError
-from captiondb.images.encoded import Encoded, Form, Pixels
-from captiondb.store.base import DamagedRecord, Head, ImageId, Store
+from captiondb.images.encoded import Pixels
+from captiondb.store.base import DamagedRecord, Head, ImageId, Store, raw_head
 from captiondb.store.read.handle import Handle
+from captiondb.store.tree import MAIN
 
 _SAMPLED = 8  # records that stand for the whole in the fingerprint
 
@@ -26,7 +27,7 @@ class VirtexStore(Store):
 
     def __init__(self, name: str, handle: Handle) -> None:
         self.name, self.path, self._handle = name, str(Path(name).resolve()), handle
-        self.count = handle.environment.stat()["entries"]
+        self.count = handle.tree.tables[MAIN].entries
         sampled = sorted({(self.count - 1) * i // (_SAMPLED - 1) for i in range(_SAMPLED)})
         self._recognise(sampled)
         digest = xxh3_128(f"{self.count} {handle.size}".encode())
@@ -50,15 +51,20 @@ class VirtexStore(Store):
         )
 
     def _value(self, position: int) -> bytes:
-        try:
-            with self._handle.begin() as transaction:
-                return bytes(transaction.get(b"%d" % position) or b"")
-        except (lmdb.Error, MemoryError) as error:
-            raise self.damaged(position, f"LMDB cannot read it ({error})") from None
-        finally:
-            self._handle.check()
+        tree = self._handle.tree
+        found = tree.find(MAIN, b"%d" % position)
+        value = tree.read(*found)
+        self._handle.check()
+        if len(value) < found[1]:
+            raise self.damaged(position, "LMDB's tree does not lead to it")
+        return value
 
-    def head(self, position: int) -> Head:
+    def heads(
+        self, positions: Sequence[int], *, images: bool = True, extras: bool = False
+    ) -> list[Head]:
+        return [self._head(position) for position in positions]
+
+    def _head(self, position: int) -> Head:
         value = self._value(position)
         if not value:
             raise self.damaged(position, "the value is missing")
@@ -67,11 +73,7 @@ class VirtexStore(Store):
         except Exception as error:  # A pickle can raise almost anything, MemoryError included.
             reason = "the value is not a pickle of (image_id, RGB uint8 array, captions)"
             raise self.damaged(position, f"{reason}: {error or type(error).__name__}") from None
-        size = pixels.shape[0], pixels.shape[1]
-        return Head(position, image_id, captions, Form("raw", *size, size), pixels)
-
-    def image(self, head: Head) -> Encoded:
-        return Encoded(head.form, head.locator.reshape(-1).data.toreadonly())
+        return raw_head(position, image_id, captions, pixels)
 
     def info(self) -> dict[str, Any]:
         return {

@@ -8,42 +8,39 @@ import os
 import struct
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import lt
 from typing import NamedTuple
 
 import lmdb
 import numpy as np
 
-from captiondb.store.tree import BRANCH, DEEPEST, INTEGER_KEYS, LEAF, NODE, OWN_PAGES, PAGE
+from captiondb.store.tree import (
+    BRANCH,
+    DEEPEST,
+    HEADER_SIZE,
+    INTEGER_KEYS,
+    IS_TABLE,
+    LEAF,
+    OWN_PAGES,
+    TABLE_SIZE,
+    Layout,
+    Page,
+    Table,
+    last_commit,
+    overflow_pages,
+)
 
-_BOUNDS = struct.Struct("<QxxHHH")  # a page's number, its flags, and the ends of its free space
-_RUN = struct.Struct("<QxxHI")  # the first of a value's own pages: number, flags, how many
-_TABLE = struct.Struct("<4xHHQQQ8xq")
-_COMMIT = struct.Struct("<40x48s48sQQ")  # the free list, the table of tables, last page, number
-_OVERFLOW = 0x04  # of a page
-_IS_TABLE = 0x02  # of a node
 _TABLE_FLAGS = 0x7E
 _AFTER_ALL = b"\xff" * 17  # No key is as long.
-
-
-class _Table(NamedTuple):
-    """LMDB's description of one tree. An empty one has a depth of 0."""
-
-    flags: int
-    depth: int
-    branch_pages: int
-    leaf_pages: int
-    overflow_pages: int
-    root: int
 
 
 class _Page(NamedTuple):
     """A page whose nodes fill it exactly. A branch's first key stands for all lower ones."""
 
-    keys: list[bytes]
-    targets: list[int]  # a branch's children, or the offsets of a leaf's values in the file
-    lengths: list[int]
+    keys: Sequence[bytes]
+    targets: Sequence[int]  # a branch's children, or the offsets of a leaf's values in the file
+    lengths: Sequence[int]
     large: list[int]  # which values have pages of their own
 
 
@@ -65,7 +62,7 @@ class CommittedTree:
     """It reads no value's bytes. Any method raises `lmdb.CorruptedError` for a damaged page."""
 
     def __init__(self, descriptor: int, page_size: int) -> None:
-        self._descriptor, self._page_size = descriptor, page_size
+        self._descriptor, self._page_size, self._layout = descriptor, page_size, Layout(page_size)
         # The starts and ends of each table's checked keys, in turn. They outlast commits, since
         # what LMDB makes of valid pages is valid.
         self._checked: dict[bytes, list[bytes]] = defaultdict(list)
@@ -73,13 +70,14 @@ class CommittedTree:
 
     def reload(self) -> None:
         """After each commit."""
-        metas = [self._read(number * self._page_size, _COMMIT.size) for number in (0, 1)]
-        free, main, self._last_page, _ = max(map(_COMMIT.unpack, metas), key=lambda meta: meta[3])
-        self._free, self._main = _Table(*_TABLE.unpack(free)), _Table(*_TABLE.unpack(main))
+        commit = last_commit(self._read, self._page_size)
+        if commit is None or commit.layout != self._layout:
+            raise lmdb.CorruptedError("a page is damaged")
+        self._free, self._main, self._last_page = commit.free, commit.main, commit.last_page
         self._branches: dict[int, _Page] = {}
         self._tables = {
-            name: _Table(*_TABLE.unpack(self._read(offset, _TABLE.size)))
-            for leaf in self._leaves(self._main.root, self._main.depth, _IS_TABLE)
+            name: Table.parse(self._read(offset, TABLE_SIZE))
+            for leaf in self._leaves(self._main.root, self._main.depth, IS_TABLE)
             for name, offset in zip(leaf.keys, leaf.targets, strict=True)
         }
 
@@ -167,14 +165,14 @@ class CommittedTree:
         """LMDB frees as many pages as the first of them says."""
         for node in leaf.large:
             first = leaf.targets[node] // self._page_size
-            number, flags, count = _RUN.unpack(self._read(first * self._page_size, _RUN.size))
-            needed = -(-(leaf.lengths[node] + PAGE.size) // self._page_size)
-            _require((number, flags) == (first, _OVERFLOW) and first + count <= self._last_page + 1)
+            count = overflow_pages(self._read, first, self._page_size)
+            needed = -(-(leaf.lengths[node] + HEADER_SIZE) // self._page_size)
+            _require(first + count <= self._last_page + 1)
             _require(count == needed if exactly else count >= needed)
 
     def _path(self, table: bytes, key: bytes, *, before: bool = False) -> _Path | None:
         """To this key, or to those just `before` it. None if the table is empty."""
-        _, depth, _, _, _, number = self._tables[table]
+        depth, number = self._tables[table].depth, self._tables[table].root
         if not depth:
             return None
         _require(depth <= DEEPEST)
@@ -205,30 +203,26 @@ class CommittedTree:
 
     def _page(self, number: int, kind: int, node_flags: int) -> _Page:
         _require(2 <= number <= self._last_page)
-        size, start = self._page_size, number * self._page_size
-        data = self._read(start, size)
-        own, flags, lower, upper = _BOUNDS.unpack_from(data)
-        _require((own, flags, lower % 2) == (number, kind, 0) and PAGE.size < lower <= upper)
-        nodes = memoryview(data)[PAGE.size : lower].cast("H").tolist()
-        _require(max(nodes) <= size - NODE.size)
-        keys, targets, lengths, large, ends = [], [], [], [], [upper]
-        for at in nodes:
-            length, flags, key_length = NODE.unpack_from(data, at)
-            end = at + NODE.size + key_length
-            keys.append(data[at + NODE.size : end])
-            lengths.append(length)
-            if kind == BRANCH:
-                targets.append(flags << 32 | length)
-            elif flags == OWN_PAGES == node_flags:
-                large.append(len(targets))
-                targets.append(int.from_bytes(data[end : end + 8], "little") * size + PAGE.size)
-                _require(targets[-1] < (self._last_page + 1) * size)
-                end += 8
-            elif flags == node_flags & _IS_TABLE:
-                targets.append(start + end)
-                end += length
-            ends.append(end + 1 & ~1)
-        _require(sorted(ends) == [*sorted(nodes), size] and len(targets) == len(nodes))
+        size = self._page_size
+        page = Page(self._read(number * size, size), number, self._layout)
+        _require(
+            page.kind == kind and page.lower % 2 == 0 and HEADER_SIZE < page.lower <= page.upper
+        )
+        try:
+            keys, flags, targets, lengths, ends = zip(*map(page.node, page.nodes), strict=True)
+        except struct.error:
+            raise lmdb.CorruptedError("a page is damaged") from None
+        _require(set(flags) <= ({IS_TABLE} if node_flags == IS_TABLE else {0, node_flags}))
+        # Each node ends, at an even place, where another starts.
+        _require(
+            sorted([page.upper, *[end + 1 & ~1 for end in ends]]) == [*sorted(page.nodes), size]
+        )
+        large = (
+            [node for node, own in enumerate(flags) if own == OWN_PAGES]
+            if OWN_PAGES in flags
+            else []
+        )
+        _require(all(targets[node] < (self._last_page + 1) * size for node in large))
         return _Page(keys, targets, lengths, large)
 
     def _read(self, offset: int, length: int) -> bytes:
@@ -237,5 +231,5 @@ class CommittedTree:
         return data
 
 
-def _ascend(keys: list[bytes], low: bytes, high: bytes) -> bool:
+def _ascend(keys: Sequence[bytes], low: bytes, high: bytes) -> bool:
     return low <= keys[0] and keys[-1] < high and all(map(lt, keys, keys[1:]))

@@ -81,12 +81,12 @@ def test_a_subset_downloads_only_its_own_records(s3, url):
     assert s3.meter.bytes_sent < 0.8 * reader.info["size"]
 
 
-def test_a_dataset_that_is_read_whole_comes_in_runs(s3, packed, monkeypatch):
-    monkeypatch.setattr("captiondb.store.read.sharded._LEAST_RECORDS", 0)
-    (s3.folder / "one.lmdb").write_bytes((packed / "one.lmdb").read_bytes())
+def test_a_dataset_that_is_read_whole_comes_in_runs(s3, photos):
+    records = [(i, *photos[i % COUNT][1:]) for i in range(3 * COUNT)]
+    captiondb.pack(records, local := s3.folder / "one.lmdb")
     reader = LmdbReader(f"{s3.url}/one.lmdb")
-    assert epoch_of(reader, batch_size=4) == epoch_of(LmdbReader(packed / "one.lmdb"), batch_size=4)
-    assert len(s3.meter.log) < COUNT
+    assert epoch_of(reader, batch_size=4) == epoch_of(LmdbReader(local), batch_size=4)
+    assert len(s3.meter.log) < len(records)
     assert s3.meter.bytes_sent < 1.3 * reader.info["size"]
 
 
@@ -181,7 +181,6 @@ def test_a_cache_dir_that_cannot_be_is_an_error(url, small_file):
 def test_a_cache_that_another_process_keeps_locked_is_waited_for_once(
     url, packed, tmp_path, monkeypatch, logs
 ):
-    monkeypatch.setattr("captiondb.store.read.cache_quota._LOCK_WAIT", 0.2)
     reader, waits = LmdbReader(url, percentage=20), []
     original = CacheQuota.grow
     monkeypatch.setattr(CacheQuota, "grow", lambda *given: waits.append(1) or original(*given))

@@ -1,5 +1,6 @@
 """Real faults in real files."""
 
+import errno
 import json
 import os
 import pickle
@@ -69,13 +70,18 @@ def test_a_file_cut_while_it_is_open_is_an_error_and_no_crash(path):
             read()
 
 
+def test_a_file_that_is_being_edited_says_so(path):
+    with LmdbWriter(path, "a"), pytest.raises(CaptionDBError, match="being written"):
+        LmdbReader(path)
+
+
 def test_an_unfinished_file_says_so(tmp_path):
     with LmdbWriter(tmp_path / "a.lmdb") as writer:
         writer.add(*RECORDS[0])
         writer.flush()
-        (partial,) = tmp_path.iterdir()
-        with pytest.raises(CaptionDBError, match="being written"):
-            LmdbReader(partial)
+        (partial,) = (
+            one for one in tmp_path.rglob("*") if one.is_file() and one.stat().st_size > 4096
+        )
         shutil.copy(partial, tmp_path / "copy.lmdb")
     with pytest.raises(CaptionDBError, match="unfinished"):
         LmdbReader(tmp_path / "copy.lmdb")
@@ -118,6 +124,22 @@ def test_a_valid_value_under_another_key_is_damage(path, table):
     change(path, b"meta", fmt.chunk_key(0), lambda value: None)  # No hint finds the old copy.
     with pytest.raises(CaptionDBError, match="record 2"):
         LmdbReader(path, shuffle=False)[2]
+
+
+def test_a_bad_sector_is_a_damaged_record(path, monkeypatch):
+    flip_byte_in(path, RECORDS[3][1][-100:])  # Kernels do not go through `os.pread`.
+    bad, pread = path.read_bytes().index(RECORDS[3][1][-200:-100]), os.pread
+
+    def failing(descriptor, length, offset):
+        if 0 < offset <= bad < offset + length:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return pread(descriptor, length, offset)
+
+    monkeypatch.setattr(os, "pread", failing)
+    reason = f"the disk answered '{os.strerror(errno.EIO)}'"
+    assert (3, 103, reason) in captiondb.verify(path).damaged
+    with pytest.raises(CaptionDBError, match=f"record 3 is damaged: {reason}"):
+        list(batches(path))
 
 
 def test_a_record_with_a_right_checksum_still_cannot_run_code(path, tmp_path):

@@ -3,7 +3,10 @@
 import errno
 import os
 import pickle
+import resource
 import shutil
+import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ import captiondb
 from captiondb import CaptionDataset, CaptionDBError, LmdbReader
 from captiondb.store.base import DamagedRecord
 from tests.store.read.test_virtex import write_lmdb
+from tests.support import ROOT, run_python
 
 COUNT = 100
 
@@ -34,8 +38,11 @@ READS = {
 
 @pytest.fixture(params=["settled", "just written"])
 def files(request, tmp_path, monkeypatch):
-    monkeypatch.setattr("captiondb.store.read.watch._TICK", (request.param != "settled") * 10**12)
-    return twin(tmp_path / "train.lmdb", 1), twin(tmp_path / "new.lmdb", 2)
+    """The clock stands an hour after the last change of the first, or at that very moment."""
+    train, new = twin(tmp_path / "train.lmdb", 1), twin(tmp_path / "new.lmdb", 2)
+    age = 3600 * 10**9 if request.param == "settled" else 0
+    monkeypatch.setattr(time, "time_ns", lambda: train.stat().st_ctime_ns + age)
+    return train, new
 
 
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
@@ -64,6 +71,36 @@ def test_a_copy_that_is_under_way_or_keeps_the_time_is_noticed(files):
         reader[0]
 
 
+_UNDER_CP = """
+import subprocess, sys
+from contextlib import suppress
+from pathlib import Path
+from captiondb import CaptionDBError, LmdbReader
+from tests.store.read.test_overwritten import READS
+
+train, *twins = sys.argv[1:]
+for number in range(30):
+    subprocess.run(["cp", twins[number % 2], train], check=True)
+    reader = LmdbReader(train, shuffle=False)
+    assert not any(train in maps.read_text() for maps in Path("/proc/self").glob("maps"))
+    with subprocess.Popen(["cp", twins[1 - number % 2], train]), suppress(CaptionDBError):
+        while True:
+            assert all(read(reader) == [f"{1 + number % 2}"] for read in READS.values())
+"""
+
+
+@pytest.mark.parametrize("format", ["captiondb", "virtex"])
+def test_reads_that_meet_cp_end_in_an_error_and_never_a_signal(tmp_path, format):
+    """A process that had the file mapped would die of SIGBUS as `cp` empties it."""
+    twins = [twin(tmp_path / f"{shade}.lmdb", shade) for shade in (1, 2)]
+    if format == "virtex":
+        for path in twins:
+            captiondb.export(path, path.with_suffix(".virtex"), format="virtex")
+            path.with_suffix(".virtex").replace(path)
+    result = run_python("-c", _UNDER_CP, tmp_path / "train.lmdb", *twins, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_larger_dataset_opens_in_the_same_process(small_file, tmp_path):
     train = shutil.copy(small_file, tmp_path / "train.lmdb")
     reader = LmdbReader(train)
@@ -84,9 +121,9 @@ def test_touching_linking_and_moving_over_it_leave_a_reader_alone(files):
         assert [read(reader) for read in READS.values()] == [["1"]] * len(READS)
 
 
-@pytest.mark.parametrize("held_open", [0, 640])
-def test_a_shard_that_is_overwritten_is_an_error(tmp_path, monkeypatch, held_open):
-    monkeypatch.setattr("captiondb.store.read.backends._MOST", held_open)
+@pytest.mark.parametrize("open_files", [0, resource.RLIM_INFINITY])
+def test_a_shard_that_is_overwritten_is_an_error(tmp_path, monkeypatch, open_files):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (open_files, open_files))
     ours, other = (
         min(twin(tmp_path / f"{shade}", shade, shard_size="400kB").glob("shard-*"))
         for shade in (1, 2)
@@ -124,12 +161,16 @@ def test_a_stale_handle_of_nfs_says_what_happened(files, monkeypatch):
 
 
 def test_a_new_reader_opens_beside_a_stale_one_whose_file_had_the_same_number(files, monkeypatch):
-    reader, fstat = LmdbReader(files[0]), os.fstat
-    old = reader._selection.store._handle.descriptor
+    reader, fstat, old = LmdbReader(files[0]), os.fstat, set()
+    for name in os.listdir("/dev/fd"):  # noqa: PTH208
+        with suppress(OSError):
+            if os.path.samestat(fstat(int(name)), files[0].stat()):
+                old.add(int(name))
+    assert old and len(reader)
     shutil.copyfile(files[1], files[0])
 
     def stale_if_old(descriptor):
-        if descriptor == old:
+        if descriptor in old:
             raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
         return fstat(descriptor)
 

@@ -12,9 +12,9 @@ from tests.support import picture, run_cli
 RECORDS = [(10 + i, picture(20 + i, 30, i), [f"caption {i}", "é"]) for i in range(12)]
 
 
-def write_lmdb(path, values):
+def write_lmdb(path, values, **options):
     with (
-        lmdb.open(str(path), subdir=False, lock=False) as environment,
+        lmdb.open(str(path), subdir=False, lock=False, **options) as environment,
         environment.begin(write=True) as out,
     ):
         for key, value in values.items() if isinstance(values, dict) else enumerate(values):
@@ -33,6 +33,15 @@ def test_every_protocol_and_numpy_version_reads(tmp_path, protocol, core):
     for (image_id, image, captions), record in zip(reader, RECORDS, strict=True):
         assert (image_id, captions) == (record[0], record[2])
         assert image.flags.writeable and np.array_equal(image, record[1])
+
+
+@pytest.mark.parametrize("lib_version", [0, 1])
+def test_both_of_lmdbs_formats_read(tmp_path, lib_version):
+    records = [(i, picture(1 + i % 50, 20, i), [f"caption {i}"]) for i in range(600)]
+    values = map(pickle.dumps, records)
+    path = write_lmdb(tmp_path / "old.lmdb", values, lib_version=lib_version, map_size=1 << 26)
+    for item, record in zip(LmdbReader(path), records, strict=True):
+        assert item[::2] == record[::2] and np.array_equal(item[1], record[1])
 
 
 def numpy_1(value, protocol):

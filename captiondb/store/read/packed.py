@@ -1,0 +1,383 @@
+"""Reading a packed dataset by byte ranges: a file or shards, on a disk or at a URL."""
+
+import errno
+import json
+import os
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
+from functools import cached_property, partial
+from itertools import accumulate, islice, pairwise
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from captiondb.images.encoded import Blobs, Bytes, Encoded, Form
+from captiondb.runtime.memory import fitting
+from captiondb.store import format as fmt
+from captiondb.store import pickles
+from captiondb.store.base import (
+    BAD_EXTRA,
+    BAD_IMAGE,
+    BAD_RECORD,
+    DamagedRecord,
+    DiskFault,
+    Head,
+    ImageId,
+    Location,
+    Record,
+    Store,
+    UnreadableDataset,
+    copied,
+    record_of,
+)
+from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROWS_PER_CHUNK
+from captiondb.store.ids import IdTable, id_key
+from captiondb.store.manifest import Manifest
+from captiondb.store.read.backends import Backend
+from captiondb.store.read.cache import Cache, chunk_offsets
+from captiondb.store.read.lookup import Lookup, ShardOrdinal, ValueRequest
+
+if TYPE_CHECKING:
+    from captiondb.store.read.batches import BatchReader
+
+_CHUNKS_AT_ONCE = 1024
+_REMOTE_LOOKUP = 1000  # records that could be scanned in its time
+
+# What a location says of its record's value in each table.
+_RANGE = {
+    IMAGES: attrgetter("position", "image_offset", "image_length"),
+    EXTRAS: attrgetter("position", "extra_offset", "extra_length"),
+}
+_DIGEST = {IMAGES: attrgetter("image_digest"), EXTRAS: attrgetter("extra_digest")}
+_CARRIED = {IMAGES: attrgetter("image"), EXTRAS: attrgetter("extra")}
+_new_form = partial(tuple.__new__, Form)  # A named tuple's own constructor is Python code.
+
+# A short look at a dataset costs only what it reads.
+_LEAST_BATCHES, _LEAST_RECORDS, _LEAST_SHARE = 4, 256, 0.02
+_RUN_BYTES, _LONGEST_RUN = 4 << 20, 64
+_RUNS_AT_ONCE = 16
+_READING_THREADS = 4  # about so many read ahead together
+
+
+class PackedStore(Store):
+    """The shards of a manifest as one dataset. A single file has a manifest of one shard.
+
+    Every read goes one way. A kernel reads local files at the index's offsets: the shards, or
+    their copies in the cache. Whatever fails its checksum there is looked up through the backend.
+
+    A checksum would hold for another dataset's record too, so after records are read their files
+    are seen to be unchanged. Images and extra fields are bound to their records by digests.
+    """
+
+    def __init__(self, name: str, path: str, manifest: Manifest, backend: Backend) -> None:
+        self.name, self.path, self.manifest, self._backend = name, path, manifest, backend
+        self.count, self.fingerprint = manifest.count, manifest.fingerprint
+        self.holds_columns = manifest.version == fmt.COLUMNS_VERSION
+        self.field_counts, self.is_remote = manifest.extra_fields, backend.is_remote
+        self.lookup_cost = len(manifest.shards) + _REMOTE_LOOKUP * self.is_remote
+        self._lookup = Lookup(backend)
+        self._readahead = Readahead(manifest, backend.cache, self._lookup)
+        self._counts = [shard.count for shard in manifest.shards]
+        self._starts = [0, *accumulate(self._counts)]
+        self._shard_of = partial(bisect_right, self._starts[1:])
+        self._prefetched: deque[dict[int, Head]] = deque(maxlen=2)
+
+    @cached_property
+    def _batches(self) -> "BatchReader":
+        from captiondb.store.read.batches import BatchReader  # `info` has no need of Numba.
+
+        find_chunks = chunk_offsets if self.is_remote else self._lookup.chunk_offsets
+        return BatchReader(self._backend.local_files(), self._counts, find_chunks)
+
+    def heads(
+        self, positions: Sequence[int], *, images: bool = True, extras: bool = False
+    ) -> list[Head]:
+        if self._prefetched and (held := self._held(positions)):
+            return [replace(head, captions=head.captions.copy()) for head in held]
+        return self._read_heads(positions, images, extras, carry=False)
+
+    def _read_heads(
+        self, positions: Sequence[int], images: bool, extras: bool, *, carry: bool
+    ) -> list[Head]:
+        """A record that is looked up brings what is wanted next, which saves a wait for the
+        network. With `carry`, they all do.
+        """
+        records, digests, hints = self._batches.records(positions, images=images)
+        found = {}
+        if carry or 0 in digests:
+            numbers = [number for number, digest in enumerate(digests) if carry or not digest]
+            tables = [RECORDS] + [IMAGES] * images + [EXTRAS] * extras
+            looked_up = self._look_up([positions[number] for number in numbers], tables)
+            found = dict(zip(numbers, looked_up, strict=True))
+            payloads: list[Bytes] = list(records.views())
+            for number, own in found.items():
+                payloads[number] = own[RECORDS] or b""
+            records = Blobs.of(payloads)
+        self._backend.check(map(self._shard_of, positions))
+        loaded = zip(self._loaded(positions, records), hints, strict=True)
+        heads = [
+            Head(hint[0], image_id, captions, _new_form(form), Location(*hint, image, extra))
+            for (image_id, (form, image, extra, _), captions), hint in loaded
+        ]
+        for number, own in found.items():
+            location = replace(heads[number].location, image=own.get(IMAGES), extra=own.get(EXTRAS))
+            heads[number] = replace(heads[number], location=location)
+        return heads
+
+    def _loaded(self, positions: Sequence[int], records: Blobs) -> list[pickles.Loaded]:
+        """A record that failed its checksum is empty."""
+        try:
+            return pickles.load_all(records.data.data, len(positions))
+        except pickles.InvalidRecord:
+            loaded = []  # One at a time, to find which it is.
+        for position, payload in zip(positions, records.views(), strict=True):
+            try:
+                loaded += pickles.load_all(payload, 1)
+            except pickles.InvalidRecord as error:
+                raise self.damaged(position, str(error) if payload else BAD_RECORD) from None
+        return loaded
+
+    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
+        return self._values(IMAGES, heads, into)
+
+    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
+        having = [head for head in heads if head.location.extra_digest]
+        fields = map(fmt.load_extra, self._values(EXTRAS, having).views() if having else [])
+        return [next(fields) if head.location.extra_digest else {} for head in heads]
+
+    def _values(
+        self, table: bytes, heads: Sequence[Head], into: NDArray[np.uint8] | None = None
+    ) -> Blobs:
+        """The payloads that these records are bound to."""
+        locations = [head.location for head in heads]
+        values, digests = self._batches.values(table, list(map(_RANGE[table], locations)), into)
+        due = list(map(_DIGEST[table], locations))
+        if digests == due:
+            return values
+        positions, carried = (
+            [one.position for one in locations],
+            list(map(_CARRIED[table], locations)),
+        )
+        failed = [number for number, digest in enumerate(digests) if digest != due[number]]
+        absent = [positions[number] for number in failed if carried[number] is None]
+        looked_up = iter(self._look_up(absent, [table]) if absent else ())
+        payloads: list[Bytes] = list(values.views())
+        for number in failed:
+            payload = next(looked_up)[table] if carried[number] is None else carried[number]
+            if not payload or xxh3_64_intdigest(payload) != due[number]:
+                reason = BAD_IMAGE if table == IMAGES else BAD_EXTRA
+                raise self.damaged(positions[number], reason, heads[number].image_id)
+            payloads[number] = payload
+        return copied(payloads, into)
+
+    def _look_up(
+        self, positions: Sequence[int], tables: Sequence[bytes]
+    ) -> list[dict[bytes, Bytes | None]]:
+        """Each record's payloads by table: empty if it has none, and None if it is damaged."""
+        places, found = list(map(self._place, positions)), self._cached(positions, tables)
+        if IMAGES in tables and self.read_whole and self._backend.cache.holds_all:
+            absent = [place for place, own in zip(places, found, strict=True) if not own[IMAGES]]
+            if absent and self._readahead.fetch_around(absent):
+                found = self._cached(positions, tables)
+        missing = [(n, table) for n, own in enumerate(found) for table in tables if not own[table]]
+        try:
+            payloads = self._lookup.payloads([(*places[n], table) for n, table in missing])
+        except DiskFault:
+            if len(positions) > 1:
+                return [self._look_up([position], tables)[0] for position in positions]
+            reason = f"the disk answered '{os.strerror(errno.EIO)}'"
+            raise self.damaged(positions[0], reason) from None
+        for (number, table), payload in zip(missing, payloads, strict=True):
+            found[number][table] = payload
+        return found
+
+    def _cached(
+        self, positions: Sequence[int], tables: Sequence[bytes]
+    ) -> list[dict[bytes, Bytes | None]]:
+        """As `_look_up`, of what the cache holds by now. Any reader may have added to it."""
+        found: list[dict[bytes, Bytes | None]] = [dict.fromkeys(tables) for _ in positions]
+        if self._backend.cache.descriptor >= 0:
+            values, digests, hints = self._batches.records(positions)
+            locations = [Location(*hint) for hint in hints]
+            for table in tables:  # Only the first can be that of the records.
+                if table != RECORDS:
+                    values, digests = self._batches.values(
+                        table, list(map(_RANGE[table], locations))
+                    )
+                for own, value, digest in zip(found, values.views(), digests, strict=True):
+                    own[table] = value if digest else None
+        return found
+
+    def _place(self, position: int) -> ShardOrdinal:
+        """Its shard, and its position there."""
+        shard = self._shard_of(position)
+        return shard, int(position) - self._starts[shard]
+
+    def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:
+        if not self.is_remote or not len(positions) or self._held(positions):
+            return
+        with suppress(DamagedRecord):  # It is raised again for whoever reads that record.
+            heads = self._read_heads(positions, True, extras, carry=True)
+            self._prefetched.append(dict(zip(positions, heads, strict=True)))
+
+    def _held(self, positions: Sequence[int]) -> list[Head] | None:
+        """None unless one prefetch has them all."""
+        for held in tuple(self._prefetched):
+            if all(position in held for position in positions):
+                return [held[position] for position in positions]
+        return None
+
+    # One record is read without a kernel if its hints hold, and otherwise as a batch of one.
+
+    def head(self, position: int) -> Head:
+        return self._hinted_head(int(position)) or super().head(position)
+
+    def record(self, position: int) -> Record:
+        head = self._hinted_head(int(position))
+        return record_of(head, self.extra(head)) if head else super().record(position)
+
+    def _hinted_head(self, position: int) -> Head | None:
+        row = None if self._prefetched else self._batches.row(position)
+        if row is None:
+            return None
+        payload = self._batches.value(RECORDS, position, row.record_offset, row.record_length)
+        self._backend.check([self._shard_of(position)])
+        try:
+            image_id, captions, form, image, extra = pickles.load(payload or b"")
+        except pickles.InvalidRecord:
+            return None
+        return Head(position, image_id, captions, form, Location(position, *row[4:], image, extra))
+
+    def image(self, head: Head) -> Encoded:
+        return Encoded(head.form, self._value(IMAGES, head))
+
+    def extra(self, head: Head) -> dict[str, Any]:
+        return fmt.load_extra(self._value(EXTRAS, head)) if head.location.extra_digest else {}
+
+    def _value(self, table: bytes, head: Head) -> Bytes:
+        position, offset, length = _RANGE[table](head.location)
+        payload = self._batches.value(
+            table, position, offset, length, _DIGEST[table](head.location)
+        )
+        return payload or self._values(table, [head])[0].toreadonly()
+
+    def read_slices(
+        self, heads: Sequence[Head], spans: NDArray[np.int64], out: NDArray[np.uint8]
+    ) -> list[int]:
+        positions = [head.location.position for head in heads]
+        offsets = np.array([head.location.image_offset for head in heads], np.int64)
+        starts, lengths, places = spans.T
+        ranges = np.array((positions, np.where(offsets > 0, offsets + starts, 0), lengths))
+        return self._batches.read_slices(ranges, places.copy(), out)
+
+    def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
+        records, digests, _ = self._batches.records(positions)
+        self._backend.check(map(self._shard_of, positions))
+        if 0 in digests:
+            return None
+        data = records.data.tobytes()
+        return [data[start:end] for start, end in pairwise(records.bounds.tolist())]
+
+    def position_of(self, image_id: ImageId) -> int | None:
+        if type(image_id).__name__ != self.manifest.id_type:
+            return None
+        key, shards = id_key(image_id), self.manifest.shards
+        wanted = [
+            ValueRequest(n, IDS, key) for n, shard in enumerate(shards) if shard.may_hold(image_id)
+        ]
+        values = self._lookup.find_values(wanted)
+        for (shard, *_), value in zip(wanted, values, strict=True):
+            if value and (number := int.from_bytes(value[:8], "big")) < shards[shard].count:
+                position = self._starts[shard] + number
+                if self.head(position).image_id == image_id:
+                    return position
+        if any(value != b"" for value in values):
+            reason = f"the index entry of image_id {image_id!r} is wrong"
+            raise UnreadableDataset.broken(self.name, reason)
+        return None
+
+    def id_table(self) -> IdTable:
+        tables = []
+        for shard, start in enumerate(self._starts[:-1]):
+            table = self._lookup.id_table(shard, self.manifest.id_type or "int")
+            if table is None:
+                return super().id_table()
+            tables.append((table.keys, table.positions + start))
+        if not tables:
+            return super().id_table()
+        return IdTable(*map(np.concatenate, zip(*tables, strict=True)))
+
+    def sizes(self) -> NDArray[np.uint32]:
+        sizes, done = np.empty((self.count, 2), np.uint32), 0
+        places = (
+            (shard, number)
+            for shard, count in enumerate(self._counts)
+            for number in range(-(-count // ROWS_PER_CHUNK))
+        )
+        while some := list(islice(places, _CHUNKS_AT_ONCE)):
+            chunks = self._lookup.chunks(some)
+            if None in chunks:
+                return super().sizes()
+            rows = np.frombuffer(b"".join(filter(None, chunks)), fmt.ROW_DTYPE)
+            sizes[done : done + len(rows)] = np.column_stack((rows["height"], rows["width"]))
+            done += len(rows)
+        return sizes
+
+    def info(self) -> dict[str, Any]:
+        manifest = self.manifest
+        if manifest.shard_size is None:
+            return fmt.described(self.name, manifest, manifest.size, json.loads(self._metadata))
+        facts = fmt.described(self.name, manifest, manifest.size, deepcopy(manifest.metadata))
+        return facts | {"shards": len(manifest.shards), "shard_size": manifest.shard_size}
+
+    @cached_property
+    def _metadata(self) -> bytes:
+        """A single file's. It may be large, and its damage need not keep the records from use."""
+        (value,) = self._lookup.find_values([ValueRequest(0, META, fmt.METADATA_KEY)])
+        if not value:
+            raise UnreadableDataset.broken(self.name, "its metadata fails its checksum")
+        return bytes(value[: -fmt.CHECKSUM])
+
+
+class Readahead:
+    """Fills a cache that can hold everything, a run of neighbours at a time.
+
+    A request costs about as much as decoding an image. So once a dataset is evidently being read
+    whole, each missing record brings its neighbours, which the epoch would ask for anyway.
+    """
+
+    def __init__(self, manifest: Manifest, cache: Cache, lookup: Lookup) -> None:
+        self._shards, self._cache, self._lookup = manifest.shards, cache, lookup
+        self._run = min(max(_RUN_BYTES * manifest.count // max(manifest.size, 1), 1), _LONGEST_RUN)
+        self._batches = self._records = 0
+
+    def fetch_around(self, missing: Sequence[tuple[int, int]]) -> bool:
+        """Each is a shard and a position in it. False if it is too early."""
+        self._batches, self._records = self._batches + 1, self._records + len(missing)
+        if self._batches <= _LEAST_BATCHES or self._records <= _LEAST_RECORDS:
+            return False
+        runs = sorted({(shard, position - position % self._run) for shard, position in missing})
+        at_once = fitting(_RUNS_AT_ONCE, _RUN_BYTES * _READING_THREADS)
+        for first in range(0, len(runs), at_once):
+            self._lookup.payloads(
+                [
+                    (shard, position, table)
+                    for shard, start in runs[first : first + at_once]
+                    for position in self._claim(shard, start)
+                    for table in (RECORDS, IMAGES, EXTRAS)
+                ]
+            )
+        return True
+
+    def _claim(self, shard: int, start: int) -> list[int]:
+        if not self._cache.holds_all or self._cache.share_held(shard) < _LEAST_SHARE:
+            return []
+        stop = min(start + self._run, self._shards[shard].count)
+        return self._cache.claim(shard, range(start, stop))
