@@ -9,7 +9,7 @@ from captiondb.exports.columns import ValueFile, value_files
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import Records, divided, is_reserved, json_text
 
-_PER_FOLDER = 10_000  # The Hugging Face Hub takes no more.
+PER_FOLDER = 10_000  # The Hugging Face Hub takes no more.
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
@@ -19,8 +19,8 @@ def write(records: Records, destination: Destination) -> str:
         columns, has_others = _columns(records.extras())
         for row in records.files():
             records.require_unicode(row)
-            folder = f"images/{row.number // _PER_FOLDER:04d}"
-            if row.number % _PER_FOLDER == 0:
+            folder = f"images/{row.number // PER_FOLDER:04d}"
+            if row.number % PER_FOLDER == 0:
                 (root / folder).mkdir(parents=True)
             name = f"{folder}/{row.stem}.{row.image.suffix}"
             (root / name).write_bytes(row.image.data)
@@ -29,7 +29,7 @@ def write(records: Records, destination: Destination) -> str:
             line: dict[str, Any] = {"file_name": name, "image_id": row.image_id}
             line |= {"text": "".join(row.captions[:1]), "captions": row.captions, **outer}
             for column, (ending, data) in value_files(row.columns).items():
-                path = root / f"columns/{row.number // _PER_FOLDER:04d}/{row.stem}.{ending}"
+                path = root / f"columns/{row.number // PER_FOLDER:04d}/{row.stem}.{ending}"
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(data)
                 # `datasets` opens the files of a field whose name ends so, as pictures.

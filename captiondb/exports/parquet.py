@@ -13,14 +13,14 @@ from captiondb.store.columns import ARRAY
 from captiondb.store.write.limits import WriteLimit
 
 # A reader loads a whole row group to get at one row.
-_GROUP_BYTES, _GROUP_ROWS = 32 << 20, 10_000
+GROUP_BYTES, GROUP_ROWS = 32 << 20, 10_000
 _JOINED_BYTES = ""  # a key of each row that names no column
 
 
 def write(records: Records, destination: Destination) -> str:
     arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
     with destination.file() as path, path.open("xb") as file:
-        groups = map(list, WriteLimit(_GROUP_BYTES, _GROUP_ROWS).groups(_rows(records), _size_of))
+        groups = map(list, WriteLimit(GROUP_BYTES, GROUP_ROWS).groups(_rows(records), _size_of))
         first = [next(groups)]
         id_type = "int64" if isinstance(first[0][0]["image_id"], int) else "string"
         schema = _schema(arrow, id_type, records.columns)

@@ -11,7 +11,7 @@ from captiondb.images.encoded import Pixels
 from captiondb.runtime.log import logger
 from captiondb.store.write.limits import WriteLimit
 
-_COMMIT_BYTES = 64 << 20
+COMMIT_BYTES = 64 << 20
 _PROTOCOL = 3  # It has no frames, so pickles can be joined.
 
 
@@ -20,7 +20,7 @@ def write(records: Records, destination: Destination) -> str:
         # lib_version 0 is the format that older LMDB bindings open.
         with lmdb.open(str(path), subdir=False, lock=False, lib_version=0) as environment:
             pairs = ((b"%d" % row.number, _pickled(row)) for row in records.arrays())
-            for group in WriteLimit(_COMMIT_BYTES).groups(pairs, lambda pair: len(pair[1])):
+            for group in WriteLimit(COMMIT_BYTES).groups(pairs, lambda pair: len(pair[1])):
                 _commit(environment, list(group))
             length = _used(environment)
         os.truncate(path, length)  # LMDB may leave its last, free pages unwritten.

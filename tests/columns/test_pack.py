@@ -89,16 +89,16 @@ def test_a_damaged_or_pickled_array_costs_its_record_alone():
 
 
 def test_a_pack_that_stops_leaves_no_columns_and_resumes_with_all(monkeypatch):
-    tar, entry = write_tar(make_records(30)), prepare._entry
+    tar, stamp_of = write_tar(make_records(30)), prepare.stamp_of
     options = {"keep_columns": True, "shard_size": "30kB", "workers": 0}
 
-    def failing(item, settings):
+    def failing(item):
         if item.image_id == "125":
             raise KeyboardInterrupt
-        return entry(item, settings)
+        return stamp_of(item)
 
     with monkeypatch.context() as patch:
-        patch.setattr(prepare, "_entry", failing)
+        patch.setattr(prepare, "stamp_of", failing)
         with pytest.raises(KeyboardInterrupt):
             captiondb.pack(tar, "a", **options)
     assert not Path("a.columns").exists()

@@ -181,9 +181,9 @@ def big_file(tmp_path_factory):
 
 
 def test_memory_does_not_grow_with_the_file(format, big_file, small_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_GROUP_BYTES", 1 << 20)
-    monkeypatch.setattr(virtex, "_COMMIT_BYTES", 1 << 20)
-    monkeypatch.setattr(folder, "_PER_FOLDER", 128)
+    monkeypatch.setattr(parquet, "GROUP_BYTES", 1 << 20)
+    monkeypatch.setattr(virtex, "COMMIT_BYTES", 1 << 20)
+    monkeypatch.setattr(folder, "PER_FOLDER", 128)
     export(small_file, tmp_path / "first", format=format)  # which does the imports
     tracemalloc.start()
     try:

@@ -101,7 +101,6 @@ def test_what_cannot_be_taken_back_does_not_pass_for_whole(
     with pytest.raises(CaptionDBError, match="cannot be written"):
         run(source, s3.url, format)
     s3.meter.fault = lambda *request: None
-    monkeypatch.setattr("captiondb.fs.retries._gave_up", {})
     assert len(files(s3.folder)) >= 3
     for left in (f"{s3.url}/out", f"{s3.url}/out/*.tar", s3.folder / "out"):
         with pytest.raises(CaptionDBError, match="has not finished"):
