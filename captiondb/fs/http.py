@@ -19,6 +19,7 @@ from urllib.parse import urljoin
 from captiondb.fs import urls
 from captiondb.fs.clients import Address, Stalled, Status, finish, status_of, without_credentials
 from captiondb.fs.retries import TIMEOUT, BadStatus, NoRanges, RequestRefused, asked_wait
+from captiondb.runtime.extras import require
 
 Sink = Callable[[int, bytes], None]  # takes an offset, which a retry sets back, and what is there
 
@@ -64,15 +65,11 @@ class Transfer:
         self._chunks: list[tuple[int, bytes]] = []  # with their offsets, if there is no sink
         self.most_inflated = NO_END if sink else _MOST_INFLATED
         self.position = start  # up to where the answers so far have reached
-        self.is_done = False
+        self.is_done, self.data = False, b""
         self.error: Exception | None = None  # of the last attempt
         self.status: Status | None = None
         self.serves_ranges = False
         self.url_path = ""  # after any redirects
-
-    @property
-    def data(self) -> bytes:
-        return b"".join(chunk for _, chunk in self._chunks)
 
     def begin(self, status: Status | None) -> None:
         """Start on an answer, which must be of the same version of the file as those before it."""
@@ -99,7 +96,14 @@ class Transfer:
         if count > due or count == 0 < due:
             raise OSError(f"{count:,} of {due:,} bytes came")
         self.position += count
-        self.is_done = count == due
+        if count == due:
+            self.end()
+
+    def end(self) -> None:
+        """Join the chunks at once, so that other transfers reuse their memory."""
+        self.data = b"".join([chunk for _, chunk in self._chunks])
+        self._chunks.clear()
+        self.is_done = True
 
 
 class Request(NamedTuple):
@@ -151,12 +155,15 @@ class WebClient:
         self._signs_ranges = self._has_redirected = signs_ranges
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._redirects: defaultdict[Address, _Redirect] = defaultdict(_Redirect)
-        timeout = system.kwargs.get("timeout") or system.client_kwargs["timeout"]
-        self._seconds = getattr(timeout, "sock_read", None) or getattr(timeout, "total", timeout)
+        given = system.kwargs.get("timeout") or system.client_kwargs["timeout"]
+        total = getattr(given, "total", given)  # A number is one too.
+        self._seconds = getattr(given, "sock_read", None) or total or TIMEOUT
+        # `get` notices silence itself. A timer for it would be set again for each chunk.
+        self._timeout = require("aiohttp", "remote").ClientTimeout(total)
 
     def get(self, transfers: Sequence[Transfer], requests: Mapping[Address, Request]) -> None:
         """Try each transfer once, or until one fails in a way that the rest would share."""
-        progress, seconds = _Progress(), self._seconds or TIMEOUT
+        progress, seconds = _Progress(), self._seconds
 
         async def get_all() -> None:
             await asyncio.gather(
@@ -243,6 +250,7 @@ class WebClient:
         options = system.kwargs | {
             "headers": headers,
             "params": system.kwargs.get("params") if url is request.url else None,
+            "timeout": self._timeout,
             "allow_redirects": False,
             "raise_for_status": False,
             "auto_decompress": False,
@@ -326,7 +334,7 @@ def _end_at_position(transfer: Transfer, status: Status) -> None:
     is_unsized = transfer.status is not None and transfer.status.size is None
     if transfer.position == transfer.start or not is_unsized:
         transfer.begin(status)
-    transfer.is_done = True
+    transfer.end()
 
 
 async def _receive_file(
@@ -344,7 +352,7 @@ async def _receive_file(
         count, due = await _copy(chunks, transfer), min(size or 0, transfer.stop)
         if count < due:
             raise OSError(f"it ended after {count:,} of {due:,} bytes")
-    transfer.is_done = True
+    transfer.end()
 
 
 async def _copy(chunks: AsyncIterator[bytes], transfer: Transfer) -> int:
