@@ -100,6 +100,9 @@ def edit(
     output: Annotated[
         str | None, Option("--output", "-o", help="Write a new dataset, and leave FILE as it is.")
     ] = None,
+    in_place: Annotated[
+        bool, Option("--in-place", help="Change FILE itself. What is replaced is lost.")
+    ] = False,
     format: flags.FormatOption = None,
     split: flags.SplitOption = None,
     image_column: flags.ImageColumnOption = None,
@@ -118,6 +121,11 @@ def edit(
     options = SourceOptions(
         split, None, format, *columns, encoding, caption_lines=bool(caption_lines)
     )
+    if in_place == (output is not None):
+        raise UsageError(
+            f"Give either -o NEW, which leaves {shown(file)} as it is, or --in-place, which "
+            "changes it for good."
+        )
     if output is None and shard_size is not None:
         raise UsageError("--shard-size is for a new dataset. Name that with -o.")
     target = None if output is None else _target(output, overwrite, shard_size)

@@ -167,5 +167,5 @@ def _high_byte(values: NDArray[Any], format: str | None, tags: Mapping[int, Any]
         # Programs save 8 and 16 bits in this depth too, as it is their type for whole numbers.
         for fewer in (8, 16):
             if values.max() < 1 << fewer:
-                return values >> (fewer - 8)
-    return values >> (bits - is_signed - 8)
+                return np.asarray(values >> (fewer - 8))
+    return np.asarray(values >> (bits - is_signed - 8))

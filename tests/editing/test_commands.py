@@ -113,7 +113,7 @@ def test_edit_takes_any_annotation_format_and_reports_unknown_ids(
     (tmp_path / name).write_text(NEW[name])
     expected = captions_in(small_file)
     expected[101] = [*expected[101] * append, "x", "y"]
-    result = cli("edit", "a.lmdb", "--captions", name, *["--append"] * append)
+    result = cli("edit", "a.lmdb", "--captions", name, "--in-place", *["--append"] * append)
     assert (result["updated"], list(map(int, result["unknown_ids"]))) == (1, [7])
     assert "1 unknown id" in logs[-1]
     assert captions_in("a.lmdb") == expected
@@ -132,11 +132,20 @@ def test_edit_matches_cocos_file_names_and_keeps_caption_fields_in_step(cli, coc
     assert verify("a.lmdb").ok
 
 
+@pytest.mark.parametrize("flags", [[], ["--in-place", "-o", "b.lmdb"]])
+def test_an_edit_must_be_told_where_it_goes(cli, small_file, tmp_path, flags):
+    shutil.copy(small_file, "a.lmdb")
+    (tmp_path / "new.csv").write_text("id,caption\n101,x\n")
+    with pytest.raises(ValueError, match=r"either -o NEW, .* or --in-place"):
+        cli("edit", "a.lmdb", "--captions", "new.csv", *flags)
+    assert (tmp_path / "a.lmdb").read_bytes() == small_file.read_bytes()
+
+
 def test_an_edit_that_matches_nothing_is_an_error(cli, small_file, tmp_path):
     shutil.copy(small_file, "a.lmdb")
     (tmp_path / "new.csv").write_text("id,caption\n1,x\n")
     with pytest.raises(CaptionDBError, match="no caption for any id"):
-        cli("edit", "a.lmdb", "--captions", "new.csv")
+        cli("edit", "a.lmdb", "--captions", "new.csv", "--in-place")
     assert (tmp_path / "a.lmdb").read_bytes() == small_file.read_bytes()
 
 
@@ -144,5 +153,5 @@ def test_a_longer_path_never_takes_another_images_place(cli, tmp_path):
     pack([(f"{i}.jpg", *make_records(1)[0][1:]) for i in (1, 2, 3)], "a.lmdb")
     rows = ["train/1.jpg,a", "val/1.jpg,b", "other/2.jpg,c", "2.jpg,mine", "moved/3.jpg,d"]
     (tmp_path / "new.csv").write_text("\n".join(["image,caption", *rows]))
-    assert len(cli("edit", "a.lmdb", "--captions", "new.csv")["unknown_ids"]) == 3
+    assert len(cli("edit", "a.lmdb", "--captions", "new.csv", "--in-place")["unknown_ids"]) == 3
     assert list(captions_in("a.lmdb").values()) == [make_records(1)[0][2], ["mine"], ["d"]]

@@ -75,7 +75,7 @@ def test_update_erases_only_the_fields_that_it_is_told_to_remove(before):
 
 
 @pytest.mark.parametrize("name", TABLES)
-@pytest.mark.parametrize("output", [[], ["-o", "b.lmdb"]])
+@pytest.mark.parametrize("output", [["--in-place"], ["-o", "b.lmdb"]])
 def test_a_table_sets_fields_however_it_was_saved(cli, before, name, output):
     Path(name).write_bytes(TABLES[name])
     result = cli("edit", "a.lmdb", "--fields", name, *output)
@@ -91,7 +91,7 @@ def test_a_readers_own_dataframe_comes_back_with_a_new_column(cli, before, suffi
     pytest.importorskip("pyarrow")
     frame = LmdbReader("a.lmdb").to_dataframe()
     getattr(frame.assign(mask=[f"{i}.png" for i in before]), f"to_{suffix}")(f"t.{suffix}")
-    cli("edit", "a.lmdb", "--fields", f"t.{suffix}")
+    cli("edit", "a.lmdb", "--fields", f"t.{suffix}", "--in-place")
     assert records_in("a.lmdb") == with_fields(before, {i: {"mask": f"{i}.png"} for i in before})
     assert "ignored columns" in logs[-1] and "'width'" in logs[-1]
 
@@ -120,5 +120,5 @@ def test_rows_without_ids_are_matched_by_file_name(cli, coco_file):
 def test_a_wrong_table_changes_nothing(cli, before, table, flags, message):
     Path("t.txt").write_text(table)
     with pytest.raises((CaptionDBError, ValueError), match=message):
-        cli("edit", "a.lmdb", "--fields", "t.txt", *flags)
+        cli("edit", "a.lmdb", "--fields", "t.txt", "--in-place", *flags)
     assert records_in("a.lmdb") == before

@@ -167,7 +167,12 @@ def test_images_may_be_at_a_url_and_their_table_on_disk(s3, images, tmp_path):
 def test_captions_are_edited_from_a_url(s3, tmp_path):
     pack([("a.jpg", A, ["old"])], tmp_path / "a.lmdb")
     write(s3.folder, {"t.csv": TABLE})
-    assert run_cli("edit", tmp_path / "a.lmdb", "--captions", f"{s3.url}/t.csv").returncode == 0
+    assert (
+        run_cli(
+            "edit", tmp_path / "a.lmdb", "--captions", f"{s3.url}/t.csv", "--in-place"
+        ).returncode
+        == 0
+    )
     assert LmdbReader(tmp_path / "a.lmdb")[0][2] == ["of a.jpg"]
 
 

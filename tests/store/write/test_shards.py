@@ -159,7 +159,7 @@ def test_edit_writes_new_shards_equal_to_the_file_edited_in_place(single, sharde
     (tmp_path / "one.lmdb").write_bytes(single.read_bytes())
     (tmp_path / "new.csv").write_text("image_id,caption\n101,a\n299,b\n101,c\n5,d\n")
     flags = "--captions", tmp_path / "new.csv", "--append"
-    expected = result_of("edit", tmp_path / "one.lmdb", *flags)
+    expected = result_of("edit", tmp_path / "one.lmdb", *flags, "--in-place")
     result = result_of("edit", sharded, *flags, "-o", tmp_path / "new")
     assert result | {"output": ""} == expected | {"output": ""}
     assert LmdbReader(tmp_path / "new").by_id(101).captions[-2:] == ["a", "c"]
