@@ -63,7 +63,7 @@ _MOSTLY = 0.75  # of a dataset's records, from which a reader is taken to read i
 
 
 class LmdbReader(Shuffles, Dataset[ReaderItem]):
-    """Records of a packed file or folder of shards, as `(image_id, RGB array, captions)`.
+    """Read a packed file or folder of shards as a dataset of `(image_id, RGB array, captions)`.
 
     Opening reads only a header or manifest, and with `percentage` the ids. No order depends on
     where the dataset is.
@@ -82,12 +82,6 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         cache_dir: Where fetched records are kept.
         cache_limit: The size of that cache, such as "100GB".
     """
-
-    _prefetched: range | frozenset[int] = frozenset()  # the indices of the latest prefetch
-    _slot_weights: Weights | None = None
-    _view_calls: tuple[str, ...] = ()  # those that made this view, for its repr
-    _split_spans: Mapping[int, Span] = {}  # by seed, of the splits by id that this is a part of
-    _reunited: Selection | None = None  # of a view of pairs, made on first use
 
     def __init__(
         self,
@@ -121,6 +115,11 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         self._shared = SharedEpoch()
         self._generation = 0
         self._settled: int | None = None
+        self._prefetched: range | frozenset[int] = frozenset()  # the indices of the latest prefetch
+        self._slot_weights: Weights | None = None
+        self._view_calls: tuple[str, ...] = ()  # those that made this view, for its repr
+        self._split_spans: Mapping[int, Span] = {}  # by seed, of the splits that this is a part of
+        self._reunited: Selection | None = None  # of a view of pairs, made on first use
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "percentage" and "_selected" in vars(self) and value != self.percentage:
@@ -138,7 +137,11 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
     @overload
     def __getitem__(self, index: slice) -> "LmdbReader": ...
     def __getitem__(self, index: int | slice) -> "ReaderItem | LmdbReader":
-        """An item, or for a slice a view. A slice counts as `select` does."""
+        """Return `(image_id, RGB array, captions)`, or for a slice a view.
+
+        Args:
+            index: Which item. A slice counts as `select` does.
+        """
         if isinstance(index, slice):
             ends = [index.start, index.stop] + [index.step] * (index.step is not None)
             call = f"[{':'.join('' if end is None else str(end) for end in ends)}]"
@@ -149,7 +152,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         return read_item(self._selection.store, self._position(index))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """A DataLoader's batch, which from a URL is fetched at once."""
+        """Return the items of a DataLoader's batch. From a URL, they are fetched together."""
         if self._selection.store.is_remote:
             with suppress(IndexError, TypeError):  # A subclass may take indices of its own.
                 self._prefetch(indices)
@@ -157,19 +160,23 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         return [as_item(self[index]) for index in indices]
 
     def record(self, index: int) -> Record:
-        """Everything about `reader[index]` but its image, which is not read."""
+        """Return the id, captions, size and extra fields of an item. Its image is not read.
+
+        Args:
+            index: Which item, as in `reader[index]`.
+        """
         return self._selection.store.record(self._position(index))
 
     def records(self) -> Iterator[Record]:
-        """Every record without its image, in the order before the shuffle."""
+        """Iterate over every record without its image, in the order before the shuffle."""
         return self._selection.records()
 
     def ids(self) -> list[ImageId]:
-        """The id of each of `records()`."""
+        """Return the id of each of `records()`."""
         return list(chain.from_iterable(keys.id_runs(self._selection)))
 
     def digest(self) -> str:
-        """Sixteen characters that depend only on the set of `ids()`, for a paper or a log."""
+        """Return 16 characters that depend only on the set of `ids()`, for a paper or a log."""
         return keys.digest_of(self._selection)
 
     @overload
@@ -177,7 +184,12 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
     @overload
     def by_id(self, image_id: ImageId, *, image: Literal[True]) -> ReaderItem: ...
     def by_id(self, image_id: ImageId, *, image: bool = False) -> Record | ReaderItem:
-        """The record of this id, or with `image` its item. Raises `KeyError` if there is none."""
+        """Return the record that has this id. Raises `KeyError` if this reader has none.
+
+        Args:
+            image_id: The id, an integer or a string as it was packed.
+            image: Return `(image_id, RGB array, captions)` in place of a `Record`.
+        """
         if captions.holds_pairs(self._selection):
             whole = self._as_records()
             return whole.by_id(image_id, image=True) if image else whole.by_id(image_id)
@@ -198,7 +210,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         return self._selection.store.info()
 
     def to_dataframe(self) -> Any:
-        """A pandas DataFrame of `records()`, with a column for each extra field."""
+        """Return a pandas DataFrame of `records()`, with a column for each extra field."""
         return frames.marked(to_dataframe(self.records()), self._selection)
 
     def select(self, indices: Iterable[int]) -> "LmdbReader":
@@ -219,7 +231,11 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         return self._view(".select(...)", counted.at_slots(numbers), settled)
 
     def select_ids(self, ids: Iterable[ImageId]) -> "LmdbReader":
-        """A view of these ids, in this order. 17 and "17" are one id. Raises `KeyError`."""
+        """Return a view of the records with these ids. Raises `KeyError` if one is missing.
+
+        Args:
+            ids: The ids, in the order that the view is to have. 17 and "17" are one id.
+        """
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
             raise TypeError(f"ids must be a list of image ids, not {ids!r:.80}")
         if getattr(ids, "ndim", 1) != 1:
@@ -230,14 +246,22 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         return self._view_of_slots(".select_ids(...)", slots)
 
     def filter(self, predicate: Callable[[Record], Any]) -> "LmdbReader":
-        """A view of the records for which `predicate` is true. No image is read."""
+        """Return a view of the records that pass a test. No image is read.
+
+        Args:
+            predicate: A function of a `Record`, which is true for those to keep.
+        """
         passed = np.fromiter(
             (bool(predicate(record)) for record in self._selection.records()), bool
         )
         return self._view_of_slots(f".filter({keys.key_name(predicate)})", np.flatnonzero(passed))
 
     def repeat(self, times: int) -> "LmdbReader":
-        """A view with each record several times. Each time gets its own augmentation."""
+        """Return a view with each record several times. Each time gets its own augmentation.
+
+        Args:
+            times: How often each record comes in an epoch.
+        """
         times = check_int("times", times, 1)
         if self._slot_weights is not None:
             weights = self._slot_weights.resized(self._epoch_size * times)
@@ -301,11 +325,14 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
     def weighted(
         self, weights: Key | Iterable[float], *, epoch_size: int | None = None
     ) -> "LmdbReader":
-        """A view that draws each epoch's records in proportion to `weights`.
+        """Return a view that draws each epoch's records in proportion to their weights.
 
-        Those are a key, or numbers in the order of `records()`. Each record comes its expected
-        number of times, rounded up or down, with another crop each time. An epoch is as long as
-        this reader's, unless `epoch_size` is given. The view's `records()` are those above 0.
+        Each record comes its expected number of times, rounded up or down, with another crop each
+        time. The view's `records()` are those whose weight is above 0.
+
+        Args:
+            weights: A key, as `subset` takes it, or numbers in the order of `records()`.
+            epoch_size: The number of draws in an epoch. By default, this reader's length.
         """
         size = (
             self._epoch_size
@@ -320,14 +347,16 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         return self._view(call, selection, weights=Weights(values, size, self._seed))
 
     def pairs(self) -> "LmdbReader":
-        """A view with an item for each caption. The items of one image get different crops."""
+        """Return a view with an item for each caption. Those of one image get different crops."""
         return self._derived_view(".pairs()", captions.pairs_of(self._selection))
 
     def join(self, *paths: PathLike, missing: str = "error", **images: PathLike) -> "LmdbReader":
-        """A view with the columns of these files, matched by id. No array or image is read.
+        """Return a view with the columns of other files, matched by id. No array or image is read.
 
-        Several files may each hold a part of one column. `missing="drop"` leaves out the records
-        that lack a value. A keyword joins a packed dataset, whose picture becomes that column.
+        Args:
+            *paths: Column files, on a disk or at URLs. Several may each hold a part of one column.
+            missing: What to do about a record that lacks a value: "error", or "drop" it.
+            **images: Packed datasets, whose pictures become the columns of these names.
         """
         files = [self._open_joined(path) for path in paths]
         pictures = {name: self._open_joined(path) for name, path in images.items()}
@@ -347,12 +376,15 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
             and (not is_web(own) or origin(own) == origin(other))
         )
         options = self._storage_options if shares else None
-        return open_any(path, options, self._cache or CacheSettings())
+        return open_any(path, options, self._cache)
 
     def columns(self, index: int) -> dict[str, Any]:
-        """The joined arrays and pictures of `reader[index]`. Its own image is not read.
+        """Return an item's joined arrays and pictures by name. Its own image is not read.
 
         They are NumPy's, but for a type that NumPy lacks, such as bfloat16, which is a tensor.
+
+        Args:
+            index: Which item, as in `reader[index]`.
         """
         store = self._selection.store
         values = ColumnRecords(store, [store.head(self._position(index))]).decoded(0)
@@ -360,6 +392,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
 
     @property
     def shuffle_seed(self) -> int:
+        """The seed of this epoch's order. Setting it is the same as `set_shuffle_seed`."""
         return self._shared.state.shuffle_seed or 0
 
     @shuffle_seed.setter
@@ -367,12 +400,16 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         Shuffles.set_shuffle_seed(self, seed)
 
     def get_keys(self) -> list[bytes]:
-        """The keys of the records in use, before the shuffle."""
+        """Return the keys of the records in use, such as `b"17"`, before the shuffle."""
         _, positions = unwrapped(self._selection.store, self._selection.positions())
         return [b"%d" % position for position in positions.tolist()]
 
     def set_keys(self, keys: Iterable[bytes]) -> None:
-        """Use these keys, which may be any of the file's, in place of `percentage`."""
+        """Make this reader use other records, in place of those that `percentage` chose.
+
+        Args:
+            keys: Any of the file's keys, in the form that `get_keys` gives.
+        """
         store = self._selection.store
         if self._slot_weights is not None or captions.holds_pairs(self._selection):
             raise UsageError("set_keys must come before weighted() and pairs(), not after them")
@@ -562,9 +599,13 @@ def _key_position(key: Any, store: Store) -> int:
 
 
 class SimpleCocoCaptionsReader(Dataset[dict[str, Any]]):
-    """A COCO 2017 or 2014 split straight from its files, sorted by id.
+    """Read a COCO 2017 or 2014 split straight from its files, sorted by id.
 
     An item is `{"image_id", "image", "captions"}`, and `id_filename` lists `(id, path)`.
+
+    Args:
+        root: The folder that holds `annotations` and the folders of images.
+        split: Such as "train" or "val".
     """
 
     def __init__(self, root: PathLike = "datasets/coco", split: str = "train") -> None:

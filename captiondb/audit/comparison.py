@@ -18,7 +18,15 @@ _MOST_FRACTIONS = 20  # A key with more values, of which some are not whole, is 
 
 
 def compare(subset: Store, whole: Store, by: Sequence[str]) -> dict[str, Any]:
-    """`outside` and `keys`, as docs/audit.md describes them. Damaged records are left out."""
+    """Compare the shares of a subset's classes with those of the whole.
+
+    Returns `outside` and `keys`, as docs/audit.md describes them. Damaged records are left out.
+
+    Args:
+        subset: The part.
+        whole: The dataset that it should stand for.
+        by: The extra fields whose values are the classes, or "image_id".
+    """
     known = [keys.ID, *whole.info()["extra_fields"]]
     if unknown := [key for key in by if key not in known]:
         raise UsageError(

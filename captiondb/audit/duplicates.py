@@ -73,11 +73,15 @@ def find_duplicates(
     keep: str = "best",
     progress: OnProgress | None = None,
 ) -> Duplicates:
-    """The groups within `store` or, given `other`, only those with members in both.
+    """Find the groups of records that show the same picture.
 
-    The best copy is undamaged, then captioned, then of the most pixels, and then the first.
-    `progress` is given the number of records just read, and then 0 now and again during the search.
-    It may raise to stop the work.
+    Args:
+        store: The dataset.
+        other: A second dataset. Only groups with members in both are then returned.
+        keep: Which copy of a group stays. The "best" is undamaged, then captioned, then of the
+            most pixels, and then the first.
+        progress: Is given the number of records just read, and then 0 now and again during the
+            search. It may raise to stop the work.
     """
     check_choice("--keep", keep, KEEP_RULES)
     stores = [store] if other is None else [store, other]

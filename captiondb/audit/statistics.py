@@ -1,8 +1,10 @@
 """`captiondb stats`: what a dataset holds, from one pass over it."""
 
+import array as arrays
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
+from functools import partial
 from itertools import accumulate, count, pairwise
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,9 @@ from captiondb.pipeline.tokens import Tokenizer
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.extras import require
 from captiondb.runtime.native import array, kernel
-from captiondb.store.base import Head, Store
+from captiondb.sampling.joined import columns_of
+from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
+from captiondb.store.columns import CAPTIONS, JSON
 
 _THOUSANDTHS = 1000
 
@@ -27,6 +31,9 @@ _MOST_BINS = 12
 _TAIL = 200  # One value in so many, at either end, may share a wider bin.
 
 _LISTED = 10
+
+_COLUMN_BINS, _COMMONEST = 10, 10
+_MOST_COUNTED = 100_000  # distinct texts of one column
 
 
 def statistics(
@@ -37,10 +44,16 @@ def statistics(
     max_length: int | None = None,
     progress: OnProgress | None = None,
 ) -> dict[str, Any]:
-    """The JSON that docs/audit.md describes. Images are read only for `pixels`.
+    """Measure a dataset's captions and images, and return the JSON that docs/audit.md describes.
 
     A record that cannot be read is listed under `damaged`, and is in no figure but `count`.
-    `progress` is given the number of records just done, and may raise to stop the work.
+
+    Args:
+        store: The dataset.
+        pixels: Also decode every image, for each channel's mean and standard deviation.
+        tokenizer: The name or path of a tokenizer, with which to count the captions' tokens.
+        max_length: The number of tokens beyond which a caption counts as cut off.
+        progress: Is given the number of records just done, and may raise to stop the work.
     """
     if tokenizer is None and max_length is not None:
         raise UsageError("--max-length counts tokens. Name a tokenizer with --tokenizer.")
@@ -261,3 +274,57 @@ class _Accumulator:
             self.truncation.add(captions)
         measured = (sums for _, sums in records if sums)
         self.sums = [sum(column) for column in zip(self.sums, *measured, strict=True)]
+
+
+def column_statistics(store: Store) -> dict[str, dict[str, Any]]:
+    """Return what `stats --join` says of each joined column, by name. No array is read.
+
+    That is its `type`, the spread of its `numbers`, and its `commonest` texts and truth values.
+    """
+    columns = columns_of(store)
+    names = [name for name, one in columns.items() if one.kind == JSON and name != CAPTIONS]
+    numbers = {name: arrays.array("d") for name in columns}
+    texts: dict[str, Counter[str | bool]] = {name: Counter() for name in columns}
+    for run in store.scan(partial(each_or_damage, store.records)) if names else ():
+        for record in run:
+            for name in () if isinstance(record, DamagedRecord) else names:
+                _count(record.extra[name], numbers[name], texts[name])  # type: ignore[union-attr]
+    return {
+        name: {
+            "type": column.type,
+            "per_caption": column.per_caption,
+            "numbers": _spread(np.array(numbers[name])),
+            "commonest": [
+                {"value": value, "count": count}
+                for value, count in texts[name].most_common(_COMMONEST)
+            ],
+        }
+        for name, column in columns.items()
+    }
+
+
+def _count(value: Any, numbers: "arrays.array[float]", texts: Counter[str | bool]) -> None:
+    for one in value if isinstance(value, list) else [value]:
+        if isinstance(one, str | bool):
+            if one in texts or len(texts) < _MOST_COUNTED:
+                texts[one] += 1
+        elif isinstance(one, int | float) and abs(one) < 1e300 and not math.isnan(one):
+            numbers.append(one)
+
+
+def _spread(values: np.ndarray) -> dict[str, Any] | None:
+    """In the form of `distribution`, but a bin ends before its `high`."""
+    if not len(values):
+        return None
+    low, high = float(values.min()), float(values.max())
+    edges = (
+        np.unique(np.linspace(low, high, _COLUMN_BINS + 1)) if low < high else np.array([low, high])
+    )
+    bins = zip(edges.tolist(), edges[1:].tolist(), np.histogram(values, edges)[0], strict=False)
+    return {
+        "min": low,
+        "median": float(np.median(values)),
+        "mean": float(values.mean()),
+        "max": high,
+        "histogram": [{"low": a, "high": b, "count": int(count)} for a, b, count in bins],
+    }

@@ -47,9 +47,8 @@ def stats(
     as_json: flags.JsonOption = False,
 ) -> None:
     """Describe captions and images, or compare two datasets."""
-    from captiondb.audit.columns import column_statistics
     from captiondb.audit.comparison import compare
-    from captiondb.audit.statistics import statistics
+    from captiondb.audit.statistics import column_statistics, statistics
     from captiondb.sampling.join_flags import JoinFlags
 
     if by and against is None:

@@ -18,7 +18,7 @@ from captiondb.runtime.extras import require
 from captiondb.runtime.text import count_text, size_text
 
 if TYPE_CHECKING:
-    from captiondb.store.provenance import SubsetStep
+    from captiondb.store.format import SubsetStep
 
 _GRACE = 1.0  # seconds
 
@@ -35,7 +35,7 @@ def info(
     as_json: flags.JsonOption = False,
 ) -> None:
     """Print a dataset's size, settings, fields and fingerprint."""
-    from captiondb.store.provenance import steps_in, without_steps
+    from captiondb.store.format import steps_in, without_steps
     from captiondb.store.read.opening import open_any
 
     store = open_any(file)

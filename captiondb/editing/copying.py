@@ -12,7 +12,7 @@ from captiondb.packing.report import SkipList
 from captiondb.runtime.text import progress_bar
 from captiondb.sampling.selection import Selection
 from captiondb.store.base import Record, Store, Value, record_of
-from captiondb.store.provenance import SubsetStep, with_step, without_steps
+from captiondb.store.format import SubsetStep, with_step, without_steps
 from captiondb.store.write.entry import Entry, plain_entry
 from captiondb.store.write.outputs import AnyBuilder, open_output
 

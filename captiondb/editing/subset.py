@@ -24,7 +24,7 @@ from captiondb.sampling.subsets import Subset, default_key
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.text_file import TextFile
 from captiondb.store.base import ImageId, Store
-from captiondb.store.provenance import SubsetStep
+from captiondb.store.format import SubsetStep
 
 
 @dataclass(frozen=True)

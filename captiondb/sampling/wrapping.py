@@ -84,10 +84,12 @@ class WrappingStore(Store):
         inner, names = self.inner_heads(heads), ["captions", *self.per_caption_fields]
         extras = self.inner.extras(inner)
         for head, whole, extra in zip(heads, inner, extras, strict=True):
-            for name in names if head.caption_numbers is not None else ():
+            if not extra or head.caption_numbers is None:
+                continue
+            for name in names:
                 notes = extra.get(name)
                 if isinstance(notes, list) and len(notes) == len(whole.captions):
-                    extra[name] = [notes[number] for number in head.caption_numbers or ()]
+                    extra[name] = [notes[number] for number in head.caption_numbers]
         return extras
 
     def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:

@@ -88,9 +88,8 @@ def is_manifest(first_bytes: bytes) -> bool:
 
 def read_manifest(folder: AnyPath) -> Manifest:
     """Raises `FileNotFoundError` or `NotADirectoryError` if there is none."""
-    if folder.is_remote:
-        with suppress(UnreadableDataset):  # It may have been corrupted on its way.
-            return _read(folder)
+    with suppress(UnreadableDataset):  # It may have been corrupted on its way.
+        return _read(folder)
     return _read(folder)
 
 

@@ -54,6 +54,18 @@ def _text(text: str) -> bytes:
     return _TEXT(BINUNICODE, len(data)) + data
 
 
+def _start(image_id: int | str) -> bytes:
+    if isinstance(image_id, str):
+        return _START + _text(image_id)
+    return _BEFORE_NUMBER + struct.pack("<q", image_id)
+
+
+def has_id(record: Bytes, image_id: int | str) -> bool:
+    """By the record's first bytes, without loading it."""
+    start = _start(image_id)
+    return record[: len(start)] == start
+
+
 def dump(
     image_id: int | str,
     captions: list[str],
@@ -65,10 +77,7 @@ def dump(
     sizes = (BININT, height, BININT, width, BININT, old_height, BININT, old_width, TUPLE2)
     return b"".join(
         [
-            _START,
-            _text(image_id)
-            if isinstance(image_id, str)
-            else struct.pack("<cBq", LONG1, 8, image_id),
+            _start(image_id),
             MARK + MARK + _text(codec),
             _NUMBERS(*sizes, BININT, orientation, BININT, tiles) + TUPLE,
             _DIGESTS(LONG1, 9, image_digest, LONG1, 9, extra_digest) + _BUFFER + TUPLE,

@@ -1,5 +1,5 @@
 """Looking at a dataset: the local page, and a notebook's grid.
 
 It only reads, shows the pixels that a reader gives, and marks a damaged record without losing the
-rest of the page. Only `server`, `app` and `routes` need the `view` extra.
+rest of the page. Only `server` and `routes` need the `view` extra.
 """

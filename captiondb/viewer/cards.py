@@ -7,17 +7,26 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from captiondb.images.masks import names_a_mask
 from captiondb.runtime.text import size_text
+from captiondb.sampling.column_values import ColumnRecords
 from captiondb.store.base import DamagedRecord, Head, LostShard, Record, Store
+from captiondb.store.columns import PICTURE, Array
 from captiondb.store.read.captions import Texts
-from captiondb.viewer.columns import joined_columns
-from captiondb.viewer.query import Query, fold
-from captiondb.viewer.records import previews, without_images
+from captiondb.viewer.matching import Query, fold
+from captiondb.viewer.records import data_url, png, previews, without_images
 
 Json = dict[str, Any]
 
 _LONGEST_CAPTION, _LEAD = 600, 30  # characters: on a card, and before a match far into a caption
 _RECORD_SIDE = 1600
+
+_COLUMN_SIDE = 640
+_STEPS = np.array([97, 181, 53])  # Odd, so that each of 256 labels gets a colour of its own.
 
 
 def cards(store: Store, positions: Sequence[int], query: Query | None = None) -> list[Json]:
@@ -39,7 +48,7 @@ def details(store: Store, position: int) -> Json:
         if "picture" in result:
             result["stored_size"] = size_text(len(store.image(head).data))
         result |= _extras(store.extra(head), len(head.captions))
-        if columns := joined_columns(store, head):
+        if columns := _joined_columns(store, head):
             result["columns"] = columns
     except (DamagedRecord, LostShard) as error:
         result["damaged"] = error.reason
@@ -105,3 +114,38 @@ def _fields(fields: Json) -> list[tuple[str, str]]:
         (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
         for name, value in fields.items()
     ]
+
+
+def _joined_columns(store: Store, head: Head) -> list[dict[str, Any]]:
+    """Each has its `name` and a `text`, and a picture also has a preview."""
+    records, shown = ColumnRecords(store, [head]), []
+    for name, value in records.decoded(0).items():
+        rows = value if isinstance(value, list) else [value]
+        shown.append({"name": name, "text": "; ".join(map(_summary, rows)) or "no rows"})
+        if records.columns[name].kind == PICTURE:
+            shown[-1]["picture"] = _preview(rows[0].bits, names_a_mask(name))
+    return shown
+
+
+def _summary(array: Array) -> str:
+    text, values = f"{array.type}[{', '.join(map(str, array.bits.shape))}]", array.widened()
+    if values.dtype.kind == "c" or not values.size:
+        return text
+    finite = values[np.isfinite(values)].astype(np.float64)
+    if finite.size:
+        text += f" from {finite.min():.4g} to {finite.max():.4g}, mean {finite.mean():.4g}"
+    odd = values.size - finite.size
+    return text + (f", {odd:,} not finite" if odd else "")
+
+
+def _preview(pixels: NDArray[Any], is_mask: bool) -> str:
+    """Labels that differ by 1 would look alike in grey."""
+    if pixels.ndim == 2 or pixels.shape[2] != 3:
+        labels = np.nan_to_num(np.atleast_3d(pixels)).astype(np.int64).sum(axis=2, keepdims=True)
+        pixels = (labels * _STEPS).astype(np.uint8)
+    picture = Image.fromarray(pixels)
+    filters = Image.Resampling
+    picture.thumbnail(
+        (_COLUMN_SIDE, _COLUMN_SIDE), filters.NEAREST if is_mask else filters.BILINEAR
+    )
+    return data_url("png", png(np.asarray(picture)))

@@ -12,10 +12,9 @@ from captiondb.runtime.text import count_text, size_text
 from captiondb.store.base import Store
 from captiondb.viewer import cards, scans, settings
 from captiondb.viewer.cards import Json
-from captiondb.viewer.cleaning import Choices, Cleaning
 from captiondb.viewer.model import EpochPreview, Subsets
 from captiondb.viewer.records import whole_png
-from captiondb.viewer.scans import BackgroundScan, Result
+from captiondb.viewer.scans import BackgroundScan, Choices, Cleaning, Result
 from captiondb.viewer.search import Searches
 
 QueryParameters = Mapping[str, str]

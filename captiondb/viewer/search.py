@@ -18,9 +18,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.runtime.native import Ints
 from captiondb.store.base import ImageId, Store
 from captiondb.store.read.captions import Texts
-from captiondb.store.read.virtex import VirtexStore
-from captiondb.viewer.matching import load_kernels
-from captiondb.viewer.query import Query, fold, fold_all
+from captiondb.viewer.matching import Query, fold, fold_all, load_kernels
 from captiondb.viewer.records import ids_and_captions
 
 _HUGE = 2**63  # Only a VirTex file can hold such an id.
@@ -123,7 +121,7 @@ class Searches:
     def prefetch(self) -> Iterator[None]:
         """Keep the first captions ready for a search, if that is cheap. Each step reads a few."""
         load_kernels()
-        if self.store.is_remote or isinstance(self.store, VirtexStore):
+        if self.store.is_remote or not self.store.has_id_index:
             return
         for start in range(0, self.store.count, _BLOCK):
             if self._free_bytes <= 0:
@@ -201,7 +199,7 @@ class CaptionSearch:
 
 def _look_up(store: Store, query: Query) -> int | None:
     """By the index of ids. Where there is none, or it is damaged, the scan finds the record."""
-    if isinstance(store, VirtexStore):
+    if not store.has_id_index:
         return None
     candidates: list[ImageId] = [query.text]
     if query.number is not None:

@@ -9,7 +9,6 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_intdigest
 
 import captiondb
-from captiondb.store.write import builder
 from tests.support import make_records, picture, pillow_pixels
 
 
@@ -23,14 +22,17 @@ def read_tables(path):
             return {name: dict(transaction.cursor(table)) for name, table in tables.items()}
 
 
-def test_the_file_follows_its_description(tmp_path, monkeypatch):
-    monkeypatch.setattr(builder, "_COMMIT_RECORDS", 23)
+def test_the_file_follows_its_description(tmp_path):
     records = [
         (*record, {"n": record[0]} if record[0] % 2 else None) for record in make_records(150)
     ]
     records.append((-5, picture(200, 300), ["long " * 2000], None))
     path = tmp_path / "a.lmdb"
-    captiondb.pack(records, path)
+    with captiondb.LmdbWriter(path) as writer:
+        for number, record in enumerate(records):
+            writer.add(*record)
+            if number % 23 == 22:  # Each commit moves pages.
+                writer.flush()
     assert list(tmp_path.iterdir()) == [path]
     tables, content = read_tables(path), path.read_bytes()
     assert set(tables) == {b"meta", b"records", b"images", b"extras", b"ids"}

@@ -12,8 +12,7 @@ from captiondb.store.read.captions import Texts
 from captiondb.store.read.opening import open_store
 from captiondb.viewer import search
 from captiondb.viewer.cards import cards
-from captiondb.viewer.matching import Term
-from captiondb.viewer.query import Query
+from captiondb.viewer.matching import Query, Term
 from tests.support import image_bytes, make_records, picture
 from tests.viewer.datasets import Endless, virtex_file
 

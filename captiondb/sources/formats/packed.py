@@ -15,8 +15,8 @@ from captiondb.sources.splits import SplitFilter, require_named
 from captiondb.sources.text_file import TextFile
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.store.columns import JSON
+from captiondb.store.format import without_steps
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, is_manifest
-from captiondb.store.provenance import without_steps
 from captiondb.store.read.opening import open_store
 from captiondb.store.tree import is_lmdb
 

@@ -16,9 +16,10 @@ from captiondb.fs.local import LocalPath
 from captiondb.fs.ranges import ByteRange, fetch
 from captiondb.fs.remote import RemotePath
 from captiondb.images.encoded import Bytes
+from captiondb.runtime.memory import fitting
 from captiondb.store.base import LostShard, read_failure
 from captiondb.store.manifest import Manifest
-from captiondb.store.read.cache import Cache
+from captiondb.store.read.cache import Cache, chunk_offsets
 from captiondb.store.read.handle import Handle, Watch, cut_short
 
 _MOST = 640  # More would give other files descriptors above 1,023, which `select` refuses.
@@ -88,6 +89,8 @@ def merged(spans: Sequence[tuple[int, int]], page: int) -> list[tuple[int, int]]
     return runs
 
 
+_MOST_REMEMBERED = 16_384  # about 100 MB
+_PAGE_AND_CHUNK = 28_000  # bytes, in each of a few worker processes
 _CURE = "If the dataset was replaced, open it anew; or else copy it again."
 
 
@@ -106,12 +109,17 @@ class LocalFiles(NamedTuple):
     names: list[str]
     sizes: list[int]
     held: Callable[[int], int]  # a descriptor of that shard's file which stays open, or -1
+    # The offset of each `(shard, number of a chunk of the index)`. None if the tree says.
+    chunk_offsets: Callable[[Sequence[tuple[int, int]]], list[int]] | None = None
 
 
 class Backend(ABC):
     """Reads byte ranges of shards, on any thread. It checks files' sizes, and no checksums."""
 
     is_remote = False
+    tries = 1  # of a value that fails its checksum
+    remembered = 512  # pages, and as many chunks of the index, that are worth keeping in memory
+    wait = 0  # records that a scan reads in the time that one read waits
 
     def __init__(self, manifest: Manifest, cache: Cache | None = None) -> None:
         self.shards = manifest.shards
@@ -245,6 +253,8 @@ class RemoteBackend(Backend):
     """
 
     is_remote = True
+    tries = 4  # Bytes may be corrupted on their way.
+    wait = 1000
 
     def __init__(
         self,
@@ -255,6 +265,7 @@ class RemoteBackend(Backend):
     ) -> None:
         super().__init__(manifest, cache)
         self._path, self._check = path, check
+        self.remembered = fitting(_MOST_REMEMBERED, _PAGE_AND_CHUNK)
 
     def local_files(self) -> LocalFiles:
         folder, names = self.cache.descriptor, list(map(str, range(len(self.shards))))
@@ -262,7 +273,9 @@ class RemoteBackend(Backend):
         sizes = [1 << 60] * len(
             names
         )  # Racing readers may each add a value, and so outgrow a shard.
-        return LocalFiles(folder, names, sizes, lambda shard: files.descriptor(names[shard]))
+        return LocalFiles(
+            folder, names, sizes, lambda shard: files.descriptor(names[shard]), chunk_offsets
+        )
 
     def _file(self, shard: int) -> RemotePath:
         return self._path if self._check else self._path / self.shards[shard].name

@@ -98,8 +98,7 @@ class BatchReader:
         self, table: bytes, ranges: Sequence[Range], into: UInt8s | None = None
     ) -> tuple[Blobs, list[int]]:
         """The payloads, and the XXH3-64 of each: 0 for one whose checksum does not hold."""
-        columns = np.array(list(zip(*ranges, strict=True)), np.int64).reshape(3, -1)
-        return self._read(table, columns, _NO_ROOM if into is None else into)
+        return self._read(table, _columns(ranges), _NO_ROOM if into is None else into)
 
     def _read(self, table: bytes, ranges: Ints, room: UInt8s) -> tuple[Blobs, list[int]]:
         is_announced = table != EXTRAS
@@ -133,9 +132,11 @@ class BatchReader:
             return None
         return checked_payload(table, position_key(position - self._starts[shard]), value, digest)
 
-    def read_slices(self, ranges: Ints, places: Ints, out: UInt8s) -> list[int]:
+    def read_slices(self, ranges: Sequence[Range], places: list[int], out: UInt8s) -> list[int]:
         """Copy these ranges to these places, unchecked. Returns their digests, or 0 if unread."""
-        digests: list[int] = read_slices(*self._files, ranges, places, out).tolist()
+        digests: list[int] = read_slices(
+            *self._files, _columns(ranges), np.array(places, np.int64), out
+        ).tolist()
         return digests
 
     def _note_chunks(self, positions: list[int]) -> None:
@@ -157,6 +158,14 @@ class BatchReader:
                 self._shards[_DESCRIPTOR, shard] = self._descriptors[shard] = descriptor
             end = max(self._sizes[shard], 1)
             self._chunk_offsets[self._first_chunks[shard] + number] = min(offset, end) or end
+
+
+def _columns(ranges: Sequence[Range]) -> Ints:
+    """As kernels take them. They are all empty if a damaged offset does not fit."""
+    try:
+        return np.array(list(zip(*ranges, strict=True)), np.int64).reshape(3, -1)
+    except OverflowError:
+        return np.zeros((3, len(ranges)), np.int64)
 
 
 def _python_xxh3(address: int, length: int, seed: int) -> int:

@@ -14,17 +14,12 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from captiondb.images.encoded import Bytes
-from captiondb.runtime.memory import fitting
 from captiondb.store import format as fmt
 from captiondb.store import tree
 from captiondb.store.format import CHECKSUM, EXTRAS, IDS, META, ROW, ROWS_PER_CHUNK
 from captiondb.store.ids import IdTable, key_array
 from captiondb.store.read.backends import Backend, ShardRange
 
-_REMOTE_TRIES = 4  # Bytes may be corrupted on their way.
-_REMOTE_REMEMBERED = 16_384  # pages, and as many chunks: about 100 MB
-_LOCAL_REMEMBERED = 512  # The operating system keeps the others.
-_PAGE_AND_CHUNK = 28_000  # bytes, in each of a few worker processes
 _IDS_TOGETHER = 1 << 17
 
 ShardOrdinal = tuple[int, int]  # a shard, and the number of a page, chunk or record in it
@@ -45,18 +40,17 @@ class Lookup:
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._shards = backend, backend.shards
-        self._tries = _REMOTE_TRIES if backend.is_remote else 1
         self._pages: dict[ShardOrdinal, tree.Page] = {}
         self._chunks: dict[ShardOrdinal, bytes] = {}
         self._checked: set[int] = set()
-        self._most = (
-            fitting(_REMOTE_REMEMBERED, _PAGE_AND_CHUNK) if backend.is_remote else _LOCAL_REMEMBERED
-        )
 
     @cached_property
     def _keeps_index(self) -> bool:
         count = sum(shard.count for shard in self._shards)
-        return self._backend.cache.holds_index or count < self._most * ROWS_PER_CHUNK // 2
+        return (
+            self._backend.cache.holds_index
+            or count < self._backend.remembered * ROWS_PER_CHUNK // 2
+        )
 
     def payloads(self, wanted: Sequence[tuple[int, int, bytes]]) -> list[Bytes | None]:
         """By shard, position in it, and table. Empty if there is no such value; None if damaged."""
@@ -159,7 +153,9 @@ class Lookup:
         Keys are positions in a shard, so another shard's values would pass their checksums. Each
         shard that is read, and each of `shards`, therefore has its fingerprint checked once.
         """
-        new = list({*shards, *(one.shard for one in wanted)} - self._checked)
+        new = list({one.shard for one in wanted}.union(shards) - self._checked)
+        if not new:
+            return self._values(wanted)
         headers = [ValueRequest(shard, META, fmt.HEADER_KEY) for shard in new]
         values = self._values([*wanted, *headers])
         for shard, value in zip(new, values[len(wanted) :], strict=True):
@@ -171,18 +167,19 @@ class Lookup:
 
     def _values(self, wanted: Sequence[ValueRequest]) -> list[Bytes | None]:
         values: list[Bytes | None] = [None] * len(wanted)
-        left: Sequence[int] = range(len(wanted))
-        for attempt in range(self._tries):
-            if hinted := [(n, wanted[n].hint) for n in left if wanted[n].hint[0]]:
+        for attempt in range(self._backend.tries):
+            hinted = [
+                (n, one.hint) for n, one in enumerate(wanted) if one.hint[0] and values[n] is None
+            ]
+            if hinted:
                 self._read_into(values, wanted, hinted)
-            left = [n for n in left if values[n] is None]
+            left = [n for n, value in enumerate(values) if value is None]
             if not left:
                 break
             if attempt:
                 self._pages = {}
             found = self._search([wanted[n] for n in left])
             self._read_into(values, wanted, zip(left, found, strict=True))
-            left = [n for n in left if values[n] is None]
         return values
 
     def _read_into(
@@ -210,33 +207,32 @@ class Lookup:
                 values[number] = data
 
     def _search(self, wanted: Sequence[ValueRequest]) -> list[tree.ValueRange]:
-        """Go down all the trees together, a level at a time."""
-        found, places = [], {}
-        for number, (shard, table, _, _) in enumerate(wanted):
-            root = self._shards[shard].roots[fmt.TABLES.index(table)]
-            found.append(tree.DAMAGED if root else tree.ABSENT)
-            if root:
-                places[number] = shard, root
+        """Each search goes as far as the pages at hand allow. Then all that they lack are read."""
+        steps: list[int | tree.ValueRange] = [
+            self._shards[shard].roots[fmt.TABLES.index(table)] or tree.ABSENT
+            for shard, table, _, _ in wanted
+        ]
+        pages = self._pages
         for _ in range(tree.DEEPEST):
-            if not places:
-                break
-            level, places = places, {}
-            pages = self._read_pages(level.values())
-            for number, place in level.items():
-                shard, table, key, _ = wanted[number]
-                step = pages[place].step(table, key)
+            lacking = []
+            for number, (shard, table, key, _) in enumerate(wanted):
+                step = steps[number]
+                for _ in range(tree.DEEPEST):
+                    if not isinstance(step, int) or (shard, step) not in pages:
+                        break
+                    step = pages[shard, step].step(table, key)
+                steps[number] = step
                 if isinstance(step, int):
-                    places[number] = shard, step
-                else:
-                    found[number] = step
-        return found
+                    lacking.append((shard, step))
+            if not lacking:
+                break
+            pages = self._read_pages(lacking)
+        return [tree.DAMAGED if isinstance(step, int) else step for step in steps]
 
     def _read_pages(self, places: Iterable[ShardOrdinal]) -> dict[ShardOrdinal, tree.Page]:
         """In the order given. One beyond its shard's end is a damaged page."""
         remembered = self._pages
         found: dict[ShardOrdinal, Any] = {place: remembered.get(place) for place in places}
-        if None not in found.values():
-            return found
         missing, spans = [place for place, page in found.items() if page is None], {}
         for shard, number in missing:
             size = self._shards[shard].page_size
@@ -252,7 +248,7 @@ class Lookup:
     def _kept(
         self, old: dict[ShardOrdinal, Kept], new: dict[ShardOrdinal, Kept]
     ) -> dict[ShardOrdinal, Kept]:
-        if len(old) > self._most:
+        if len(old) > self._backend.remembered:
             return dict(new)
         old.update(new)
         return old

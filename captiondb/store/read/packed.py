@@ -37,18 +37,17 @@ from captiondb.store.base import (
     copied,
     record_of,
 )
-from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROWS_PER_CHUNK
+from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROWS_PER_CHUNK, IndexRow
 from captiondb.store.ids import IdTable, id_key
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.backends import Backend
-from captiondb.store.read.cache import Cache, chunk_offsets
+from captiondb.store.read.cache import Cache
 from captiondb.store.read.lookup import Lookup, ShardOrdinal, ValueRequest
 
 if TYPE_CHECKING:
     from captiondb.store.read.batches import BatchReader
 
 _CHUNKS_AT_ONCE = 1024
-_REMOTE_LOOKUP = 1000  # records that could be scanned in its time
 
 # What a location says of its record's value in each table.
 _RANGE = {
@@ -81,7 +80,7 @@ class PackedStore(Store):
         self.count, self.fingerprint = manifest.count, manifest.fingerprint
         self.holds_columns = manifest.version == fmt.COLUMNS_VERSION
         self.field_counts, self.is_remote = manifest.extra_fields, backend.is_remote
-        self.lookup_cost = len(manifest.shards) + _REMOTE_LOOKUP * self.is_remote
+        self.lookup_cost = len(manifest.shards) + backend.wait
         self._lookup = Lookup(backend)
         self._readahead = Readahead(manifest, backend.cache, self._lookup)
         self._counts = [shard.count for shard in manifest.shards]
@@ -93,8 +92,8 @@ class PackedStore(Store):
     def _batches(self) -> "BatchReader":
         from captiondb.store.read.batches import BatchReader  # `info` has no need of Numba.
 
-        find_chunks = chunk_offsets if self.is_remote else self._lookup.chunk_offsets
-        return BatchReader(self._backend.local_files(), self._counts, find_chunks)
+        files = self._backend.local_files()
+        return BatchReader(files, self._counts, files.chunk_offsets or self._lookup.chunk_offsets)
 
     def heads(
         self, positions: Sequence[int], *, images: bool = True, extras: bool = False
@@ -243,17 +242,31 @@ class PackedStore(Store):
         head = self._hinted_head(int(position))
         return record_of(head, self.extra(head)) if head else super().record(position)
 
-    def _hinted_head(self, position: int) -> Head | None:
+    def _hinted(self, position: int) -> tuple[IndexRow, Bytes] | None:
+        """A record's line in the index, and its payload."""
         row = None if self._prefetched else self._batches.row(position)
         if row is None:
             return None
         payload = self._batches.value(RECORDS, position, row.record_offset, row.record_length)
         self._backend.check([self._shard_of(position)])
+        return None if payload is None else (row, payload)
+
+    def _hinted_head(self, position: int) -> Head | None:
+        found = self._hinted(position)
+        if found is None:
+            return None
+        row, payload = found
         try:
-            image_id, captions, form, image, extra = pickles.load(payload or b"")
+            image_id, captions, form, image, extra = pickles.load(payload)
         except pickles.InvalidRecord:
             return None
         return Head(position, image_id, captions, form, Location(position, *row[4:], image, extra))
+
+    def _has_id(self, position: int, image_id: ImageId) -> bool:
+        found = self._hinted(position)
+        if found is not None and pickles.has_id(found[1], image_id):
+            return True
+        return self.head(position).image_id == image_id
 
     def image(self, head: Head) -> Encoded:
         return Encoded(head.form, self._value(IMAGES, head))
@@ -271,11 +284,12 @@ class PackedStore(Store):
     def read_slices(
         self, heads: Sequence[Head], spans: NDArray[np.int64], out: NDArray[np.uint8]
     ) -> list[int]:
-        positions = [head.location.position for head in heads]
-        offsets = np.array([head.location.image_offset for head in heads], np.int64)
-        starts, lengths, places = spans.T
-        ranges = np.array((positions, np.where(offsets > 0, offsets + starts, 0), lengths))
-        return self._batches.read_slices(ranges, places.copy(), out)
+        ranges, places = [], []
+        for head, (start, length, place) in zip(heads, spans.tolist(), strict=True):
+            offset = head.location.image_offset
+            ranges.append((head.location.position, offset + start, length if offset > 0 else 0))
+            places.append(place)
+        return self._batches.read_slices(ranges, places, out)
 
     def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
         records, digests, _ = self._batches.records(positions)
@@ -296,7 +310,7 @@ class PackedStore(Store):
         for (shard, *_), value in zip(wanted, values, strict=True):
             if value and (number := int.from_bytes(value[:8], "big")) < shards[shard].count:
                 position = self._starts[shard] + number
-                if self.head(position).image_id == image_id:
+                if self._has_id(position, image_id):
                     return position
         if any(value != b"" for value in values):
             reason = f"the index entry of image_id {image_id!r} is wrong"
