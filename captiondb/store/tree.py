@@ -148,11 +148,8 @@ class Page:
         is_intact = own == number and len(data) == page_size and self.lower <= page_size
         self.kind: int | None = flags if is_intact and flags in (BRANCH, LEAF) else None
         base = 0 if header_size == HEADER_SIZE else header_size  # what places count from
-        self.data, self.start, self._list_at = (
-            data[base:],
-            number * page_size + base,
-            header_size - base,
-        )
+        self.data, self.start = data[base:], number * page_size + base
+        self._list_at = header_size - base
         self.nodes = self._places(self.lower)
         self._keys: list[bytes] = []
 

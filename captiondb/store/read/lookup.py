@@ -14,13 +14,22 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from captiondb.images.encoded import Bytes
+from captiondb.runtime.memory import fitting
 from captiondb.store import format as fmt
 from captiondb.store import tree
-from captiondb.store.format import CHECKSUM, EXTRAS, IDS, META, ROW, ROWS_PER_CHUNK
+from captiondb.store.format import CHECKSUM, EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK
 from captiondb.store.ids import IdTable, key_array
+from captiondb.store.manifest import Manifest
 from captiondb.store.read.backends import Backend, ShardRange
+from captiondb.store.read.cache import Cache
 
 _IDS_TOGETHER = 1 << 17
+
+# A short look at a dataset costs only what it reads.
+_LEAST_BATCHES, _LEAST_RECORDS, _LEAST_SHARE = 4, 256, 0.02
+_RUN_BYTES, _LONGEST_RUN = 4 << 20, 64
+_RUNS_AT_ONCE = 16
+_READING_THREADS = 4  # about so many read ahead together
 
 ShardOrdinal = tuple[int, int]  # a shard, and the number of a page, chunk or record in it
 Kept = TypeVar("Kept")
@@ -52,14 +61,19 @@ class Lookup:
             or count < self._backend.remembered * ROWS_PER_CHUNK // 2
         )
 
-    def payloads(self, wanted: Sequence[tuple[int, int, bytes]]) -> list[Bytes | None]:
-        """By shard, position in it, and table. Empty if there is no such value; None if damaged."""
+    def payloads(
+        self, wanted: Sequence[tuple[int, int, bytes]], *, all_exist: bool = False
+    ) -> list[Bytes | None]:
+        """By shard, position in it, and table. Empty if there is no such value; None if damaged.
+
+        The index is believed when it says that a record has no extra fields, unless `all_exist`.
+        """
         rows = self._rows([(shard, position) for shard, position, _ in wanted])
         asked = {}
         for number, ((shard, position, table), row) in enumerate(zip(wanted, rows, strict=True)):
             # With the index damaged, only the tree knows.
             hint = fmt.SPAN.unpack_from(row, fmt.SPAN_AT[table]) if row else (0, 1)
-            if hint[1] or table != EXTRAS:
+            if hint[1] or table != EXTRAS or all_exist:
                 asked[number] = ValueRequest(shard, table, fmt.position_key(position), hint)
         payloads: list[Bytes | None] = [b""] * len(wanted)
         arrived = defaultdict(list)
@@ -252,3 +266,40 @@ class Lookup:
             return dict(new)
         old.update(new)
         return old
+
+
+class Readahead:
+    """Fills a cache that can hold everything, a run of neighbours at a time.
+
+    A request costs about as much as decoding an image. So once a dataset is evidently being read
+    whole, each missing record brings its neighbours, which the epoch would ask for anyway.
+    """
+
+    def __init__(self, manifest: Manifest, cache: Cache, lookup: Lookup) -> None:
+        self._shards, self._cache, self._lookup = manifest.shards, cache, lookup
+        self._run = min(max(_RUN_BYTES * manifest.count // max(manifest.size, 1), 1), _LONGEST_RUN)
+        self._batches = self._records = 0
+
+    def fetch_around(self, missing: Sequence[tuple[int, int]]) -> bool:
+        """Each is a shard and a position in it. False if it is too early."""
+        self._batches, self._records = self._batches + 1, self._records + len(missing)
+        if self._batches <= _LEAST_BATCHES or self._records <= _LEAST_RECORDS:
+            return False
+        runs = sorted({(shard, position - position % self._run) for shard, position in missing})
+        at_once = fitting(_RUNS_AT_ONCE, _RUN_BYTES * _READING_THREADS)
+        for first in range(0, len(runs), at_once):
+            self._lookup.payloads(
+                [
+                    (shard, position, table)
+                    for shard, start in runs[first : first + at_once]
+                    for position in self._claim(shard, start)
+                    for table in (RECORDS, IMAGES, EXTRAS)
+                ]
+            )
+        return True
+
+    def _claim(self, shard: int, start: int) -> list[int]:
+        if not self._cache.holds_all or self._cache.share_held(shard) < _LEAST_SHARE:
+            return []
+        stop = min(start + self._run, self._shards[shard].count)
+        return self._cache.claim(shard, range(start, stop))

@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from captiondb.images.encoded import Blobs, Bytes, Encoded, Form
-from captiondb.runtime.memory import fitting
 from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import (
@@ -41,8 +40,7 @@ from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROWS_PER_
 from captiondb.store.ids import IdTable, id_key
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.backends import Backend
-from captiondb.store.read.cache import Cache
-from captiondb.store.read.lookup import Lookup, ShardOrdinal, ValueRequest
+from captiondb.store.read.lookup import Lookup, Readahead, ShardOrdinal, ValueRequest
 
 if TYPE_CHECKING:
     from captiondb.store.read.batches import BatchReader
@@ -58,18 +56,13 @@ _DIGEST = {IMAGES: attrgetter("image_digest"), EXTRAS: attrgetter("extra_digest"
 _CARRIED = {IMAGES: attrgetter("image"), EXTRAS: attrgetter("extra")}
 _new_form = partial(tuple.__new__, Form)  # A named tuple's own constructor is Python code.
 
-# A short look at a dataset costs only what it reads.
-_LEAST_BATCHES, _LEAST_RECORDS, _LEAST_SHARE = 4, 256, 0.02
-_RUN_BYTES, _LONGEST_RUN = 4 << 20, 64
-_RUNS_AT_ONCE = 16
-_READING_THREADS = 4  # about so many read ahead together
-
 
 class PackedStore(Store):
     """The shards of a manifest as one dataset. A single file has a manifest of one shard.
 
-    Every read goes one way. A kernel reads local files at the index's offsets: the shards, or
-    their copies in the cache. Whatever fails its checksum there is looked up through the backend.
+    Every read takes the same two steps. Local files, which are the shards or their copies in the
+    cache, are read at the index's offsets. Whatever fails its checksum there is looked up through
+    the backend.
 
     A checksum would hold for another dataset's record too, so after records are read their files
     are seen to be unchanged. Images and extra fields are bound to their records by digests.
@@ -105,8 +98,9 @@ class PackedStore(Store):
     def _read_heads(
         self, positions: Sequence[int], images: bool, extras: bool, *, carry: bool
     ) -> list[Head]:
-        """A record that is looked up brings what is wanted next, which saves a wait for the
-        network. With `carry`, they all do.
+        """Read records by their hints, and look up those that fail, or with `carry` all of them.
+
+        One that is looked up brings along what is wanted next, which saves a wait for the network.
         """
         records, digests, hints = self._batches.records(positions, images=images)
         found = {}
@@ -160,19 +154,16 @@ class PackedStore(Store):
         due = list(map(_DIGEST[table], locations))
         if digests == due:
             return values
-        positions, carried = (
-            [one.position for one in locations],
-            list(map(_CARRIED[table], locations)),
-        )
+        carried = list(map(_CARRIED[table], locations))
         failed = [number for number, digest in enumerate(digests) if digest != due[number]]
-        absent = [positions[number] for number in failed if carried[number] is None]
+        absent = [locations[number].position for number in failed if not carried[number]]
         looked_up = iter(self._look_up(absent, [table]) if absent else ())
         payloads: list[Bytes] = list(values.views())
         for number in failed:
-            payload = next(looked_up)[table] if carried[number] is None else carried[number]
+            payload = carried[number] or next(looked_up)[table]
             if not payload or xxh3_64_intdigest(payload) != due[number]:
                 reason = BAD_IMAGE if table == IMAGES else BAD_EXTRA
-                raise self.damaged(positions[number], reason, heads[number].image_id)
+                raise self.damaged(locations[number].position, reason, heads[number].image_id)
             payloads[number] = payload
         return copied(payloads, into)
 
@@ -186,8 +177,9 @@ class PackedStore(Store):
             if absent and self._readahead.fetch_around(absent):
                 found = self._cached(positions, tables)
         missing = [(n, table) for n, own in enumerate(found) for table in tables if not own[table]]
-        try:
-            payloads = self._lookup.payloads([(*places[n], table) for n, table in missing])
+        wanted = [(*places[number], table) for number, table in missing]
+        try:  # A value is asked for without its record only if that has named it.
+            payloads = self._lookup.payloads(wanted, all_exist=RECORDS not in tables)
         except DiskFault:
             if len(positions) > 1:
                 return [self._look_up([position], tables)[0] for position in positions]
@@ -207,9 +199,8 @@ class PackedStore(Store):
             locations = [Location(*hint) for hint in hints]
             for table in tables:  # Only the first can be that of the records.
                 if table != RECORDS:
-                    values, digests = self._batches.values(
-                        table, list(map(_RANGE[table], locations))
-                    )
+                    ranges = list(map(_RANGE[table], locations))
+                    values, digests = self._batches.values(table, ranges)
                 for own, value, digest in zip(found, values.views(), digests, strict=True):
                     own[table] = value if digest else None
         return found
@@ -276,9 +267,8 @@ class PackedStore(Store):
 
     def _value(self, table: bytes, head: Head) -> Bytes:
         position, offset, length = _RANGE[table](head.location)
-        payload = self._batches.value(
-            table, position, offset, length, _DIGEST[table](head.location)
-        )
+        digest = _DIGEST[table](head.location)
+        payload = self._batches.value(table, position, offset, length, digest)
         return payload or self._values(table, [head])[0].toreadonly()
 
     def read_slices(
@@ -358,40 +348,3 @@ class PackedStore(Store):
         if not value:
             raise UnreadableDataset.broken(self.name, "its metadata fails its checksum")
         return bytes(value[: -fmt.CHECKSUM])
-
-
-class Readahead:
-    """Fills a cache that can hold everything, a run of neighbours at a time.
-
-    A request costs about as much as decoding an image. So once a dataset is evidently being read
-    whole, each missing record brings its neighbours, which the epoch would ask for anyway.
-    """
-
-    def __init__(self, manifest: Manifest, cache: Cache, lookup: Lookup) -> None:
-        self._shards, self._cache, self._lookup = manifest.shards, cache, lookup
-        self._run = min(max(_RUN_BYTES * manifest.count // max(manifest.size, 1), 1), _LONGEST_RUN)
-        self._batches = self._records = 0
-
-    def fetch_around(self, missing: Sequence[tuple[int, int]]) -> bool:
-        """Each is a shard and a position in it. False if it is too early."""
-        self._batches, self._records = self._batches + 1, self._records + len(missing)
-        if self._batches <= _LEAST_BATCHES or self._records <= _LEAST_RECORDS:
-            return False
-        runs = sorted({(shard, position - position % self._run) for shard, position in missing})
-        at_once = fitting(_RUNS_AT_ONCE, _RUN_BYTES * _READING_THREADS)
-        for first in range(0, len(runs), at_once):
-            self._lookup.payloads(
-                [
-                    (shard, position, table)
-                    for shard, start in runs[first : first + at_once]
-                    for position in self._claim(shard, start)
-                    for table in (RECORDS, IMAGES, EXTRAS)
-                ]
-            )
-        return True
-
-    def _claim(self, shard: int, start: int) -> list[int]:
-        if not self._cache.holds_all or self._cache.share_held(shard) < _LEAST_SHARE:
-            return []
-        stop = min(start + self._run, self._shards[shard].count)
-        return self._cache.claim(shard, range(start, stop))

@@ -160,6 +160,15 @@ def test_a_record_with_a_right_checksum_still_cannot_run_code(path, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_lost_part_of_a_large_index_costs_no_record(tmp_path):
+    pixels, path = np.zeros((1, 1, 3), np.uint8), tmp_path / "a.lmdb"
+    captiondb.pack([(i, pixels, ["a cat"], {"n": i}) for i in range(20_000)], path, codec="raw")
+    change(path, b"meta", fmt.chunk_key(1), lambda value: bytes(len(value)))
+    reader = LmdbReader(path)
+    assert [record.extra["n"] for record in reader[:200].records()] == [*range(200)]
+    assert reader.record(70).extra == {"n": 70}
+
+
 def test_a_compacted_copy_reads_although_every_offset_is_stale(path, tmp_path):
     with lmdb.open(str(path), subdir=False, lock=False, readonly=True) as environment:
         environment.copy(str(tmp_path / "compact.lmdb"), compact=True)
