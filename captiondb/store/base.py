@@ -256,13 +256,13 @@ class Store(ABC):
         """Of the first record with this id. A store without an id table scans, once."""
         return self._id_index.position_of(image_id)
 
-    # The rest is the same for every store.
+    # The rest is written in terms of those.
 
     def head(self, position: int) -> Head:
         return self.heads([position], images=False)[0]
 
     def image(self, head: Head) -> Encoded:
-        return Encoded(head.form, self.images([head]).data.data.toreadonly())
+        return Encoded(head.form, head.location.image or self.images([head])[0].toreadonly())
 
     def extra(self, head: Head) -> dict[str, Any]:
         return self.extras([head])[0]

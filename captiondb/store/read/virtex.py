@@ -128,7 +128,7 @@ class _Unpickler(pickle.Unpickler):
 def _load(value: bytes) -> tuple[ImageId, Pixels, list[str]]:
     # Unpickling allocates what a length or a memo number asks for, before it checks either.
     for opcode, number, _ in pickletools.genops(value):
-        if opcode.name.endswith("PUT") and isinstance(number, int) and number > len(value):
+        if isinstance(number, int) and number > len(value) and opcode.name.endswith("PUT"):
             raise ValueError("it is malformed")
     item = _Unpickler(io.BytesIO(value)).load()
     if not isinstance(item, tuple | list) or len(item) != 3:

@@ -82,7 +82,7 @@ def test_a_subset_downloads_only_its_own_records(s3, url):
 
 
 def test_a_dataset_that_is_read_whole_comes_in_runs(s3, photos):
-    records = [(i, *photos[i % COUNT][1:]) for i in range(2 * COUNT)]
+    records = [(i, *photos[i % COUNT][1:]) for i in range(3 * COUNT)]
     captiondb.pack(records, local := s3.folder / "one.lmdb")
     reader = LmdbReader(f"{s3.url}/one.lmdb")
     assert epoch_of(reader, batch_size=4) == epoch_of(LmdbReader(local), batch_size=4)
