@@ -21,7 +21,7 @@ from loguru import logger
 from benchmarks.contenders.latents import BATCH, SHAPES, values
 from benchmarks.measuring import seconds
 from captiondb import ColumnWriter, LmdbReader
-from captiondb.images.encoded import Encoded, Form
+from captiondb.images.encoded import Encoded, ImageFormat
 from captiondb.store.write.entry import plain_entry
 from captiondb.store.write.outputs import open_output
 
@@ -33,7 +33,7 @@ def _dataset(path: Path, count: int, side: int) -> Path:
     """No picture is decoded here, so noise will do."""
     if not path.exists():
         data = np.random.default_rng(0).bytes(3 * side * side)
-        image = Encoded(Form("raw", side, side, (side, side)), data)
+        image = Encoded(ImageFormat("raw", side, side, (side, side)), data)
         builder = open_output(path, replace=False, settings={})
         for image_id in range(count):
             builder.append(plain_entry(image_id, image, [f"A caption of picture {image_id}."], {}))

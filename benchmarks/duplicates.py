@@ -11,14 +11,14 @@ import numpy as np
 
 from benchmarks.measuring import seconds
 from captiondb.audit.duplicates import find_duplicates
-from captiondb.audit.neighbours import Looks, originals
+from captiondb.audit.neighbours import Appearances, originals
 from captiondb.images.perceptual import DETAIL, SKETCH_BYTES
 from captiondb.store.read.opening import open_store
 
 SIZES = 100_000, 300_000, 1_000_000
 
 
-def made_up(count: int, placeholders: float) -> tuple[Looks, np.ndarray]:
+def made_up(count: int, placeholders: float) -> tuple[Appearances, np.ndarray]:
     """Random looks and each one's original. A tenth are copies, with up to five bits changed.
 
     A share of all are near copies of the first, each with pixels of its own.
@@ -35,7 +35,7 @@ def made_up(count: int, placeholders: float) -> tuple[Looks, np.ndarray]:
     hashes[first:], sketches[first:] = hashes[truth[first:]], sketches[truth[first:]]
     for _ in range(5):
         hashes[first:] ^= 1 << rng.integers(0, 63, count - first)
-    return Looks(digests, hashes, sketches), truth
+    return Appearances(digests, hashes, sketches), truth
 
 
 def search(placeholders: float) -> None:

@@ -65,13 +65,13 @@ def _cold(folder: Path) -> None:
 
     def read_ours() -> None:
         store = open_store(packed)
-        ahead = store.heads(order[:BATCH])
+        ahead = store.headers(order[:BATCH])
         for start in range(BATCH, len(order) + BATCH, BATCH):
-            heads, ahead = (
+            headers, ahead = (
                 ahead,
-                store.heads(order[start : start + BATCH]) if start < len(order) else [],
+                store.headers(order[start : start + BATCH]) if start < len(order) else [],
             )
-            store.images(heads)
+            store.images(headers)
 
     def read_plain(readahead: bool) -> None:
         options = {"subdir": False, "readonly": True, "lock": False, "readahead": readahead}

@@ -22,11 +22,11 @@ from benchmarks.contenders import ours
 from benchmarks.workloads import BATCH, JOBS
 from captiondb.images import region
 from captiondb.images.operations import program
-from captiondb.store.read.file import FileStore
+from captiondb.store.read.packed import PackedStore
 
 _ROUNDS = 3
 _STAGES = {
-    "read": [(FileStore, "heads"), (FileStore, "images")],
+    "read": [(PackedStore, "headers"), (PackedStore, "images")],
     "render": [(region.Regions, "render")],  # decoding and resizing
     "augment": [(program, "run")],
 }

@@ -11,6 +11,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Pixels
 from captiondb.store.base import ImageId, Store
+from captiondb.store.columns import Array
 
 ReaderItem = tuple[ImageId, Pixels, list[str]]
 
@@ -22,9 +23,9 @@ class Item(tuple[Any, ...]):
 
 
 def read_item(store: Store, position: int) -> ReaderItem:
-    head = store.head(position)
-    with store.decoding(head):
-        item = Item((head.image_id, decode(store.image(head)), head.captions))
+    header = store.header(position)
+    with store.decoding(header):
+        item = Item((header.image_id, decode(store.image(header)), header.captions))
     return cast(ReaderItem, item)
 
 
@@ -32,6 +33,17 @@ def as_item(value: Any) -> Any:
     """What a subclass gives is an `Item` too, if it has that form."""
     is_like = type(value) is tuple and len(value) == 3 and isinstance(value[2], list)
     return Item(value) if is_like and isinstance(value[1], np.ndarray | torch.Tensor) else value
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    tensor = torch.from_numpy(array.bits)
+    return tensor if array.is_numpy else tensor.view(getattr(torch, array.type))
+
+
+def as_array(value: Array | list[Array]) -> Any:
+    if isinstance(value, list):
+        return list(map(as_array, value))
+    return value.bits if value.is_numpy else as_tensor(value)
 
 
 def _collate_items(items: Sequence[ReaderItem], **_: Any) -> tuple[Any, Any, list[list[str]]]:

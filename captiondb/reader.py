@@ -2,7 +2,7 @@
 
 A view is a copy of a reader with another `Selection`, and perhaps `Weights` for its slots, so a new
 kind of view is a class in `sampling` and a method here. One that changes what a record holds
-selects from a `WrappingStore`. The layers below know readers only by `sampling.protocols`.
+selects from a `WrappingStore`. The layers below know readers only by `sampling.selection`.
 """
 
 import copy
@@ -14,14 +14,12 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset
 
 from captiondb.errors import BadImage, CaptionDBError, UsageError
-from captiondb.exports.frame import to_dataframe
 from captiondb.fs.path import PathLike
 from captiondb.fs.urls import is_remote, is_web, origin, protocol_of, shown
-from captiondb.items import ReaderItem, as_item, read_item
+from captiondb.items import ReaderItem, as_array, as_item, read_item
 from captiondb.runtime.arguments import (
     check_index,
     check_indices,
@@ -52,7 +50,6 @@ from captiondb.sampling.weights import Weights, weight_values
 from captiondb.sampling.wrapping import unwrapped
 from captiondb.sources.base import Item as SourceItem
 from captiondb.store.base import ImageId, Record, Store, UnknownId
-from captiondb.store.columns import Array
 from captiondb.store.read import batches  # noqa: F401  Its kernels are made ready below.
 from captiondb.store.read.cache_quota import CacheSettings
 from captiondb.store.read.opening import open_any, open_store
@@ -211,7 +208,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
 
     def to_dataframe(self) -> Any:
         """Return a pandas DataFrame of `records()`, with a column for each extra field."""
-        return frames.marked(to_dataframe(self.records()), self._selection)
+        return frames.marked(frames.to_dataframe(self.records()), self._selection)
 
     def select(self, indices: Iterable[int]) -> "LmdbReader":
         """Return a view of these rows of `records()` and `to_dataframe()`, in the order given.
@@ -387,8 +384,8 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
             index: Which item, as in `reader[index]`.
         """
         store = self._selection.store
-        values = ColumnRecords(store, [store.head(self._position(index))]).decoded(0)
-        return {name: _as_array(value) for name, value in values.items()}
+        values = ColumnRecords(store, [store.header(self._position(index))]).decoded(0)
+        return {name: as_array(value) for name, value in values.items()}
 
     @property
     def shuffle_seed(self) -> int:
@@ -575,17 +572,6 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         """The selection, as `__getitem__` shows it."""
         selection = self._selection
         return Overridden(selection, self.__getitem__) if self._is_overridden else selection
-
-
-def as_tensor(array: Array) -> torch.Tensor:
-    tensor = torch.from_numpy(array.bits)
-    return tensor if array.is_numpy else tensor.view(getattr(torch, array.type))
-
-
-def _as_array(value: Array | list[Array]) -> Any:
-    if isinstance(value, list):
-        return list(map(_as_array, value))
-    return value.bits if value.is_numpy else as_tensor(value)
 
 
 def _key_position(key: Any, store: Store) -> int:

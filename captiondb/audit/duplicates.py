@@ -16,18 +16,18 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from captiondb.audit.neighbours import NONE, Looks, matches, originals
+from captiondb.audit.neighbours import NONE, Appearances, matches, originals
 from captiondb.audit.scanning import OnProgress, measure_all
 from captiondb.audit.verify import Damage
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.fs.path import AnyPath, PathLike, reading
 from captiondb.fs.resolve import as_path
-from captiondb.images.perceptual import SKETCH_BYTES, Look, look_of
+from captiondb.fs.staging import writing
+from captiondb.images.perceptual import SKETCH_BYTES, Appearance, look_of
 from captiondb.runtime.arguments import check_choice
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.sampling.order import Indices
-from captiondb.store.base import DamagedRecord, Head, ImageId, Store
-from captiondb.store.write.staging import writing
+from captiondb.store.base import DamagedRecord, ImageId, RecordHeader, Store
 
 KEEP_RULES = "best", "first"
 
@@ -125,14 +125,14 @@ def _add_damaged(collector: "_Collector", store: Store, damaged: list[Damage]) -
     """A record whose picture can still be read is compared, so that a whole copy replaces it."""
     for damage in damaged:
         with suppress(DamagedRecord, BadImage):
-            [(head, image)] = store.with_images([damage.position])
-            collector.add([(head, look_of(image))], undamaged=False)
+            [(header, image)] = store.with_images([damage.position])
+            collector.add([(header, look_of(image))], undamaged=False)
 
 
-def _merit(head: Head, undamaged: bool) -> int:
+def _merit(header: RecordHeader, undamaged: bool) -> int:
     # Enlarging a picture adds nothing to it.
-    pixels = min(head.form.height * head.form.width, math.prod(head.form.original_size))
-    return _UNDAMAGED * undamaged + _CAPTIONED * any(map(str.strip, head.captions)) + pixels
+    pixels = min(header.format.height * header.format.width, math.prod(header.format.original_size))
+    return _UNDAMAGED * undamaged + _CAPTIONED * any(map(str.strip, header.captions)) + pixels
 
 
 def _kept(group: list[GroupMember], merits: dict[GroupMember, int]) -> KeptCopy:
@@ -151,10 +151,10 @@ class _Collector:
         self._file, self.positions, self.merits = file, array("q"), array("q")
         self._digests, self._hashes = array("Q"), array("Q")
 
-    def add(self, records: list[tuple[Head, Look]], undamaged: bool = True) -> None:
+    def add(self, records: list[tuple[RecordHeader, Appearance]], undamaged: bool = True) -> None:
         digests, hashes, sketches = zip(*(look for _, look in records), strict=True)
-        self.positions.extend(head.position for head, _ in records)
-        self.merits.extend(_merit(head, undamaged) for head, _ in records)
+        self.positions.extend(header.position for header, _ in records)
+        self.merits.extend(_merit(header, undamaged) for header, _ in records)
         self._digests.extend(digests)
         self._hashes.extend(hashes)
         data = b"".join(sketches)
@@ -167,19 +167,19 @@ class _Collector:
                 f"{error.strerror}. Set TMPDIR to a folder with room."
             ) from None
 
-    def looks(self) -> Looks:
+    def looks(self) -> Appearances:
         data = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) if self._hashes else b""
         sketches = np.frombuffer(data, np.uint8).reshape(-1, SKETCH_BYTES)
-        return Looks(
+        return Appearances(
             np.frombuffer(self._digests, np.int64), np.frombuffer(self._hashes, np.int64), sketches
         )
 
 
 def _members(stores: Sequence[Store], positions: Sequence[Indices]) -> list[GroupMember]:
     return [
-        GroupMember(number, head.position, head.image_id)
+        GroupMember(number, header.position, header.image_id)
         for number, store in enumerate(stores)
-        for head in store.many_heads(positions[number])
+        for header in store.many_headers(positions[number])
     ]
 
 

@@ -45,18 +45,22 @@ _DETAIL_PER_PERCENT = 16
 _BITS = np.array([byte.bit_count() for byte in range(256)])
 
 
-class Looks(NamedTuple):
-    """The fields of many pictures' `Look`s. Hashes and digests are read as signed."""
+class Appearances(NamedTuple):
+    """The fields of many pictures' `Appearance`s. Hashes and digests are read as signed."""
 
     digests: Words
     hashes: Words
     sketches: Sketches
 
-    def part(self, start: int, end: int) -> "Looks":
-        return Looks(self.digests[start:end], self.hashes[start:end], self.sketches[start:end])
+    def part(self, start: int, end: int) -> "Appearances":
+        return Appearances(
+            self.digests[start:end], self.hashes[start:end], self.sketches[start:end]
+        )
 
 
-def originals(looks: Looks, pause: Callable[[], object], order: Indices | None = None) -> Indices:
+def originals(
+    looks: Appearances, pause: Callable[[], object], order: Indices | None = None
+) -> Indices:
     """For each picture, the one earlier in `order` that it is a copy of, or else itself.
 
     A copy matches its original directly, so no chain of small changes joins unlike pictures.
@@ -69,7 +73,7 @@ def originals(looks: Looks, pause: Callable[[], object], order: Indices | None =
     return found[found]
 
 
-def matches(looks: Looks, known: int, pause: Callable[[], object]) -> Indices:
+def matches(looks: Appearances, known: int, pause: Callable[[], object]) -> Indices:
     """For each picture after the first `known`, one of those that it matches, or else NONE."""
     found = _first_identical(looks.digests)
     distinct = np.flatnonzero(_is_searched(looks, found))
@@ -89,14 +93,14 @@ def _first_identical(digests: Words) -> Indices:
     return first
 
 
-def _is_searched(looks: Looks, first: Indices) -> NDArray[np.bool_]:
+def _is_searched(looks: Appearances, first: Indices) -> NDArray[np.bool_]:
     return np.asarray((first == np.arange(len(first))) & (looks.hashes != FEATURELESS))
 
 
 class _HashIndex:
     """The three tables of buckets. Their memory is fixed when it is made."""
 
-    def __init__(self, looks: Looks, entries: Indices) -> None:
+    def __init__(self, looks: Appearances, entries: Indices) -> None:
         """Empty, with space for the pictures `entries`."""
         self._looks = looks
         self._buckets = np.zeros((_TABLES << _KEY_BITS, 2), np.uint32)  # each one's start and end

@@ -17,7 +17,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Bytes, Encoded
 from captiondb.store import format as fmt
 from captiondb.store import pickles
-from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, Header
+from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, FileHeader
 from captiondb.store.tree import LEAF, PAGE_SIZES, Layout, LocalTree, Page
 from captiondb.store.write.entry import Entry, plain_entry
 
@@ -59,13 +59,13 @@ class PageSearch:
             v.read(self._descriptor) for found, v in versions.items() if digest in (None, found)
         ]
 
-    def description(self) -> tuple[Header, Any]:
+    def description(self) -> tuple[FileHeader, Any]:
         """Each commit leaves a header. The count is known if those of the finished file agree."""
         found = [json.loads(payload) for payload in self._payloads(META, fmt.HEADER_KEY)]
         if any(fields["version"] > fmt.NEWEST_VERSION for fields in found):
             raise CaptionDBError("This file is of a newer format. Upgrade captiondb.")
         counts = {fields["count"] for fields in found if fields["complete"]}
-        header = Header(
+        header = FileHeader(
             count=counts.pop() if len(counts) == 1 else 0,
             edited=any(fields["edited"] for fields in found),
             settings=found[0]["settings"] if found else {},
@@ -99,14 +99,14 @@ class PageSearch:
     def entry(self, record: RecoveredValue) -> Entry | None:
         """None unless the record's own image and fields are found too."""
         with suppress(ValueError):
-            image_id, captions, form, image_digest, extra_digest = pickles.load(
+            image_id, captions, format, image_digest, extra_digest = pickles.load(
                 record.read(self._descriptor)
             )
             (image,) = self._payloads(IMAGES, record.key, image_digest)
             (extra,) = (
                 self._payloads(EXTRAS, record.key, extra_digest) if extra_digest else (b"{}",)
             )
-            return plain_entry(image_id, Encoded(form, image), captions, fmt.load_extra(extra))
+            return plain_entry(image_id, Encoded(format, image), captions, fmt.load_extra(extra))
         return None
 
 

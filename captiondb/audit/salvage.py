@@ -14,10 +14,9 @@ from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.packing.settings import USUAL_SHARD_SIZE
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text
+from captiondb.runtime.messages import count_text, logger
 from captiondb.store.base import DamagedRecord, ImageId, Store
-from captiondb.store.format import Header
+from captiondb.store.format import FileHeader
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.opening import open_any
 from captiondb.store.tree import LocalTree
@@ -49,16 +48,18 @@ class Salvage:
         """How many records were copied, and how many there were: 0 if the damage took that."""
         with _contents(part) as contents:
             assert contents
-            header, metadata = contents.description
+            file_header, metadata = contents.description
             entries = self._entries(contents, set())
-            return self._write(entries, settings=header.settings, metadata=metadata), header.count
+            return self._write(
+                entries, settings=file_header.settings, metadata=metadata
+            ), file_header.count
 
     def from_shards(self, parts: list[CheckedFile], manifest: Manifest | None) -> int:
         """Into shards again, unless it is named as a file. Returns how many records were copied."""
         if manifest is None:
             with _contents(max(parts, key=attrgetter("opens"))) as contents:
-                header, metadata = contents.description if contents else (Header(), {})
-            details = {"settings": header.settings, "metadata": metadata}
+                file_header, metadata = contents.description if contents else (FileHeader(), {})
+            details = {"settings": file_header.settings, "metadata": metadata}
         else:
             details = {"settings": manifest.settings, "metadata": manifest.metadata}
 
@@ -74,12 +75,12 @@ class Salvage:
 
     def _entries(self, contents: "_Contents", seen: set[ImageId]) -> Generator[Entry, None, None]:
         """Read each record as usual, and search the file's pages for those that fail."""
-        store, pages, (header, _) = contents
-        for position in range(store.count) if store else pages.positions(header.count):
+        store, pages, (file_header, _) = contents
+        for position in range(store.count) if store else pages.positions(file_header.count):
             entry = _read(store, position) if store else None
             if entry is None and (found := pages.record(position)):
                 # In an edited file, a search may find a record's older version.
-                sure = not header.edited or pages.is_live(found)
+                sure = not file_header.edited or pages.is_live(found)
                 if sure or not pages.knows_every_live_record():
                     entry = pages.entry(found)
                     self._unsure += bool(entry and not sure)
@@ -112,7 +113,7 @@ class _Contents(NamedTuple):
 
     store: Store | None
     pages: PageSearch
-    description: tuple[Header, Any]
+    description: tuple[FileHeader, Any]
 
 
 @contextmanager
@@ -139,15 +140,17 @@ def _contents(part: CheckedFile) -> Iterator[_Contents | None]:
                 yield _Contents(store, pages, description)
 
 
-def _description(store: Store, descriptor: int) -> tuple[Header, Any]:
-    header = Header(**LocalTree(descriptor).header() or {"count": store.count})
+def _description(store: Store, descriptor: int) -> tuple[FileHeader, Any]:
+    file_header = FileHeader(**LocalTree(descriptor).header() or {"count": store.count})
     with suppress(CaptionDBError):
-        return header, store.info()["metadata"]
-    return header, {}
+        return file_header, store.info()["metadata"]
+    return file_header, {}
 
 
 def _read(store: Store, position: int) -> Entry | None:
     with suppress(DamagedRecord):
-        head = store.head(position)
-        return plain_entry(head.image_id, store.image(head), head.captions, store.extra(head))
+        header = store.header(position)
+        return plain_entry(
+            header.image_id, store.image(header), header.captions, store.extra(header)
+        )
     return None

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from captiondb.audit.verify import Damage
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Encoded
-from captiondb.runtime.cores import usable_cores
-from captiondb.runtime.memory import THREAD_BYTES, fitting
-from captiondb.store.base import DamagedRecord, Head, Location, Store, each_or_damage
+from captiondb.runtime.environment import THREAD_BYTES, fitting, usable_cores
+from captiondb.store.base import DamagedRecord, Location, RecordHeader, Store, each_or_damage
 
 OnProgress = Callable[[int], object]
 
@@ -23,13 +22,13 @@ _READERS = 4  # Captions are Python's work, so more threads would only wait for 
 
 def measure_all(
     store: Store,
-    take: Callable[[list[tuple[Head, Any]]], None],
+    take: Callable[[list[tuple[RecordHeader, Any]]], None],
     measure: Callable[[Encoded], Any] | None,
     progress: OnProgress | None,
 ) -> list[Damage]:
     """Give `take` the valid records, in order and a few at a time, and return the others.
 
-    Each is a head and what `measure` made of its image. With no `measure`, neither images nor
+    Each is a header and what `measure` made of its image. With no `measure`, neither images nor
     extra fields are read.
     """
     threads = fitting(usable_cores(), THREAD_BYTES) if measure else min(usable_cores(), _READERS)
@@ -47,38 +46,38 @@ def measure_all(
 
 def _read(
     store: Store, measure: Callable[[Encoded], Any] | None, positions: list[int]
-) -> tuple[list[tuple[Head, Any]], list[Damage]]:
-    heads, valid, damaged = [], [], []
-    read = each_or_damage(partial(store.heads, images=measure is not None), positions)
-    for position, head in zip(positions, read, strict=True):
-        if isinstance(head, DamagedRecord):
-            damaged.append(Damage(position, None, head.reason))
+) -> tuple[list[tuple[RecordHeader, Any]], list[Damage]]:
+    headers, valid, damaged = [], [], []
+    read = each_or_damage(partial(store.headers, images=measure is not None), positions)
+    for position, header in zip(positions, read, strict=True):
+        if isinstance(header, DamagedRecord):
+            damaged.append(Damage(position, None, header.reason))
         else:
-            heads.append(head)
+            headers.append(header)
     if measure is None:
-        return [(head, None) for head in heads], damaged
-    for part in _parts(heads):
+        return [(header, None) for header in headers], damaged
+    for part in _parts(headers):
         images = each_or_damage(lambda some: store.images(some).views(), part)
         # Or a record that cannot be copied might be kept, and its valid duplicate dropped.
         extras = each_or_damage(store.extras, part)
-        for head, image, extra in zip(part, images, extras, strict=True):
+        for header, image, extra in zip(part, images, extras, strict=True):
             data = extra if isinstance(extra, DamagedRecord) else image
             if isinstance(data, DamagedRecord):
-                damaged.append(Damage(head.position, head.image_id, data.reason))
+                damaged.append(Damage(header.position, header.image_id, data.reason))
                 continue
             try:
                 # The location may hold the image's bytes, which must not pile up.
-                kept = replace(head, location=Location(head.position), inner=None)
-                valid.append((kept, measure(Encoded(head.form, data))))
+                kept = replace(header, location=Location(header.position), inner=None)
+                valid.append((kept, measure(Encoded(header.format, data))))
             except BadImage as error:
-                damaged.append(Damage(head.position, head.image_id, str(error)))
+                damaged.append(Damage(header.position, header.image_id, str(error)))
     return valid, sorted(damaged)
 
 
-def _parts(heads: list[Head]) -> Iterator[list[Head]]:
+def _parts(headers: list[RecordHeader]) -> Iterator[list[RecordHeader]]:
     start = pixels = 0
-    for end, head in enumerate(heads, 1):
-        pixels += head.form.height * head.form.width
-        if pixels >= _PIXELS_TOGETHER or end == len(heads):
-            yield heads[start:end]
+    for end, header in enumerate(headers, 1):
+        pixels += header.format.height * header.format.width
+        if pixels >= _PIXELS_TOGETHER or end == len(headers):
+            yield headers[start:end]
             start, pixels = end, 0

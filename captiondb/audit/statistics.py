@@ -19,10 +19,10 @@ from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import Encoded, Pixels
 from captiondb.pipeline.tokens import Tokenizer
 from captiondb.runtime.arguments import check_int
-from captiondb.runtime.extras import require
+from captiondb.runtime.environment import require
 from captiondb.runtime.native import array, kernel
 from captiondb.sampling.joined import columns_of
-from captiondb.store.base import DamagedRecord, Head, Store, each_or_damage
+from captiondb.store.base import DamagedRecord, RecordHeader, Store, each_or_damage
 from captiondb.store.columns import CAPTIONS, JSON
 
 _THOUSANDTHS = 1000
@@ -131,13 +131,13 @@ class Repeats:
         # A first position, the captions' hashes, and how far past it each one's record lies.
         self._runs: list[tuple[int, NDArray[np.uint64], NDArray[np.uint16]]] = []
 
-    def add(self, heads: list[Head]) -> None:
-        first, hashes, owners = heads[0].position, [], []
-        for head in heads:
-            own = [_hash(caption) for caption in head.captions if caption.strip()]
+    def add(self, headers: list[RecordHeader]) -> None:
+        first, hashes, owners = headers[0].position, [], []
+        for header in headers:
+            own = [_hash(caption) for caption in header.captions if caption.strip()]
             self._within_image += len(own) - len(set(own))
             hashes += own
-            owners += [head.position - first] * len(own)
+            owners += [header.position - first] * len(own)
         self._runs.append((first, np.array(hashes, np.uint64), np.array(owners, np.uint16)))
 
     def summary(self, store: Store) -> dict[str, Any]:
@@ -163,8 +163,8 @@ class Repeats:
             here = np.isin(wanted, hashes)
             positions |= {first + int(owners[np.argmax(hashes == one)]) for one in wanted[here]}
             wanted = wanted[~here]
-        heads = store.many_heads(sorted(positions))
-        return {_hash(caption): caption for head in heads for caption in head.captions}
+        headers = store.many_headers(sorted(positions))
+        return {_hash(caption): caption for header in headers for caption in header.captions}
 
 
 def _hash(caption: str) -> int:
@@ -258,18 +258,18 @@ class _Accumulator:
         self.captions, self.words, self.characters = (Counter[int]() for _ in range(3))
         self.widths, self.heights, self.ratios = (Counter[int]() for _ in range(3))
 
-    def add(self, records: list[tuple[Head, list[int] | None]]) -> None:
-        heads = [head for head, _ in records]
-        forms = [head.form for head in heads]
-        captions = [caption for head in heads for caption in head.captions]
-        self.codecs.update(form.codec for form in forms)
-        self.widths.update(form.width for form in forms)
-        self.heights.update(form.height for form in forms)
-        self.ratios.update(round(_THOUSANDTHS * form.width / form.height) for form in forms)
-        self.captions.update(len(head.captions) for head in heads)
+    def add(self, records: list[tuple[RecordHeader, list[int] | None]]) -> None:
+        headers = [header for header, _ in records]
+        formats = [header.format for header in headers]
+        captions = [caption for header in headers for caption in header.captions]
+        self.codecs.update(format.codec for format in formats)
+        self.widths.update(format.width for format in formats)
+        self.heights.update(format.height for format in formats)
+        self.ratios.update(round(_THOUSANDTHS * format.width / format.height) for format in formats)
+        self.captions.update(len(header.captions) for header in headers)
         self.words.update(map(len, map(str.split, captions)))
         self.characters.update(map(len, captions))
-        self.repeats.add(heads)
+        self.repeats.add(headers)
         if self.truncation:
             self.truncation.add(captions)
         measured = (sums for _, sums in records if sums)

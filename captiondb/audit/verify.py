@@ -19,8 +19,7 @@ from captiondb.fs.locks import is_being_written
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import progress_bar
+from captiondb.runtime.messages import logger, progress_bar
 from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import DamagedRecord, ImageId, UnreadableDataset
@@ -32,7 +31,7 @@ from captiondb.store.format import (
     RECORDS,
     ROW,
     ROWS_PER_CHUNK,
-    Header,
+    FileHeader,
     IndexRow,
     changed,
 )
@@ -162,7 +161,7 @@ class _DatasetCheck:
         fingerprints = (int(shard.fingerprint, 16) for shard in manifest.shards)
         digests = dict(zip(shards.starts, fingerprints, strict=False))
         self._result.damaged = sorted(dict.fromkeys(self._result.damaged), key=itemgetter(0))
-        if changed(Header.fingerprint, digests) != manifest.fingerprint:
+        if changed(FileHeader.fingerprint, digests) != manifest.fingerprint:
             self._result.problems.append("its shards do not add up to its fingerprint")
         return [part for _, part in sorted(shards.parts.items())]
 
@@ -209,7 +208,7 @@ class _DatasetCheck:
 
     def _records(self, check: "_FileCheck", first: int, part: CheckedFile) -> list[str]:
         """Notes the damaged ones, from the dataset's position `first`. Returns other problems."""
-        problems, found, is_valid = check.problems(), Header.fingerprint, True
+        problems, found, is_valid = check.problems(), FileHeader.fingerprint, True
         for start in range(0, check.store.count, _RUN):
             digests = {}
             for position in range(start, min(start + _RUN, check.store.count)):
@@ -257,22 +256,22 @@ class _FileCheck:
         found = self._through_tree(position) if self.has_checksums else 0
         if self.has_checksums and isinstance(found, int):
             return found
-        head = None
+        header = None
         try:  # If a reader fails too, its reason is the one to give.
-            head = self.store.head(position)
-            self.store.image(head)
-            self.store.extra(head)
+            header = self.store.header(position)
+            self.store.image(header)
+            self.store.extra(header)
         except DamagedRecord as error:
             return Damage(
-                position, head.image_id if head else self._ids.get(position), error.reason
+                position, header.image_id if header else self._ids.get(position), error.reason
             )
-        return Damage(position, head.image_id, found) if isinstance(found, str) else found
+        return Damage(position, header.image_id, found) if isinstance(found, str) else found
 
     def _through_tree(self, position: int) -> int | str:
         tree, key = self.tree, fmt.position_key(position)
         record = tree.payload(RECORDS, key) or b""
         try:
-            image_id, _, form, image_digest, extra_digest = pickles.load(record)
+            image_id, _, format, image_digest, extra_digest = pickles.load(record)
         except pickles.InvalidRecord:
             return _NOT_IN_TREE
         if tree.payload(IMAGES, key, image_digest) is None:
@@ -280,7 +279,7 @@ class _FileCheck:
         if extra_digest and tree.payload(EXTRAS, key, extra_digest) is None:
             return _NOT_IN_TREE
         row = self._row(position)
-        if row is None or (row.height, row.width) != (form.height, form.width):
+        if row is None or (row.height, row.width) != (format.height, format.width):
             return _BAD_ROW
         hinted = fmt.checked_payload(RECORDS, key, tree.read(row.record_offset, row.record_length))
         if hinted is not None and bytes(hinted) != bytes(record):  # an older version

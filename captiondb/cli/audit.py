@@ -8,8 +8,7 @@ from captiondb.cli import flags
 from captiondb.cli.output import show
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.urls import shown
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text, progress_bar
+from captiondb.runtime.messages import count_text, logger, progress_bar
 
 _SHOWN = 5  # of the damaged records that a warning lists
 _BAR = 40

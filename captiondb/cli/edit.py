@@ -10,8 +10,7 @@ from captiondb.cli.output import show
 from captiondb.errors import CaptionDBError, UsageError, printable
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_bytes
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text, size_text
+from captiondb.runtime.messages import count_text, logger, size_text
 from captiondb.sources.base import SourceOptions
 
 if TYPE_CHECKING:

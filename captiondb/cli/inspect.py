@@ -14,8 +14,8 @@ from captiondb.cli import flags
 from captiondb.cli.output import show
 from captiondb.errors import CaptionDBError
 from captiondb.fs.urls import shown
-from captiondb.runtime.extras import require
-from captiondb.runtime.text import count_text, size_text
+from captiondb.runtime.environment import require
+from captiondb.runtime.messages import count_text, size_text
 
 if TYPE_CHECKING:
     from captiondb.store.format import SubsetStep

@@ -45,16 +45,16 @@ def copying_arrays(selection: Selection, target: Target) -> Iterator[str | None]
 
 
 def _stored_values(store: Store, positions: list[int]) -> list[tuple[ImageId, dict[str, Any]]]:
-    records = ColumnRecords(store, store.heads(positions, images=False))
+    records = ColumnRecords(store, store.headers(positions, images=False))
     found = []
-    for number, head in enumerate(records.heads):
+    for number, header in enumerate(records.headers):
         values: dict[str, Any] = {}
         for name, column in records.columns.items():
             if column.kind == PICTURE:
                 values[name] = records.picture(name, number)
             elif column.kind != JSON:
                 values[name] = records.arrays(name, number)
-        found.append((head.image_id, values))
+        found.append((header.image_id, values))
     return found
 
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from captiondb.fs.resolve import as_path
 from captiondb.images.encoded import Encoded
 from captiondb.packing.report import SkipList
-from captiondb.runtime.text import progress_bar
+from captiondb.runtime.messages import progress_bar
 from captiondb.sampling.selection import Selection
 from captiondb.store.base import Record, Store, Value, record_of
 from captiondb.store.format import SubsetStep, with_step, without_steps
 from captiondb.store.write.entry import Entry, plain_entry
-from captiondb.store.write.outputs import AnyBuilder, open_output
+from captiondb.store.write.outputs import Sink, open_output
 
 _RUN, _REMOTE_RUN = 32, 256  # records
 
@@ -29,9 +29,7 @@ class Target:
 
 
 @contextmanager
-def building(
-    target: Target, stores: list[Store], step: SubsetStep | None = None
-) -> Iterator[AnyBuilder]:
+def building(target: Target, stores: list[Store], step: SubsetStep | None = None) -> Iterator[Sink]:
     """A dataset with the stores' metadata and `step`, and their settings if they agree."""
     infos = [store.info() for store in stores]
     settings, metadata = ([info[part] for info in infos] for part in ("settings", "metadata"))
@@ -94,8 +92,8 @@ def _read_ahead(
 
 def read_stored(store: Store, positions: list[int]) -> list[tuple[Record, StoredImage]]:
     return [
-        (record_of(head, extra), StoredImage(image, head.location.image_digest))
-        for head, image, extra in store.read_full(positions)
+        (record_of(header, extra), StoredImage(image, header.location.image_digest))
+        for header, image, extra in store.read_full(positions)
     ]
 
 
@@ -107,12 +105,12 @@ def entry_of(record: Record, image: StoredImage) -> Entry:
     return plain_entry(record.image_id, image.encoded, record.captions, record.extra, image.digest)
 
 
-def copy_into(builder: AnyBuilder, selection: Selection) -> None:
+def copy_into(builder: Sink, selection: Selection) -> None:
     for entry in entries(selection):
         builder.append(entry)
 
 
-def summary(builder: AnyBuilder) -> dict[str, Any]:
+def summary(builder: Sink) -> dict[str, Any]:
     """Of a finished dataset."""
     return {
         "output": builder.name,

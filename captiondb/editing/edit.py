@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from captiondb.editing.copying import Target, building, entry_of, stored
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import split_name
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import progress_bar
+from captiondb.runtime.messages import logger, progress_bar
 from captiondb.sampling.selection import Everything
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.detect import open_captions, open_fields

@@ -67,7 +67,7 @@ def _clashes(
 
 
 def _check_id_types(stores: list[Store]) -> None:
-    kinds = {type(store.head(0).image_id): store.name for store in stores if store.count}
+    kinds = {type(store.header(0).image_id): store.name for store in stores if store.count}
     if len(kinds) > 1:
         raise CaptionDBError(
             f"{kinds[int]} has numbers for ids and {kinds[str]} has text, and a file holds one "

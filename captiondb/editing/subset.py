@@ -124,7 +124,7 @@ def _named(store: Store, file: str, flag: str) -> Indices:
         raise CaptionDBError(f"{path} is not a file. Check {flag}.")
     names = _read_ids(path)
     find = store.finder(len(names))
-    numeric = store.count > 0 and isinstance(store.head(0).image_id, int)
+    numeric = store.count > 0 and isinstance(store.header(0).image_id, int)
     positions = [_position(find, name, numeric) for name in names]
     if len(names) > 1 and positions[0] is None and names[0].strip().lower() in ("id", "image_id"):
         del names[0], positions[0]  # a column's heading

@@ -2,8 +2,7 @@
 
 A format is a module of its name, and that name in `FORMATS`. Its `write(records, destination)`
 takes rows from `records.Records`, writes inside one of `destination.Destination`'s blocks, and
-returns the output's name. `frame` and `raydata` give records to pandas and Ray, and write no
-file.
+returns the output's name. `raydata` gives records to Ray, and writes no file.
 """
 
 FORMATS = ("coco", "folder", "webdataset", "parquet", "virtex")

@@ -14,7 +14,7 @@ import numpy as np
 from captiondb.errors import UsageError
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, Records, divided, json_text
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.sources.finding.names import is_picture
 from captiondb.sources.splits import canonical, is_split, split_in
 
@@ -137,7 +137,7 @@ def _entries(
         for note in notes
     ]
     image = {"id": row.image_id, "file_name": name}
-    image |= {"height": row.form.height, "width": row.form.width}
+    image |= {"height": row.format.height, "width": row.format.width}
     outer, inner = divided(row.extra, lambda field: field not in _IMAGE_FIELDS)
     for field, value in (("file_name", name), ("captions", notes)):
         if value and inner.get(field) == value:  # It is there already.

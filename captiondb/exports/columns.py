@@ -12,7 +12,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Encoded
 from captiondb.sampling.column_values import ColumnRecords, decoding
 from captiondb.sampling.joined import Column
-from captiondb.store.base import Head, Store
+from captiondb.store.base import RecordHeader, Store
 from captiondb.store.columns import ARRAY, DTYPES, PICTURE, Array
 
 
@@ -28,9 +28,9 @@ ColumnValue = ValueFile | NDArray[Any] | list[NDArray[Any]]
 
 
 def column_values(
-    store: Store, head: Head, as_file: Callable[[Encoded], Sequence[Any]]
+    store: Store, header: RecordHeader, as_file: Callable[[Encoded], Sequence[Any]]
 ) -> dict[str, ColumnValue]:
-    records = ColumnRecords(store, [head])
+    records = ColumnRecords(store, [header])
     values: dict[str, ColumnValue] = {}
     for name, column in records.columns.items():
         if column.kind == PICTURE:

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.atomic import partial_name
+from captiondb.fs.local import partial_name
 from captiondb.fs.path import AnyPath
 from captiondb.fs.staging import InTheWay, Shape, Stage, staged, unfinished_name
 

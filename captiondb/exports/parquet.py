@@ -7,7 +7,7 @@ from typing import Any
 from captiondb.exports.columns import ValueFile, arrow_type, nested, size_of
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import Records, json_text
-from captiondb.runtime.extras import require
+from captiondb.runtime.environment import require
 from captiondb.sampling.joined import Column
 from captiondb.store.columns import ARRAY
 from captiondb.store.write.limits import WriteLimit

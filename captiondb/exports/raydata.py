@@ -13,9 +13,8 @@ from captiondb.images.decode import decode
 from captiondb.packing.ray.cluster import LOCAL, start
 from captiondb.packing.ray.workers import WorkerEnvironment, pickled
 from captiondb.runtime.arguments import check_flag
-from captiondb.runtime.extras import require
-from captiondb.sampling.protocols import HasSelection
-from captiondb.sampling.selection import Selection
+from captiondb.runtime.environment import require
+from captiondb.sampling.selection import HasSelection, Selection
 from captiondb.sources.formats.packed import received, to_send
 from captiondb.sources.formats.ray_dataset import STORED, carried
 
@@ -64,12 +63,14 @@ def to_ray(reader: HasSelection, *, stored: bool = False) -> Any:
 
 def _columns(selection: Selection, slots: Any, stored: bool) -> dict[str, Any]:
     store, rows = selection.store, []
-    for head, image, fields in store.read_full(selection.pick(np.array(slots)).positions.tolist()):
-        with store.decoding(head):
+    for header, image, fields in store.read_full(
+        selection.pick(np.array(slots)).positions.tolist()
+    ):
+        with store.decoding(header):
             pixels = decode(image)
         # As a struct, each record would get the others' fields, and numbers would change type.
         extra = json.dumps(fields)
-        row = {"image_id": head.image_id, "image": pixels, "captions": head.captions}
-        more = {STORED: carried(image, pixels, head.captions, fields)} if stored else {}
+        row = {"image_id": header.image_id, "image": pixels, "captions": header.captions}
+        more = {STORED: carried(image, pixels, header.captions, fields)} if stored else {}
         rows.append(row | {"extra": extra} | more)
     return {name: [row[name] for row in rows] for name in rows[0]}

@@ -14,13 +14,12 @@ from captiondb.errors import CaptionDBError
 from captiondb.exports.columns import ColumnValue, column_values
 from captiondb.images.decode import decode, orientation_of
 from captiondb.images.encode import encode
-from captiondb.images.encoded import Encoded, Form, Pixels
+from captiondb.images.encoded import Encoded, ImageFormat, Pixels
 from captiondb.images.jpeg import markers
 from captiondb.images.pillow import open_image
 from captiondb.images.settings import ImageSettings
-from captiondb.runtime.cores import usable_cores
-from captiondb.runtime.memory import THREAD_BYTES, fitting
-from captiondb.runtime.text import progress_bar
+from captiondb.runtime.environment import THREAD_BYTES, fitting, usable_cores
+from captiondb.runtime.messages import progress_bar
 from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.joined import columns_of
 from captiondb.sampling.order import Indices
@@ -68,7 +67,7 @@ class ExportRow(Generic[Converted]):
     image_id: ImageId
     captions: list[str]
     extra: dict[str, Any]
-    form: Form
+    format: ImageFormat
     image: Converted
     columns: dict[str, ColumnValue] = field(default_factory=dict)  # the joined arrays and pictures
 
@@ -115,10 +114,10 @@ class Records:
     def without_images(self) -> Iterator[ExportRow[str]]:
         """No image is read. In its place is the suffix of its format."""
         for number, position in enumerate(self._shown(self._positions, "Exporting")):
-            head = self.store.head(int(position))
-            self.captions += len(head.captions)
-            suffix, extra = _SUFFIXES.get(head.form.codec, "png"), self.store.extra(head)
-            yield ExportRow(number, head.image_id, head.captions, extra, head.form, suffix)
+            header = self.store.header(int(position))
+            self.captions += len(header.captions)
+            suffix, extra = _SUFFIXES.get(header.format.codec, "png"), self.store.extra(header)
+            yield ExportRow(number, header.image_id, header.captions, extra, header.format, suffix)
 
     def require_unicode(self, row: ExportRow[ImageFile]) -> None:
         """Arrow refuses a whole table for half a surrogate pair, as a cut-off emoji leaves."""
@@ -145,12 +144,14 @@ class Records:
         self, convert: Callable[[Encoded], Converted], task: tuple[int, int]
     ) -> ExportRow[Converted]:
         number, position = task
-        head = self.store.head(position)
-        with self.store.decoding(head):
-            image = convert(self.store.image(head))
-        extra = self.store.extra(head)
-        columns = column_values(self.store, head, image_file) if self.columns else {}
-        return ExportRow(number, head.image_id, head.captions, extra, head.form, image, columns)
+        header = self.store.header(position)
+        with self.store.decoding(header):
+            image = convert(self.store.image(header))
+        extra = self.store.extra(header)
+        columns = column_values(self.store, header, image_file) if self.columns else {}
+        return ExportRow(
+            number, header.image_id, header.captions, extra, header.format, image, columns
+        )
 
     def _check_id(self, image_id: ImageId, seen: set[ImageId]) -> None:
         """Nothing makes the ids of VirTex's files unique, or of one type."""
@@ -171,37 +172,37 @@ def image_file(image: Encoded) -> ImageFile:
 
     A file packed with `exif=False` still has its orientation tag, which other programs would obey.
     """
-    form = image.form
-    if form.codec in _SUFFIXES:
+    format = image.format
+    if format.codec in _SUFFIXES:
         data = bytes(image.file)
-        if form.codec == "jpeg":
-            return ImageFile("jpg", _unturned_jpeg(data) if form.orientation == 1 else data)
-        if form.orientation != 1 or not _asks_for_a_turn(data, image):
-            return ImageFile(_SUFFIXES[form.codec], data)
-    settings = ImageSettings(codec="png", max_pixels=form.height * form.width)
+        if format.codec == "jpeg":
+            return ImageFile("jpg", _unturned_jpeg(data) if format.orientation == 1 else data)
+        if format.orientation != 1 or not _asks_for_a_turn(data, image):
+            return ImageFile(_SUFFIXES[format.codec], data)
+    settings = ImageSettings(codec="png", max_pixels=format.height * format.width)
     return ImageFile("png", bytes(encode(decode(image), settings).file), converted=True)
 
 
 def _asks_for_a_turn(data: bytes, image: Encoded) -> bool:
-    if image.form.codec == "png" and not any(mark in data for mark in _PNG_TURN_MARKS):
+    if image.format.codec == "png" and not any(mark in data for mark in _PNG_TURN_MARKS):
         return False  # Pillow would decode the whole picture to look for a tag after it.
-    return orientation_of(open_image(data, image.form.height * image.form.width)) != 1
+    return orientation_of(open_image(data, image.format.height * image.format.width)) != 1
 
 
 def _unturned_jpeg(data: bytes) -> bytes:
     """The same picture data and metadata, with an orientation of 1."""
-    header = markers.read_header(data)
+    jpeg = markers.read_header(data)
     segments = []
-    for marker, body in header.segments:
+    for marker, body in jpeg.segments:
         if marker == markers.EXIF:  # XMP has the same marker.
             for turn, upright in _TURNS:
                 body = turn.sub(upright, body)
             if body.startswith(b"Exif\0") and orientation_of(body) != 1:
                 continue  # Its tag is spelled in some other way.
         segments.append(markers.Segment(marker, body))
-    if segments == header.segments:
+    if segments == jpeg.segments:
         return data
-    return bytes(replace(header, segments=segments)) + data[header.scan_start :]
+    return bytes(replace(jpeg, segments=segments)) + data[jpeg.scan_start :]
 
 
 def is_reserved(name: str) -> bool:

@@ -18,10 +18,8 @@ from captiondb.fs.resolve import as_path
 from captiondb.fs.staging import write_failure
 from captiondb.fs.urls import local_path, shown
 from captiondb.runtime.arguments import check_choice, check_flag, check_int
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text, size_text
-from captiondb.sampling.protocols import HasSelection
-from captiondb.sampling.selection import Selection
+from captiondb.runtime.messages import count_text, logger, size_text
+from captiondb.sampling.selection import HasSelection, Selection
 from captiondb.store.read.opening import open_store
 
 _WITH_COLUMNS = ("folder", "parquet", "webdataset")

@@ -8,7 +8,7 @@ import lmdb
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, Records
 from captiondb.images.encoded import Pixels
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.store.write.limits import WriteLimit
 
 COMMIT_BYTES = 64 << 20

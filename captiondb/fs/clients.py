@@ -16,7 +16,7 @@ from urllib.request import getproxies
 from captiondb.errors import CaptionDBError
 from captiondb.fs import urls
 from captiondb.fs.retries import TIMEOUT, Attempts
-from captiondb.runtime.extras import require
+from captiondb.runtime.environment import require
 from captiondb.runtime.threads import Stopped, is_done, pause
 
 Result = TypeVar("Result")
@@ -44,7 +44,7 @@ _systems: dict[tuple[Any, ...], Any] = {}
 
 
 class Status(NamedTuple):
-    """What a server says of a file. Its `repr` is hashed into a stopped pack's progress."""
+    """What a server says of a file."""
 
     size: int | None  # None if the server does not say
     version: str  # changes when the file does, as far as the server shows it

@@ -19,7 +19,7 @@ from urllib.parse import urljoin
 from captiondb.fs import urls
 from captiondb.fs.clients import Address, Stalled, Status, finish, status_of, without_credentials
 from captiondb.fs.retries import TIMEOUT, BadStatus, NoRanges, RequestRefused, asked_wait
-from captiondb.runtime.extras import require
+from captiondb.runtime.environment import require
 
 Sink = Callable[[int, bytes], None]  # takes an offset, which a retry sets back, and what is there
 

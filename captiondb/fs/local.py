@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Literal
 
-from captiondb.fs import atomic
-from captiondb.fs.path import AnyPath, NotRegularFile, PathLike, stop_if_transient
+from xxhash import xxh3_64_hexdigest
+
+from captiondb.fs.path import PARTIAL, AnyPath, NotRegularFile, PathLike, stop_if_transient
 
 _NEEDS_TIDYING = re.compile(r"(?:^|/)\.?(?:/|$)")  # an empty step, or a dot
 
@@ -101,11 +102,13 @@ class LocalPath(AnyPath):
         return super().read_limited(limit)
 
     def publish(self, source: Path) -> None:
-        atomic.publish(source, self.local)
+        sync(source)
+        source.replace(self.local)
+        sync(self.local.parent)
 
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
-        partial = self.local.with_name(atomic.partial_name(self.name))
+        partial = self.local.with_name(partial_name(self.name))
         partial.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.unlink(missing_ok=True)  # what a killed writer left
@@ -146,3 +149,21 @@ def is_readable(value: object) -> bool:
         return not isinstance(value, str | os.PathLike) or os.access(value, os.R_OK)
     except ValueError:  # a name with a NUL in it
         return False
+
+
+def partial_name(name: str) -> str:
+    """A hidden name to build `name` under. It is short, and a later run finds it again."""
+    return f".{xxh3_64_hexdigest(os.fsencode(name))}{PARTIAL}"
+
+
+def sync(path: Path) -> None:
+    """Write a file, or a folder's list of names, through to the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        if not path.is_dir():  # Not every file system can sync a folder.
+            raise

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.atomic import partial_name
-from captiondb.runtime.log import logger
+from captiondb.fs.local import partial_name
+from captiondb.runtime.messages import logger
 
 if TYPE_CHECKING:
     from filelock import SoftFileLease

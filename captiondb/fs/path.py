@@ -34,6 +34,7 @@ READ_ERRORS = (
     *(struct.error, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError),
 )
 IN_FLIGHT = 32  # requests for small files
+PARTIAL = ".captiondb-partial"  # ends the name of whatever is not finished
 UNFINISHED = ".captiondb-unfinished"  # ends the name of a file that marks an upload under way
 _TRANSIENT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
 _SEPARATORS = re.compile(r"[/\\]")
@@ -155,7 +156,7 @@ class AnyPath(ABC):
 
     @abstractmethod
     def stamp(self) -> object:
-        """A value whose `repr` changes when the file does, found without reading it."""
+        """Plain values that change when the file does, found without reading it."""
 
     # Folders
 
@@ -259,11 +260,6 @@ class AnyPath(ABC):
     @abstractmethod
     def unlink(self) -> None:
         """Remove one file, if it is there."""
-
-
-def is_remote_path(value: object) -> bool:
-    """For a value that may be no path at all, such as an image."""
-    return isinstance(value, AnyPath) and value.is_remote
 
 
 def check_limit(size: int, limit: int) -> None:

@@ -16,8 +16,7 @@ from captiondb.fs import urls
 from captiondb.fs.clients import S3, Address, Status, ask, connect, download_seconds
 from captiondb.fs.http import NO_END, Request, Sink, Transfer, WebClient
 from captiondb.fs.retries import Attempts, asked_wait, http_status
-from captiondb.fs.retries import NoRanges as NoRanges
-from captiondb.runtime.extras import require
+from captiondb.runtime.environment import require
 from captiondb.runtime.threads import pause
 
 ReadRange = Callable[[int, int], bytes]  # from a start up to an end

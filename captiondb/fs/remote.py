@@ -15,10 +15,9 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs import urls
-from captiondb.fs.atomic import PARTIAL
 from captiondb.fs.clients import GCS, PART_BYTES, S3, Address, Status, connect
 from captiondb.fs.http import write_at
-from captiondb.fs.path import AnyPath, check_limit
+from captiondb.fs.path import PARTIAL, AnyPath, check_limit
 from captiondb.fs.ranges import fetch_whole, open_ranges
 from captiondb.fs.retries import CannotList, Denied
 from captiondb.fs.transfers import (

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.urls import is_web, origin, protocol_of, redacted, shown
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.runtime.threads import pause
 
 Result = TypeVar("Result")

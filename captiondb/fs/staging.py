@@ -23,12 +23,12 @@ from typing import Literal
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.atomic import PARTIAL, partial_name, sync
+from captiondb.fs.local import partial_name, sync
 from captiondb.fs.locks import Locked, WriteLock, is_being_written
-from captiondb.fs.path import UNFINISHED, AnyPath
-from captiondb.fs.transfers import IN_FLIGHT, unlink_all
+from captiondb.fs.path import IN_FLIGHT, PARTIAL, UNFINISHED, AnyPath
+from captiondb.fs.transfers import unlink_all
 from captiondb.fs.urls import is_remote
-from captiondb.runtime.text import size_text
+from captiondb.runtime.messages import size_text
 from captiondb.runtime.threads import Threads
 
 Shape = Literal["file", "folder", "series"]

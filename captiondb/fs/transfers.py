@@ -16,13 +16,11 @@ from typing import Any, TypeVar
 from captiondb.fs import clients
 from captiondb.fs.clients import GCS, PART_BYTES, PARTS_AT_ONCE, S3, Address, Status, finish
 from captiondb.fs.http import Sink, write_at
-from captiondb.fs.path import IN_FLIGHT as IN_FLIGHT
-from captiondb.fs.path import AnyPath
+from captiondb.fs.path import IN_FLIGHT, AnyPath
 from captiondb.fs.ranges import LARGEST_BLOCK, ByteRange, fetch, fetch_whole, probe
 from captiondb.fs.retries import Unreachable
 from captiondb.fs.urls import is_hub, is_web, protocol_of
-from captiondb.runtime.extras import require
-from captiondb.runtime.memory import fitting
+from captiondb.runtime.environment import fitting, require
 from captiondb.runtime.threads import map_in_order
 
 Task = TypeVar("Task")

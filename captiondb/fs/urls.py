@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from captiondb.errors import UsageError
-from captiondb.runtime.extras import require
+from captiondb.runtime.environment import require
 
 _URL = re.compile(r"(?:[a-z][a-z0-9+.-]*::)*([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _COLLAPSED = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|https?):/(?!/)")

@@ -23,34 +23,34 @@ _INVERSE_TURN = {6: 8, 8: 6}
 
 def decode(image: Encoded) -> Pixels:
     """The upright picture, in writable memory of its own."""
-    pixels = upright(decode_stored(image), image.form.orientation)
+    pixels = upright(decode_stored(image), image.format.orientation)
     return pixels if pixels.flags.writeable else pixels.copy()
 
 
 def decode_stored(image: Encoded, shrink: int = 1) -> Pixels:
     """The picture before it is turned upright. Only a JPEG can shrink: by 2, 4 or 8."""
-    height, width = image.form.stored_size
-    if image.form.codec == "raw":
+    height, width = image.format.stored_size
+    if image.format.codec == "raw":
         if len(image.data) != height * width * 3:
             raise BadImage(f"{len(image.data)} bytes are not {width} x {height} pixels")
         return np.frombuffer(image.data, np.uint8).reshape(height, width, 3)
-    if image.form.tiles:
+    if image.format.tiles:
         try:
             data = np.frombuffer(image.data, np.uint8)
-            pixels = _decode_tiled(data, image.form.tiles, height, width, shrink)
+            pixels = _decode_tiled(data, image.format.tiles, height, width, shrink)
         except ValueError as error:
             raise BadImage(f"damaged JPEG: {error}") from None
         if len(pixels):
             return pixels
-    lossless = image.form.codec == "jpeg" and markers.read_header(image.file).lossless
-    if image.form.codec == "jpeg" and not lossless and turbo_reads(image.file, height, width):
+    lossless = image.format.codec == "jpeg" and markers.read_header(image.file).lossless
+    if image.format.codec == "jpeg" and not lossless and turbo_reads(image.file, height, width):
         return _decode_with_turbo(image.file, height, width, shrink)
     picture = open_image(image.file, height * width)
     if picture.height * picture.width != height * width:
         raise BadImage(f"it has {picture.width} x {picture.height} pixels, not {width} x {height}")
     if lossless:
         return np.asarray(Image.fromarray(load_rgb(picture)[0]).reduce(shrink))
-    if shrink > 1 and image.form.codec == "jpeg":
+    if shrink > 1 and image.format.codec == "jpeg":
         picture.draft(None, (max(width // shrink, 1), max(height // shrink, 1)))
     return load_rgb(picture)[0]
 

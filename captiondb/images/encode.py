@@ -11,7 +11,7 @@ from PIL import Image
 from captiondb.errors import BadImage, UsageError
 from captiondb.fs.path import stop_if_transient
 from captiondb.images.decode import decode, load_rgb
-from captiondb.images.encoded import Encoded, Form, Pixels, upright
+from captiondb.images.encoded import Encoded, ImageFormat, Pixels, upright
 from captiondb.images.jpeg import markers, tiles
 from captiondb.images.pillow import check_size
 from captiondb.images.probe import probe
@@ -35,29 +35,32 @@ def encode(image: Any, settings: ImageSettings) -> Encoded:
         return _from_pixels(_pixels(image, settings), settings)
 
     found = probe(bytes(image), exif=settings.exif, max_pixels=settings.max_pixels)
-    form = found.plain.form
-    if form.codec == "ppm":  # It is not compressed, and few programs show it.
+    format = found.plain.format
+    if format.codec == "ppm":  # It is not compressed, and few programs show it.
         return _from_pixels(found.upright_pixels(), settings)
     if settings.codec == "copy":
         return found.plain
-    if settings.codec == "auto" and _size(form.height, form.width, settings) == form.original_size:
+    if (
+        settings.codec == "auto"
+        and _size(format.height, format.width, settings) == format.original_size
+    ):
         return found.tiled or found.plain
     return _from_pixels(found.upright_pixels(), settings)
 
 
 def _from_stored(image: Encoded, settings: ImageSettings) -> Encoded:
     """An image of another dataset keeps its orientation and its original size."""
-    form = image.form
+    format = image.format
     if settings.codec == "copy":
         return image
-    size = form.height, form.width
+    size = format.height, format.width
     check_size(*size, settings.max_pixels)
-    if settings.codec != "auto" or form.codec == "raw" or _size(*size, settings) != size:
+    if settings.codec != "auto" or format.codec == "raw" or _size(*size, settings) != size:
         made = _from_pixels(decode(image), settings)
-        return Encoded(made.form._replace(original_size=form.original_size), made.data)
-    if form.codec == "jpeg" and not form.tiles:
+        return Encoded(made.format._replace(original_size=format.original_size), made.data)
+    if format.codec == "jpeg" and not format.tiles:
         tiled = probe(bytes(image.data), exif=False, max_pixels=settings.max_pixels).tiled
-        return Encoded(form._replace(tiles=tiled.form.tiles), tiled.data) if tiled else image
+        return Encoded(format._replace(tiles=tiled.format.tiles), tiled.data) if tiled else image
     return image
 
 
@@ -122,16 +125,16 @@ def _from_pixels(pixels: Pixels, settings: ImageSettings) -> Encoded:
     codec = settings.codec
     if codec in ("auto", "copy"):
         codec = "png" if size == original else "jpeg"
-    form = Form(codec, *size, original)
+    format = ImageFormat(codec, *size, original)
     if codec == "raw":
-        return Encoded(form, pixels.tobytes())
+        return Encoded(format, pixels.tobytes())
     if max(size) > _LONGEST_SIDE[codec]:
         raise BadImage(f"too large for {codec}: {size[1]} x {size[0]}; use --codec raw")
     if codec != "jpeg":
-        return Encoded(form, _with_opencv(pixels, codec, settings.quality))
+        return Encoded(format, _with_opencv(pixels, codec, settings.quality))
     data = simplejpeg.encode_jpeg(pixels, settings.quality, colorsubsampling="420", fastdct=False)
     data, index, _ = tiles.tile(data, markers.read_header(data)) or (data, b"", b"")
-    return Encoded(form._replace(tiles=len(index)), data + index)
+    return Encoded(format._replace(tiles=len(index)), data + index)
 
 
 def _with_opencv(pixels: Pixels, codec: str, quality: int) -> bytes:

@@ -24,7 +24,7 @@ ORIENTATIONS = {
 }
 
 
-class Form(NamedTuple):
+class ImageFormat(NamedTuple):
     """What is known of an image without its bytes. Sizes are those of the upright picture."""
 
     codec: str  # "raw", or a file format in lower case
@@ -44,13 +44,13 @@ class Form(NamedTuple):
 class Encoded(NamedTuple):
     """An image as it is stored."""
 
-    form: Form
+    format: ImageFormat
     data: Bytes
 
     @property
     def file(self) -> memoryview:
         """The bytes without the tile index: an ordinary image file, unless the codec is raw."""
-        return memoryview(self.data)[: len(self.data) - self.form.tiles]
+        return memoryview(self.data)[: len(self.data) - self.format.tiles]
 
 
 @dataclass(frozen=True)

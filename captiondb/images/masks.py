@@ -10,7 +10,7 @@ from PIL import Image
 
 from captiondb.errors import BadImage
 from captiondb.images.decode import decode, orientation_of
-from captiondb.images.encoded import ORIENTATIONS, Encoded, Form
+from captiondb.images.encoded import ORIENTATIONS, Encoded, ImageFormat
 from captiondb.images.pillow import open_image
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window
 
@@ -23,12 +23,12 @@ def names_a_mask(name: str) -> bool:
     return _NAME.search(name) is not None
 
 
-def is_crossed(picture: Form, image: Form) -> bool:
+def is_crossed(picture: ImageFormat, image: ImageFormat) -> bool:
     """Whether one is portrait and the other landscape."""
     return (picture.height - picture.width) * (image.height - image.width) < 0
 
 
-def turned_with(picture: Form, image: Form) -> Form:
+def turned_with(picture: ImageFormat, image: ImageFormat) -> ImageFormat:
     """A picture that lies on its side, as the image's file does, takes the image's orientation."""
     if (
         picture.orientation == 1
@@ -52,10 +52,10 @@ def lossless_file(picture: Image.Image) -> bytes:
 
 def mask_values(image: Encoded) -> NDArray[Any]:
     """Upright, in the file's own channels and depth. A palette gives its indices."""
-    form = image.form
-    if form.codec == "raw":
+    format = image.format
+    if format.codec == "raw":
         return decode(image)
-    picture = open_image(image.file, form.height * form.width)
+    picture = open_image(image.file, format.height * format.width)
     try:
         before = orientation_of(picture) if picture.format == "TIFF" else 1
         values = np.array(picture)
@@ -63,10 +63,10 @@ def mask_values(image: Encoded) -> NDArray[Any]:
         raise BadImage(f"damaged {picture.format or 'image'}: {error}") from None
     if before != 1 and orientation_of(picture) == 1:  # Pillow turns a TIFF as it loads it.
         values = _turned(values, _INVERSE_TURN.get(before, before))
-    if values.shape[:2] != form.stored_size:
+    if values.shape[:2] != format.stored_size:
         raise BadImage(f"it has {picture.width} x {picture.height} pixels")
     dtype = np.uint8 if values.dtype == bool else values.dtype.newbyteorder("=")
-    return np.ascontiguousarray(_turned(values, form.orientation), dtype)
+    return np.ascontiguousarray(_turned(values, format.orientation), dtype)
 
 
 def _turned(values: NDArray[Any], orientation: int) -> NDArray[Any]:

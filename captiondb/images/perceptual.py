@@ -33,7 +33,7 @@ _COSINES = (
 _NOISE, _PIXEL_NOISE = 0.06, 25
 
 
-class Look(NamedTuple):
+class Appearance(NamedTuple):
     """What is compared to tell whether two pictures are copies, exact or near."""
 
     digest: int  # of the decoded pixels
@@ -41,26 +41,26 @@ class Look(NamedTuple):
     sketch: bytes
 
 
-def look_of(image: Encoded) -> Look:
+def look_of(image: Encoded) -> Appearance:
     """Of the upright picture, squashed to a square."""
-    form = image.form
-    shrinks = (by for by in (8, 4, 2) if min(form.height, form.width) >= by * _LEAST_DECODED)
-    shrink = next(shrinks, 1) if form.codec == "jpeg" else 1
+    format = image.format
+    shrinks = (by for by in (8, 4, 2) if min(format.height, format.width) >= by * _LEAST_DECODED)
+    shrink = next(shrinks, 1) if format.codec == "jpeg" else 1
     pixels = decode_stored(image, shrink)
-    small = upright(_squashed(pixels, form.stored_size), form.orientation)
+    small = upright(_squashed(pixels, format.stored_size), format.orientation)
     grey, blue, red = Image.fromarray(small).convert("YCbCr").split()
     cells = np.asarray(grey.reduce(2))
     detail = _detail(cells.astype(np.int16))
     waves = _COSINES @ np.asarray(grey) @ _COSINES.T
-    side = math.isqrt(form.height * form.width)
+    side = math.isqrt(format.height * format.width)
     noise = max(_NOISE, _PIXEL_NOISE / side)
     parts = cells, blue.reduce(4), red.reduce(4), np.packbits([waves > noise, waves < -noise])
     sketch = b"".join([bytes([detail, min(side, 255)]), *(part.tobytes() for part in parts)])
     if detail >= _LEAST_DETAIL:
-        return Look(_digest(pixels, form.orientation), _phash(waves[:8, :8]), sketch)
+        return Appearance(_digest(pixels, format.orientation), _phash(waves[:8, :8]), sketch)
     # What tells such pictures apart, if anything does, is too fine for a reduced scale.
-    whole = upright(decode_stored(image) if shrink > 1 else pixels, form.orientation)
-    return Look(_digest(whole, 1), FEATURELESS, sketch)
+    whole = upright(decode_stored(image) if shrink > 1 else pixels, format.orientation)
+    return Appearance(_digest(whole, 1), FEATURELESS, sketch)
 
 
 def _squashed(pixels: Pixels, stored_size: tuple[int, int]) -> Pixels:

@@ -1,14 +1,16 @@
 """Finding out what an image file is, and proving it whole, before it is stored."""
 
 import re
+import struct
+import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import simplejpeg
 
 from captiondb.errors import BadImage
-from captiondb.images import png
 from captiondb.images.decode import decode_stored, load_rgb, orientation_of, turbo_reads
-from captiondb.images.encoded import ORIENTATIONS, Encoded, Form, Pixels, upright
+from captiondb.images.encoded import ORIENTATIONS, Encoded, ImageFormat, Pixels, upright
 from captiondb.images.jpeg import markers, tiles
 from captiondb.images.pillow import check_size, open_image
 
@@ -28,7 +30,7 @@ class Probed(NamedTuple):
 
     def upright_pixels(self) -> Pixels:
         pixels = decode_stored(self.plain) if self.pixels is None else self.pixels
-        return upright(pixels, self.plain.form.orientation)
+        return upright(pixels, self.plain.format.orientation)
 
 
 def probe(data: bytes, *, exif: bool, max_pixels: int) -> Probed:
@@ -40,16 +42,16 @@ def probe(data: bytes, *, exif: bool, max_pixels: int) -> Probed:
     picture = open_image(data, max_pixels)
     if picture.format == "PNG":
         _check_png(data, max_pixels)
-        png.check_rows(data)
+        _check_png_rows(data)
     pixels, orientation = load_rgb(picture)
     height, width, _ = pixels.shape
-    form = _form(str(picture.format).lower(), height, width, orientation if exif else 1)
-    return Probed(Encoded(form, data), pixels=pixels)
+    format = _format(str(picture.format).lower(), height, width, orientation if exif else 1)
+    return Probed(Encoded(format, data), pixels=pixels)
 
 
-def _form(codec: str, height: int, width: int, orientation: int) -> Form:
+def _format(codec: str, height: int, width: int, orientation: int) -> ImageFormat:
     size = (width, height) if ORIENTATIONS[orientation][2] else (height, width)
-    return Form(codec, *size, size, orientation)
+    return ImageFormat(codec, *size, size, orientation)
 
 
 def _check_png(data: bytes, max_pixels: int) -> None:
@@ -70,11 +72,11 @@ def _probe_jpeg(data: bytes, exif: bool, max_pixels: int) -> Probed:
     header = markers.read_header(data)
     markers.check_supported(header)
     check_size(header.height, header.width, max_pixels)
-    form = _form("jpeg", header.height, header.width, jpeg_orientation(header) if exif else 1)
-    plain = Encoded(form, data)
+    format = _format("jpeg", header.height, header.width, jpeg_orientation(header) if exif else 1)
+    plain = Encoded(format, data)
     tiled = None
     if parts := tiles.tile(data, header):  # Tiling checks every block.
-        tiled = Encoded(form._replace(tiles=len(parts.tile_index)), parts.jpeg + parts.tile_index)
+        tiled = Encoded(format._replace(tiles=len(parts.tile_index)), parts.jpeg + parts.tile_index)
         flawless = markers.has_one_scan(data, header) and _decodes(header, parts.first_mcu)
         tiled = tiled if flawless else None
     else:
@@ -133,3 +135,56 @@ def _is_padding(warning: str, data: bytes) -> bool:
         return False
     count, marker = int(stray[1]), bytes.fromhex(f"ff{stray[2]}")
     return count <= _FEW_BYTES or bytes(count) + marker in data
+
+
+_SIGNATURE = 8  # bytes of a PNG's
+_CHUNK = struct.Struct(">I4s")  # its length and kind; a checksum follows its body
+_HEADER = struct.Struct(">IIBBxxB")  # width, height, bits a sample, colour type, interlacing
+_SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # of a pixel, by colour type
+# Each pass's first column and row, and its steps across and down.
+_ADAM7 = (
+    *((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4)),
+    *((0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2)),
+)
+_PIECE = 1 << 14  # compressed bytes, which hold at most about a thousand times as many
+
+
+def _check_png_rows(data: bytes) -> None:
+    """Refuse a PNG that lacks rows, which Pillow would take for black.
+
+    Pillow has accepted its header. It takes a few megabytes, whatever the header says.
+    """
+    inflater, missing = zlib.decompressobj(), 1
+    for kind, body in _chunks(data):
+        if kind == b"IHDR" and len(body) >= _HEADER.size:
+            missing = _size_of_rows(*_HEADER.unpack_from(body)) or 1
+        for at in range(0, len(body) * (kind == b"IDAT"), _PIECE):
+            try:
+                missing -= len(inflater.decompress(body[at : at + _PIECE], missing))
+            except zlib.error as error:
+                raise BadImage(f"damaged PNG: {error}") from None
+            if missing <= 0:
+                return
+            if inflater.eof:
+                break
+    raise BadImage("truncated PNG: its data ends before the picture does")
+
+
+def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    at = _SIGNATURE
+    while at + _CHUNK.size <= len(data):
+        length, kind = _CHUNK.unpack_from(data, at)
+        if kind == b"IEND":
+            return
+        yield kind, memoryview(data)[at + _CHUNK.size :][:length]
+        at += _CHUNK.size + length + 4
+
+
+def _size_of_rows(width: int, height: int, depth: int, colour: int, interlaced: int) -> int:
+    """Each starts with a byte that names its filter."""
+    size = 0
+    for left, top, across, down in _ADAM7 if interlaced else [(0, 0, 1, 1)]:
+        if columns := len(range(left, width, across)):
+            row = 1 + (columns * depth * _SAMPLES.get(colour, 4) + 7) // 8
+            size += row * len(range(top, height, down))
+    return size

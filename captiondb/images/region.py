@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from captiondb.errors import BadImage
 from captiondb.images.decode import decode_stored
-from captiondb.images.encoded import ORIENTATIONS, Blobs, Encoded, Form, Pixels
+from captiondb.images.encoded import ORIENTATIONS, Blobs, Encoded, ImageFormat, Pixels
 from captiondb.images.jpeg.decoder import decode_box
 from captiondb.images.resize import FILTERS, HIGH, LOW, START, STEP, Window, resize
 from captiondb.runtime.native import INT, Ints, array, helper, kernel, leaf
@@ -36,18 +36,18 @@ Statuses = list[BadImage | None]  # for each image, what is wrong with it
 
 
 class Formats(NamedTuple):
-    """Several images' forms, also as arrays."""
+    """Several images' formats, also as arrays."""
 
-    forms: Sequence[Form]
+    each: Sequence[ImageFormat]
     sizes: Ints  # rows of (height, width)
     columns: Ints  # the rows kind, index length, orientation, height and width
 
     @staticmethod
-    def of(forms: Sequence[Form]) -> "Formats":
-        codecs, heights, widths, _, orientations, index_lengths = zip(*forms, strict=True)
+    def of(formats: Sequence[ImageFormat]) -> "Formats":
+        codecs, heights, widths, _, orientations, index_lengths = zip(*formats, strict=True)
         kinds = [_KINDS.get(codec, _OTHER) for codec in codecs]
         columns = np.array([kinds, index_lengths, orientations, heights, widths], np.int64)
-        return Formats(forms, columns[3:].T.copy(), columns)
+        return Formats(formats, columns[3:].T.copy(), columns)
 
 
 class Regions:
@@ -64,7 +64,7 @@ class Regions:
         exact: bool,
     ) -> None:
         """`windows` are in upright pixels. With `exact`, the decoder never shrinks an image."""
-        self._forms, self._targets = formats.forms, targets
+        self._formats, self._targets = formats.each, targets
         self._flips, self._radius = flips, FILTERS[interpolation]
         # `ends` are those of the results, and `memory` is about what all take to decode, in bytes.
         self._table, self._windows, self.ends, self.memory = _plan(
@@ -91,7 +91,7 @@ class Regions:
         try:
             left_over = self._render(start, images, False, out)
             for number in left_over.tolist():
-                image = Encoded(self._forms[start + number], images[number])
+                image = Encoded(self._formats[start + number], images[number])
                 pixels = decode_stored(image, int(self._table[start + number, _SHRINK]))
                 whole = Blobs(pixels.reshape(-1), np.array([0, pixels.size]))
                 self._render(start + number, whole, True, out)

@@ -17,7 +17,7 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from captiondb.fs.local import file_stamp
-from captiondb.fs.path import AnyPath, is_remote_path
+from captiondb.fs.path import AnyPath
 from captiondb.fs.transfers import prefetch
 from captiondb.images.encoded import Encoded
 from captiondb.packing.report import PartReport, Tally
@@ -102,7 +102,7 @@ def joined(stamps: Iterable[str]) -> str:
 
 
 def has_remote_image(item: Item | Skip) -> bool:
-    return isinstance(item, Item) and is_remote_path(item.image)
+    return isinstance(item, Item) and isinstance(item.image, AnyPath) and item.image.is_remote
 
 
 def stamp_of(item: Item | Skip) -> str:
@@ -115,7 +115,7 @@ def stamp_of(item: Item | Skip) -> str:
     elif isinstance(image, str | os.PathLike):
         image = file_stamp(image)
     elif isinstance(image, Encoded):
-        image = image.form, xxh3_128_hexdigest(image.data)
+        image = image.format, xxh3_128_hexdigest(image.data)
     elif isinstance(image, bytes):
         image = xxh3_128_hexdigest(image)
     elif image is not None:

@@ -11,12 +11,12 @@ from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath
 from captiondb.images.decode import orientation_of
 from captiondb.images.encode import read_file
-from captiondb.images.encoded import Encoded, Form
+from captiondb.images.encoded import Encoded, ImageFormat
 from captiondb.images.masks import turned_with
 from captiondb.images.pillow import open_image
 from captiondb.images.probe import probe
 from captiondb.packing.settings import PackSettings
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources.base import Item, Skip, Source
 from captiondb.sources.limits import read_path
@@ -84,13 +84,13 @@ class KeptColumns:
     def _turned_pictures(self, item: Item, values: dict[str, Any]) -> dict[str, Encoded]:
         """An image that is encoded again is stored upright, and no join can tell how it lay."""
         names = [name for name, one in values.items() if isinstance(one, Encoded | Image.Image)]
-        if not names or (image := _rotated_form(item.image, self._settings)) is None:
+        if not names or (image := _rotated_format(item.image, self._settings)) is None:
             return {}
         turned = {}
         for name in names:
             value = values[name]
-            form, data = value if isinstance(value, Encoded) else as_picture(value)
-            turned[name] = Encoded(turned_with(form, image), data)
+            format, data = value if isinstance(value, Encoded) else as_picture(value)
+            turned[name] = Encoded(turned_with(format, image), data)
         return turned
 
     def _add(self, item: Item, values: dict[str, Any], writer: ColumnWriter) -> None:
@@ -115,13 +115,13 @@ class KeptColumns:
         self._running.close()
 
 
-def _rotated_form(image: Any, settings: PackSettings) -> Form | None:
+def _rotated_format(image: Any, settings: PackSettings) -> ImageFormat | None:
     """Of a source's image, if it has an EXIF orientation that the dataset may not keep."""
     stored = settings.image
     if not stored.exif:
         return None
     if isinstance(image, Image.Image):
-        return None if orientation_of(image) == 1 else as_picture(image).form
+        return None if orientation_of(image) == 1 else as_picture(image).format
     if stored.codec in ("auto", "copy") and not stored.short_edge_size:
         return None
     if isinstance(image, AnyPath):
@@ -130,4 +130,4 @@ def _rotated_form(image: Any, settings: PackSettings) -> Form | None:
         image = read_file(image)
     if not isinstance(image, bytes) or orientation_of(open_image(image, stored.max_pixels)) == 1:
         return None
-    return probe(image, exif=True, max_pixels=stored.max_pixels).plain.form
+    return probe(image, exif=True, max_pixels=stored.max_pixels).plain.format

@@ -21,8 +21,7 @@ from captiondb.packing.ray.workers import RayWorkers
 from captiondb.packing.report import Report, SkipList, Tally, refusal
 from captiondb.packing.review import Review, preview
 from captiondb.packing.settings import USUAL_SHARD_SIZE, PackSettings, make_settings
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text, progress_bar
+from captiondb.runtime.messages import count_text, logger, progress_bar
 from captiondb.sources.base import Skip, Source
 from captiondb.sources.detect import open_source
 from captiondb.sources.formats import ray_dataset

@@ -132,9 +132,9 @@ def _transformed(source: str, item: Item, settings: PackSettings) -> Item | None
 
 
 def _image(image: Any, before: Encoded, item: Item) -> Any:
-    size = before.form.height, before.form.width, 3
+    size = before.format.height, before.format.width, 3
     if not (isinstance(image, np.ndarray) and image.shape == size and image.dtype == np.uint8):
         return image
     # Untouched pixels keep their bytes, and so their size and quality; others, their first size.
     data = image.tobytes()
-    return item.image if data == before.data else Encoded(before.form, data)
+    return item.image if data == before.data else Encoded(before.format, data)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
 from captiondb.fs.retries import Denied
-from captiondb.runtime.text import count_text, size_text
+from captiondb.runtime.messages import count_text, size_text
 from captiondb.sources.base import Skip
 from captiondb.store.manifest import MANIFEST
 from captiondb.store.write.entry import Entry

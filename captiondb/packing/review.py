@@ -19,8 +19,7 @@ from captiondb.fs.path import AnyPath
 from captiondb.fs.transfers import prefetch
 from captiondb.packing.checkpoint import has_remote_image
 from captiondb.packing.report import Report, described
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text
+from captiondb.runtime.messages import count_text, logger
 from captiondb.sources.announce import files_text
 from captiondb.sources.base import PREVIEWED, Item, Skip, Source
 from captiondb.sources.finding.names import bare

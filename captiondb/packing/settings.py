@@ -10,8 +10,7 @@ from typing import Any
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.images.settings import ImageSettings
 from captiondb.runtime.arguments import check_bytes, check_flag, check_int
-from captiondb.runtime.cores import usable_cores
-from captiondb.runtime.memory import THREAD_BYTES, fitting
+from captiondb.runtime.environment import THREAD_BYTES, fitting, usable_cores
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.decoding import Decoder
 

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from captiondb.errors import CaptionDBError, UsageError
-from captiondb.images.encoded import Form, Pixels
+from captiondb.images.encoded import ImageFormat, Pixels
 from captiondb.images.masks import names_a_mask
 from captiondb.pipeline.crops import Whole
 from captiondb.pipeline.recipe import INCLUDABLE, Recipe
 from captiondb.runtime.arguments import check_choice
-from captiondb.sampling.column_values import ColumnRecords, Located, read_arrays
+from captiondb.sampling.column_values import ColumnRecords, StoredValue, read_arrays
 from captiondb.sampling.joined import Column, JoinedStore, columns_of
 from captiondb.sampling.order import Indices
 from captiondb.sampling.population import Population
-from captiondb.store.base import Head, Store
+from captiondb.store.base import RecordHeader, Store
 from captiondb.store.columns import ARRAY, CAPTIONS, JSON, PICTURE, Array
 from captiondb.store.read.batches import compile_read_slices
 
@@ -35,7 +35,7 @@ class JsonValues(NamedTuple):
 class StoredArrays(NamedTuple):
     """Where each sample's array lies."""
 
-    locations: list[Located]
+    locations: list[StoredValue]
 
     def read(self, allocate: Callable[[int], Pixels]) -> Array | list[Array]:
         return read_arrays(self.locations, allocate)
@@ -44,7 +44,7 @@ class StoredArrays(NamedTuple):
 class StoredRows(NamedTuple):
     """Where each sample's arrays lie, if it has one for each of its captions."""
 
-    locations: list[list[Located]]
+    locations: list[list[StoredValue]]
 
     def read(self, allocate: Callable[[int], Pixels]) -> list[list[Array] | Array]:
         return list(map(read_arrays, self.locations))
@@ -129,7 +129,7 @@ class ColumnPlanner:
 
     Args:
         stores: Each sample's.
-        heads: Each sample's record.
+        headers: Each sample's record.
         flipped: A flipped sample takes `NAME_flipped`, where that is joined.
         caption_numbers: The chosen captions, or None if samples have them all.
     """
@@ -137,16 +137,16 @@ class ColumnPlanner:
     def __init__(
         self,
         stores: list[Store],
-        heads: list[Head],
+        headers: list[RecordHeader],
         flipped: list[bool],
         caption_numbers: list[int] | None,
     ) -> None:
         self._flipped, self._chosen = flipped, caption_numbers
-        own: dict[Store, list[Head]] = defaultdict(list)
+        own: dict[Store, list[RecordHeader]] = defaultdict(list)
         numbers = []
-        for store, head in zip(stores, heads, strict=True):
+        for store, header in zip(stores, headers, strict=True):
             numbers.append(len(own[store]))
-            own[store].append(head)
+            own[store].append(header)
         records = {store: ColumnRecords(store, part) for store, part in own.items()}
         self._samples = [(records[store], n) for store, n in zip(stores, numbers, strict=True)]
 
@@ -159,11 +159,11 @@ class ColumnPlanner:
         ]
         return np.array(indices, np.int64)
 
-    def pictures(self, column: Column) -> tuple[list[Located], list[Form]]:
+    def pictures(self, column: Column) -> tuple[list[StoredValue], list[ImageFormat]]:
         """A picture needs no `NAME_flipped`: it is flipped as it is drawn."""
         locations = [records.pieces(column.name, number)[0] for records, number in self._samples]
         pairs = zip(self._samples, locations, strict=True)
-        return locations, [records.aligned_form(number, one) for (records, number), one in pairs]
+        return locations, [records.aligned_format(number, one) for (records, number), one in pairs]
 
     def values(self, column: Column) -> ColumnPlan:
         mirrored = column.name + FLIPPED
@@ -188,7 +188,7 @@ class ColumnPlanner:
         for (records, number), name in zip(self._samples, names, strict=True):
             if (records, name) not in read:
                 assert isinstance(records.store, JoinedStore)
-                read[records, name] = records.store.json_values([name], records.heads)
+                read[records, name] = records.store.json_values([name], records.headers)
             value = read[records, name][number][name]
             values.append(records.of_captions(name, number, value) if per_caption else value)
         chooses = per_caption and self._chosen is not None
@@ -199,7 +199,7 @@ class ColumnPlanner:
         if min(self._chosen) < 0:
             records, number = self._samples[self._chosen.index(-1)]
             raise CaptionDBError(
-                f"{records.store.name}: image_id {records.heads[number].image_id!r} has no "
+                f"{records.store.name}: image_id {records.headers[number].image_id!r} has no "
                 f"caption, and so no row of {name}. Use reader.filter(lambda r: r.captions)."
             )
         return [own[chosen] for own, chosen in zip(rows, self._chosen, strict=True)]

@@ -13,29 +13,30 @@ from captiondb.images.masks import names_a_mask
 from captiondb.images.operations import program
 from captiondb.images.region import Formats
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window
-from captiondb.pipeline.captions import caption_numbers, choose_captions
+from captiondb.pipeline.captions import caption_numbers, choose_captions, swap_prompts
 from captiondb.pipeline.columns import ColumnPlan, ColumnPlanner, included_columns
 from captiondb.pipeline.crops import Crop, check_windows
 from captiondb.pipeline.recipe import Recipe
-from captiondb.pipeline.sides import swap_prompts
 from captiondb.pipeline.steps import programs
 from captiondb.sampling import order
-from captiondb.sampling.column_values import Located
+from captiondb.sampling.column_values import StoredValue
 from captiondb.sampling.order import Indices, RandomKeys
-from captiondb.sampling.population import Draws, Population
-from captiondb.store.base import Head, Store
+from captiondb.sampling.population import Population, SampledRecords
+from captiondb.store.base import RecordHeader, Store
 from captiondb.store.columns import PICTURE
 
 OWN = ""  # the source that stands for the records' own images. No column has this name.
 NEAREST = "nearest"  # the interpolation of a mask
 
-_new_location = partial(tuple.__new__, Located)  # A named tuple's own constructor is Python code.
+_new_location = partial(
+    tuple.__new__, StoredValue
+)  # A named tuple's own constructor is Python code.
 
 
 class StoredImages(NamedTuple):
     """Where an image of each sample lies, and how it is encoded."""
 
-    locations: list[Located]
+    locations: list[StoredValue]
     formats: Formats
 
 
@@ -58,7 +59,7 @@ class BatchPlan(NamedTuple):
     """
 
     stores: list[Store]  # each sample's
-    heads: list[Head]
+    headers: list[RecordHeader]
     keys: RandomKeys
     images: Mapping[str, StoredImages]  # what to read, by source
     views: Mapping[str, ViewPlan]  # what to render, by its name in the batch
@@ -69,7 +70,7 @@ class BatchPlan(NamedTuple):
 def plan_batch(
     recipe: Recipe,
     population: Population,
-    draws: Draws,
+    draws: SampledRecords,
     randomness: list[int] | RandomKeys,
     valid: Sequence[bool] | None = None,
 ) -> BatchPlan:
@@ -83,16 +84,16 @@ def plan_batch(
         valid: Which samples are no padding, if the batch is to say so.
     """
     stores = [population.stores[source] for source in draws.sources.tolist()]
-    heads: list[Head] = by_store(
-        stores, draws.positions.tolist(), lambda store, own: store.heads(own, images=recipe.image)
+    headers: list[RecordHeader] = by_store(
+        stores, draws.positions.tolist(), lambda store, own: store.headers(own, images=recipe.image)
     )
-    ids = [head.image_id for head in heads]
+    ids = [header.image_id for header in headers]
     keys = randomness
     if isinstance(keys, list):
         start = order.keys(order.key("sample", population.seed), order.words(keys))
         keys = order.keys(start, order.words(ids), draws.repeats)
 
-    formats = Formats.of([head.form for head in heads])
+    formats = Formats.of([header.format for header in headers])
     views = {
         name: _own_view(recipe, name, formats.sizes, order.keys(keys, number))
         for number, name in enumerate(recipe.views)
@@ -101,36 +102,36 @@ def plan_batch(
     flipped = first.flipped.tolist()
     images = {}
     if recipe.image:
-        locations = list(map(_new_location, zip(stores, heads, repeat(None))))
+        locations = list(map(_new_location, zip(stores, headers, repeat(None))))
         images[OWN] = StoredImages(locations, formats)
     else:
         views = {}
 
     fields: dict[str, Any] = {
         "image_id": list(map(str, ids)) if population.mixed_id_types else ids,
-        "caption": choose_captions(recipe, heads, keys, flipped),
+        "caption": choose_captions(recipe, headers, keys, flipped),
     }
     if population.is_mix:
         fields["source"] = draws.sources
     joined, columns = included_columns(population.stores, recipe.include), {}
     if joined or "caption_index" in recipe.include:
-        planner = ColumnPlanner(stores, heads, flipped, caption_numbers(recipe, heads, keys))
+        planner = ColumnPlanner(stores, headers, flipped, caption_numbers(recipe, headers, keys))
     for name in recipe.include:
         if name == "extra":
-            fields[name] = _extras(stores, heads, flipped if recipe.swap_left_right else None)
+            fields[name] = _extras(stores, headers, flipped if recipe.swap_left_right else None)
         elif name == "caption_index":
             fields[name] = planner.caption_indices()
         elif name not in joined:
             fields[name] = _geometry(name, first, formats)
         elif joined[name].kind == PICTURE:
-            locations, forms = planner.pictures(joined[name])
-            images[name] = StoredImages(locations, Formats.of(forms))
+            locations, stored = planner.pictures(joined[name])
+            images[name] = StoredImages(locations, Formats.of(stored))
             views[name] = _joined_view(recipe, name, images[name].formats.sizes, first, formats)
         else:
             columns[name] = planner.values(joined[name])
     if valid is not None:
         fields["valid"] = np.array(valid)
-    return BatchPlan(stores, heads, keys, images, views, fields, columns)
+    return BatchPlan(stores, headers, keys, images, views, fields, columns)
 
 
 def by_store(
@@ -191,7 +192,7 @@ def _edges(view: ViewPlan, sizes: Indices) -> NDArray[np.float64]:
 
 def _geometry(name: str, view: ViewPlan, formats: Formats) -> NDArray[Any]:
     if name == "original_size":
-        return np.array([form.original_size for form in formats.forms], np.int64)
+        return np.array([format.original_size for format in formats.each], np.int64)
     if name == "crop_top_left":
         # In the image as resized and flipped, which is what SDXL takes. Padding cuts nothing off.
         corners: Indices = np.rint(-_edges(view, formats.sizes)[0]).astype(np.int64)
@@ -199,8 +200,10 @@ def _geometry(name: str, view: ViewPlan, formats: Formats) -> NDArray[Any]:
     return view.flipped if name == "flipped" else view.targets
 
 
-def _extras(stores: list[Store], heads: list[Head], swapped: list[bool] | None) -> list[Any]:
-    extras = by_store(stores, heads, lambda store, own: store.extras(own))
+def _extras(
+    stores: list[Store], headers: list[RecordHeader], swapped: list[bool] | None
+) -> list[Any]:
+    extras = by_store(stores, headers, lambda store, own: store.extras(own))
     if swapped is None:
         return extras
     # An answer must fit its question.

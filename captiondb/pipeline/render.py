@@ -17,7 +17,7 @@ from captiondb.images.operations import program
 from captiondb.images.region import Formats, Regions, Statuses
 from captiondb.pipeline.columns import BatchColumn
 from captiondb.pipeline.plan import NEAREST, OWN, BatchPlan, ViewPlan, by_store
-from captiondb.sampling.column_values import Located, read_pictures
+from captiondb.sampling.column_values import StoredValue, read_pictures
 from captiondb.store.columns import DTYPES, Array
 
 Allocator = Callable[[int], Pixels]
@@ -86,7 +86,7 @@ class Batch:
 
     def parts(self) -> list[slice]:
         """Runs of samples to render together."""
-        count, parts = len(self.plan.heads), 1
+        count, parts = len(self.plan.headers), 1
         if self._canvases:
             memory = max(canvas.memory for canvas in self._canvases.values())
             parts = min(max(-(-count // PART_IMAGES), -(-memory // _PART_BYTES)), count)
@@ -118,28 +118,28 @@ class Batch:
         return self._values | {name: self._canvases[name].result() for name in joined}
 
 
-def image_nbytes(locations: Sequence[Located]) -> int:
-    stores, heads, pieces = zip(*locations, strict=True)
+def image_nbytes(locations: Sequence[StoredValue]) -> int:
+    stores, headers, pieces = zip(*locations, strict=True)
     if any(pieces) or len(set(stores)) > 1:
         return 0
-    return int(stores[0].image_nbytes(heads))
+    return int(stores[0].image_nbytes(headers))
 
 
-def read_images(locations: Sequence[Located], into: Pixels) -> Blobs:
-    stores, heads, pieces = zip(*locations, strict=True)
+def read_images(locations: Sequence[StoredValue], into: Pixels) -> Blobs:
+    stores, headers, pieces = zip(*locations, strict=True)
     if any(pieces):
         return read_pictures(locations)
     if len(set(stores)) == 1:
-        images: Blobs = stores[0].images(heads, into)
+        images: Blobs = stores[0].images(headers, into)
         return images
-    return Blobs.of(by_store(stores, heads, lambda store, own: store.images(own).views()))
+    return Blobs.of(by_store(stores, headers, lambda store, own: store.images(own).views()))
 
 
-def _raise_damage(statuses: Statuses, locations: Sequence[Located]) -> None:
+def _raise_damage(statuses: Statuses, locations: Sequence[StoredValue]) -> None:
     if any(statuses):
-        for fault, (store, head, _) in zip(statuses, locations, strict=True):
+        for fault, (store, header, _) in zip(statuses, locations, strict=True):
             if fault is not None:
-                raise store.damaged(head.position, fault, head.image_id)
+                raise store.damaged(header.position, fault, header.image_id)
 
 
 class _ImageCanvas:
@@ -191,16 +191,16 @@ class _MaskCanvas:
     """A mask keeps its file's channels and depth, which only decoding it shows."""
 
     def __init__(self, view: ViewPlan, formats: Formats) -> None:
-        self._view, self._forms = view, formats.forms
+        self._view, self._formats = view, formats.each
         self.memory = 3 * int(formats.sizes.prod(axis=1).sum())
-        self._masks: list[Any] = [None] * len(formats.forms)
+        self._masks: list[Any] = [None] * len(formats.each)
 
     def draw(self, start: int, images: Blobs) -> Statuses:
         return [self._draw(number, data) for number, data in enumerate(images.views(), start)]
 
     def _draw(self, number: int, data: memoryview) -> BadImage | None:
         try:
-            values = mask_values(Encoded(self._forms[number], data))
+            values = mask_values(Encoded(self._formats[number], data))
         except BadImage as fault:
             return fault
         view = self._view

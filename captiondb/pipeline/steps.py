@@ -25,7 +25,7 @@ from captiondb.runtime.arguments import (
     check_number,
     in_fixed_order,
 )
-from captiondb.runtime.text import call_text
+from captiondb.runtime.messages import call_text
 from captiondb.sampling import order
 from captiondb.sampling.order import RandomKeys
 

@@ -23,7 +23,7 @@ import numpy as np
 from numba.core import compiler, serialize
 from xxhash import xxh3_64_hexdigest
 
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 
 
 class KernelCache:

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from captiondb.runtime.log import logger
-from captiondb.runtime.shared_arrays import SharesArrays
-from captiondb.runtime.text import count_text
+from captiondb.runtime.messages import count_text, logger
+from captiondb.runtime.shared_memory import SharesArrays
 from captiondb.sampling.keys import caption_hashes
 from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Derived, Listed, Selection, array_hash, ranges
 from captiondb.sampling.wrapping import WrappingStore
-from captiondb.store.base import Head, ImageId, Store
+from captiondb.store.base import ImageId, RecordHeader, Store
 
 
 class _FewerCaptions(WrappingStore):
@@ -24,8 +23,8 @@ class _FewerCaptions(WrappingStore):
         super().__init__(inner, f"{most} captions by seed {seed}")
         self._most, self._seed = most, seed
 
-    def _kept(self, positions: Sequence[int], heads: list[Head]) -> list[list[int]]:
-        return [_lowest(one.image_id, one.captions, self._most, self._seed) for one in heads]
+    def _kept(self, positions: Sequence[int], headers: list[RecordHeader]) -> list[list[int]]:
+        return [_lowest(one.image_id, one.captions, self._most, self._seed) for one in headers]
 
 
 def _lowest(image_id: ImageId, captions: list[str], most: int, seed: int) -> list[int]:
@@ -51,7 +50,7 @@ class _PairStore(SharesArrays, WrappingStore):
     def inner_positions(self, positions: Indices) -> Indices:
         return self.locate(positions)[0]
 
-    def _kept(self, positions: Sequence[int], heads: list[Head]) -> list[list[int]]:
+    def _kept(self, positions: Sequence[int], headers: list[RecordHeader]) -> list[list[int]]:
         numbers: list[list[int]] = self.locate(positions)[1][:, None].tolist()
         return numbers
 
@@ -63,7 +62,7 @@ class _ListedCaptions(WrappingStore):
         super().__init__(pairs.inner, f"captions {array_hash(held)} of {pairs.fingerprint}")
         self._owners, self._numbers = pairs.locate(held)
 
-    def _kept(self, positions: Sequence[int], heads: list[Head]) -> list[list[int]]:
+    def _kept(self, positions: Sequence[int], headers: list[RecordHeader]) -> list[list[int]]:
         starts = np.searchsorted(self._owners, positions)
         stops = np.searchsorted(self._owners, positions, "right")
         return [

@@ -11,81 +11,86 @@ from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.decode import decode
-from captiondb.images.encoded import Blobs, Encoded, Form, Pixels
+from captiondb.images.encoded import Blobs, Encoded, ImageFormat, Pixels
 from captiondb.images.masks import is_crossed, mask_values, names_a_mask, turned_with
 from captiondb.sampling.joined import JoinedStore, Placement, origins
-from captiondb.store.base import Head, Store
+from captiondb.store.base import RecordHeader, Store
 from captiondb.store.columns import ARRAY, DTYPES, PICTURE, Array, Directory, Piece, directory_of
 
 _ALIGNMENT = 16
 
 
-class Located(NamedTuple):
+class StoredValue(NamedTuple):
     """A value that has not been read. Without a piece, it is the image of that record."""
 
     part: Store
-    head: Head
+    header: RecordHeader
     piece: Piece | None
 
 
 class ColumnRecords:
     """Finds the values of some records of a view. Each file's record is read once."""
 
-    def __init__(self, store: Store, heads: Sequence[Head]) -> None:
-        self.store, self.heads, self.caption_numbers = origins(store, heads)
+    def __init__(self, store: Store, headers: Sequence[RecordHeader]) -> None:
+        self.store, self.headers, self.caption_numbers = origins(store, headers)
         self.columns = self.store.columns if isinstance(self.store, JoinedStore) else {}
-        self._found: dict[Placement, list[tuple[Store, Head, Directory]]] = {}
+        self._found: dict[Placement, list[tuple[Store, RecordHeader, Directory]]] = {}
 
-    def _records(self, name: str) -> list[tuple[Store, Head, Directory]]:
-        placement, heads = self.columns[name].placement, self.heads
+    def _records(self, name: str) -> list[tuple[Store, RecordHeader, Directory]]:
+        placement, headers = self.columns[name].placement, self.headers
         if placement not in self._found:
-            found: list[Any] = [None] * len(heads)
-            for part, numbers, own in placement.records(heads, name, extras=False):
-                for number, head in zip(numbers, own, strict=True):
-                    directory = directory_of(part, head) if part.holds_columns else {}
-                    found[number] = part, head, directory
+            found: list[Any] = [None] * len(headers)
+            for part, numbers, own in placement.records(headers, name, extras=False):
+                for number, header in zip(numbers, own, strict=True):
+                    directory = directory_of(part, header) if part.holds_columns else {}
+                    found[number] = part, header, directory
             self._found[placement] = found
         return self._found[placement]
 
-    def pieces(self, name: str, number: int) -> list[Located]:
+    def pieces(self, name: str, number: int) -> list[StoredValue]:
         """One, or for a `per_caption` column one for each caption that the view shows."""
-        part, head, directory = self._records(name)[number]
+        part, header, directory = self._records(name)[number]
         if not part.holds_columns:
-            return [Located(part, head, None)]
+            return [StoredValue(part, header, None)]
         pieces = directory.get(name, [])
         if self.columns[name].per_caption:
             pieces = self.of_captions(name, number, pieces)
-        return [Located(part, head, piece) for piece in pieces]
+        return [StoredValue(part, header, piece) for piece in pieces]
 
     def of_captions(self, name: str, number: int, rows: list[Any]) -> list[Any]:
         """The rows of the captions that the view shows."""
-        head, kept = self.heads[number], self.caption_numbers[number]
-        self.columns[name].check_rows(head, len(rows))
+        header, kept = self.headers[number], self.caption_numbers[number]
+        self.columns[name].check_rows(header, len(rows))
         if -1 in kept:
             raise CaptionDBError(
-                f"{self.store.name}: the reader adds a caption to image_id {head.image_id!r}, for "
-                f"which {name!r} has no row. Join the new captions as a column, with their rows."
+                f"{self.store.name}: the reader adds a caption to image_id {header.image_id!r}, "
+                f"for which {name!r} has no row. Join the new captions as a column, with their "
+                "rows."
             )
         return [rows[row] for row in kept]
 
-    def picture_form(self, number: int, picture: Located) -> Form:
-        form = picture.head.form if picture.piece is None else Form(*picture.piece.form or ())
-        return turned_with(form, self.heads[number].form)
+    def picture_format(self, number: int, picture: StoredValue) -> ImageFormat:
+        format = (
+            picture.header.format
+            if picture.piece is None
+            else ImageFormat(*picture.piece.format or ())
+        )
+        return turned_with(format, self.headers[number].format)
 
-    def aligned_form(self, number: int, picture: Located) -> Form:
+    def aligned_format(self, number: int, picture: StoredValue) -> ImageFormat:
         """For a picture that is to take its image's crop."""
-        form, head = self.picture_form(number, picture), self.heads[number]
-        if is_crossed(form, head.form):
+        format, header = self.picture_format(number, picture), self.headers[number]
+        if is_crossed(format, header.format):
             raise CaptionDBError(
-                f"{picture.part.name}: the picture of image_id {head.image_id!r} is portrait where "
-                f"its image in {self.store.name} is landscape, or the reverse, so they cannot be "
-                "aligned. If EXIF orientation rotated the image, rotate the picture too."
+                f"{picture.part.name}: the picture of image_id {header.image_id!r} is portrait "
+                f"where its image in {self.store.name} is landscape, or the reverse, so they "
+                "cannot be aligned. If EXIF orientation rotated the image, rotate the picture too."
             )
-        return form
+        return format
 
     def picture(self, name: str, number: int) -> Encoded:
         (located,) = self.pieces(name, number)
-        return Encoded(self.picture_form(number, located), read_pictures([located])[0])
+        return Encoded(self.picture_format(number, located), read_pictures([located])[0])
 
     def arrays(self, name: str, number: int) -> Array | list[Array]:
         """One, or a list of a `per_caption` column's rows."""
@@ -110,11 +115,13 @@ class ColumnRecords:
 
 
 @contextmanager
-def decoding(picture: Located) -> Iterator[None]:
+def decoding(picture: StoredValue) -> Iterator[None]:
     try:
         yield
     except BadImage as error:
-        raise picture.part.damaged(picture.head.position, error, picture.head.image_id) from None
+        raise picture.part.damaged(
+            picture.header.position, error, picture.header.image_id
+        ) from None
 
 
 def _empty(size: int) -> Pixels:
@@ -122,7 +129,7 @@ def _empty(size: int) -> Pixels:
 
 
 def read_arrays(
-    wanted: Sequence[Located], allocator: Callable[[int], Pixels] = _empty
+    wanted: Sequence[StoredValue], allocator: Callable[[int], Pixels] = _empty
 ) -> Array | list[Array]:
     """One array for all, if they have one type and shape."""
     pieces = [one.piece for one in wanted if one.piece is not None]
@@ -136,36 +143,36 @@ def read_arrays(
     return [one.array(buffer[at : at + one.length]) for one, at in zip(pieces, places, strict=True)]
 
 
-def read_pictures(wanted: Sequence[Located]) -> Blobs:
+def read_pictures(wanted: Sequence[StoredValue]) -> Blobs:
     if all(one.piece for one in wanted):
         bounds = np.cumsum([0, *(one.piece.length for one in wanted if one.piece)])
         _read_into(buffer := _empty(bounds[-1]), bounds[:-1].tolist(), wanted)
         return Blobs(buffer, bounds)
     if all(one.part is wanted[0].part for one in wanted):
-        return wanted[0].part.images([one.head for one in wanted])
+        return wanted[0].part.images([one.header for one in wanted])
     return Blobs.of([read_pictures([one])[0] for one in wanted])  # from the readers of a mix
 
 
-def _read_into(buffer: Pixels, places: list[int], wanted: Sequence[Located]) -> None:
+def _read_into(buffer: Pixels, places: list[int], wanted: Sequence[StoredValue]) -> None:
     """By the index's hints. What fails its checksum there is read the slow way, with its record."""
     by_part, view = defaultdict(list), buffer.data
-    for place, (part, head, piece) in zip(places, wanted, strict=True):
+    for place, (part, header, piece) in zip(places, wanted, strict=True):
         assert piece is not None
-        by_part[part].append((head, piece, place))
+        by_part[part].append((header, piece, place))
     for part, own in by_part.items():
         spans = np.array([(piece.start, piece.length, place) for _, piece, place in own], np.int64)
-        digests = part.read_slices([head for head, _, _ in own], spans, buffer)
+        digests = part.read_slices([header for header, _, _ in own], spans, buffer)
         failed = [
-            (head, piece, place)
-            for (head, piece, place), digest in zip(own, digests, strict=True)
+            (header, piece, place)
+            for (header, piece, place), digest in zip(own, digests, strict=True)
             if digest != piece.digest
             and xxh3_64_intdigest(view[place : place + piece.length]) != piece.digest
         ]
         if not failed:
             continue
-        payloads = part.images([head for head, _, _ in failed]).views()
-        for (head, piece, place), payload in zip(failed, payloads, strict=True):
+        payloads = part.images([header for header, _, _ in failed]).views()
+        for (header, piece, place), payload in zip(failed, payloads, strict=True):
             data = payload[piece.start : piece.start + piece.length]
             if len(data) != piece.length or xxh3_64_intdigest(data) != piece.digest:
-                raise part.damaged(head.position, "an array fails its checksum", head.image_id)
+                raise part.damaged(header.position, "an array fails its checksum", header.image_id)
             view[place : place + piece.length] = data

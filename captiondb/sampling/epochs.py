@@ -21,7 +21,7 @@ from captiondb.runtime import callers
 from captiondb.runtime.arguments import check_index, check_seed
 from captiondb.runtime.shared_memory import shared_integers
 from captiondb.sampling.order import Indices
-from captiondb.sampling.population import Draws, Population
+from captiondb.sampling.population import Population, SampledRecords
 
 
 class EpochState(NamedTuple):
@@ -235,12 +235,16 @@ def by_seed(values: Indices, turns: Sequence[Turn]) -> Iterator[tuple[Indices, i
         start = stop
 
 
-def draws_of(population: Population, rows: Indices, turns: Sequence[Turn]) -> Draws:
+def draws_of(population: Population, rows: Indices, turns: Sequence[Turn]) -> SampledRecords:
     parts = [population.draw(*run) for run in by_seed(rows, turns)]
-    return parts[0] if len(parts) == 1 else Draws(*map(np.concatenate, zip(*parts, strict=True)))
+    return (
+        parts[0]
+        if len(parts) == 1
+        else SampledRecords(*map(np.concatenate, zip(*parts, strict=True)))
+    )
 
 
-def locate(population: Population, shared: SharedEpoch, indices: Sequence[Any]) -> Draws:
+def locate(population: Population, shared: SharedEpoch, indices: Sequence[Any]) -> SampledRecords:
     """The records that the caller means by these indices."""
     return draws_of(population, *rows_and_turns(population, shared, indices, population.count))
 

@@ -1,15 +1,34 @@
-"""Masks, weights and row numbers from pandas, which may have been sorted or filtered on the way."""
+"""Records as a pandas DataFrame, and masks, weights and rows from one, which may be reordered."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.errors import UsageError
+from captiondb.runtime.environment import require
 from captiondb.sampling.keys import ID
 from captiondb.sampling.selection import Selection, array_hash
+from captiondb.store.base import Record
 
 _ROWS = "captiondb.rows"
+
+_COLUMNS = ["image_id", "captions", "width", "height", "original_size"]
+
+
+def to_dataframe(records: Iterable[Record]) -> Any:
+    """An extra field that has the name of a record's own gets `extra.` before it."""
+    pandas = require("pandas", "pandas")
+    rows = [
+        {name: getattr(record, name) for name in _COLUMNS}
+        | {
+            f"extra.{name}" if name in _COLUMNS else name: value
+            for name, value in record.extra.items()
+        }
+        for record in records
+    ]
+    return pandas.DataFrame(rows, columns=None if rows else _COLUMNS)
 
 
 def is_pandas(value: Any) -> bool:

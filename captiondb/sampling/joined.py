@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
-from captiondb.runtime.shared_arrays import SharesArrays
-from captiondb.runtime.text import count_text
+from captiondb.runtime.messages import count_text
+from captiondb.runtime.shared_memory import SharesArrays
 from captiondb.sampling.overrides import OverriddenStore
 from captiondb.sampling.wrapping import WrappingStore
-from captiondb.store.base import Head, Store
+from captiondb.store.base import RecordHeader, Store
 from captiondb.store.columns import CAPTIONS, JSON
 from captiondb.store.write.entry import with_notes
 
@@ -31,12 +31,12 @@ class Placement(SharesArrays):
         self.starts = np.cumsum([0, *(part.count for part in parts[:-1])])
 
     def records(
-        self, heads: Sequence[Head], name: str, *, extras: bool = True
-    ) -> Iterator[tuple[Store, list[int], list[Head]]]:
-        """Each part that holds any of these: their numbers in the list, and its heads for them."""
-        rows = self.rows[np.array([head.position for head in heads], np.int64)]
+        self, headers: Sequence[RecordHeader], name: str, *, extras: bool = True
+    ) -> Iterator[tuple[Store, list[int], list[RecordHeader]]]:
+        """Each part that holds any of these: their numbers in the list, and its own headers."""
+        rows = self.rows[np.array([header.position for header in headers], np.int64)]
         if len(rows) and rows.min() < 0:
-            image_id = heads[int(rows.argmin())].image_id
+            image_id = headers[int(rows.argmin())].image_id
             raise CaptionDBError(
                 f"{self.parts[0].name} has no {name} for image_id {image_id!r}, which was not "
                 "among the records that were joined. Choose the records first, and then join."
@@ -45,8 +45,8 @@ class Placement(SharesArrays):
         for owner in set(owners.tolist()):
             part, numbers = self.parts[owner], np.flatnonzero(owners == owner).tolist()
             own = (rows[numbers] - self.starts[owner]).tolist()
-            found = part.heads(own, images=not part.holds_columns, extras=extras)
-            if [head.image_id for head in found] != [heads[n].image_id for n in numbers]:
+            found = part.headers(own, images=not part.holds_columns, extras=extras)
+            if [header.image_id for header in found] != [headers[n].image_id for n in numbers]:
                 raise CaptionDBError(
                     f"{part.name} does not hold the ids that its index and the dataset's say. Run "
                     "`captiondb verify` on both."
@@ -64,14 +64,14 @@ class Column:
     per_caption: bool
     placement: Placement
 
-    def check_rows(self, head: Head, count: int) -> None:
+    def check_rows(self, header: RecordHeader, count: int) -> None:
         """Of a `per_caption` column, which has `count` rows for that record of the join."""
-        if count != len(head.captions):
-            ((part, _, _),) = self.placement.records([head], self.name)
+        if count != len(header.captions):
+            ((part, _, _),) = self.placement.records([header], self.name)
             raise CaptionDBError(
                 f"{part.name}: the per_caption column {self.name!r} has {count_text(count, 'row')} "
-                f"for image_id {head.image_id!r}, which has "
-                f"{count_text(len(head.captions), 'caption')}. Write it again from those."
+                f"for image_id {header.image_id!r}, which has "
+                f"{count_text(len(header.captions), 'caption')}. Write it again from those."
             )
 
 
@@ -107,37 +107,39 @@ class JoinedStore(WrappingStore):
         for store in (self.inner, *self._parts):
             store.read_whole = whole
 
-    def json_values(self, names: Sequence[str], heads: Sequence[Head]) -> list[dict[str, Any]]:
+    def json_values(
+        self, names: Sequence[str], headers: Sequence[RecordHeader]
+    ) -> list[dict[str, Any]]:
         """Of these JSON columns, for each record. The dataset's own extra fields are not read."""
-        values: list[dict[str, Any]] = [{} for _ in heads]
+        values: list[dict[str, Any]] = [{} for _ in headers]
         alike = defaultdict(list)
         for name in names:
             alike[self.columns[name].placement].append(name)
         for placement, own in alike.items():
-            for part, numbers, found in placement.records(heads, own[0]):
+            for part, numbers, found in placement.records(headers, own[0]):
                 for number, fields in zip(numbers, part.extras(found), strict=True):
                     values[number].update({name: fields[name] for name in own})
         return values
 
-    def _wrapped(self, positions: Sequence[int], inner: list[Head]) -> list[Head]:
-        heads = super()._wrapped(positions, inner)
+    def _wrapped(self, positions: Sequence[int], inner: list[RecordHeader]) -> list[RecordHeader]:
+        headers = super()._wrapped(positions, inner)
         if CAPTIONS not in self.columns:
-            return heads
-        pairs = zip(heads, self.json_values([CAPTIONS], heads), strict=True)
-        return [replace(head, captions=values[CAPTIONS]) for head, values in pairs]
+            return headers
+        pairs = zip(headers, self.json_values([CAPTIONS], headers), strict=True)
+        return [replace(header, captions=values[CAPTIONS]) for header, values in pairs]
 
     def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
         return None if CAPTIONS in self.columns else self.inner.record_payloads(positions)
 
-    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        values = self.json_values(self._fields, heads)
-        return list(map(self._with_values, heads, super().extras(heads), values))
+    def extras(self, headers: Sequence[RecordHeader]) -> list[dict[str, Any]]:
+        values = self.json_values(self._fields, headers)
+        return list(map(self._with_values, headers, super().extras(headers), values))
 
     def _with_values(
-        self, head: Head, extra: dict[str, Any], values: dict[str, Any]
+        self, header: RecordHeader, extra: dict[str, Any], values: dict[str, Any]
     ) -> dict[str, Any]:
         for name in self._per_caption_fields:
-            self.columns[name].check_rows(head, len(values[name]))
+            self.columns[name].check_rows(header, len(values[name]))
         # The fields of each old caption say nothing of the new ones.
         if CAPTIONS in self.columns and (without := with_notes(extra, [])) is not None:
             extra = without
@@ -170,22 +172,24 @@ class Origins(NamedTuple):
     """Some records of a view, as they are in the dataset or the join under it."""
 
     store: Store
-    heads: list[Head]
+    headers: list[RecordHeader]
     caption_numbers: list[Sequence[int]]  # what the view's captions are there
 
 
-def origins(store: Store, heads: Sequence[Head]) -> Origins:
-    numbers: list[Sequence[int]] = [range(len(head.captions)) for head in heads]
+def origins(store: Store, headers: Sequence[RecordHeader]) -> Origins:
+    numbers: list[Sequence[int]] = [range(len(header.captions)) for header in headers]
     while not isinstance(store, JoinedStore):
         if not isinstance(store, WrappingStore | OverriddenStore):
             break
         if isinstance(store, WrappingStore):
-            numbers = list(map(_numbers_below, heads, numbers))
-        heads, store = store.inner_heads(heads), store.inner
-    return Origins(store, list(heads), numbers)
+            numbers = list(map(_numbers_below, headers, numbers))
+        headers, store = store.inner_headers(headers), store.inner
+    return Origins(store, list(headers), numbers)
 
 
-def _numbers_below(head: Head, numbers: Sequence[int]) -> list[int]:
+def _numbers_below(header: RecordHeader, numbers: Sequence[int]) -> list[int]:
     """A reader's subclass may have added captions, which have no number below."""
-    below = range(len(head.captions)) if head.caption_numbers is None else head.caption_numbers
+    below = (
+        range(len(header.captions)) if header.caption_numbers is None else header.caption_numbers
+    )
     return [below[number] if 0 <= number < len(below) else -1 for number in numbers]

@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.images.masks import names_a_mask
 from captiondb.runtime.arguments import check_choice
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text
+from captiondb.runtime.messages import count_text, logger
 from captiondb.sampling.captions import holds_pairs
 from captiondb.sampling.joined import Column, JoinedStore, Placement, columns_of
 from captiondb.sampling.order import Indices
-from captiondb.sampling.selection import Everything, Picks, Selection
+from captiondb.sampling.selection import Everything, SelectedRecords, Selection
 from captiondb.sampling.wrapping import WrappingStore, unwrapped
 from captiondb.store import columns as stored
 from captiondb.store.base import Store
@@ -30,14 +29,14 @@ _ID_WORDS = {"int": "numbers", "str": "text"}
 _CHECKED_RUNS, _RUN = 10, 1000  # of records, whose rows a join counts
 
 
-class Rebound(Selection):
+class InOtherStore(Selection):
     """The slots of `base`, in another store that has the same positions."""
 
     def __init__(self, base: Selection, store: Store) -> None:
         self._base, self.store, self.count = base, store, base.count
         self.description, self.may_repeat = base.description, base.may_repeat
 
-    def pick(self, slots: Indices) -> Picks:
+    def pick(self, slots: Indices) -> SelectedRecords:
         return self._base.pick(slots)
 
     def holds(self, position: int) -> bool:
@@ -73,7 +72,7 @@ def join(
     if per_caption := [column for column in unchecked.values() if column.per_caption]:
         _check_rows(joined, np.unique(positions[whole]), per_caption)
     store = _over(selection.store, joined)
-    rebound = Everything(store) if type(selection) is Everything else Rebound(selection, store)
+    rebound = Everything(store) if type(selection) is Everything else InOtherStore(selection, store)
     return rebound, None if whole.all() else np.flatnonzero(whole)
 
 
@@ -141,9 +140,9 @@ _ABSENT = object()
 
 def _values_in(part: Store, name: str, rows: list[int]) -> list[Any]:
     """JSON values, or for arrays and pictures what tells them apart."""
-    values, heads = [], part.heads(rows, images=False, extras=True)
-    for head, extra in zip(heads, part.extras(heads), strict=True):
-        if pieces := directory_of(part, head).get(name):
+    values, headers = [], part.headers(rows, images=False, extras=True)
+    for header, extra in zip(headers, part.extras(headers), strict=True):
+        if pieces := directory_of(part, header).get(name):
             values.append(tuple((piece.type, piece.shape, piece.digest) for piece in pieces))
         else:
             values.append(extra.get(name, _ABSENT))
@@ -172,7 +171,7 @@ def _check_repeats(
             differing = np.flatnonzero([repr(a) != repr(b) for a, b in zip(old, new, strict=True)])
         if not len(differing):
             continue
-        image_id = parts[one].head(int(rows[one][differing[0]])).image_id
+        image_id = parts[one].header(int(rows[one][differing[0]])).image_id
         both = f"{parts[one].name} and {parts[other].name} both have"
         if 2 * len(differing) > min(sizes):
             raise CaptionDBError(
@@ -270,7 +269,7 @@ def _have_values(
         whole &= has
         if not has.all() and (missing == "error" or not whole.any()):
             lacking, parts = np.unique(positions[~has]), column.placement.parts
-            ids = ", ".join(repr(dataset.head(at).image_id) for at in lacking[:3].tolist())
+            ids = ", ".join(repr(dataset.header(at).image_id) for at in lacking[:3].tolist())
             others = f" (with {count_text(len(parts) - 1, 'other part')})" * (len(parts) > 1)
             cure = "leave those records out with missing='drop' (--missing drop)"
             raise CaptionDBError(
@@ -285,12 +284,12 @@ def _check_rows(joined: JoinedStore, positions: Indices, columns: list[Column]) 
     """In a large dataset only of some records, since each is checked again when it is read."""
 
     def check(run: list[int]) -> None:
-        heads = joined.heads(run, images=False)
+        headers = joined.headers(run, images=False)
         for column in columns:
-            for part, numbers, found in column.placement.records(heads, column.name):
-                for number, head, extra in zip(numbers, found, part.extras(found), strict=True):
-                    held = extra if column.kind == JSON else directory_of(part, head)
-                    column.check_rows(heads[number], len(held.get(column.name, ())))
+            for part, numbers, found in column.placement.records(headers, column.name):
+                for number, header, extra in zip(numbers, found, part.extras(found), strict=True):
+                    held = extra if column.kind == JSON else directory_of(part, header)
+                    column.check_rows(headers[number], len(held.get(column.name, ())))
 
     if len(positions) > _CHECKED_RUNS * _RUN:
         starts = np.linspace(0, len(positions) - _RUN, _CHECKED_RUNS, dtype=np.int64)

@@ -7,8 +7,8 @@ import numpy as np
 
 from captiondb.errors import CaptionDBError, naming
 from captiondb.sampling.order import Indices
-from captiondb.sampling.selection import Picks, Selection
-from captiondb.store.base import Head, Store, raw_head
+from captiondb.sampling.selection import SelectedRecords, Selection
+from captiondb.store.base import RecordHeader, Store, raw_header
 
 
 class Slot(int):
@@ -22,8 +22,8 @@ class Overridden(Selection):
         self.store, self._base = OverriddenStore(base, get_item), base
         self.count, self.description = base.count, base.description
 
-    def pick(self, slots: Indices) -> Picks:
-        return Picks(slots, self._base.pick(slots).repeats)
+    def pick(self, slots: Indices) -> SelectedRecords:
+        return SelectedRecords(slots, self._base.pick(slots).repeats)
 
     def stored_order(self, slots: Indices) -> Indices:
         return self._base.stored_order(slots)
@@ -41,32 +41,34 @@ class OverriddenStore(Store):
         positions: list[int] = self._base.pick(np.array(slots, np.int64)).positions.tolist()
         return positions
 
-    def heads(
+    def headers(
         self, positions: Sequence[int], *, images: bool = True, extras: bool = False
-    ) -> list[Head]:
+    ) -> list[RecordHeader]:
         self.prefetch(positions, extras=extras)
-        return [self._head(position) for position in positions]
+        return [self._header(position) for position in positions]
 
-    def _head(self, position: int) -> Head:
+    def _header(self, position: int) -> RecordHeader:
         try:
             image_id, image, captions = self._get_item(Slot(position))
             pixels = np.asarray(image).astype(np.uint8, order="C", casting="safe")
         except CaptionDBError:
             raise
         except Exception as error:
-            stored = self._base.store.head(self._positions([position])[0])
+            stored = self._base.store.header(self._positions([position])[0])
             raise naming(error, stored.image_id) from error
-        return raw_head(position, image_id, captions, pixels)
+        return raw_header(position, image_id, captions, pixels)
 
     def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:
         self._base.store.prefetch(self._positions(positions), extras=extras)
 
-    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        return self.inner.extras(self.inner_heads(heads))
+    def extras(self, headers: Sequence[RecordHeader]) -> list[dict[str, Any]]:
+        return self.inner.extras(self.inner_headers(headers))
 
-    def inner_heads(self, heads: Sequence[Head]) -> list[Head]:
+    def inner_headers(self, headers: Sequence[RecordHeader]) -> list[RecordHeader]:
         """These records as they are stored."""
-        return self.inner.heads(self._positions([head.position for head in heads]), images=False)
+        return self.inner.headers(
+            self._positions([header.position for header in headers]), images=False
+        )
 
     def info(self) -> dict[str, Any]:
         return self._base.store.info()

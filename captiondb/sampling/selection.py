@@ -7,21 +7,21 @@ from a reader's shuffled indices.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from captiondb.runtime.shared_arrays import SharesArrays
+from captiondb.runtime.shared_memory import SharesArrays
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices
 from captiondb.sampling.wrapping import unwrapped
-from captiondb.store.base import Record, Store
+from captiondb.store.base import ImageId, Record, Store
 
 _SCANNED_TOGETHER = 512
 
 
-class Picks(NamedTuple):
+class SelectedRecords(NamedTuple):
     """Records to read."""
 
     positions: Indices
@@ -40,7 +40,7 @@ class Selection(SharesArrays, ABC):
     description: str  # equal for two selections of one dataset only if they are the same
 
     @abstractmethod
-    def pick(self, slots: Indices) -> Picks: ...
+    def pick(self, slots: Indices) -> SelectedRecords: ...
 
     def positions(self) -> Indices:
         return self.pick(np.arange(self.count)).positions
@@ -90,8 +90,8 @@ class Everything(Selection):
     def __init__(self, store: Store) -> None:
         self.store, self.count, self.description = store, store.count, "all"
 
-    def pick(self, slots: Indices) -> Picks:
-        return Picks(slots, np.zeros_like(slots))
+    def pick(self, slots: Indices) -> SelectedRecords:
+        return SelectedRecords(slots, np.zeros_like(slots))
 
     def holds(self, position: int) -> bool:
         return True
@@ -112,8 +112,8 @@ class Listed(Selection):
         self._repeats = repeats.astype(np.min_scalar_type(repeats.max(initial=0)))
         self.may_repeat = bool(self._repeats.any())
 
-    def pick(self, slots: Indices) -> Picks:
-        return Picks(self._positions[slots], self._repeats[slots].astype(np.int64))
+    def pick(self, slots: Indices) -> SelectedRecords:
+        return SelectedRecords(self._positions[slots], self._repeats[slots].astype(np.int64))
 
 
 class Permuted(Selection):
@@ -129,7 +129,7 @@ class Permuted(Selection):
         self.description = f"{base.description}, in the order {key}"
         self.may_repeat = base.may_repeat
 
-    def pick(self, slots: Indices) -> Picks:
+    def pick(self, slots: Indices) -> SelectedRecords:
         return self._base.pick(self.base_slots(slots))
 
     def base_slots(self, slots: Indices) -> Indices:
@@ -148,7 +148,7 @@ class Blocked(Selection):
         self.description = f"{base.description}, in blocks of {block} in the order {key}"
         self.may_repeat = base.may_repeat
 
-    def pick(self, slots: Indices) -> Picks:
+    def pick(self, slots: Indices) -> SelectedRecords:
         return self._base.pick(self.base_slots(slots))
 
     def base_slots(self, slots: Indices) -> Indices:
@@ -168,7 +168,7 @@ class Sliced(Selection):
         self.description = f"{base.description}, {self._slots}"
         self.may_repeat = base.may_repeat
 
-    def pick(self, slots: Indices) -> Picks:
+    def pick(self, slots: Indices) -> SelectedRecords:
         return self._base.pick(self._slots.start + slots * self._slots.step)
 
 
@@ -180,10 +180,10 @@ class Repeated(Selection):
         self.description = f"{base.description}, {times} times"
         self.may_repeat = base.may_repeat or times > 1
 
-    def pick(self, slots: Indices) -> Picks:
+    def pick(self, slots: Indices) -> SelectedRecords:
         rounds, slots = np.divmod(slots, self._base.count)
         positions, repeats = self._base.pick(slots)
-        return Picks(positions, repeats + rounds * self._base.count)
+        return SelectedRecords(positions, repeats + rounds * self._base.count)
 
     def holds(self, position: int) -> bool:
         return self._base.holds(position)
@@ -208,3 +208,23 @@ def occurrences(values: Indices) -> Indices:
     counts = np.empty_like(values)
     counts[by_value] = np.arange(len(values)) - np.searchsorted(ordered, ordered)
     return counts
+
+
+# What the layers below the readers may ask of one, without importing it, and so torch. The names
+# are dunders, like `__fspath__`, since they are no part of a reader's public interface.
+
+
+@runtime_checkable
+class HasSelection(Protocol):
+    """A reader of a packed dataset."""
+
+    def __captiondb_selection__(self) -> Selection:
+        """Its records in the order before the shuffle, as its own `__getitem__` shows them."""
+
+
+@runtime_checkable
+class HasFiles(Protocol):
+    """A dataset of image files, which `pack` can then keep as they are."""
+
+    def __captiondb_files__(self) -> list[tuple[ImageId, str, list[str]]] | None:
+        """Each record's id, path and captions. None if a subclass changes the items."""

@@ -16,8 +16,7 @@ import numpy as np
 
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_int, check_number, check_seed
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text
+from captiondb.runtime.messages import count_text, logger
 from captiondb.sampling import keys
 from captiondb.sampling.captions import with_fewer_captions
 from captiondb.sampling.keys import ID, Key

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import UsageError
-from captiondb.runtime.shared_arrays import SharesArrays
+from captiondb.runtime.shared_memory import SharesArrays
 from captiondb.sampling import frames, keys, order
 from captiondb.sampling.keys import Key
 from captiondb.sampling.order import Indices
-from captiondb.sampling.selection import Picks, Selection
+from captiondb.sampling.selection import SelectedRecords, Selection
 from captiondb.store.base import Record, Store
 
 Floats = NDArray[np.float64]
@@ -66,10 +66,10 @@ class Drawn(Selection):
         self._base, self._weights, self._epoch = base, weights, epoch
         self.description = f"{base.description}, {weights.description} in epoch {epoch}"
 
-    def pick(self, slots: Indices) -> Picks:
+    def pick(self, slots: Indices) -> SelectedRecords:
         slots, before = self._weights.draw(slots, self._epoch)
         positions, repeats = self._base.pick(slots)
-        return Picks(positions, repeats + before * self._base.count)
+        return SelectedRecords(positions, repeats + before * self._base.count)
 
 
 def weight_values(selection: Selection, weights: Key | Iterable[float]) -> Floats:

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Blobs, Encoded
 from captiondb.sampling.order import Indices
-from captiondb.store.base import DamagedRecord, Head, ImageId, Store
+from captiondb.store.base import DamagedRecord, ImageId, RecordHeader, Store
 
 
 class WrappingStore(Store):
-    """Reads through `inner`, a batch at a time as that does. Its heads keep the inner ones.
+    """Reads through `inner`, a batch at a time as that does. Its headers keep the inner ones.
 
     Positions and captions are those of `inner`, unless `inner_positions` and `_kept` say otherwise.
     `change` goes into the fingerprint, and so must tell this from any other store over `inner`.
@@ -31,11 +31,13 @@ class WrappingStore(Store):
     def inner_positions(self, positions: Indices) -> Indices:
         return positions
 
-    def inner_heads(self, heads: Sequence[Head]) -> list[Head]:
-        return cast(list[Head], [head.inner for head in heads])
+    def inner_headers(self, headers: Sequence[RecordHeader]) -> list[RecordHeader]:
+        return cast(list[RecordHeader], [header.inner for header in headers])
 
-    def _kept(self, positions: Sequence[int], heads: list[Head]) -> list[list[int]] | None:
-        """Which captions each record keeps, given the inner store's heads. None if it keeps all."""
+    def _kept(
+        self, positions: Sequence[int], headers: list[RecordHeader]
+    ) -> list[list[int]] | None:
+        """Which captions each record keeps, given the inner headers. None if it keeps all."""
         return None
 
     @property
@@ -55,41 +57,47 @@ class WrappingStore(Store):
     def read_whole(self, whole: bool) -> None:
         self.inner.read_whole = whole
 
-    def heads(
+    def headers(
         self, positions: Sequence[int], *, images: bool = True, extras: bool = False
-    ) -> list[Head]:
-        inner = self.inner.heads(self._below(positions), images=images, extras=extras)
+    ) -> list[RecordHeader]:
+        inner = self.inner.headers(self._below(positions), images=images, extras=extras)
         return self._wrapped(positions, inner)
 
-    def head(self, position: int) -> Head:
-        return self._wrapped([position], [self.inner.head(self._below([position])[0])])[0]
+    def header(self, position: int) -> RecordHeader:
+        return self._wrapped([position], [self.inner.header(self._below([position])[0])])[0]
 
-    def _wrapped(self, positions: Sequence[int], inner: list[Head]) -> list[Head]:
-        """The heads at these positions, given the inner store's."""
+    def _wrapped(self, positions: Sequence[int], inner: list[RecordHeader]) -> list[RecordHeader]:
+        """The headers at these positions, given the inner store's."""
         kept: Sequence[list[int] | None] = self._kept(positions, inner) or [None for _ in inner]
-        heads = []
-        for at, head, numbers in zip(positions, inner, kept, strict=True):
-            captions = head.captions if numbers is None else [head.captions[n] for n in numbers]
-            heads.append(Head(at, head.image_id, captions, head.form, head.location, head, numbers))
-        return heads
+        headers = []
+        for at, header, numbers in zip(positions, inner, kept, strict=True):
+            captions = header.captions if numbers is None else [header.captions[n] for n in numbers]
+            headers.append(
+                RecordHeader(
+                    at, header.image_id, captions, header.format, header.location, header, numbers
+                )
+            )
+        return headers
 
-    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
-        return self.inner.images(self.inner_heads(heads), into)
+    def images(
+        self, headers: Sequence[RecordHeader], into: NDArray[np.uint8] | None = None
+    ) -> Blobs:
+        return self.inner.images(self.inner_headers(headers), into)
 
-    def image(self, head: Head) -> Encoded:
-        return self.inner.image(self.inner_heads([head])[0])
+    def image(self, header: RecordHeader) -> Encoded:
+        return self.inner.image(self.inner_headers([header])[0])
 
-    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
+    def extras(self, headers: Sequence[RecordHeader]) -> list[dict[str, Any]]:
         """A field that describes each caption keeps only the parts for those that are shown."""
-        inner, names = self.inner_heads(heads), ["captions", *self.per_caption_fields]
+        inner, names = self.inner_headers(headers), ["captions", *self.per_caption_fields]
         extras = self.inner.extras(inner)
-        for head, whole, extra in zip(heads, inner, extras, strict=True):
-            if not extra or head.caption_numbers is None:
+        for header, whole, extra in zip(headers, inner, extras, strict=True):
+            if not extra or header.caption_numbers is None:
                 continue
             for name in names:
                 notes = extra.get(name)
                 if isinstance(notes, list) and len(notes) == len(whole.captions):
-                    extra[name] = [notes[number] for number in head.caption_numbers]
+                    extra[name] = [notes[number] for number in header.caption_numbers]
         return extras
 
     def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.sources.base import Source
 from captiondb.sources.inputs import InputFiles
 

@@ -3,7 +3,7 @@
 import json
 import re
 
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 
 UNDECODED = re.compile("[\udc80-\udcff]+")  # what `surrogateescape` makes of bytes
 # Short French or Finnish scores up to 0.75. Polish, Cyrillic and Chinese score 0.8 or more.

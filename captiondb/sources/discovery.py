@@ -9,7 +9,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
 from captiondb.fs.retries import Unreachable
 from captiondb.fs.zips import unzipped
-from captiondb.runtime.text import progress_bar
+from captiondb.runtime.messages import progress_bar
 from captiondb.sources import splits
 from captiondb.sources.announce import files_text
 from captiondb.sources.base import SourceOptions

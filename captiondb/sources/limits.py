@@ -25,7 +25,7 @@ from captiondb.fs.path import (
     read_limited,
     stop_if_transient,
 )
-from captiondb.runtime.text import size_text
+from captiondb.runtime.messages import size_text
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.tables.fields import BadRow
 

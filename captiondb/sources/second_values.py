@@ -21,8 +21,7 @@ from captiondb.fs.resolve import as_path
 from captiondb.fs.zips import unzipped
 from captiondb.images.encode import encode
 from captiondb.images.settings import ImageSettings
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text
+from captiondb.runtime.messages import count_text, logger
 from captiondb.sources import limits
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.finding.names import bare, is_picture

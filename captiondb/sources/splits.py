@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 
 _SPELLINGS = {
     **{word: word for word in ("train", "val", "test", "restval", "eval")},

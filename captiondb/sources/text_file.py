@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath, reading
-from captiondb.runtime.text import size_text
+from captiondb.runtime.messages import size_text
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.decoding import UNDECODED, Decoder, completed
 

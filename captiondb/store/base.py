@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.errors import BadImage, CaptionDBError
-from captiondb.images.encoded import Blobs, Bytes, Encoded, Form, Pixels
+from captiondb.images.encoded import Blobs, Bytes, Encoded, ImageFormat, Pixels
 from captiondb.runtime.threads import map_in_order
 from captiondb.store import pickles
 from captiondb.store.ids import IdIndex, IdTable, scanned_id_table
@@ -65,28 +65,34 @@ class Location(msgspec.Struct, frozen=True, gc=False):
     extra: Bytes | None = None
 
 
-class Head(msgspec.Struct, frozen=True, gc=False):
+class RecordHeader(msgspec.Struct, frozen=True, gc=False):
     """The small part of a record, which is enough to plan a sample."""
 
     position: int
     image_id: ImageId
     captions: list[str]
-    form: Form
+    format: ImageFormat
     location: Location
-    inner: "Head | None" = None  # in a store that wraps another: the record as that one gave it
+    inner: "RecordHeader | None" = (
+        None  # in a store that wraps another: the record as that one gave it
+    )
     caption_numbers: Sequence[int] | None = None  # which of `inner`'s these are, unless all
 
 
-def record_of(head: Head, extra: dict[str, Any]) -> Record:
-    form = head.form
-    return Record(head.image_id, head.captions, form.width, form.height, form.original_size, extra)
+def record_of(header: RecordHeader, extra: dict[str, Any]) -> Record:
+    format = header.format
+    return Record(
+        header.image_id, header.captions, format.width, format.height, format.original_size, extra
+    )
 
 
-def raw_head(position: int, image_id: ImageId, captions: list[str], pixels: Pixels) -> Head:
+def raw_header(
+    position: int, image_id: ImageId, captions: list[str], pixels: Pixels
+) -> RecordHeader:
     """Of a record that comes with its pixels."""
     size = pixels.shape[0], pixels.shape[1]
     location = Location(position, image=pixels.reshape(-1).data.toreadonly())
-    return Head(position, image_id, captions, Form("raw", *size, size), location)
+    return RecordHeader(position, image_id, captions, ImageFormat("raw", *size, size), location)
 
 
 def copied(parts: Sequence[Bytes], into: NDArray[np.uint8] | None) -> Blobs:
@@ -208,17 +214,19 @@ class Store(ABC):
     # What a store does. Each read takes any number of records.
 
     @abstractmethod
-    def heads(
+    def headers(
         self, positions: Sequence[int], *, images: bool = True, extras: bool = False
-    ) -> list[Head]:
+    ) -> list[RecordHeader]:
         """The records without their images and extra fields. The flags say if those come next."""
 
-    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
+    def images(
+        self, headers: Sequence[RecordHeader], into: NDArray[np.uint8] | None = None
+    ) -> Blobs:
         """The images' bytes end to end, at the start of `into` if they fit there."""
-        return copied([head.location.image or b"" for head in heads], into)
+        return copied([header.location.image or b"" for header in headers], into)
 
-    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        return [{} for _ in heads]
+    def extras(self, headers: Sequence[RecordHeader]) -> list[dict[str, Any]]:
+        return [{} for _ in headers]
 
     @abstractmethod
     def info(self) -> dict[str, Any]:
@@ -230,23 +238,25 @@ class Store(ABC):
         """These are about to be read one by one, with their images. The last two calls count."""
 
     def read_slices(
-        self, heads: Sequence[Head], spans: NDArray[np.int64], out: NDArray[np.uint8]
+        self, headers: Sequence[RecordHeader], spans: NDArray[np.int64], out: NDArray[np.uint8]
     ) -> list[int]:
         """Copy a part of each image's bytes, given as `(start, length, place in out)`.
 
         It goes by hints alone, and may skip a part or give wrong bytes. So it returns the XXH3-64
         of each part as it now is in `out`, or 0 where it has not worked that out.
         """
-        return [0] * len(heads)
+        return [0] * len(headers)
 
     def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
-        """The records' pickles. None unless all are valid, at hand, and as `heads` gives them."""
+        """The records' pickles. None unless all are valid, at hand, and as `headers` gives them."""
         return None
 
     def sizes(self) -> NDArray[np.uint32]:
         """Every image's height and width."""
-        forms = (head.form for head in self.many_heads(range(self.count)))
-        return np.array([(form.height, form.width) for form in forms], np.uint32).reshape(-1, 2)
+        formats = (header.format for header in self.many_headers(range(self.count)))
+        return np.array([(format.height, format.width) for format in formats], np.uint32).reshape(
+            -1, 2
+        )
 
     def id_table(self) -> IdTable:
         """Every id's key with its position, in no fixed order."""
@@ -258,37 +268,41 @@ class Store(ABC):
 
     # The rest is written in terms of those.
 
-    def head(self, position: int) -> Head:
-        return self.heads([position], images=False)[0]
+    def header(self, position: int) -> RecordHeader:
+        return self.headers([position], images=False)[0]
 
-    def image(self, head: Head) -> Encoded:
-        return Encoded(head.form, head.location.image or self.images([head])[0].toreadonly())
+    def image(self, header: RecordHeader) -> Encoded:
+        return Encoded(
+            header.format, header.location.image or self.images([header])[0].toreadonly()
+        )
 
-    def extra(self, head: Head) -> dict[str, Any]:
-        return self.extras([head])[0]
+    def extra(self, header: RecordHeader) -> dict[str, Any]:
+        return self.extras([header])[0]
 
     def record(self, position: int) -> Record:
         return self.records([position])[0]
 
     def records(self, positions: Sequence[int]) -> list[Record]:
-        heads = self.heads(positions, images=False, extras=True)
-        return list(map(record_of, heads, self.extras(heads)))
+        headers = self.headers(positions, images=False, extras=True)
+        return list(map(record_of, headers, self.extras(headers)))
 
-    def image_nbytes(self, heads: Sequence[Head]) -> int:
+    def image_nbytes(self, headers: Sequence[RecordHeader]) -> int:
         """The room that `images` needs to read these, as far as the hints tell."""
-        locations = (head.location for head in heads)
+        locations = (header.location for header in headers)
         return sum(max(one.image_length, len(one.image or b"")) for one in locations)
 
-    def with_images(self, positions: Sequence[int]) -> list[tuple[Head, Encoded]]:
-        heads = self.heads(positions)
-        pairs = zip(heads, self.images(heads).views(), strict=True)
-        return [(head, Encoded(head.form, data)) for head, data in pairs]
+    def with_images(self, positions: Sequence[int]) -> list[tuple[RecordHeader, Encoded]]:
+        headers = self.headers(positions)
+        pairs = zip(headers, self.images(headers).views(), strict=True)
+        return [(header, Encoded(header.format, data)) for header, data in pairs]
 
-    def read_full(self, positions: Sequence[int]) -> list[tuple[Head, Encoded, dict[str, Any]]]:
+    def read_full(
+        self, positions: Sequence[int]
+    ) -> list[tuple[RecordHeader, Encoded, dict[str, Any]]]:
         """Each record with its image and its extra fields."""
-        heads = self.heads(positions, extras=True)
-        parts = zip(heads, self.images(heads).views(), self.extras(heads), strict=True)
-        return [(head, Encoded(head.form, data), extra) for head, data, extra in parts]
+        headers = self.headers(positions, extras=True)
+        parts = zip(headers, self.images(headers).views(), self.extras(headers), strict=True)
+        return [(header, Encoded(header.format, data), extra) for header, data, extra in parts]
 
     def finder(self, lookups: int) -> Callable[[ImageId], int | None]:
         """`position_of`, or for so many calls that a scan of the ids is quicker, its result."""
@@ -324,10 +338,10 @@ class Store(ABC):
             for run in runs:
                 yield from run
 
-    def many_heads(self, positions: Positions) -> Iterator[Head]:
+    def many_headers(self, positions: Positions) -> Iterator[RecordHeader]:
         """Of any number of records, whose images are not wanted."""
-        for heads in self.scan(partial(self.heads, images=False), positions):
-            yield from heads
+        for headers in self.scan(partial(self.headers, images=False), positions):
+            yield from headers
 
     def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
         """The ids and captions of neighbours."""
@@ -335,13 +349,13 @@ class Store(ABC):
             with suppress(pickles.InvalidRecord):
                 loaded = pickles.load_all(b"".join(payloads), len(positions))
                 return [(image_id, captions) for image_id, _, captions in loaded]
-        return [(head.image_id, head.captions) for head in self.many_heads(positions)]
+        return [(header.image_id, header.captions) for header in self.many_headers(positions)]
 
     def ids_at(self, positions: Sequence[int]) -> list[ImageId]:
         if payloads := self.record_payloads(positions):
             with suppress(pickles.InvalidRecord):
                 return pickles.load_ids(payloads)
-        return [head.image_id for head in self.many_heads(positions)]
+        return [header.image_id for header in self.many_headers(positions)]
 
     def ids(self) -> Iterator[list[ImageId]]:
         """All of them, in order, a run at a time."""
@@ -351,7 +365,7 @@ class Store(ABC):
     def id_type(self) -> str | None:
         """None if it is empty."""
         return self.info().get("id_type") or (
-            type(self.head(0).image_id).__name__ if self.count else None
+            type(self.header(0).image_id).__name__ if self.count else None
         )
 
     @cached_property
@@ -372,12 +386,12 @@ class Store(ABC):
         return error
 
     @contextmanager
-    def decoding(self, head: Head) -> Iterator[None]:
+    def decoding(self, header: RecordHeader) -> Iterator[None]:
         """An image that does not decode is a damaged record."""
         try:
             yield
         except BadImage as error:
-            raise self.damaged(head.position, error, head.image_id) from None
+            raise self.damaged(header.position, error, header.image_id) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A store pickles as its address and fingerprint."""
@@ -410,4 +424,4 @@ class _Unavailable(Store):
     def _fail(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise CaptionDBError(self._message)
 
-    heads = images = extras = info = _fail
+    headers = images = extras = info = _fail

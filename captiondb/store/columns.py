@@ -13,10 +13,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from captiondb.images.encoded import Bytes, Form
-from captiondb.store.base import Head, Store
+from captiondb.images.encoded import Bytes, ImageFormat
+from captiondb.store.base import RecordHeader, Store
 
-FORM = Form("columns", 1, 1, (1, 1))
+COLUMN_FORMAT = ImageFormat("columns", 1, 1, (1, 1))
 JSON, ARRAY, PICTURE = "JSON", "array", "picture"  # the kinds of column
 CAPTIONS = "captions"  # A column of this name stands in for the records' own.
 RESERVED = ("image", "image_id", "caption", "caption_index", "extra", "flipped", "valid")
@@ -73,11 +73,11 @@ class Piece(msgspec.Struct, array_like=True, frozen=True, gc=False):
     start: _Size
     length: _Size
     digest: int  # XXH3-64, so that it can be checked without reading the others
-    form: tuple[str, _Side, _Side, tuple[_Side, _Side], _Orientation, _Size] | None = None
+    format: tuple[str, _Side, _Side, tuple[_Side, _Side], _Orientation, _Size] | None = None
 
     def __post_init__(self) -> None:
         if self.type == PICTURE:
-            valid = self.form is not None
+            valid = self.format is not None
         else:
             dtype = DTYPES.get(self.type)
             valid = dtype is not None and self.length == math.prod(self.shape) * dtype.itemsize
@@ -104,12 +104,12 @@ def load_directory(captions: list[str]) -> Directory:
     return _decode(text)
 
 
-def directory_of(store: Store, head: Head) -> Directory:
+def directory_of(store: Store, header: RecordHeader) -> Directory:
     try:
-        return load_directory(head.captions)
+        return load_directory(header.captions)
     except ValueError as error:
         reason = f"its list of arrays is not valid ({error})"
-        raise store.damaged(head.position, reason, head.image_id) from None
+        raise store.damaged(header.position, reason, header.image_id) from None
 
 
 # A header counts the records that have each name and type. An array's is like "float16[4,64,64]".

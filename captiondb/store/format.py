@@ -79,7 +79,7 @@ def failed_checksums(
 
 
 @dataclass
-class Header:
+class FileHeader:
     """What a file says of itself. Each commit writes it, so it agrees with the records."""
 
     version: int = VERSION
@@ -111,12 +111,12 @@ def count_fields(totals: dict[str, dict[str, int]], changes: Mapping[tuple[str, 
             del totals[name]
 
 
-def finished_header(name: str, fields: Any) -> Header:
+def finished_header(name: str, fields: Any) -> FileHeader:
     """The header of a file that can be read."""
     try:
         if fields["version"] > NEWEST_VERSION:
             raise UnreadableDataset.newer(name, fields["version"], NEWEST_VERSION)
-        header = Header(**fields)
+        header = FileHeader(**fields)
     except (TypeError, KeyError):
         raise UnreadableDataset.broken(name, "its header is malformed") from None
     if not header.complete:
@@ -142,11 +142,6 @@ def described(name: str, header: Any, size: int, metadata: Any) -> dict[str, Any
         "fingerprint": header.fingerprint,
         "metadata": metadata,
     }
-
-
-def progress_key(number: int) -> bytes:
-    """Of an unfinished pack's notes. A finished file has none."""
-    return b"progress" + number.to_bytes(8, "big")
 
 
 # The index

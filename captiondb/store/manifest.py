@@ -10,7 +10,7 @@ from xxhash import xxh3_128_hexdigest
 
 from captiondb.fs.path import AnyPath
 from captiondb.store.base import ImageId, NotADataset, UnreadableDataset, read_failure
-from captiondb.store.format import NEWEST_VERSION, VERSION, Header, changed, count_fields
+from captiondb.store.format import NEWEST_VERSION, VERSION, FileHeader, changed, count_fields
 
 MANIFEST = "manifest.json"
 # The end of a shard's name is a hash of its bytes, so a name never comes to mean other content.
@@ -49,7 +49,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     version: int = VERSION
     count: int = 0
-    fingerprint: str = Header.fingerprint
+    fingerprint: str = FileHeader.fingerprint
     id_type: str | None = None
     shard_size: int | None = None  # None if this stands for a single file
     settings: dict[str, Any] = {}

@@ -16,13 +16,13 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from captiondb.images.encoded import Bytes, Form
+from captiondb.images.encoded import Bytes, ImageFormat
 
 _Side = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 _Orientation = Annotated[int, msgspec.Meta(ge=1, le=8)]
 _Length = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _FormFields = tuple[str, _Side, _Side, tuple[_Side, _Side], _Orientation, _Length]
-# The image is its form, the digests of its bytes and of the extra fields (0 if none), its buffer.
+# The image is its format, the digests of its bytes and of the extra fields (0 if none), its buffer.
 Loaded = tuple[int | str, tuple[_FormFields, int, int, Any], list[str]]
 
 
@@ -43,7 +43,7 @@ _BUFFER = pickle.NEXT_BUFFER + pickle.READONLY_BUFFER
 _LIST, _END = EMPTY_LIST + MARK, APPENDS + TUPLE3 + STOP
 
 _LENGTH = struct.Struct("<I").unpack_from
-_AFTER_CODEC = 31 + 1 + 11 + 2  # the form's numbers, its end, the image's digest, the next opcode
+_AFTER_CODEC = 31 + 1 + 11 + 2  # the format's numbers, its end, the image's digest, the next opcode
 _AFTER_DIGEST = b"\0" + _BUFFER + TUPLE
 _FROM_DIGEST = struct.Struct("<Q4s")
 BETWEEN_CODEC_AND_CAPTIONS = _AFTER_CODEC + _FROM_DIGEST.size + len(_LIST)  # bytes
@@ -69,11 +69,11 @@ def has_id(record: Bytes, image_id: int | str) -> bool:
 def dump(
     image_id: int | str,
     captions: list[str],
-    form: _FormFields,
+    format: _FormFields,
     image_digest: int,
     extra_digest: int,
 ) -> bytes:
-    codec, height, width, (old_height, old_width), orientation, tiles = form
+    codec, height, width, (old_height, old_width), orientation, tiles = format
     sizes = (BININT, height, BININT, width, BININT, old_height, BININT, old_width, TUPLE2)
     return b"".join(
         [
@@ -149,7 +149,7 @@ def load_ids(payloads: Sequence[bytes]) -> list[int | str]:
     raise InvalidRecord("it does not start with an id")
 
 
-def load(payload: Bytes) -> tuple[int | str, list[str], Form, int, int]:
+def load(payload: Bytes) -> tuple[int | str, list[str], ImageFormat, int, int]:
     """The inverse of `dump`."""
-    image_id, (form, image_digest, extra_digest, _), captions = load_all(payload, 1)[0]
-    return image_id, captions, Form(*form), image_digest, extra_digest
+    image_id, (format, image_digest, extra_digest, _), captions = load_all(payload, 1)[0]
+    return image_id, captions, ImageFormat(*format), image_digest, extra_digest

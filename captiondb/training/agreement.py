@@ -26,7 +26,7 @@ import torch.distributed as dist
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import Mismatch, differences
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.training.ranks import Group, is_distributed
 
 _POSTED_AT = 3  # batches

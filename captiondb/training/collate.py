@@ -10,11 +10,11 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from captiondb.errors import UsageError, naming
+from captiondb.items import as_tensor
 from captiondb.pipeline.columns import BatchColumn, JsonValues
 from captiondb.pipeline.plan import BatchPlan
 from captiondb.pipeline.render import Batch
 from captiondb.pipeline.tokens import Tokenizer
-from captiondb.reader import as_tensor
 from captiondb.sampling.epochs import Turn
 from captiondb.store.columns import Array
 
@@ -40,11 +40,11 @@ def batch_tokens(plan: BatchPlan, tokenizer: Tokenizer | None) -> dict[str, Any]
     try:
         return token_columns(tokenizer, plan.fields["caption"])
     except Exception:
-        for head, caption in zip(plan.heads, plan.fields["caption"], strict=True):
+        for header, caption in zip(plan.headers, plan.fields["caption"], strict=True):
             try:  # one by one, to find out which
                 token_columns(tokenizer, [caption])
             except Exception as error:
-                raise naming(error, head.image_id) from error
+                raise naming(error, header.image_id) from error
         raise
 
 

@@ -17,10 +17,9 @@ from captiondb.pipeline.steps import PixelStep
 from captiondb.pipeline.tokens import Tokenizer
 from captiondb.reader import LmdbReader
 from captiondb.runtime.arguments import check_flag
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import call_text, logger
 from captiondb.runtime.native import compile_kernels
 from captiondb.runtime.shared_memory import Once
-from captiondb.runtime.text import call_text
 from captiondb.sampling import epochs
 from captiondb.sampling.epochs import HasEpoch
 from captiondb.sampling.population import Population

@@ -9,8 +9,7 @@ import torch
 
 from captiondb.pipeline.render import Renderer
 from captiondb.runtime.arguments import check_int
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import call_text
+from captiondb.runtime.messages import call_text, logger
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.delivery import Channels, Delivery
 from captiondb.training.hooks import expect_new_pipelines
@@ -19,8 +18,7 @@ from captiondb.training.processes import WorkerProcesses
 from captiondb.training.ranks import Ranks
 from captiondb.training.sampler import Scheduled
 from captiondb.training.schedule import Pass, Schedule
-from captiondb.training.worker_count import default_workers
-from captiondb.training.workers import Batches, Collate, on_threads
+from captiondb.training.workers import Batches, Collate, default_workers, on_threads
 
 
 class Loader(Scheduled):

@@ -9,8 +9,7 @@ from captiondb.items import ReaderItem, read_item
 from captiondb.reader import LmdbReader
 from captiondb.runtime.arguments import check_int, check_number, check_seed
 from captiondb.sampling.epochs import SharedEpoch, Shuffles, locate
-from captiondb.sampling.mixture import Mixture, whole_weights
-from captiondb.sampling.population import Population
+from captiondb.sampling.population import Mixture, Population, whole_weights
 from captiondb.store.base import Record, Store
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from captiondb.errors import UsageError
 from captiondb.runtime import callers
 from captiondb.runtime.arguments import check_seed
-from captiondb.runtime.text import call_text
+from captiondb.runtime.messages import call_text
 from captiondb.training.schedule import Pass, Schedule
 
 

@@ -13,7 +13,7 @@ from captiondb.pipeline.plan import BatchPlan, plan_batch
 from captiondb.pipeline.recipe import Recipe
 from captiondb.pipeline.render import Batch, Renderer
 from captiondb.pipeline.tokens import Tokenizer
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.runtime.shared_memory import Once
 from captiondb.sampling import epochs, order
 from captiondb.sampling.epochs import Turn
@@ -75,12 +75,12 @@ class SampleMaker:
         valid = None if turns[0].valid is None else [bool(turn.valid) for turn in turns]
         draws = epochs.draws_of(population, numbers, turns)
         plan = plan_batch(self.recipe, population, draws, randomness, valid)
-        for store, head in zip(plan.stores, plan.heads, strict=True):
-            if not head.captions and self._uncaptioned.first():
+        for store, header in zip(plan.stores, plan.headers, strict=True):
+            if not header.captions and self._uncaptioned.first():
                 logger.info(
                     "{}: image_id {!r} has no caption, so it and any like it get an empty one.",
                     store.name,
-                    head.image_id,
+                    header.image_id,
                 )
         return plan
 
@@ -104,8 +104,8 @@ class SampleMaker:
     def _hooked(self, made: list[dict[str, Any]], plan: BatchPlan, turns: list[Turn]) -> list[Any]:
         seed = hooks.seed_globals if turns[0].epoch is not None else lambda key: None
         results = []
-        for sample, head, key, turn in zip(
-            made, plan.heads, plan.keys.tolist(), turns, strict=True
+        for sample, header, key, turn in zip(
+            made, plan.headers, plan.keys.tolist(), turns, strict=True
         ):
             try:
                 if self.transform is not None:
@@ -117,7 +117,7 @@ class SampleMaker:
                     result = self.process(sample, np.random.default_rng(key))
                     sample = self._with_tokens(with_valid(result, turn))
             except Exception as error:
-                raise naming(error, head.image_id) from error
+                raise naming(error, header.image_id) from error
             results.append(sample)
         return results
 

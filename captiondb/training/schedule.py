@@ -9,14 +9,23 @@ import numpy as np
 from captiondb.errors import Mismatch, UsageError, differences
 from captiondb.pipeline.crops import AspectBuckets
 from captiondb.runtime.arguments import check_int, check_seed
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.sampling import order
 from captiondb.sampling.epochs import SharedEpoch
 from captiondb.sampling.order import Indices
 from captiondb.sampling.population import Population
-from captiondb.training import stream
 from captiondb.training.agreement import Agreement, can_compare
-from captiondb.training.batching import Batching, Bucketed, Consecutive, Share, Step, rank_shares
+from captiondb.training.batching import (
+    Batching,
+    Bucketed,
+    BucketStream,
+    Consecutive,
+    Share,
+    Step,
+    consecutive_stream,
+    rank_shares,
+    stream_share,
+)
 from captiondb.training.ranks import Ranks
 from captiondb.training.samples import Feed
 
@@ -118,7 +127,7 @@ class Schedule:
         self._logged: tuple[int, int] | None = None
         self._checked_size: int | None = None  # the global batch that `drop_last` is known to suit
         self._bucketed: tuple[Any, Batching] | None = None
-        self._bucket_stream: tuple[Any, stream.BucketStream] | None = None
+        self._bucket_stream: tuple[Any, BucketStream] | None = None
         self._buckets: dict[str, Indices] = {}
 
     def arguments(self) -> dict[str, Any]:
@@ -220,16 +229,16 @@ class Schedule:
         number, done, count = self.progress.epoch, self.progress.consumed, len(self._dataset)
         size = self.global_size
         if buckets is None:
-            batches = stream.consecutive(self._offset(steps), count, size)
+            batches = consecutive_stream(self._offset(steps), count, size)
         else:
             identity = population.describe(), size
             if self._bucket_stream is None or self._bucket_stream[0] != identity:
-                self._bucket_stream = identity, stream.BucketStream(size)
+                self._bucket_stream = identity, BucketStream(size)
             buckets_in = partial(self._bucket_of_each, population, buckets=buckets)
             batches = self._bucket_stream[1].batches(number * steps + done, buckets_in)
         valid = True if world_size > 1 or self._pad else None
         return (
-            Share(*stream.rank_share(batch, count, rank, world_size, valid), (number, step))
+            Share(*stream_share(batch, count, rank, world_size, valid), (number, step))
             for step, batch in zip(range(done + 1, steps + 1), batches, strict=False)
         )
 

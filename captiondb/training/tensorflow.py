@@ -12,7 +12,7 @@ import numpy as np
 from captiondb.errors import UsageError
 from captiondb.pipeline.columns import FLIPPED
 from captiondb.runtime.arguments import check_int
-from captiondb.runtime.extras import require
+from captiondb.runtime.environment import require
 from captiondb.sampling.joined import Column, columns_of
 from captiondb.store.columns import JSON, PICTURE, common_type
 from captiondb.training.collate import TOKEN_FIELDS

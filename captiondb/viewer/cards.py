@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from captiondb.images.masks import names_a_mask
-from captiondb.runtime.text import size_text
+from captiondb.runtime.messages import size_text
 from captiondb.sampling.column_values import ColumnRecords
-from captiondb.store.base import DamagedRecord, Head, LostShard, Record, Store
+from captiondb.store.base import DamagedRecord, LostShard, Record, RecordHeader, Store
 from captiondb.store.columns import PICTURE, Array
 from captiondb.store.read.captions import Texts
 from captiondb.viewer.matching import Query, fold
@@ -43,24 +43,24 @@ def details(store: Store, position: int) -> Json:
     """All that can be read of one record."""
     result: Json = {"position": position}
     try:
-        head = store.head(position)
-        result |= _description(head) | _picture(*previews(store, [position], _RECORD_SIDE))
+        header = store.header(position)
+        result |= _description(header) | _picture(*previews(store, [position], _RECORD_SIDE))
         if "picture" in result:
-            result["stored_size"] = size_text(len(store.image(head).data))
-        result |= _extras(store.extra(head), len(head.captions))
-        if columns := _joined_columns(store, head):
+            result["stored_size"] = size_text(len(store.image(header).data))
+        result |= _extras(store.extra(header), len(header.captions))
+        if columns := _joined_columns(store, header):
             result["columns"] = columns
     except (DamagedRecord, LostShard) as error:
         result["damaged"] = error.reason
     return result
 
 
-def _card(record: Record | Head | DamagedRecord, query: Query | None) -> Json:
+def _card(record: Record | RecordHeader | DamagedRecord, query: Query | None) -> Json:
     if isinstance(record, DamagedRecord):
         return {"damaged": record.reason}
     card = {"id": str(record.image_id), "caption": _caption(record.captions, query)}
-    if isinstance(record, Head):
-        size = record.form.height, record.form.width
+    if isinstance(record, RecordHeader):
+        size = record.format.height, record.format.width
         return card | {"size": size, "damaged": "its extra fields cannot be read"}
     return card | {"size": (record.height, record.width)}
 
@@ -84,16 +84,16 @@ def _picture(picture: str | DamagedRecord) -> Json:
     return {"picture": picture} if isinstance(picture, str) else {"damaged": picture.reason}
 
 
-def _description(head: Head) -> Json:
-    form = head.form
+def _description(header: RecordHeader) -> Json:
+    format = header.format
     return {
-        "id": str(head.image_id),
-        "captions": head.captions,
-        "size": (form.height, form.width),
-        "original_size": form.original_size,
-        "codec": form.codec,
-        "tiled": bool(form.tiles),
-        "orientation": form.orientation,
+        "id": str(header.image_id),
+        "captions": header.captions,
+        "size": (format.height, format.width),
+        "original_size": format.original_size,
+        "codec": format.codec,
+        "tiled": bool(format.tiles),
+        "orientation": format.orientation,
     }
 
 
@@ -116,9 +116,9 @@ def _fields(fields: Json) -> list[tuple[str, str]]:
     ]
 
 
-def _joined_columns(store: Store, head: Head) -> list[dict[str, Any]]:
+def _joined_columns(store: Store, header: RecordHeader) -> list[dict[str, Any]]:
     """Each has its `name` and a `text`, and a picture also has a preview."""
-    records, shown = ColumnRecords(store, [head]), []
+    records, shown = ColumnRecords(store, [header]), []
     for name, value in records.decoded(0).items():
         rows = value if isinstance(value, list) else [value]
         shown.append({"name": name, "text": "; ".join(map(_summary, rows)) or "no rows"})

@@ -20,7 +20,7 @@ from captiondb.runtime.arguments import (
 )
 from captiondb.sampling import keys
 from captiondb.sampling.join_flags import ChosenStore
-from captiondb.sampling.population import Draws, Ordered
+from captiondb.sampling.population import Ordered, SampledRecords
 from captiondb.sampling.selection import Everything, Selection
 from captiondb.sampling.subsets import POSITION, Subset, default_key
 from captiondb.store.base import DamagedRecord, Store
@@ -97,7 +97,7 @@ class EpochPreview:
             for index, position, sample in zip(indices, positions, samples, strict=True)
         ]
 
-    def _draws(self, indices: Sequence[int]) -> Draws:
+    def _draws(self, indices: Sequence[int]) -> SampledRecords:
         return self._population.draw_in_order(np.array(indices, np.int64), self._epoch)
 
     def _rendered(self, indices: Sequence[int]) -> list[Json]:

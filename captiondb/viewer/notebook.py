@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 from captiondb.sampling.selection import Selection
-from captiondb.store.base import DamagedRecord, Head
+from captiondb.store.base import DamagedRecord, RecordHeader
 from captiondb.viewer.records import previews, read_each
 
 _SHOWN, _SIDE, _LONGEST_TEXT = 8, 256, 200
@@ -21,8 +21,8 @@ _DAMAGE = "display:grid;place-items:center;color:#d6453d;font-weight:600"
 def html_grid(selection: Selection, title: str) -> str:
     """The first few records, each with its first caption. All text is escaped."""
     store, positions = selection.store, next(selection.runs(_SHOWN), [])
-    heads = read_each(store, partial(store.heads, images=False), positions)
-    figures = map(_figure, heads, previews(store, positions, _SIDE))
+    headers = read_each(store, partial(store.headers, images=False), positions)
+    figures = map(_figure, headers, previews(store, positions, _SIDE))
     more = f" (the first {len(positions)})" if selection.count > len(positions) else ""
     return (
         # These classes keep MathJax from typesetting what lies between two dollar signs.
@@ -32,17 +32,17 @@ def html_grid(selection: Selection, title: str) -> str:
     )
 
 
-def _figure(head: Head | DamagedRecord, picture: str | DamagedRecord) -> str:
+def _figure(header: RecordHeader | DamagedRecord, picture: str | DamagedRecord) -> str:
     if isinstance(picture, DamagedRecord):
         top = f'<div style="{_FRAME};{_DAMAGE}">Damaged record</div>'
     else:
         top = f'<img src="{picture}" alt="" style="{_FRAME};display:block;object-fit:contain">'
-    if isinstance(head, DamagedRecord):
-        text = _text(str(head))
+    if isinstance(header, DamagedRecord):
+        text = _text(str(header))
     else:
         text = (
-            f'<div dir="auto">{_text(head.captions[0]) if head.captions else ""}</div>'
-            f'<div style="{_ID}">{_text(str(head.image_id), None)}</div>'
+            f'<div dir="auto">{_text(header.captions[0]) if header.captions else ""}</div>'
+            f'<div style="{_ID}">{_text(str(header.image_id), None)}</div>'
         )
     return (
         '<figure style="margin:0;font-size:12px;line-height:1.4;overflow-wrap:anywhere">'

@@ -19,10 +19,10 @@ from captiondb.images.encoded import Encoded, Pixels, upright
 from captiondb.runtime.native import Ints
 from captiondb.store.base import (
     DamagedRecord,
-    Head,
     ImageId,
     LostShard,
     Record,
+    RecordHeader,
     Store,
     Value,
     each_or_damage,
@@ -52,12 +52,14 @@ def read_each(
     return [store.damaged(at, reason) if at in lost else next(others) for at in positions]
 
 
-def without_images(store: Store, positions: Sequence[int]) -> list[Record | Head | DamagedRecord]:
-    """A head stands for a record whose extra fields alone are damaged."""
+def without_images(
+    store: Store, positions: Sequence[int]
+) -> list[Record | RecordHeader | DamagedRecord]:
+    """A header stands for a record whose extra fields alone are damaged."""
     records = read_each(store, store.records, positions)
     failed = [positions[i] for i, one in enumerate(records) if isinstance(one, DamagedRecord)]
-    heads = iter(read_each(store, partial(store.heads, images=False), failed))
-    return [next(heads) if isinstance(one, DamagedRecord) else one for one in records]
+    headers = iter(read_each(store, partial(store.headers, images=False), failed))
+    return [next(headers) if isinstance(one, DamagedRecord) else one for one in records]
 
 
 def ids_and_captions(
@@ -83,8 +85,8 @@ def previews(store: Store, positions: Sequence[int], side: int) -> list[str | Da
 
 def whole_png(store: Store, position: int) -> bytes:
     """Exactly the pixels that a reader gives."""
-    [(head, image)] = store.with_images([position])
-    return png(_decoded(store, head, image, 1))
+    [(header, image)] = store.with_images([position])
+    return png(_decoded(store, header, image, 1))
 
 
 def png(pixels: Pixels) -> bytes:
@@ -97,13 +99,13 @@ def data_url(format: str, content: bytes) -> str:
     return f"data:image/{format};base64,{base64.b64encode(content).decode()}"
 
 
-def _preview(store: Store, head: Head, image: Encoded, side: int) -> str | DamagedRecord:
-    short, long = sorted((head.form.height, head.form.width))
-    shrink = 8 if head.form.codec == "jpeg" else 1
+def _preview(store: Store, header: RecordHeader, image: Encoded, side: int) -> str | DamagedRecord:
+    short, long = sorted((header.format.height, header.format.width))
+    shrink = 8 if header.format.codec == "jpeg" else 1
     while shrink > 1 and (long < side * shrink or short < _LEAST_SIDE):
         shrink //= 2
     try:
-        picture = Image.fromarray(_decoded(store, head, image, shrink))
+        picture = Image.fromarray(_decoded(store, header, image, shrink))
     except DamagedRecord as error:
         return error
     picture.thumbnail((side, side), Image.Resampling.BILINEAR)
@@ -112,6 +114,6 @@ def _preview(store: Store, head: Head, image: Encoded, side: int) -> str | Damag
     return data_url("jpeg", file.getvalue())
 
 
-def _decoded(store: Store, head: Head, image: Encoded, shrink: int) -> Pixels:
-    with store.decoding(head):
-        return upright(decode_stored(image, shrink), head.form.orientation)
+def _decoded(store: Store, header: RecordHeader, image: Encoded, shrink: int) -> Pixels:
+    with store.decoding(header):
+        return upright(decode_stored(image, shrink), header.format.orientation)

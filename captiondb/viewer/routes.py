@@ -8,7 +8,7 @@ from xxhash import xxh3_64_hexdigest
 
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_choice, check_int, parse_int
-from captiondb.runtime.text import count_text, size_text
+from captiondb.runtime.messages import count_text, size_text
 from captiondb.store.base import Store
 from captiondb.viewer import cards, scans, settings
 from captiondb.viewer.cards import Json

@@ -22,7 +22,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from captiondb.errors import CaptionDBError, UsageError
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.viewer.routes import Routes
 from captiondb.viewer.settings import BadSettings
 from captiondb.viewer.watching import WatchedStore

@@ -49,10 +49,10 @@ def test_halved_copies_of_real_photographs_are_found_and_no_others_grouped(photo
 def test_the_hash_is_the_phash_of_the_imagehash_package(coco_file, data):
     imagehash = pytest.importorskip("imagehash")
     store, distances = open_store(coco_file), []
-    for head in store.heads(range(store.count)):
-        image = pillow_image(data / f"coco/train2017/{head.image_id:012d}.jpg")
+    for header in store.headers(range(store.count)):
+        image = pillow_image(data / f"coco/train2017/{header.image_id:012d}.jpg")
         expected = int(str(imagehash.phash(image)), 16)
-        distances.append((look_of(store.image(head)).hash ^ expected).bit_count())
+        distances.append((look_of(store.image(header)).hash ^ expected).bit_count())
     # A reduced scale and the allowance for noise move only the bits next to the median.
     assert max(distances) <= 4 and np.mean(distances) < 1.5
 
@@ -213,7 +213,9 @@ def test_damaged_records_are_listed_and_the_rest_compared(tmp_path):
 def test_an_image_that_does_not_decode_is_damage_too(tmp_path, monkeypatch):
     store = packed(tmp_path / "a.lmdb", {1: B, 2: A, 3: A})
     read = store.images
-    monkeypatch.setattr(store, "images", lambda heads: Blobs.of([b"?", *read(heads).views()[1:]]))
+    monkeypatch.setattr(
+        store, "images", lambda headers: Blobs.of([b"?", *read(headers).views()[1:]])
+    )
     found = find_duplicates(store)
     assert ids(found) == [[2, 3]] and [damage[:2] for damage in found.damaged[0]] == [(0, 1)]
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from captiondb.audit.neighbours import NONE, Looks, matches, originals
+from captiondb.audit.neighbours import NONE, Appearances, matches, originals
 from captiondb.images.perceptual import BRIGHTNESS, SKETCH_BYTES
 
 
 def looks(hashes, digests=None):
     """With sketches that are all alike."""
     digests = np.arange(len(hashes)) if digests is None else digests
-    return Looks(digests, hashes | -(2**63), np.zeros((len(hashes), SKETCH_BYTES), np.uint8))
+    return Appearances(digests, hashes | -(2**63), np.zeros((len(hashes), SKETCH_BYTES), np.uint8))
 
 
 def changed(rng, hashes, bits):

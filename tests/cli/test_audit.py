@@ -74,7 +74,7 @@ def test_subset_drops_the_listed_ids(folder, monkeypatch, capsys, files, printed
     run_here("subset", files[0], "--exclude", "drop.json", "-o", "new.lmdb")
     run_here("duplicates", "new.lmdb", *files[1:], "--check")
     store = open_store(folder / "new.lmdb")
-    assert [head.image_id for head in store.heads(range(store.count))] == kept
+    assert [header.image_id for header in store.headers(range(store.count))] == kept
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from PIL import Image
 from captiondb.errors import BadImage
 from captiondb.images.decode import decode, decode_stored
 from captiondb.images.encode import encode
-from captiondb.images.encoded import Encoded, Form
+from captiondb.images.encoded import Encoded, ImageFormat
 from captiondb.images.settings import ImageSettings
 from captiondb.store import pickles
 from captiondb.store.base import DamagedRecord
@@ -94,7 +94,7 @@ def jpegs():
 
 @cache
 def tiled_jpegs():
-    return [image for image in (encode(data, SETTINGS) for data in jpegs()) if image.form.tiles]
+    return [image for image in (encode(data, SETTINGS) for data in jpegs()) if image.format.tiles]
 
 
 @cache
@@ -119,8 +119,8 @@ def random_box(rng, height, width):
     return top, rng.randint(top + 1, height), left, rng.randint(left + 1, width)
 
 
-def stored_form(form):
-    return Form(form.codec, *form.stored_size, form.original_size, 1, form.tiles)
+def stored_format(format):
+    return ImageFormat(format.codec, *format.stored_size, format.original_size, 1, format.tiles)
 
 
 def fuzz_jpeg(rng):
@@ -135,9 +135,11 @@ def fuzz_jpeg(rng):
         return "refused"
     expected = reference_pixels(data)
     assert np.array_equal(decode_stored(image), expected), "the whole picture differs"
-    if image.form.tiles:
+    if image.format.tiles:
         top, bottom, left, right = random_box(rng, *expected.shape[:2])
-        crop = rendered(image._replace(form=stored_form(image.form)), top, bottom, left, right)
+        crop = rendered(
+            image._replace(format=stored_format(image.format)), top, bottom, left, right
+        )
         assert np.array_equal(crop, expected[top:bottom, left:right]), "a crop differs"
     return "accepted"
 
@@ -165,10 +167,10 @@ def fuzz_tiles(rng):
                 numbers[at] = rng.choice((near, near, rng.choice(EDGES), 65535, len(file), -1))
             index = numbers.astype("<u4").tobytes() + index[72:]
     length = rng.choice([len(index)] * 9 + [rng.randint(-1, len(file) + len(index) + 1)])
-    box = random_box(rng, image.form.height, image.form.width)
+    box = random_box(rng, image.format.height, image.format.width)
     if rng.random() < 0.05:
         box = [side + rng.randint(0, 99) for side in box[::2] for side in (side, side + 100)]
-    image = Encoded(image.form._replace(tiles=length), file + index)
+    image = Encoded(image.format._replace(tiles=length), file + index)
     try:
         if rng.random() < 0.5:
             decode_stored(image, rng.choice((1, 2, 4, 8)))
@@ -187,22 +189,22 @@ def fuzz_formats(rng):
     except BadImage:
         return "refused"
     pixels = decode(image)
-    assert (pixels.shape, pixels.dtype) == ((image.form.height, image.form.width, 3), np.uint8)
+    assert (pixels.shape, pixels.dtype) == ((image.format.height, image.format.width, 3), np.uint8)
     return "accepted"
 
 
 def fuzz_record(rng):
     """A record's pickle is refused, or has fields of the right kinds."""
-    form = Form("jpeg", 480, 640, (960, 1280), 6, 900)
-    data = pickles.dump(rng.choice((17, "a/b.jpg")), ["a cat", "un café"], form, 2**63, 5)
+    format = ImageFormat("jpeg", 480, 640, (960, 1280), 6, 900)
+    data = pickles.dump(rng.choice((17, "a/b.jpg")), ["a cat", "un café"], format, 2**63, 5)
     try:
-        image_id, captions, form, digest, _ = pickles.load(mutate(rng, data))
+        image_id, captions, format, digest, _ = pickles.load(mutate(rng, data))
     except ValueError:
         return "refused"
     assert type(image_id) in (int, str) and type(digest) is int, "the id or digest is wrong"
     assert all(type(caption) is str for caption in captions), "a caption is not text"
-    assert type(form.codec) is str and type(form.orientation) is int, "the form is wrong"
-    assert [type(side) for side in form.original_size] == [int, int], "the size is not a size"
+    assert type(format.codec) is str and type(format.orientation) is int, "the form is wrong"
+    assert [type(side) for side in format.original_size] == [int, int], "the size is not a size"
     return "accepted"
 
 
@@ -221,12 +223,12 @@ def fuzz_virtex(rng):
     item = rng.choice((17, np.int64(17), "a")), pixels, ["a cat", np.str_("a dog")]
     store = OneValue(mutate(rng, pickle.dumps(item, rng.randint(2, 5))))
     try:
-        head = store.head(0)
+        header = store.header(0)
     except DamagedRecord:
         return "refused"
-    assert type(head.image_id) in (int, str), "the id is neither an int nor a str"
-    assert all(type(caption) is str for caption in head.captions)
-    assert decode(store.image(head)).shape == (head.form.height, head.form.width, 3)
+    assert type(header.image_id) in (int, str), "the id is neither an int nor a str"
+    assert all(type(caption) is str for caption in header.captions)
+    assert decode(store.image(header)).shape == (header.format.height, header.format.width, 3)
     return "accepted"
 
 

@@ -18,7 +18,7 @@ def rendered(image, top, bottom, left, right, size=None, flip=False, interpolati
         [left, right, left, (right - left) / width],
     ]
     regions = Regions(
-        Formats.of([image.form]),
+        Formats.of([image.format]),
         np.array([window], float),
         np.array([[height, width]]),
         np.array([flip]),

@@ -316,7 +316,7 @@ def test_a_small_file_that_claims_a_huge_picture_takes_little_memory(tmp_path):
 def test_a_damaged_table_is_caught_after_a_valid_picture_like_it():
     Image.radial_gradient("L").convert("RGB").save(file := io.BytesIO(), "JPEG")
     valid = bytearray(file.getvalue())
-    assert encode(valid, ImageSettings()).form.tiles
+    assert encode(valid, ImageSettings()).format.tiles
     valid[valid.index(b"\xff\xc0") + 12] = 3  # The first component names a table that is absent.
     with pytest.raises(BadImage):
         encode(valid, ImageSettings())

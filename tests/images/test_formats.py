@@ -36,7 +36,7 @@ TURNS = {
 def stored(image, **settings):
     encoded = encode(image, ImageSettings(**settings))
     pixels = decode(encoded)
-    assert pixels.shape == (encoded.form.height, encoded.form.width, 3)
+    assert pixels.shape == (encoded.format.height, encoded.format.width, 3)
     assert pixels.dtype == np.uint8 and pixels.flags.writeable and pixels.flags.c_contiguous
     return pixels
 
@@ -192,7 +192,7 @@ def test_each_kind_shrinks_as_pillow_shrinks_it(kind):
     smaller = Image.fromarray(expected.astype(np.uint8)).resize(size, Image.BILINEAR)
     assert psnr(stored(data, short_edge_size=20, codec="raw"), smaller) > 30
     assert psnr(stored(data, short_edge_size=20), smaller) > 22
-    assert encode(data, ImageSettings(short_edge_size=20)).form.original_size == (height, width)
+    assert encode(data, ImageSettings(short_edge_size=20)).format.original_size == (height, width)
 
 
 @pytest.mark.parametrize("exif", [True, False])

@@ -143,8 +143,8 @@ def test_the_short_edge_shrinks_and_never_enlarges(data, tmp_path):
 def test_the_presets_do_what_they_are_named_for(tmp_path, preset, codec, short_edge):
     source = [(1, image_bytes(picture(300, 400)), [])]
     pack(source, tmp_path / "a.lmdb", config=ROOT / "configs" / f"{preset}.toml")
-    form = open_store(tmp_path / "a.lmdb").head(0).form
-    assert (form.codec, form.height) == (codec, short_edge)
+    format = open_store(tmp_path / "a.lmdb").header(0).format
+    assert (format.codec, format.height) == (codec, short_edge)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

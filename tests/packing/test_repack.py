@@ -28,7 +28,7 @@ def test_a_file_repacks_over_itself_upright_and_with_its_first_size(tmp_path):
     source, path = image_bytes(picture(120, 200), orientation=6), tmp_path / "a.lmdb"
     pack([(1, source, ["a"], {"x": 1})], path, codec="copy")
     pack(path, path, overwrite=True)
-    assert open_store(path).head(0).form.tiles
+    assert open_store(path).header(0).format.tiles
     assert np.array_equal(LmdbReader(path)[0][1], pillow_pixels(source))
     for settings in ({"short_edge_size": 60}, {"codec": "raw"}):
         pack(path, path, overwrite=True, **settings)
@@ -52,7 +52,7 @@ def test_a_transform_changes_and_drops_records(small_file, tmp_path, workers):
     assert (report.count, report.dropped, report.skipped) == (30, 10, 0)
     reader, store = LmdbReader(tmp_path / "a.lmdb", shuffle=False), open_store(tmp_path / "a.lmdb")
     kept, blanked, cut = make_records(3)
-    assert store.image(store.head(0)).file == kept[1] and reader.record(0).extra == {"kind": 0}
+    assert store.image(store.header(0)).file == kept[1] and reader.record(0).extra == {"kind": 0}
     assert not reader[1][1][0].any() and np.array_equal(
         reader[1][1][1:], pillow_pixels(blanked[1])[1:]
     )

@@ -26,7 +26,7 @@ RECORDS = [
 
 @pytest.fixture(autouse=True)
 def small_commits(monkeypatch):
-    monkeypatch.setattr(builder, "_COMMIT_RECORDS", 10)
+    monkeypatch.setattr(builder, "COMMIT_RECORDS", 10)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from captiondb.pipeline.sides import swap_sides
+from captiondb.pipeline.captions import swap_sides
 
 # A word in brackets is a direction. The sentences are model-labelled.
 SENTENCES = """

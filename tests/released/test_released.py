@@ -39,9 +39,9 @@ def test_a_version_1_dataset_opens_whole(path):
         (4, ["raw"], {}, 6, 8),
     ]
     for position in (0, 1):
-        image = store.image(store.head(position))
+        image = store.image(store.header(position))
         whole = pillow_pixels(bytes(image.file))
-        assert image.form.tiles and np.array_equal(reader[position][1], whole)
+        assert image.format.tiles and np.array_equal(reader[position][1], whole)
         assert np.array_equal(rendered(image, 18, 39, 20, 37), whole[18:39, 20:37])
     assert np.array_equal(reader[2][1], GRADIENT) and np.array_equal(reader[3][1], GRADIENT)
 

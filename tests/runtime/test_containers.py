@@ -13,10 +13,10 @@ import pytest
 
 import captiondb
 from captiondb import CaptionDBError, LmdbReader
+from captiondb.fs.staging import write_failure
 from captiondb.packing.settings import make_settings
-from captiondb.runtime import cores, shared_memory
-from captiondb.runtime.memory import memory_limit
-from captiondb.store.write.staging import write_failure
+from captiondb.runtime import environment, shared_memory
+from captiondb.runtime.environment import memory_limit
 
 
 @pytest.mark.parametrize("libc", ["with memfd", "without memfd"])
@@ -51,9 +51,9 @@ def test_a_memory_limit_bounds_the_threads_of_a_pack(
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "allowed_cores", lambda: 64)
+    monkeypatch.setattr(environment, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(environment, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(environment, "allowed_cores", lambda: 64)
     assert (memory_limit(), make_settings().threads) == (limit, threads)
     assert make_settings(workers=50).threads == 50
 

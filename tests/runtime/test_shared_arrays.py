@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
-from captiondb.runtime.shared_arrays import SharesArrays
+from captiondb.runtime.shared_memory import SharesArrays
 
 CHILD = "index.large[7] = -index.large[9] - index.small[2]; index.small[0] = -1"
 

@@ -28,7 +28,7 @@ class Table(Store):
     """Records in memory, so that a property test need not pack a file for each example."""
 
     name = path = fingerprint = "table"
-    heads = info = None
+    headers = info = None
 
     def __init__(self, rows):
         self.rows, self.count = rows, len(rows)

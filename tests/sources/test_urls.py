@@ -298,7 +298,7 @@ def test_a_stopped_pack_goes_on_unless_an_image_has_changed(
     request, server, changed, tmp_path, monkeypatch
 ):
     place = request.getfixturevalue(server)
-    monkeypatch.setattr(builder, "_COMMIT_RECORDS", 10)
+    monkeypatch.setattr(builder, "COMMIT_RECORDS", 10)
     write_coco(place.folder, make_records(40, 0))
     place.meter.fault = lambda method, path, number: 403 if path.endswith("035.jpg") else None
     with pytest.raises(Unreachable):

@@ -45,13 +45,13 @@ def test_the_file_follows_its_description(tmp_path):
     for position, row in enumerate(struct.iter_unpack("<IIQIQIQI", index)):
         key, (image_id, source, captions, extra) = position.to_bytes(8, "big"), records[position]
         image = tables[b"images"][key][:-8]
-        stored_id, (form, digest, extra_digest, data), texts = pickle.loads(
+        stored_id, (format, digest, extra_digest, data), texts = pickle.loads(
             tables[b"records"][key], buffers=[image]
         )
         assert (stored_id, texts, digest) == (image_id, captions, xxh3_64_intdigest(image))
         pixels = pillow_pixels(source) if isinstance(source, bytes) else source
         assert np.array_equal(pillow_pixels(bytes(data)), pixels)
-        assert row[:2] == form[1:3] == pixels.shape[:2]
+        assert row[:2] == format[1:3] == pixels.shape[:2]
         assert json.loads(tables[b"extras"].get(key, b"null________")[:-8]) == extra
         assert tables[b"ids"][image_id.to_bytes(8, "big", signed=True)][:-8] == key
         for name, offset, length in zip(

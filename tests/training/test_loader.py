@@ -17,7 +17,7 @@ import captiondb
 from captiondb import Loader
 from captiondb.pipeline import render
 from captiondb.runtime.threads import Threads
-from captiondb.store.read.file import FileStore
+from captiondb.store.read.packed import PackedStore
 from captiondb.training.delivery import prefetch_one
 from tests.support import image_bytes, make_records, picture
 from tests.training.support import dataset_of, plain, samples, workers_alive
@@ -86,9 +86,9 @@ def test_a_batch_owns_its_memory(small_file):
 
 
 def test_prefetch_is_bounded(small_file, monkeypatch):
-    read, heads = [], FileStore.heads
+    read, headers = [], PackedStore.headers
     monkeypatch.setattr(
-        FileStore, "heads", lambda store, at, images: (read.extend(at), heads(store, at))[1]
+        PackedStore, "headers", lambda store, at, **_: (read.extend(at), headers(store, at))[1]
     )
     batches = iter(Loader(dataset_of(small_file), 1, num_workers=2))
     next(batches)

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from captiondb import Loader
-from captiondb.runtime import cores
-from captiondb.training.worker_count import default_workers
+from captiondb.runtime import environment
+from captiondb.training.workers import default_workers
 from tests.training.support import dataset_of
 
 
@@ -21,8 +21,8 @@ def machine(monkeypatch, tmp_path):
         for name, text in {"membership": membership, **dict(files)}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text + "\n")
-        monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
-        monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+        monkeypatch.setattr(environment, "_MEMBERSHIP", tmp_path / "membership")
+        monkeypatch.setattr(environment, "_CGROUPS", tmp_path)
 
     return arrange
 
@@ -62,7 +62,7 @@ def test_a_rank_takes_its_share_of_the_cores(machine, allowed, variables, expect
 )
 def test_a_containers_quota_limits_the_cores(machine, membership, files, expected):
     machine(12, "LOCAL_WORLD_SIZE=2", membership, files)
-    assert (cores.usable_cores(), default_workers()[0]) == (expected, expected // 2)
+    assert (environment.usable_cores(), default_workers()[0]) == (expected, expected // 2)
 
 
 def test_the_choice_is_logged_once(machine, small_file, logs):

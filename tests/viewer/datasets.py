@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 import captiondb
-from captiondb.store.base import Store, raw_head
+from captiondb.store.base import Store, raw_header
 from tests.store.read.test_damage import flip_byte_in
 from tests.store.read.test_virtex import write_lmdb
 from tests.support import image_bytes, picture
@@ -70,17 +70,17 @@ class Endless(Store):
         self.count, self.calls, self.fault = count, 0, None
         self.gate, self._held_from = threading.Event(), count if held_from is None else held_from
 
-    def _head(self, position):
+    def _header(self, position):
         if position >= self._held_from:
             assert self.gate.wait(60)
         if self.fault:
             raise self.fault
         caption = f"an {('even', 'odd')[position % 2]} record" + " of note" * (position % 500 == 0)
-        return raw_head(position, position, [caption], np.zeros((4, 4, 3), np.uint8))
+        return raw_header(position, position, [caption], np.zeros((4, 4, 3), np.uint8))
 
-    def heads(self, positions, *, images=True, extras=False):
+    def headers(self, positions, *, images=True, extras=False):
         self.calls += not images and not extras and len(positions) > 1
-        return list(map(self._head, positions))
+        return list(map(self._header, positions))
 
     def position_of(self, image_id):
         return image_id if isinstance(image_id, int) and 0 <= image_id < self.count else None

@@ -40,7 +40,7 @@ import sys, threading
 from captiondb.cli import main
 from captiondb.store.read.packed import PackedStore
 
-PackedStore.heads = lambda *arguments, **options: threading.Event().wait()
+PackedStore.headers = lambda *arguments, **options: threading.Event().wait()
 sys.modules["torch"] = None  # so that importing it fails
 main()
 """

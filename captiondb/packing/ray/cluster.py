@@ -11,8 +11,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from captiondb.errors import CaptionDBError
-from captiondb.runtime.extras import require
-from captiondb.runtime.log import logger
+from captiondb.runtime.environment import require
+from captiondb.runtime.messages import logger
 
 LOCAL = "local"
 

@@ -14,8 +14,7 @@ from captiondb.packing.ray.task import RayPack, TaskReport, TaskResult
 from captiondb.packing.ray.workers import RayWorkers
 from captiondb.packing.report import Tally
 from captiondb.packing.review import Review
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text, progress_bar
+from captiondb.runtime.messages import count_text, logger, progress_bar
 from captiondb.runtime.threads import Threads
 from captiondb.sources.partitions.base import Partition, PartitionedSource, not_shared
 from captiondb.store.write.sharded import ShardSink

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from captiondb.errors import CaptionDBError
 from captiondb.packing.ray.cluster import environment, first_line
-from captiondb.runtime.extras import require
-from captiondb.runtime.log import logger
+from captiondb.runtime.environment import require
+from captiondb.runtime.messages import logger
 from captiondb.sources.partitions.base import Broadcast, Workers
 
 Returned = TypeVar("Returned")

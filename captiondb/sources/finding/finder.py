@@ -21,7 +21,7 @@ from captiondb.fs.local import LocalPath
 from captiondb.fs.path import AnyPath, composed, is_junk, split_name
 from captiondb.fs.resolve import as_path
 from captiondb.fs.zips import is_zip, unzipped
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.finding.folders import (
     Folder,

@@ -17,7 +17,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath, composed, is_junk
 from captiondb.fs.retries import CannotList, Denied, Unreachable
 from captiondb.fs.zips import unzipped
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources.finding.names import bare, folded, is_picture
 

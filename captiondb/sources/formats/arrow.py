@@ -5,7 +5,7 @@ from typing import Any
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import READ_ERRORS, AnyPath, cause_of, stop_if_transient
-from captiondb.runtime.extras import require
+from captiondb.runtime.environment import require
 from captiondb.sources.base import Source
 from captiondb.sources.formats.parquet import array_types
 from captiondb.sources.inputs import InputFiles, InputFormat

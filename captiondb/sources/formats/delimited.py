@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from captiondb.errors import CaptionDBError
-from captiondb.runtime.text import progress_bar
+from captiondb.runtime.messages import progress_bar
 from captiondb.sources.base import NO_CAPTIONS, PREVIEWED, Skip, Source
 from captiondb.sources.finding.names import mentions_picture
 from captiondb.sources.inputs import InputFiles, InputFormat, json_has_captions

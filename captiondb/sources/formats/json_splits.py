@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from captiondb.errors import CaptionDBError
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.sources import splits
 from captiondb.sources.base import Source
 from captiondb.sources.documents import json_of, start_of

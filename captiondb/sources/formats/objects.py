@@ -11,7 +11,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import protocol_of
-from captiondb.sampling.protocols import HasFiles, HasSelection
+from captiondb.sampling.selection import HasFiles, HasSelection
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.formats import dataframe, huggingface, packed, ray_dataset, tfdata
 from captiondb.sources.splits import refuse

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from captiondb.fs.path import AnyPath
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.sampling.joined import columns_of
 from captiondb.sampling.overrides import Overridden
-from captiondb.sampling.protocols import HasSelection
-from captiondb.sampling.selection import Everything, Selection
+from captiondb.sampling.selection import Everything, HasSelection, Selection
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.finding.folders import is_there
 from captiondb.sources.inputs import InputFiles, InputFormat
@@ -74,12 +73,12 @@ def _item(
     """None for a record of another split."""
     where, image_id = f"{store.name}, record {position}", None
     try:
-        head = store.head(position)
-        image_id, extra = head.image_id, store.extra(head)
+        header = store.header(position)
+        image_id, extra = header.image_id, store.extra(header)
         if splits and not splits.keeps(extra.get("split")):
             return None
         return Item(
-            image_id, store.image(head) if with_image else None, head.captions, extra, where
+            image_id, store.image(header) if with_image else None, header.captions, extra, where
         )
     except DamagedRecord as error:
         return Skip(image_id, where, f"{DAMAGED}: {error.reason}")

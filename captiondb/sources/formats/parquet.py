@@ -6,7 +6,7 @@ from typing import Any
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import READ_ERRORS, AnyPath, cause_of
-from captiondb.runtime.extras import require
+from captiondb.runtime.environment import require
 from captiondb.sources.base import Source
 from captiondb.sources.inputs import InputFiles, InputFormat
 from captiondb.sources.tables.records import InputTable, read_table

@@ -10,8 +10,8 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 from captiondb.errors import CaptionDBError
-from captiondb.images.encoded import Encoded, Form, Pixels
-from captiondb.runtime.extras import require
+from captiondb.images.encoded import Encoded, ImageFormat, Pixels
+from captiondb.runtime.environment import require
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.tables.fields import FIELDS, is_table, merge_extra, recaptioned
 
@@ -92,7 +92,7 @@ def _object_or(text: str, value: Any) -> Any:
 
 def carried(image: Encoded, pixels: Pixels, captions: list[str], extra: dict[str, Any]) -> bytes:
     """A value for the `STORED` column. It tells later what the steps in between have changed."""
-    before = [image.form, _digest(pixels), captions, extra.get("captions")]
+    before = [image.format, _digest(pixels), captions, extra.get("captions")]
     body = json.dumps(before).encode() + b"\n" + image.data
     return xxh3_64_digest(body) + body
 
@@ -111,7 +111,7 @@ def _restore(row: dict[str, Any], stored: Any) -> None:
     (codec, height, width, original, *rest), digest, old, notes = json.loads(head)
     image = row.get("image")
     if "image" not in row or (isinstance(image, np.ndarray) and _digest(image) == digest):
-        row["image"] = Encoded(Form(codec, height, width, tuple(original), *rest), data)
+        row["image"] = Encoded(ImageFormat(codec, height, width, tuple(original), *rest), data)
     extra, new = row.get("extra"), row.get("captions")
     if isinstance(extra, dict) and new is not None:
         row["extra"] = recaptioned(extra, notes, old, [new] if isinstance(new, str) else list(new))

@@ -7,8 +7,8 @@ from typing import Any
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import cause_of, reading
-from captiondb.runtime.extras import require
-from captiondb.runtime.log import logger
+from captiondb.runtime.environment import require
+from captiondb.runtime.messages import logger
 from captiondb.sources import splits
 from captiondb.sources.base import Source
 from captiondb.sources.formats.delimited import Delimited

@@ -18,8 +18,7 @@ from captiondb.fs.path import (
     split_name,
     stop_if_transient,
 )
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text
+from captiondb.runtime.messages import count_text, logger
 from captiondb.sources import limits
 from captiondb.sources.base import Item, Skip, Source, SourceOptions
 from captiondb.sources.finding.names import is_picture

@@ -11,9 +11,8 @@ from typing import Any
 from captiondb.fs.local import LocalPath, is_readable
 from captiondb.fs.path import AnyPath, reading
 from captiondb.fs.urls import is_remote, protocol_of
-from captiondb.runtime.log import logger
-from captiondb.sampling.protocols import HasSelection
-from captiondb.sampling.selection import Sliced
+from captiondb.runtime.messages import logger
+from captiondb.sampling.selection import HasSelection, Sliced
 from captiondb.sources import detect
 from captiondb.sources.announce import announce
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.sources.base import SourceOptions
 from captiondb.sources.documents import loads
 from captiondb.sources.tables.chat import read_chat, unknown_speaker

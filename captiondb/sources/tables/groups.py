@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from captiondb.fs.path import AnyPath
-from captiondb.runtime.text import progress_bar
+from captiondb.runtime.messages import progress_bar
 from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
 from captiondb.sources.finding.finder import ImageFinder, NameOnly
 from captiondb.sources.finding.folders import Folder, FoundImage

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
-from captiondb.runtime.text import progress_bar
+from captiondb.runtime.messages import progress_bar
 from captiondb.sources.base import POSITION, PREVIEWED, Item, Skip, Source, SourceOptions
 from captiondb.sources.finding.finder import ImageFinder, NameOnly
 from captiondb.sources.image_splits import SplitClues

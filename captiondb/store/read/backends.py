@@ -16,7 +16,7 @@ from captiondb.fs.local import LocalPath
 from captiondb.fs.ranges import ByteRange, fetch
 from captiondb.fs.remote import RemotePath
 from captiondb.images.encoded import Bytes
-from captiondb.runtime.memory import fitting
+from captiondb.runtime.environment import fitting
 from captiondb.store.base import LostShard, read_failure
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.cache import Cache, chunk_offsets

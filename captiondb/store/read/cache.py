@@ -15,7 +15,7 @@ import numpy as np
 
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Bytes
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.store.format import (
     CHECKSUM,
     ROW,

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.locks import try_lock
-from captiondb.runtime.text import size_text
+from captiondb.runtime.messages import size_text
 from captiondb.store.base import NotADataset, read_failure
 from captiondb.store.tree import LocalTree, is_lmdb
 

@@ -14,7 +14,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from captiondb.images.encoded import Bytes
-from captiondb.runtime.memory import fitting
+from captiondb.runtime.environment import fitting
 from captiondb.store import format as fmt
 from captiondb.store import tree
 from captiondb.store.format import CHECKSUM, EXTRAS, IDS, IMAGES, META, RECORDS, ROW, ROWS_PER_CHUNK

@@ -11,13 +11,12 @@ from captiondb.errors import CaptionDBError
 from captiondb.fs.clients import Status
 from captiondb.fs.local import LocalPath
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
-from captiondb.fs.ranges import ByteRange, NoRanges, RangeData, fetch
+from captiondb.fs.ranges import ByteRange, RangeData, fetch
 from captiondb.fs.remote import RemotePath
 from captiondb.fs.resolve import as_path
-from captiondb.fs.retries import RequestRefused, Unreachable
+from captiondb.fs.retries import NoRanges, RequestRefused, Unreachable
 from captiondb.fs.urls import local_path
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text
+from captiondb.runtime.messages import count_text, logger
 from captiondb.store import format as fmt
 from captiondb.store.base import NotADataset, Store, UnreadableDataset, changed_since
 from captiondb.store.format import TABLES

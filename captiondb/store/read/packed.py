@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from captiondb.images.encoded import Blobs, Bytes, Encoded, Form
+from captiondb.images.encoded import Blobs, Bytes, Encoded, ImageFormat
 from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import (
@@ -27,10 +27,10 @@ from captiondb.store.base import (
     BAD_RECORD,
     DamagedRecord,
     DiskFault,
-    Head,
     ImageId,
     Location,
     Record,
+    RecordHeader,
     Store,
     UnreadableDataset,
     copied,
@@ -54,7 +54,7 @@ _RANGE = {
 }
 _DIGEST = {IMAGES: attrgetter("image_digest"), EXTRAS: attrgetter("extra_digest")}
 _CARRIED = {IMAGES: attrgetter("image"), EXTRAS: attrgetter("extra")}
-_new_form = partial(tuple.__new__, Form)  # A named tuple's own constructor is Python code.
+_new_format = partial(tuple.__new__, ImageFormat)  # A named tuple's own constructor is Python code.
 
 
 class PackedStore(Store):
@@ -79,7 +79,7 @@ class PackedStore(Store):
         self._counts = [shard.count for shard in manifest.shards]
         self._starts = [0, *accumulate(self._counts)]
         self._shard_of = partial(bisect_right, self._starts[1:])
-        self._prefetched: deque[dict[int, Head]] = deque(maxlen=2)
+        self._prefetched: deque[dict[int, RecordHeader]] = deque(maxlen=2)
 
     @cached_property
     def _batches(self) -> "BatchReader":
@@ -88,16 +88,16 @@ class PackedStore(Store):
         files = self._backend.local_files()
         return BatchReader(files, self._counts, files.chunk_offsets or self._lookup.chunk_offsets)
 
-    def heads(
+    def headers(
         self, positions: Sequence[int], *, images: bool = True, extras: bool = False
-    ) -> list[Head]:
+    ) -> list[RecordHeader]:
         if self._prefetched and (held := self._held(positions)):
-            return [replace(head, captions=head.captions.copy()) for head in held]
-        return self._read_heads(positions, images, extras, carry=False)
+            return [replace(header, captions=header.captions.copy()) for header in held]
+        return self._read_headers(positions, images, extras, carry=False)
 
-    def _read_heads(
+    def _read_headers(
         self, positions: Sequence[int], images: bool, extras: bool, *, carry: bool
-    ) -> list[Head]:
+    ) -> list[RecordHeader]:
         """Read records by their hints, and look up those that fail, or with `carry` all of them.
 
         One that is looked up brings along what is wanted next, which saves a wait for the network.
@@ -115,14 +115,18 @@ class PackedStore(Store):
             records = Blobs.of(payloads)
         self._backend.check(map(self._shard_of, positions))
         loaded = zip(self._loaded(positions, records), hints, strict=True)
-        heads = [
-            Head(hint[0], image_id, captions, _new_form(form), Location(*hint, image, extra))
-            for (image_id, (form, image, extra, _), captions), hint in loaded
+        headers = [
+            RecordHeader(
+                hint[0], image_id, captions, _new_format(format), Location(*hint, image, extra)
+            )
+            for (image_id, (format, image, extra, _), captions), hint in loaded
         ]
         for number, own in found.items():
-            location = replace(heads[number].location, image=own.get(IMAGES), extra=own.get(EXTRAS))
-            heads[number] = replace(heads[number], location=location)
-        return heads
+            location = replace(
+                headers[number].location, image=own.get(IMAGES), extra=own.get(EXTRAS)
+            )
+            headers[number] = replace(headers[number], location=location)
+        return headers
 
     def _loaded(self, positions: Sequence[int], records: Blobs) -> list[pickles.Loaded]:
         """A record that failed its checksum is empty."""
@@ -137,19 +141,21 @@ class PackedStore(Store):
                 raise self.damaged(position, str(error) if payload else BAD_RECORD) from None
         return loaded
 
-    def images(self, heads: Sequence[Head], into: NDArray[np.uint8] | None = None) -> Blobs:
-        return self._values(IMAGES, heads, into)
+    def images(
+        self, headers: Sequence[RecordHeader], into: NDArray[np.uint8] | None = None
+    ) -> Blobs:
+        return self._values(IMAGES, headers, into)
 
-    def extras(self, heads: Sequence[Head]) -> list[dict[str, Any]]:
-        having = [head for head in heads if head.location.extra_digest]
+    def extras(self, headers: Sequence[RecordHeader]) -> list[dict[str, Any]]:
+        having = [header for header in headers if header.location.extra_digest]
         fields = map(fmt.load_extra, self._values(EXTRAS, having).views() if having else [])
-        return [next(fields) if head.location.extra_digest else {} for head in heads]
+        return [next(fields) if header.location.extra_digest else {} for header in headers]
 
     def _values(
-        self, table: bytes, heads: Sequence[Head], into: NDArray[np.uint8] | None = None
+        self, table: bytes, headers: Sequence[RecordHeader], into: NDArray[np.uint8] | None = None
     ) -> Blobs:
         """The payloads that these records are bound to."""
-        locations = [head.location for head in heads]
+        locations = [header.location for header in headers]
         values, digests = self._batches.values(table, list(map(_RANGE[table], locations)), into)
         due = list(map(_DIGEST[table], locations))
         if digests == due:
@@ -163,7 +169,7 @@ class PackedStore(Store):
             payload = carried[number] or next(looked_up)[table]
             if not payload or xxh3_64_intdigest(payload) != due[number]:
                 reason = BAD_IMAGE if table == IMAGES else BAD_EXTRA
-                raise self.damaged(locations[number].position, reason, heads[number].image_id)
+                raise self.damaged(locations[number].position, reason, headers[number].image_id)
             payloads[number] = payload
         return copied(payloads, into)
 
@@ -214,10 +220,10 @@ class PackedStore(Store):
         if not self.is_remote or not len(positions) or self._held(positions):
             return
         with suppress(DamagedRecord):  # It is raised again for whoever reads that record.
-            heads = self._read_heads(positions, True, extras, carry=True)
-            self._prefetched.append(dict(zip(positions, heads, strict=True)))
+            headers = self._read_headers(positions, True, extras, carry=True)
+            self._prefetched.append(dict(zip(positions, headers, strict=True)))
 
-    def _held(self, positions: Sequence[int]) -> list[Head] | None:
+    def _held(self, positions: Sequence[int]) -> list[RecordHeader] | None:
         """None unless one prefetch has them all."""
         for held in tuple(self._prefetched):
             if all(position in held for position in positions):
@@ -226,12 +232,12 @@ class PackedStore(Store):
 
     # One record is read without a kernel if its hints hold, and otherwise as a batch of one.
 
-    def head(self, position: int) -> Head:
-        return self._hinted_head(int(position)) or super().head(position)
+    def header(self, position: int) -> RecordHeader:
+        return self._hinted_header(int(position)) or super().header(position)
 
     def record(self, position: int) -> Record:
-        head = self._hinted_head(int(position))
-        return record_of(head, self.extra(head)) if head else super().record(position)
+        header = self._hinted_header(int(position))
+        return record_of(header, self.extra(header)) if header else super().record(position)
 
     def _hinted(self, position: int) -> tuple[IndexRow, Bytes] | None:
         """A record's line in the index, and its payload."""
@@ -242,42 +248,44 @@ class PackedStore(Store):
         self._backend.check([self._shard_of(position)])
         return None if payload is None else (row, payload)
 
-    def _hinted_head(self, position: int) -> Head | None:
+    def _hinted_header(self, position: int) -> RecordHeader | None:
         found = self._hinted(position)
         if found is None:
             return None
         row, payload = found
         try:
-            image_id, captions, form, image, extra = pickles.load(payload)
+            image_id, captions, format, image, extra = pickles.load(payload)
         except pickles.InvalidRecord:
             return None
-        return Head(position, image_id, captions, form, Location(position, *row[4:], image, extra))
+        return RecordHeader(
+            position, image_id, captions, format, Location(position, *row[4:], image, extra)
+        )
 
     def _has_id(self, position: int, image_id: ImageId) -> bool:
         found = self._hinted(position)
         if found is not None and pickles.has_id(found[1], image_id):
             return True
-        return self.head(position).image_id == image_id
+        return self.header(position).image_id == image_id
 
-    def image(self, head: Head) -> Encoded:
-        return Encoded(head.form, self._value(IMAGES, head))
+    def image(self, header: RecordHeader) -> Encoded:
+        return Encoded(header.format, self._value(IMAGES, header))
 
-    def extra(self, head: Head) -> dict[str, Any]:
-        return fmt.load_extra(self._value(EXTRAS, head)) if head.location.extra_digest else {}
+    def extra(self, header: RecordHeader) -> dict[str, Any]:
+        return fmt.load_extra(self._value(EXTRAS, header)) if header.location.extra_digest else {}
 
-    def _value(self, table: bytes, head: Head) -> Bytes:
-        position, offset, length = _RANGE[table](head.location)
-        digest = _DIGEST[table](head.location)
+    def _value(self, table: bytes, header: RecordHeader) -> Bytes:
+        position, offset, length = _RANGE[table](header.location)
+        digest = _DIGEST[table](header.location)
         payload = self._batches.value(table, position, offset, length, digest)
-        return payload or self._values(table, [head])[0].toreadonly()
+        return payload or self._values(table, [header])[0].toreadonly()
 
     def read_slices(
-        self, heads: Sequence[Head], spans: NDArray[np.int64], out: NDArray[np.uint8]
+        self, headers: Sequence[RecordHeader], spans: NDArray[np.int64], out: NDArray[np.uint8]
     ) -> list[int]:
         ranges, places = [], []
-        for head, (start, length, place) in zip(heads, spans.tolist(), strict=True):
-            offset = head.location.image_offset
-            ranges.append((head.location.position, offset + start, length if offset > 0 else 0))
+        for header, (start, length, place) in zip(headers, spans.tolist(), strict=True):
+            offset = header.location.image_offset
+            ranges.append((header.location.position, offset + start, length if offset > 0 else 0))
             places.append(place)
         return self._batches.read_slices(ranges, places, out)
 

@@ -12,7 +12,7 @@ from xxhash import xxh3_128
 
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Pixels
-from captiondb.store.base import DamagedRecord, Head, ImageId, Store, raw_head
+from captiondb.store.base import DamagedRecord, ImageId, RecordHeader, Store, raw_header
 from captiondb.store.read.handle import Handle
 from captiondb.store.tree import MAIN
 
@@ -40,7 +40,7 @@ class VirtexStore(Store):
         reasons = []
         for position in positions:
             try:
-                self.head(position)
+                self.header(position)
                 return
             except DamagedRecord as error:
                 reasons.append(error.reason)
@@ -59,12 +59,12 @@ class VirtexStore(Store):
             raise self.damaged(position, "LMDB's tree does not lead to it")
         return value
 
-    def heads(
+    def headers(
         self, positions: Sequence[int], *, images: bool = True, extras: bool = False
-    ) -> list[Head]:
-        return [self._head(position) for position in positions]
+    ) -> list[RecordHeader]:
+        return [self._header(position) for position in positions]
 
-    def _head(self, position: int) -> Head:
+    def _header(self, position: int) -> RecordHeader:
         value = self._value(position)
         if not value:
             raise self.damaged(position, "the value is missing")
@@ -73,7 +73,7 @@ class VirtexStore(Store):
         except Exception as error:  # A pickle can raise almost anything, MemoryError included.
             reason = "the value is not a pickle of (image_id, RGB uint8 array, captions)"
             raise self.damaged(position, f"{reason}: {error or type(error).__name__}") from None
-        return raw_head(position, image_id, captions, pixels)
+        return raw_header(position, image_id, captions, pixels)
 
     def info(self) -> dict[str, Any]:
         return {

@@ -22,7 +22,7 @@ from captiondb.store.write.limits import WriteLimit
 from captiondb.store.write.resume import Note, Progress, ResumeLog, say_kept
 
 _COMMIT_BYTES = 16 << 20
-_COMMIT_RECORDS = 1024
+COMMIT_RECORDS = 1024
 _MAP_MARGIN = 128 << 20  # for a commit's own pages, and those that it copies
 
 
@@ -33,7 +33,7 @@ class Builder(Editor):
     """
 
     def __init__(self, stage: Stage, settings: dict[str, Any], metadata: Any) -> None:
-        super().__init__(stage.name, WriteLimit(_COMMIT_BYTES, _COMMIT_RECORDS))
+        super().__init__(stage.name, WriteLimit(_COMMIT_BYTES, COMMIT_RECORDS))
         self.stage, self._settings, self._metadata = stage, settings, metadata
 
     def start(self, *, sync: bool = False) -> None:
@@ -43,7 +43,7 @@ class Builder(Editor):
             metadata = to_json("metadata", self._metadata)
             self.stage.path.write_bytes(b"")
             self._open(self.stage.path, sync=sync)
-            self.header = fmt.Header(fmt.version_for(self._settings), settings=self._settings)
+            self.header = fmt.FileHeader(fmt.version_for(self._settings), settings=self._settings)
             self._reserve(len(metadata))
             self._tables.put(META, fmt.METADATA_KEY, metadata)
 
@@ -137,7 +137,7 @@ class FileSink(Builder):
             self._read_header()
             self.header.complete = False
             # It may have stopped between its last commit and the noting of that one's offsets.
-            first = max(len(self) - _COMMIT_RECORDS, 0)
+            first = max(len(self) - COMMIT_RECORDS, 0)
             self._index.note_moved(range(first // ROWS_PER_CHUNK, len(self) // ROWS_PER_CHUNK + 1))
             if self._index.is_valid(len(self)):
                 return len(self)

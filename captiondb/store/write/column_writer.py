@@ -10,7 +10,7 @@ from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_bytes, check_choice
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.store import columns
 from captiondb.store.base import ImageId, Store
 from captiondb.store.format import record_digest

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.staging import write_failure
-from captiondb.images.encoded import Bytes, Encoded, Form
+from captiondb.images.encoded import Bytes, Encoded, ImageFormat
 from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import ImageId, UnknownId
@@ -35,7 +35,7 @@ class CurrentRecord(NamedTuple):
     position: int
     image_id: ImageId
     captions: list[str]
-    form: Form
+    format: ImageFormat
     image_digest: int
     extra: dict[str, Any]
     extra_digest: int
@@ -57,7 +57,7 @@ def check_id_type(name: str, image_id: ImageId, earlier: str | None) -> None:
 class Editor(ABC):
     """Changes take effect together, at `commit`. A failed write drops them and ends the editor."""
 
-    header: fmt.Header
+    header: fmt.FileHeader
     first_position = 0  # in its dataset, for a shard's messages
     _trusts_ids = True  # as it wrote them itself
 
@@ -100,7 +100,7 @@ class Editor(ABC):
         payload = self._tables.get(META, fmt.HEADER_KEY)
         if payload is None:
             raise self.damaged("its header")
-        self.header = fmt.Header(**json.loads(bytes(payload)))
+        self.header = fmt.FileHeader(**json.loads(bytes(payload)))
 
     def _close(self) -> None:
         if not (self.closed or self.is_inherited):
@@ -165,7 +165,7 @@ class Editor(ABC):
         key = fmt.position_key(position)
         record = self._tables.get(RECORDS, key)
         try:
-            image_id, captions, form, image_digest, extra_digest = pickles.load(record or b"")
+            image_id, captions, format, image_digest, extra_digest = pickles.load(record or b"")
         except pickles.InvalidRecord:
             raise self.damaged(f"record {position}") from None
         extra = (
@@ -173,7 +173,7 @@ class Editor(ABC):
         )
         digest = fmt.record_digest(record or b"")
         return CurrentRecord(
-            position, image_id, captions, form, image_digest, extra, extra_digest, digest
+            position, image_id, captions, format, image_digest, extra, extra_digest, digest
         )
 
     def _payload(self, table: bytes, position: int, digest: int | None = None) -> Bytes:
@@ -193,12 +193,12 @@ class Editor(ABC):
             self._reserve(len(entry.image.data) + len(entry.record) + len(entry.extra))
             self._check_new(entry.image_id)
             position, put = len(self), self._tables.put
-            key, (form, data) = fmt.position_key(position), entry.image
+            key, (format, data) = fmt.position_key(position), entry.image
             put(IDS, id_key(entry.image_id), key)
             record = put(RECORDS, key, entry.record, last=True)
             image = put(IMAGES, key, data, entry.image_digest, last=True)
             extra = put(EXTRAS, key, entry.extra, last=True) if entry.extra else 0
-            self._index.set(position, (form.height, form.width, 0, record, 0, image, 0, extra))
+            self._index.set(position, (format.height, format.width, 0, record, 0, image, 0, extra))
             self._digest_changes[position] += fmt.record_digest(entry.record)
             self._field_changes.update(entry.extra_types)
             self.header.count += 1
@@ -227,10 +227,10 @@ class Editor(ABC):
             self.header.edited = True
             key, put = fmt.position_key(old.position), self._tables.put
             row = self._index.row(old.position)
-            form, image_digest, extra_digest = old.form, old.image_digest, old.extra_digest
+            format, image_digest, extra_digest = old.format, old.image_digest, old.extra_digest
             if image is not None:
-                form, image_digest = image.form, xxh3_64_intdigest(image.data)
-                row[0:2], row[4:6] = form[1:3], (0, put(IMAGES, key, image.data, image_digest))
+                format, image_digest = image.format, xxh3_64_intdigest(image.data)
+                row[0:2], row[4:6] = format[1:3], (0, put(IMAGES, key, image.data, image_digest))
             if extra is not None:
                 text = fmt.dump_extra(extra)
                 extra_digest = fmt.extra_digest(text)
@@ -238,7 +238,7 @@ class Editor(ABC):
                 if not text:
                     self._tables.delete(EXTRAS, key)
                 self._count_fields(old.extra, extra)
-            record = pickles.dump(old.image_id, captions, form, image_digest, extra_digest)
+            record = pickles.dump(old.image_id, captions, format, image_digest, extra_digest)
             row[2:4] = 0, put(RECORDS, key, record)
             self._index.set(old.position, row)
             self._digest_changes[old.position] += fmt.record_digest(record) - old.digest

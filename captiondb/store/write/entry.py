@@ -43,9 +43,9 @@ def plain_entry(
 ) -> Entry:
     """From fields that are known to be plain, as those of a stored record are."""
     text, image_digest = dump_extra(extra), image_digest or xxh3_64_intdigest(image.data)
-    record = pickles.dump(image_id, captions, image.form, image_digest, extra_digest(text))
+    record = pickles.dump(image_id, captions, image.format, image_digest, extra_digest(text))
     types = types_of(extra)
-    if image.form.codec == columns.FORM.codec:
+    if image.format.codec == columns.COLUMN_FORMAT.codec:
         types += columns.types_in(columns.load_directory(captions))
     return Entry(image_id, image, image_digest, record, text, types, len(captions))
 

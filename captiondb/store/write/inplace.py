@@ -15,7 +15,7 @@ from captiondb.fs.path import PathLike
 from captiondb.fs.resolve import as_path
 from captiondb.fs.staging import writing
 from captiondb.fs.urls import local_path, shown
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.store import format as fmt
 from captiondb.store.manifest import MANIFEST, is_shard
 from captiondb.store.read.opening import open_any, open_store

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from captiondb.fs.path import PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.store.write.builder import FileSink
 from captiondb.store.write.entry import Entry
 from captiondb.store.write.resume import Progress
@@ -118,6 +118,3 @@ def _abandon(sink: Sink, owner: int, writer: str) -> None:
     if owner == os.getpid():
         sink.discard()
         logger.warning("{}: changes are dropped, as its {} was never closed.", sink.name, writer)
-
-
-AnyBuilder = Sink

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from captiondb.fs.path import AnyPath
 from captiondb.fs.staging import writing
 from captiondb.fs.transfers import unlink_all
-from captiondb.runtime.log import logger
-from captiondb.runtime.text import count_text
+from captiondb.runtime.messages import count_text, logger
 
 Job = dict[str, str]  # what must not change between runs: by its name in messages, a digest of each
 

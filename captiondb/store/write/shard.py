@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_128
 
-from captiondb.fs.atomic import PARTIAL
-from captiondb.fs.path import AnyPath
+from captiondb.fs.path import PARTIAL, AnyPath
 from captiondb.fs.staging import staged, writing
 from captiondb.store import tree
 from captiondb.store.base import ImageId

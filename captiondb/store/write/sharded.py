@@ -17,7 +17,7 @@ import msgspec
 from captiondb.errors import CaptionDBError
 from captiondb.fs.staging import staged, writing
 from captiondb.fs.transfers import unlink_all
-from captiondb.runtime.log import logger
+from captiondb.runtime.messages import logger
 from captiondb.runtime.threads import Stopped, Threads
 from captiondb.store.format import version_for
 from captiondb.store.ids import IdSet

@@ -14,7 +14,7 @@ from captiondb.images.encode import encode
 from captiondb.images.encoded import Bytes, Encoded
 from captiondb.images.masks import lossless_file
 from captiondb.images.settings import ImageSettings
-from captiondb.runtime.text import size_text
+from captiondb.runtime.messages import size_text
 from captiondb.store import columns
 from captiondb.store.base import ImageId
 from captiondb.store.columns import CAPTIONS, DTYPES, PICTURE, Array, Directory, Piece
@@ -95,7 +95,7 @@ def column_entry(
             parts.append(data)
             start += piece.length
     # A store takes an empty payload for a lost one.
-    payload = Encoded(columns.FORM, b"".join(parts) or b"\0")
+    payload = Encoded(columns.COLUMN_FORMAT, b"".join(parts) or b"\0")
     extra = plain_extra(fields) if fields else {}
     return plain_entry(image_id, payload, columns.dump_directory(directory), extra)
 
@@ -154,6 +154,6 @@ def _piece(name: str, value: Array | Encoded, start: int) -> tuple[Piece, Bytes]
         )
     if isinstance(value, Encoded):
         data = value.data
-        return Piece(PICTURE, (), start, len(data), xxh3_64_intdigest(data), value.form), data
+        return Piece(PICTURE, (), start, len(data), xxh3_64_intdigest(data), value.format), data
     data = value.bits.ravel().view(np.uint8).data
     return Piece(value.type, value.bits.shape, start, len(data), xxh3_64_intdigest(data)), data

@@ -24,7 +24,7 @@ SHRINKS = 1, 2, 4, 8
 def ours(image, shrink):
     """None if the decoder declines the image."""
     data = np.frombuffer(image.data, np.uint8)
-    pixels = decode._decode_tiled(data, image.form.tiles, *image.form.stored_size, shrink)
+    pixels = decode._decode_tiled(data, image.format.tiles, *image.format.stored_size, shrink)
     return pixels if len(pixels) else None
 
 
@@ -53,7 +53,7 @@ def noise(height, width):
 def test_every_photograph_is_exact_at_every_scale(data):
     paths = [path for path in data.rglob("*.jpg") if path.parent.name != "jpeg"]
     sources = [path.read_bytes() for path in paths]
-    common = [source for source in sources if encode(source, ImageSettings()).form.tiles]
+    common = [source for source in sources if encode(source, ImageSettings()).format.tiles]
     assert len(common) > 130
     for source in common:
         assert_exact(source)
@@ -109,7 +109,7 @@ def test_what_cjpeg_writes_is_exact(sampling, options):
 def test_rare_kinds_go_through_libjpeg(options):
     source = cjpeg(picture(131, 177), options)
     image, expected = encode(source, ImageSettings()), pillow_pixels(source)
-    assert not image.form.tiles or ours(image, 1) is None
+    assert not image.format.tiles or ours(image, 1) is None
     assert np.array_equal(decode.decode(image), expected)
     assert np.array_equal(rendered(image, 17, 99, 33, 150), expected[17:99, 33:150])
 

@@ -48,7 +48,7 @@ def test_a_tiled_crop_equals_the_same_box_of_pillows_decode(drawn, height, width
     quality = drawn.draw(st.sampled_from([20, 90, 100]))
     source = jpeg(picture(height, width, height), sampling, turn, quality)
     image, whole = encode(source, ImageSettings()), pillow_pixels(source)
-    assert image.form.tiles
+    assert image.format.tiles
     for _ in range(3):
         (top, bottom), (left, right) = (span(drawn.draw, size) for size in whole.shape[:2])
         assert np.array_equal(
@@ -65,7 +65,7 @@ def test_optimised_tables_and_restart_markers_tile_exactly_too(drawn, sampling, 
     )  # Its DC steps are small.
     source = image_bytes(ramp.astype(np.uint8), **options)
     image, whole = encode(source, ImageSettings()), pillow_pixels(source)
-    assert image.form.tiles
+    assert image.format.tiles
     assert np.array_equal(pillow_pixels(bytes(image.file)), whole)
     (top, bottom), (left, right) = span(drawn.draw, 70), span(drawn.draw, 130)
     assert np.array_equal(rendered(image, top, bottom, left, right), whole[top:bottom, left:right])
@@ -77,7 +77,7 @@ def test_tiles_never_change_a_resized_crop_at_any_decoder_scale(drawn, sampling,
     height, width = drawn.draw(st.tuples(st.integers(130, 200), st.integers(130, 200)))
     source = jpeg(picture(height, width), sampling, turn)
     tiled, plain = encode(source, ImageSettings()), encode(source, ImageSettings("copy"))
-    box = (*span(drawn.draw, tiled.form.height, 64), *span(drawn.draw, tiled.form.width, 64))
+    box = (*span(drawn.draw, tiled.format.height, 64), *span(drawn.draw, tiled.format.width, 64))
     assert np.array_equal(rendered(tiled, *box, (size, size)), rendered(plain, *box, (size, size)))
 
 
@@ -87,7 +87,7 @@ def test_every_reference_jpeg_crops_exactly(data):
     assert len(paths) == 34 + 9
     for path in paths:
         image, whole = encode(path, ImageSettings()), pillow_pixels(path)
-        tiled += bool(image.form.tiles)
+        tiled += bool(image.format.tiles)
         for _ in range(8):
             (top, bottom), (left, right) = (
                 sorted(rng.choice(n + 1, 2, False)) for n in whole.shape[:2]

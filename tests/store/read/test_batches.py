@@ -39,8 +39,8 @@ def path(tmp_path_factory):
 def check_every_record(path):
     store, count = open_store(path), len(RECORDS)
     for order in (range(count), np.random.default_rng(0).permutation(count).tolist()):
-        for position, (head, image, extra) in zip(order, store.read_full(order), strict=True):
-            assert (head.image_id, head.captions, extra) == (position, *RECORDS[position][2:])
+        for position, (header, image, extra) in zip(order, store.read_full(order), strict=True):
+            assert (header.image_id, header.captions, extra) == (position, *RECORDS[position][2:])
             assert bytes(image.data) == PIXELS[position].tobytes()
 
 
@@ -69,18 +69,18 @@ check_every_record(sys.argv[1])
 
 def test_images_go_into_a_given_buffer_if_it_has_room(path):
     store = open_store(path)
-    heads, due = store.heads([7, 300, 8]), b"".join(PIXELS[i].tobytes() for i in (7, 300, 8))
-    buffer = np.zeros(store.image_nbytes(heads), np.uint8)
-    assert np.shares_memory(store.images(heads, buffer).data, buffer)
+    headers, due = store.headers([7, 300, 8]), b"".join(PIXELS[i].tobytes() for i in (7, 300, 8))
+    buffer = np.zeros(store.image_nbytes(headers), np.uint8)
+    assert np.shares_memory(store.images(headers, buffer).data, buffer)
     assert buffer.tobytes().startswith(due)
     buffer[:] = 0
-    assert store.images(heads, buffer[:100]).data.tobytes() == due and not buffer[100:].any()
+    assert store.images(headers, buffer[:100]).data.tobytes() == due and not buffer[100:].any()
 
 
 @pytest.mark.parametrize("position", [5, 42, 66, 366])
 def test_any_changed_byte_of_a_value_or_its_checksum_is_damage(path, tmp_path, position):
     content, value = path.read_bytes(), PIXELS[position].tobytes()
-    start = open_store(path).head(position).location.image_offset
+    start = open_store(path).header(position).location.image_offset
     end = start + len(value)
     assert content[start:end] == value
     for at in [*range(start, end, 17), *range(end, end + 8)]:

@@ -39,7 +39,7 @@ def zero_each_page(path):
     pixels = np.zeros((1, 1, 3), np.uint8)
     captiondb.pack([(i, pixels, [f"caption {i}"]) for i in IDS], path, workers=0, codec="raw")
     content = path.read_bytes()
-    assert open_store(path).heads([0])  # The children need not load the kernels.
+    assert open_store(path).headers([0])  # The children need not load the kernels.
     for start in range(2 * PAGE, len(content), PAGE):
         path.unlink()
         path.write_bytes(content[:start] + bytes(PAGE) + content[start + PAGE :])

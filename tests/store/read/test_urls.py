@@ -280,7 +280,7 @@ def test_a_redirect_is_not_taken_for_the_files_content(s3, url):
 
 @on_shards
 def test_an_index_too_large_to_keep_is_read_row_by_row(s3, url, packed, monkeypatch):
-    monkeypatch.setattr("captiondb.runtime.memory.memory_limit", lambda: 1_000_000)
+    monkeypatch.setattr("captiondb.runtime.environment.memory_limit", lambda: 1_000_000)
     reader = LmdbReader(url, percentage=20, cache_limit=0)
     assert epoch_of(reader) == epoch_of(LmdbReader(packed / "one.lmdb", percentage=20))
     assert 2824 not in {size for _, _, size in s3.meter.log}  # a whole chunk

@@ -1,10 +1,18 @@
-"""How many cores a process may use, under a cluster's scheduler or in a container."""
+"""What this machine offers: cores, memory and optional packages.
+
+A cluster's scheduler or a container may allow fewer cores than the host has, and a container that
+passes its limit of memory is killed without a word.
+"""
 
 import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
+from typing import Any
+
+from captiondb.errors import CaptionDBError
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -45,3 +53,36 @@ def _quota_of(folder: Path) -> float | None:
             quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
             return quota / period if quota > 0 else None
     return None
+
+
+THREAD_BYTES = 128 << 20  # about what a thread needs for a large photograph, and those in its queue
+
+_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")  # of version 2, and of 1
+_SHARE = 4  # One kind of buffer may take this part. The rest is the program's.
+
+
+def memory_limit() -> int | None:
+    """In bytes, of the container or the scheduler's job."""
+    limits = []
+    for folder in own_cgroups("memory"):
+        for name in _LIMITS:
+            with suppress(OSError, ValueError):  # No limit is "max".
+                limits.append(int((folder / name).read_text()))
+    return min(limits, default=None)
+
+
+def fitting(count: int, size: int) -> int:
+    """How many of `count` buffers or threads, of `size` bytes each, to use. At least one."""
+    limit = memory_limit()
+    return count if limit is None else min(count, max(limit // _SHARE // size, 1))
+
+
+def require(module: str, extra: str) -> Any:
+    """The module, or an error that gives the command which installs it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise CaptionDBError(
+            f"{module.partition('.')[0]} is needed here and cannot be imported ({error}). "
+            f'In a clone of captiondb, run: pip install ".[{extra}]"'
+        ) from None

@@ -1,4 +1,4 @@
-"""What users are shown: numbers as messages spell them, and progress."""
+"""What users are shown: the log, progress, and numbers and calls as messages spell them."""
 
 import inspect
 import os
@@ -7,6 +7,17 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 from weakref import WeakSet
+
+import loguru
+
+from captiondb.errors import printable
+
+
+def _escape(record: "loguru.Record") -> None:
+    record["message"] = printable(record["message"])
+
+
+logger = loguru.logger.patch(_escape)
 
 
 def progress_bar(label: str, total: int | None = None, values: Iterable[Any] | None = None) -> Any:
