@@ -61,9 +61,15 @@ class Blobs:
     bounds: NDArray[np.int64]  # one more than there are strings
 
     @staticmethod
-    def of(parts: Sequence[Bytes]) -> "Blobs":
-        data = np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), np.uint8)
-        return Blobs(data, np.cumsum([0, *map(len, parts)]))
+    def of(parts: Sequence[Bytes], into: NDArray[np.uint8] | None = None) -> "Blobs":
+        """These, at the start of `into` if they fit there."""
+        bounds = np.cumsum([0, *map(len, parts)])
+        if into is None or len(into) < bounds[-1]:
+            data = np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), np.uint8)
+            return Blobs(data, bounds)
+        # Unlike a memoryview's, NumPy's copy releases the GIL.
+        arrays = [np.frombuffer(part, np.uint8) for part in parts]
+        return Blobs(np.concatenate(arrays, out=into[: bounds[-1]]), bounds)
 
     def views(self) -> list[memoryview]:
         data = self.data.data

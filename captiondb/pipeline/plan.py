@@ -1,7 +1,6 @@
 """The plan of a batch: everything about its samples that is decided before an image is read."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from captiondb.sampling import order
 from captiondb.sampling.column_values import StoredValue
 from captiondb.sampling.order import Indices, RandomKeys
 from captiondb.sampling.population import Population, SampledRecords
-from captiondb.store.base import RecordHeader, Store
+from captiondb.store.base import RecordHeader, Store, by_store
 from captiondb.store.columns import PICTURE
 
 OWN = ""  # the source that stands for the records' own images. No column has this name.
@@ -132,19 +131,6 @@ def plan_batch(
     if valid is not None:
         fields["valid"] = np.array(valid)
     return BatchPlan(stores, headers, keys, images, views, fields, columns)
-
-
-def by_store(
-    stores: Sequence[Store], values: Sequence[Any], read: Callable[[Store, Any], list[Any]]
-) -> list[Any]:
-    """Have each store read its own values together. The results are in the values' order."""
-    if stores.count(stores[0]) == len(stores):
-        return read(stores[0], values)
-    own = defaultdict(list)
-    for store, value in zip(stores, values, strict=True):
-        own[store].append(value)
-    results = {store: iter(read(store, part)) for store, part in own.items()}
-    return [next(results[store]) for store in stores]
 
 
 def _own_view(recipe: Recipe, name: str, sizes: Indices, keys: RandomKeys) -> ViewPlan:

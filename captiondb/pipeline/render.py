@@ -16,8 +16,8 @@ from captiondb.images.masks import mask_values, nearest
 from captiondb.images.operations import program
 from captiondb.images.region import Formats, Regions, Statuses
 from captiondb.pipeline.columns import BatchColumn
-from captiondb.pipeline.plan import NEAREST, OWN, BatchPlan, ViewPlan, by_store
-from captiondb.sampling.column_values import StoredValue, read_pictures
+from captiondb.pipeline.plan import NEAREST, OWN, BatchPlan, ViewPlan
+from captiondb.sampling.column_values import StoredValue, image_nbytes, read_images
 from captiondb.store.columns import DTYPES, Array
 
 Allocator = Callable[[int], Pixels]
@@ -116,23 +116,6 @@ class Batch:
         """The joined values and pictures."""
         joined = [name for name, view in self.plan.views.items() if view.source != OWN]
         return self._values | {name: self._canvases[name].result() for name in joined}
-
-
-def image_nbytes(locations: Sequence[StoredValue]) -> int:
-    stores, headers, pieces = zip(*locations, strict=True)
-    if any(pieces) or len(set(stores)) > 1:
-        return 0
-    return int(stores[0].image_nbytes(headers))
-
-
-def read_images(locations: Sequence[StoredValue], into: Pixels) -> Blobs:
-    stores, headers, pieces = zip(*locations, strict=True)
-    if any(pieces):
-        return read_pictures(locations)
-    if len(set(stores)) == 1:
-        images: Blobs = stores[0].images(headers, into)
-        return images
-    return Blobs.of(by_store(stores, headers, lambda store, own: store.images(own).views()))
 
 
 def _raise_damage(statuses: Statuses, locations: Sequence[StoredValue]) -> None:

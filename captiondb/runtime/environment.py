@@ -14,7 +14,7 @@ from typing import Any
 
 from captiondb.errors import CaptionDBError
 
-_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
@@ -38,11 +38,11 @@ def cpu_quota() -> int | None:
 def own_cgroups(controller: str) -> Iterator[Path]:
     """Any group above a process limits it too. A container may see its own group as the root."""
     with suppress(OSError):
-        for line in _MEMBERSHIP.read_text().splitlines():
+        for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 group = Path(name.lstrip("/"))
-                root = _CGROUPS / controller if controllers else _CGROUPS
+                root = CGROUPS / controller if controllers else CGROUPS
                 yield from (root / folder for folder in (group, *group.parents))
 
 

@@ -1,4 +1,4 @@
-"""Reading the arrays and pictures of a join: only the pieces asked for, straight into a buffer."""
+"""Reading images, and the arrays and pictures of a join: only those asked for, into a buffer."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from captiondb.images.decode import decode
 from captiondb.images.encoded import Blobs, Encoded, ImageFormat, Pixels
 from captiondb.images.masks import is_crossed, mask_values, names_a_mask, turned_with
 from captiondb.sampling.joined import JoinedStore, Placement, origins
-from captiondb.store.base import RecordHeader, Store
+from captiondb.store.base import RecordHeader, Store, by_store
 from captiondb.store.columns import ARRAY, DTYPES, PICTURE, Array, Directory, Piece, directory_of
 
 _ALIGNMENT = 16
@@ -23,7 +23,7 @@ _ALIGNMENT = 16
 class StoredValue(NamedTuple):
     """A value that has not been read. Without a piece, it is the image of that record."""
 
-    part: Store
+    store: Store
     header: RecordHeader
     piece: Piece | None
 
@@ -82,7 +82,7 @@ class ColumnRecords:
         format, header = self.picture_format(number, picture), self.headers[number]
         if is_crossed(format, header.format):
             raise CaptionDBError(
-                f"{picture.part.name}: the picture of image_id {header.image_id!r} is portrait "
+                f"{picture.store.name}: the picture of image_id {header.image_id!r} is portrait "
                 f"where its image in {self.store.name} is landscape, or the reverse, so they "
                 "cannot be aligned. If EXIF orientation rotated the image, rotate the picture too."
             )
@@ -90,7 +90,7 @@ class ColumnRecords:
 
     def picture(self, name: str, number: int) -> Encoded:
         (located,) = self.pieces(name, number)
-        return Encoded(self.picture_format(number, located), read_pictures([located])[0])
+        return Encoded(self.picture_format(number, located), read_images([located])[0])
 
     def arrays(self, name: str, number: int) -> Array | list[Array]:
         """One, or a list of a `per_caption` column's rows."""
@@ -119,7 +119,7 @@ def decoding(picture: StoredValue) -> Iterator[None]:
     try:
         yield
     except BadImage as error:
-        raise picture.part.damaged(
+        raise picture.store.damaged(
             picture.header.position, error, picture.header.image_id
         ) from None
 
@@ -143,14 +143,23 @@ def read_arrays(
     return [one.array(buffer[at : at + one.length]) for one, at in zip(pieces, places, strict=True)]
 
 
-def read_pictures(wanted: Sequence[StoredValue]) -> Blobs:
-    if all(one.piece for one in wanted):
-        bounds = np.cumsum([0, *(one.piece.length for one in wanted if one.piece)])
-        _read_into(buffer := _empty(bounds[-1]), bounds[:-1].tolist(), wanted)
+def image_nbytes(wanted: Sequence[StoredValue]) -> int:
+    """The room that `read_images` needs for these."""
+    return sum(piece.length if piece else header.location.nbytes for _, header, piece in wanted)
+
+
+def read_images(wanted: Sequence[StoredValue], into: Pixels | None = None) -> Blobs:
+    """Records' images or columns' pictures, end to end at the start of `into` if that is given."""
+    stores, headers, pieces = zip(*wanted, strict=True)
+    if all(pieces):
+        bounds = np.cumsum([0, *(piece.length for piece in pieces)])
+        buffer = _empty(bounds[-1]) if into is None else into[: bounds[-1]]
+        _read_into(buffer, bounds[:-1].tolist(), wanted)
         return Blobs(buffer, bounds)
-    if all(one.part is wanted[0].part for one in wanted):
-        return wanted[0].part.images([one.header for one in wanted])
-    return Blobs.of([read_pictures([one])[0] for one in wanted])  # from the readers of a mix
+    if stores.count(stores[0]) < len(stores):  # They come from the readers of a mix.
+        return Blobs.of(by_store(stores, wanted, lambda _, own: read_images(own).views()), into)
+    images: Blobs = stores[0].images(headers, into)
+    return images
 
 
 def _read_into(buffer: Pixels, places: list[int], wanted: Sequence[StoredValue]) -> None:

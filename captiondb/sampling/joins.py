@@ -26,7 +26,7 @@ from captiondb.store.ids import IdTable
 from captiondb.store.write.values import check_name
 
 _ID_WORDS = {"int": "numbers", "str": "text"}
-_CHECKED_RUNS, _RUN = 10, 1000  # of records, whose rows a join counts
+_CHECKED_RUNS, CHECKED_RUN = 10, 1000  # of records, whose rows a join counts
 
 
 class InOtherStore(Selection):
@@ -291,8 +291,8 @@ def _check_rows(joined: JoinedStore, positions: Indices, columns: list[Column]) 
                     held = extra if column.kind == JSON else directory_of(part, header)
                     column.check_rows(headers[number], len(held.get(column.name, ())))
 
-    if len(positions) > _CHECKED_RUNS * _RUN:
-        starts = np.linspace(0, len(positions) - _RUN, _CHECKED_RUNS, dtype=np.int64)
-        positions = positions[(starts[:, None] + np.arange(_RUN)).ravel()]
+    if len(positions) > _CHECKED_RUNS * CHECKED_RUN:
+        starts = np.linspace(0, len(positions) - CHECKED_RUN, _CHECKED_RUNS, dtype=np.int64)
+        positions = positions[(starts[:, None] + np.arange(CHECKED_RUN)).ravel()]
     for _ in joined.scan(check, positions):
         pass

@@ -23,7 +23,7 @@ Digests = NDArray[np.bytes_]  # the XXH3-128 of each key's text
 ID = "image_id"
 _DIGEST = np.dtype("S16")
 _AT_ONCE = 1 << 14  # keys that are Python objects at one time
-_LOOKUP_COST = 50  # ids that a scan reads in the time of one look-up
+LOOKUP_COST = 50  # ids that a scan reads in the time of one look-up
 
 
 def check_key(name: str, key: Any) -> None:
@@ -193,7 +193,7 @@ def as_id(value: Any) -> ImageId:
 def slots_of_ids(selection: Selection, ids: Sequence[ImageId], whose: str) -> Indices:
     """In the order of `ids`. Where the selection repeats records, each id brings its slots once."""
     store = selection.store
-    if isinstance(selection, Everything) and len(ids) * _LOOKUP_COST < store.count:
+    if isinstance(selection, Everything) and len(ids) * LOOKUP_COST < store.count:
         found = [_position_of(store, image_id) for image_id in ids]
         _require_known(ids, np.array([position is not None for position in found], bool), whose)
         return np.array(found, np.int64)

@@ -2,6 +2,7 @@
 
 import errno
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -64,6 +65,11 @@ class Location(msgspec.Struct, frozen=True, gc=False):
     image: Bytes | None = None  # the bytes themselves, if they came with the record
     extra: Bytes | None = None
 
+    @property
+    def nbytes(self) -> int:
+        """The room that a read of the image needs, as far as the hints tell."""
+        return max(self.image_length, len(self.image or b""))
+
 
 class RecordHeader(msgspec.Struct, frozen=True, gc=False):
     """The small part of a record, which is enough to plan a sample."""
@@ -93,15 +99,6 @@ def raw_header(
     size = pixels.shape[0], pixels.shape[1]
     location = Location(position, image=pixels.reshape(-1).data.toreadonly())
     return RecordHeader(position, image_id, captions, ImageFormat("raw", *size, size), location)
-
-
-def copied(parts: Sequence[Bytes], into: NDArray[np.uint8] | None) -> Blobs:
-    """These end to end, at the start of `into` if they fit there."""
-    blobs = Blobs.of(parts)
-    if into is None or len(into) < len(blobs.data):
-        return blobs
-    into[: len(blobs.data)] = blobs.data
-    return Blobs(into[: len(blobs.data)], blobs.bounds)
 
 
 def changed_since(name: str) -> CaptionDBError:
@@ -223,7 +220,7 @@ class Store(ABC):
         self, headers: Sequence[RecordHeader], into: NDArray[np.uint8] | None = None
     ) -> Blobs:
         """The images' bytes end to end, at the start of `into` if they fit there."""
-        return copied([header.location.image or b"" for header in headers], into)
+        return Blobs.of([header.location.image or b"" for header in headers], into)
 
     def extras(self, headers: Sequence[RecordHeader]) -> list[dict[str, Any]]:
         return [{} for _ in headers]
@@ -285,11 +282,6 @@ class Store(ABC):
     def records(self, positions: Sequence[int]) -> list[Record]:
         headers = self.headers(positions, images=False, extras=True)
         return list(map(record_of, headers, self.extras(headers)))
-
-    def image_nbytes(self, headers: Sequence[RecordHeader]) -> int:
-        """The room that `images` needs to read these, as far as the hints tell."""
-        locations = (header.location for header in headers)
-        return sum(max(one.image_length, len(one.image or b"")) for one in locations)
 
     def with_images(self, positions: Sequence[int]) -> list[tuple[RecordHeader, Encoded]]:
         headers = self.headers(positions)
@@ -397,6 +389,19 @@ class Store(ABC):
         """A store pickles as its address and fingerprint."""
         in_new_worker = get_spawning_popen() is not None
         return _reopen, (self.reopen, self.path, self.fingerprint, self.count, in_new_worker)
+
+
+def by_store(
+    stores: Sequence[Store], values: Sequence[Any], read: Callable[[Store, Any], list[Any]]
+) -> list[Any]:
+    """Have each store read its own values together. The results are in the values' order."""
+    if stores.count(stores[0]) == len(stores):
+        return read(stores[0], values)
+    own = defaultdict(list)
+    for store, value in zip(stores, values, strict=True):
+        own[store].append(value)
+    results = {store: iter(read(store, part)) for store, part in own.items()}
+    return [next(results[store]) for store in stores]
 
 
 def _reopen(

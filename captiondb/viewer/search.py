@@ -23,10 +23,10 @@ from captiondb.viewer.records import ids_and_captions
 
 _HUGE = 2**63  # Only a VirTex file can hold such an id.
 _BLOCK = 1024  # records that are read together
-_KEPT_BYTES = 512 << 20  # of captions, for the next search
+KEPT_BYTES = 512 << 20  # of captions, for the next search
 _KEPT_SEARCHES = 8
-_KEPT_MATCHES = 1_000_000  # More are counted, but cannot be paged to.
-_MOMENT = 0.2  # seconds
+KEPT_MATCHES = 1_000_000  # More are counted, but cannot be paged to.
+MOMENT = 0.2  # seconds
 
 
 class _TextBlock(NamedTuple):
@@ -98,7 +98,7 @@ class Searches:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._blocks: dict[int, _TextBlock] = {}
-        self._free_bytes = _KEPT_BYTES
+        self._free_bytes = KEPT_BYTES
         self._kept = lru_cache(_KEPT_SEARCHES)(partial(CaptionSearch, self))
 
     def of(self, text: str) -> "CaptionSearch":
@@ -165,7 +165,7 @@ class CaptionSearch:
             return bisect_left(matches, position, first), bisect_right(matches, position, first)
 
         def is_known() -> bool:
-            return span()[1] < len(matches) or len(matches) == _KEPT_MATCHES
+            return span()[1] < len(matches) or len(matches) == KEPT_MATCHES
 
         with self._lock:
             self._scan(is_known)
@@ -182,13 +182,13 @@ class CaptionSearch:
         return self._scanned == self._store.count and _any_is_back(self._store, self._missed)
 
     def _scan(self, is_enough: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + _MOMENT
+        deadline = time.monotonic() + MOMENT
         while self._scanned < self._store.count and not is_enough():
             block = self._searches.block(self._scanned)
             found = block.matches(self.query)
             if self._exact is not None:
                 found = found[found != self._exact]
-            self._matches.frombytes(found[: _KEPT_MATCHES - len(self._matches)].tobytes())
+            self._matches.frombytes(found[: KEPT_MATCHES - len(self._matches)].tobytes())
             self._count += len(found)
             self._unreadable += len(block.unreadable)
             self._missed += _edges(block.unreadable)

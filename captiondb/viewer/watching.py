@@ -8,7 +8,7 @@ from pathlib import Path
 
 from captiondb.store.base import Store
 
-_REMOTE_PAUSE = 5.0  # seconds between looks at a URL
+REMOTE_PAUSE = 5.0  # seconds between looks at a URL
 
 
 class WatchedStore:
@@ -23,7 +23,7 @@ class WatchedStore:
         if not self.store.is_remote:
             if (stamp := _stamp(self.store.name)) != self._stamp:
                 self.store, self._stamp = self._open(), stamp
-        elif time.monotonic() > self._looked + _REMOTE_PAUSE:
+        elif time.monotonic() > self._looked + REMOTE_PAUSE:
             if (store := self._open()).fingerprint != self.store.fingerprint:
                 self.store = store
             self._looked = time.monotonic()

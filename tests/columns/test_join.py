@@ -112,7 +112,7 @@ def test_rows_that_a_large_join_does_not_count_are_counted_when_read(
     def rows(wrong):
         return lambda image_id: [row] * (len(CAPTIONS[image_id]) + (image_id == wrong))
 
-    monkeypatch.setattr("captiondb.sampling.joins._RUN", 1)
+    monkeypatch.setattr("captiondb.sampling.joins.CHECKED_RUN", 1)
     reader = LmdbReader(small_file, shuffle=False)
     with pytest.raises(CaptionDBError, match="rows for image_id 139"):
         reader.join(write(tmp_path / "last.lmdb", ["rows"], rows=rows(139)))

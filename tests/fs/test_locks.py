@@ -196,7 +196,7 @@ def test_mounts_say_how_far_locks_reach(tmp_path, monkeypatch, kind, options, ex
 
 
 def test_a_shared_cache_counts_what_other_machines_have_added(move_to, tmp_path, monkeypatch):
-    monkeypatch.setattr("captiondb.store.read.cache_quota._RECOUNT_AFTER", 0)
+    monkeypatch.setattr("captiondb.store.read.cache_quota.RECOUNT_AFTER", 0)
     quota = CacheQuota(tmp_path, 1_000_000)
     os.close(quota.enter("0" * 32))
     (other := tmp_path / f"{'1' * 32}.cache").mkdir()

@@ -4,7 +4,8 @@ import numpy as np
 
 from captiondb import CaptionDataset, LmdbReader, pack
 from captiondb.pipeline.plan import OWN
-from captiondb.pipeline.render import BufferPool, Renderer, image_nbytes, read_images
+from captiondb.pipeline.render import BufferPool, Renderer
+from captiondb.sampling.column_values import image_nbytes, read_images
 from captiondb.sampling.epochs import Turn
 from tests.support import image_bytes, picture
 

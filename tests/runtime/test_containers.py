@@ -51,8 +51,8 @@ def test_a_memory_limit_bounds_the_threads_of_a_pack(
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(environment, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(environment, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(environment, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(environment, "CGROUPS", tmp_path)
     monkeypatch.setattr(environment, "allowed_cores", lambda: 64)
     assert (memory_limit(), make_settings().threads) == (limit, threads)
     assert make_settings(workers=50).threads == 50

@@ -26,7 +26,7 @@ def test_a_keys_text_is_the_manuals(text, values):
 
 @pytest.fixture(params=[1, 1000], ids=["looked up", "scanned"])
 def lookup_cost(request, monkeypatch):
-    monkeypatch.setattr("captiondb.sampling.keys._LOOKUP_COST", request.param)
+    monkeypatch.setattr("captiondb.sampling.keys.LOOKUP_COST", request.param)
 
 
 def test_select_ids_takes_ids_as_people_hold_them_in_any_epoch(reader, lookup_cost, tmp_path):

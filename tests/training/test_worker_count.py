@@ -21,8 +21,8 @@ def machine(monkeypatch, tmp_path):
         for name, text in {"membership": membership, **dict(files)}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text + "\n")
-        monkeypatch.setattr(environment, "_MEMBERSHIP", tmp_path / "membership")
-        monkeypatch.setattr(environment, "_CGROUPS", tmp_path)
+        monkeypatch.setattr(environment, "MEMBERSHIP", tmp_path / "membership")
+        monkeypatch.setattr(environment, "CGROUPS", tmp_path)
 
     return arrange
 

@@ -406,7 +406,7 @@ def test_the_first_and_last_pages_of_a_vast_dataset_need_no_scan(visit, serve):
 
 
 def test_a_search_shows_its_matches_so_far(visit, serve, monkeypatch):
-    monkeypatch.setattr("captiondb.viewer.search._MOMENT", 0)
+    monkeypatch.setattr("captiondb.viewer.search.MOMENT", 0)
     store = Endless(2048, held_from=1024)
     try:
         page = visit(serve(store) + "?q=note", wait=False)
@@ -527,7 +527,7 @@ def test_a_lost_shards_records_show_as_damaged_among_the_others(
 def test_an_open_page_notices_that_its_dataset_was_replaced(
     visit, serve, tmp_path, request, monkeypatch, how
 ):
-    monkeypatch.setattr("captiondb.viewer.watching._REMOTE_PAUSE", 0)
+    monkeypatch.setattr("captiondb.viewer.watching.REMOTE_PAUSE", 0)
     s3 = request.getfixturevalue("s3") if how == "s3" else None
     path = (s3.folder if s3 else tmp_path) / "a.lmdb"
     shard_size = "40kB" if how == "shards" else None

@@ -171,8 +171,8 @@ def test_a_full_page_is_answered_from_the_first_batch_of_a_huge_dataset():
 
 
 def test_memory_is_bounded_and_the_count_is_still_right(monkeypatch):
-    monkeypatch.setattr(search, "_KEPT_BYTES", 1)
-    monkeypatch.setattr(search, "_KEPT_MATCHES", 70)
+    monkeypatch.setattr(search, "KEPT_BYTES", 1)
+    monkeypatch.setattr(search, "KEPT_MATCHES", 70)
     store = Endless(count=3 * search._BLOCK)
     searches = search.Searches(store)
     for text, first, calls in (("even", 0, 3), ("odd", 1, 5)):  # Only one block is kept.

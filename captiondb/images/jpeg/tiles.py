@@ -24,7 +24,7 @@ _LENGTH_BITS, _DC_BITS = 15, 11
 _DC_BIAS = 1 << _DC_BITS - 1
 
 _MOST_BLOCKS = 10  # in an MCU
-_INDEX_SHARE = 0.045  # of the image's bytes; narrower tiles decode less and cost more space
+INDEX_SHARE = 0.045  # of the image's bytes; narrower tiles decode less and cost more space
 _NARROWEST = 16  # pixels
 
 
@@ -68,7 +68,7 @@ def tile(data: bytes, header: markers.JpegHeader) -> Tiled | None:
         data = b"".join([markers.SOI, *notes, *needed, found.joined.tobytes(), markers.EOI])
         return tile(data, markers.read_header(data))
 
-    per_row = max(1, int(_INDEX_SHARE * len(data) / _ENTRY / rows))
+    per_row = max(1, int(INDEX_SHARE * len(data) / _ENTRY / rows))
     step = max(-(-columns // per_row), _NARROWEST // scan.mcu_width)
     while step and (entries := _entries(found, rows, columns, step)) is None:
         step //= 2

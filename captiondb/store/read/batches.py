@@ -1,7 +1,7 @@
 """Reading values from local files by the index's byte ranges, in kernels that free the GIL.
 
-Nothing is trusted until its checksum holds, and
-what fails is left to `lookup`, which finds the value or shows that it is damaged.
+Nothing is trusted until its checksum holds, and what fails is left to `lookup`, which finds the
+value or shows that it is damaged.
 
 A kernel's `files` are a folder's descriptor, the names of the shards' files in it, and a table
 with a column for each shard: its first position, its first chunk's number among all, its size and

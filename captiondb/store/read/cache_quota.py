@@ -26,7 +26,7 @@ _DEFAULT_LIMIT = "100GB"
 _DATASET = re.compile(r"[0-9a-f]{32}\.cache")  # Nothing else in the folder is counted or removed.
 _BLOCK = 4096
 _SPARE_SHARE, _MOST_SPARE = 20, 4 << 30  # what stays free on the disk
-_LOCK_WAIT, _RECOUNT_AFTER = 10, 30  # seconds
+_LOCK_WAIT, RECOUNT_AFTER = 10, 30  # seconds
 
 
 def _local(folder: Any) -> str:
@@ -97,7 +97,7 @@ class CacheQuota:
             start = max(size, least)
             needed, used = _blocks(start + more) - _blocks(size), self._used(lock)
             if needed and used + needed > self._most(used):
-                if time.monotonic() - self._counted_at < _RECOUNT_AFTER and self._found_none:
+                if time.monotonic() - self._counted_at < RECOUNT_AFTER and self._found_none:
                     return None
                 _note(lock, used := self._make_way(self._most(used) - needed))
                 self._counted_at, self._found_none = (
@@ -115,7 +115,7 @@ class CacheQuota:
         return min(self.limit, used + free - min(total // _SPARE_SHARE, _MOST_SPARE))
 
     def _used(self, lock: int) -> int:
-        due = not self._locks_hold and time.monotonic() - self._recounted_at > _RECOUNT_AFTER
+        due = not self._locks_hold and time.monotonic() - self._recounted_at > RECOUNT_AFTER
         if not due and len(noted := os.pread(lock, 8, 0)) == 8:
             return int.from_bytes(noted, "little")
         return self._count(lock)

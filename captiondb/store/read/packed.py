@@ -33,7 +33,6 @@ from captiondb.store.base import (
     RecordHeader,
     Store,
     UnreadableDataset,
-    copied,
     record_of,
 )
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROWS_PER_CHUNK, IndexRow
@@ -164,14 +163,16 @@ class PackedStore(Store):
         failed = [number for number, digest in enumerate(digests) if digest != due[number]]
         absent = [locations[number].position for number in failed if not carried[number]]
         looked_up = iter(self._look_up(absent, [table]) if absent else ())
-        payloads: list[Bytes] = list(values.views())
+        # The valid ones are copied out of `into`, as they may have to move in it.
+        read = zip(values.views(), digests, strict=True)
+        payloads: list[Bytes] = [bytes(value) if digest else b"" for value, digest in read]
         for number in failed:
             payload = carried[number] or next(looked_up)[table]
             if not payload or xxh3_64_intdigest(payload) != due[number]:
                 reason = BAD_IMAGE if table == IMAGES else BAD_EXTRA
                 raise self.damaged(locations[number].position, reason, headers[number].image_id)
             payloads[number] = payload
-        return copied(payloads, into)
+        return Blobs.of(payloads, into)
 
     def _look_up(
         self, positions: Sequence[int], tables: Sequence[bytes]

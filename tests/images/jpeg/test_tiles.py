@@ -32,7 +32,7 @@ def span(draw, size, least=1):
 def narrowest_tiles():
     """Small test images would otherwise get one tile a row."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "_INDEX_SHARE", 100)
+        patch.setattr(tiles, "INDEX_SHARE", 100)
         yield
 
 
