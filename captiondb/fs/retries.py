@@ -170,14 +170,16 @@ class Attempts:
         while True:
             try:
                 return attempt()
+            except CaptionDBError:
+                raise
             except Exception as error:
-                failure = error
+                # Libraries keep their errors in cycles. Through a traceback, those would hold all
+                # that the callers have, such as a reader and its lock, until the next collection.
+                failure = error.with_traceback(None)
             self.failed(failure)  # Out here, its errors hold no context that may show a secret.
 
     def failed(self, error: Exception) -> None:
         """Pause before the next try, or raise. `FileNotFoundError` is left for the caller."""
-        if isinstance(error, CaptionDBError):
-            raise error
         if isinstance(error, FileNotFoundError):
             if isinstance(refusal := error.__cause__, Exception) and _is_denial(refusal):
                 self.failed(refusal)  # The Hub's file system calls a private repository missing.

@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import gc
 import os
 import subprocess
 import sys
@@ -132,7 +133,11 @@ def test_a_replaced_dataset_is_never_served_from_the_cache(s3, shard_size):
 
 
 @on_shards
-def test_a_closed_dataset_makes_way_and_an_open_one_and_other_files_stay(s3, url, tmp_path):
+def test_a_closed_dataset_makes_way_and_an_open_one_and_other_files_stay(
+    s3, url, tmp_path, request
+):
+    gc.disable()  # A reader must let go when its last user does, after a remote error too.
+    request.addfinalizer(gc.enable)
     cache, other = tmp_path / "cache", f"{s3.url}/other"
     captiondb.pack(LmdbReader(url)[:300], other, shard_size="2MB")
     limit = LmdbReader(url).info["size"]
