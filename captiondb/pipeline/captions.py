@@ -165,10 +165,9 @@ def caption_numbers(
     if recipe.caption == "all":
         return None
     picks = order.uniform(keys, "caption", 2)[:, 0] * (recipe.caption == "random")
-    return [
-        int(pick * len(header.captions)) if header.captions else -1
-        for header, pick in zip(headers, picks.tolist(), strict=True)
-    ]
+    counts = np.array([len(header.captions) for header in headers])
+    numbers: list[int] = np.where(counts, picks * counts, -1).astype(np.int64).tolist()
+    return numbers
 
 
 def choose_captions(

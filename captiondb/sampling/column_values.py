@@ -144,8 +144,12 @@ def read_arrays(
 
 
 def image_nbytes(wanted: Sequence[StoredValue]) -> int:
-    """The room that `read_images` needs for these."""
-    return sum(piece.length if piece else header.location.nbytes for _, header, piece in wanted)
+    """The room that `read_images` needs for these, as far as the hints tell."""
+    room = 0
+    for _, header, piece in wanted:
+        location = header.location
+        room += piece.length if piece else location.image_length or len(location.image or b"")
+    return room
 
 
 def read_images(wanted: Sequence[StoredValue], into: Pixels | None = None) -> Blobs:

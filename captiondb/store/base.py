@@ -65,11 +65,6 @@ class Location(msgspec.Struct, frozen=True, gc=False):
     image: Bytes | None = None  # the bytes themselves, if they came with the record
     extra: Bytes | None = None
 
-    @property
-    def nbytes(self) -> int:
-        """The room that a read of the image needs, as far as the hints tell."""
-        return max(self.image_length, len(self.image or b""))
-
 
 class RecordHeader(msgspec.Struct, frozen=True, gc=False):
     """The small part of a record, which is enough to plan a sample."""

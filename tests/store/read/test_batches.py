@@ -70,7 +70,7 @@ check_every_record(sys.argv[1])
 def test_images_go_into_a_given_buffer_if_it_has_room(path):
     store = open_store(path)
     headers, due = store.headers([7, 300, 8]), b"".join(PIXELS[i].tobytes() for i in (7, 300, 8))
-    buffer = np.zeros(sum(header.location.nbytes for header in headers), np.uint8)
+    buffer = np.zeros(sum(header.location.image_length for header in headers), np.uint8)
     assert np.shares_memory(store.images(headers, buffer).data, buffer)
     assert buffer.tobytes().startswith(due)
     buffer[:] = 0
