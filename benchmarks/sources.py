@@ -1,14 +1,18 @@
-"""What packing costs apart from its images: a long CSV, tiny records, and the samples of many tars.
+"""What packing costs apart from its images: long tables, tiny records, and many tars.
 
-    python -m benchmarks.sources [--rows 1000000] [--records 20000] [--samples 300000] [--work DIR]
+    python -m benchmarks.sources [--rows 100000 1000000] [--kinds csv jsonl parquet sidecars]
+        [--records 20000] [--samples 300000] [--work DIR]
 
 The images are JPEGs of 16 x 16 pixels, or a little more. Each measurement runs in a fresh process,
-and memory is private memory (RssAnon). The long CSV is packed by the command, on a terminal.
+and memory is private memory (RssAnon). A long source is packed by the command, on a terminal, until
+`--stop-after` records are in.
 """
 
 import argparse
+import csv
 import fcntl
 import io
+import json
 import os
 import pty
 import re
@@ -31,7 +35,9 @@ from PIL import Image
 from benchmarks.measuring import private_megabytes
 
 _LINKS_TO_A_FILE = 50_000  # ext4 allows 65,000
+_DISTINCT_TEXTS = 100  # among so many caption files, which saves a block of the disk for each
 _SAMPLES_IN_A_TAR = 5000
+_KINDS = ("csv", "folder", "jsonl", "parquet", "sidecars")  # "folder" is the CSV's
 _PACKED = re.compile(rb"Packing:[^\r]*?(\d+)/\d+")
 
 
@@ -59,6 +65,35 @@ def write_table(root: Path, rows: int, sizes: int = 1) -> Path:
             elif number % 1000 != 999:
                 file.hardlink_to(first)
     return root / "captions.csv"
+
+
+def rewrite(table: Path, kind: str) -> Path:
+    """The same records in another format, beside the same images. Returns the source."""
+    if kind == "csv":
+        return table
+    if kind == "folder":
+        return table.parent
+    target = table.parent / "images" if kind == "sidecars" else table.with_suffix(f".{kind}")
+    if kind == "parquet":
+        from pyarrow import csv as arrow_csv
+        from pyarrow import parquet
+
+        parquet.write_table(arrow_csv.read_csv(table), target)
+        return target
+    with table.open() as file:
+        rows = csv.DictReader(file)
+        if kind == "jsonl":
+            with target.open("w") as lines:
+                lines.writelines(json.dumps(row) + "\n" for row in rows)
+            return target
+        for number, row in enumerate(rows):
+            text = (target / row["image"]).with_suffix(".txt")
+            if number % _LINKS_TO_A_FILE < _DISTINCT_TEXTS:
+                text.write_text(row["caption"])
+            else:
+                first = number - number % _LINKS_TO_A_FILE + number % _DISTINCT_TEXTS
+                text.hardlink_to(target / f"{first:09d}.txt")
+    return target
 
 
 def write_tars(root: Path, samples: int) -> Path:
@@ -129,10 +164,11 @@ def bytes_kept(tars: Path, samples: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--rows", type=int, nargs="*", default=[100_000, 1_000_000])
+    parser.add_argument("--kinds", nargs="*", choices=_KINDS, default=_KINDS)
     parser.add_argument("--records", type=int, default=20_000)
     parser.add_argument("--samples", type=int, default=300_000)
-    parser.add_argument("--stop-after", type=int, default=sys.maxsize, help="records of the CSV")
+    parser.add_argument("--stop-after", type=int, default=20_000, help="records of a long source")
     parser.add_argument("--work", type=Path)
     arguments = parser.parse_args()
 
@@ -159,14 +195,15 @@ def main() -> None:
                 bytes_kept, write_tars(root / "many", arguments.samples), arguments.samples
             )
             print(f"| Memory kept for each sample of tars | {kept:.0f} bytes |", flush=True)
-        if arguments.rows:
-            table = write_table(root / "long", arguments.rows)
-            for name, source in (("file", table), ("folder", table.parent)):
-                first, packing, peak = watch_pack(source, root / name, arguments.stop_after)
+        for rows in filter(None, arguments.rows):
+            table = write_table(root / f"long-{rows}", rows)
+            for kind in sorted(arguments.kinds, key=_KINDS.index):  # Each leaves its files there.
+                source, output = rewrite(table, kind), root / f"{kind}-{rows}.lmdb"
+                first, packing, peak = watch_pack(source, output, arguments.stop_after)
                 result = (
-                    f"progress after {first:.1f} s, packing after {packing:.0f} s, {peak:.0f} MB"
+                    f"progress after {first:.1f} s, packing after {packing:.1f} s, {peak:.0f} MB"
                 )
-                print(f"| {arguments.rows:,} rows, given as a {name} | {result} |", flush=True)
+                print(f"| {rows:,} records, {kind} | {result} |", flush=True)
 
 
 if __name__ == "__main__":

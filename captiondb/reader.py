@@ -599,7 +599,7 @@ class SimpleCocoCaptionsReader(Dataset[dict[str, Any]]):
 
         self.id_filename: list[tuple[ImageId, str]] = []
         self._captions: dict[ImageId, list[str]] = {}
-        for item in read_split(Path(root), split).items:
+        for item in read_split(Path(root), split):
             if isinstance(item, SourceItem):
                 self.id_filename.append((item.image_id, os.fspath(item.image)))
                 self._captions[item.image_id] = item.captions

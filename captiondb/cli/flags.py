@@ -23,7 +23,9 @@ OverwriteOption = Annotated[
 FormatOption = Annotated[
     str | None, Option(help="Such as coco, csv, sidecars or webdataset. Default: detected.")
 ]
-SplitOption = Annotated[str | None, Option(help="The split to take, such as train.")]
+SplitOption = Annotated[
+    str | None, Option(help="The split to take, such as train, train+restval or all.")
+]
 ImageColumnOption = Annotated[str | None, Option(help="The column that holds the image.")]
 CaptionColumnOption = Annotated[
     str | None,
@@ -36,7 +38,7 @@ IdColumnOption = Annotated[
     str | None, Option(help=f"The column of ids, or {POSITION} to number the records.")
 ]
 EncodingOption = Annotated[
-    str | None, Option(help="Of text that is not UTF-8, UTF-16 or Windows-1252.")
+    str | None, Option(help="Of text that is not Unicode, such as cp1252 or gbk.")
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 JoinOption = Annotated[

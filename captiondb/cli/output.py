@@ -27,7 +27,7 @@ def show(as_json: bool, result: dict[str, Any], text: str | list[str]) -> None:
 def exit_on_failure() -> Iterator[None]:
     """Run as a program: set up logging, and turn a failure into one line and a status."""
     logger.remove()
-    logger.add(_log, level="INFO")
+    logger.add(_log, level="INFO", filter=lambda record: "is_in_report" not in record["extra"])
     signal.signal(signal.SIGTERM, lambda number, frame: _fail("terminated", 128 + number))
     if hasattr(sys.stdout, "reconfigure"):  # Paths and ids need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

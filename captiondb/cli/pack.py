@@ -33,6 +33,10 @@ def pack(
     image_column: flags.ImageColumnOption = None,
     caption_column: flags.CaptionColumnOption = None,
     caption_lines: flags.CaptionLinesOption = None,
+    no_captions: Annotated[
+        bool | None,
+        Option("--no-captions", help="Pack the pictures alone, though a file may hold captions."),
+    ] = None,
     id_column: flags.IdColumnOption = None,
     encoding: flags.EncodingOption = None,
     keep_columns: Annotated[
@@ -77,9 +81,16 @@ def pack(
     strict: Annotated[
         bool | None, Option("--strict", help="Stop at a bad image instead of skipping it.")
     ] = None,
+    max_skipped: Annotated[
+        str | None,
+        Option(metavar="N|P%", help="How many records may be unusable. Default: 10%, or ten."),
+    ] = None,
     overwrite: flags.OverwriteOption = None,
     dry_run: Annotated[
-        bool | None, Option("--dry-run", help="Show how the first records are read. Write nothing.")
+        bool | None,
+        Option(
+            "--dry-run", help="Show how the source is read, as TOML for --config. Write nothing."
+        ),
     ] = None,
     config: Annotated[Path | None, Option(help="A TOML file of these flags. Flags win.")] = None,
     as_json: flags.JsonOption = False,

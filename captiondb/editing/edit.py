@@ -11,9 +11,10 @@ from captiondb.errors import CaptionDBError
 from captiondb.fs.path import split_name
 from captiondb.runtime.messages import logger, progress_bar
 from captiondb.sampling.selection import Everything
-from captiondb.sources.base import Item, Skip, Source, SourceOptions
+from captiondb.sources.base import Item, Skip, SourceOptions
+from captiondb.sources.cells import respelled
 from captiondb.sources.detect import open_captions, open_fields
-from captiondb.sources.tables.fields import respelled
+from captiondb.sources.spec import Source
 from captiondb.store.base import ImageId, Record, Store
 from captiondb.store.read.opening import open_store
 from captiondb.store.write.editor import CurrentRecord, Editor
@@ -231,7 +232,10 @@ def _apply(
         "updated": len(done),
         "unchanged": changes.count - len(done),
         "unknown_ids": unknown,
-        "skipped": [skip._asdict() for skip in skipped],
+        "skipped": [
+            {"image_id": skip.image_id, "where": skip.where, "reason": skip.reason}
+            for skip in skipped
+        ],
     }
 
 

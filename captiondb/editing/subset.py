@@ -22,7 +22,7 @@ from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Everything, Listed, Selection
 from captiondb.sampling.subsets import Subset, default_key
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.text_file import TextFile
+from captiondb.sources.text import TextFile
 from captiondb.store.base import ImageId, Store
 from captiondb.store.format import SubsetStep
 

@@ -15,11 +15,12 @@ from captiondb.errors import UsageError
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, Records, divided, json_text
 from captiondb.runtime.messages import logger
-from captiondb.sources.finding.names import is_picture
+from captiondb.sources.formats.coco import BLANK
+from captiondb.sources.names import is_picture
 from captiondb.sources.splits import canonical, is_split, split_in
 
 _YEAR = "2017"
-_IMAGE_FIELDS = ("id", "file_name", "height", "width", "captions", "extra")
+_IMAGE_FIELDS = ("id", "file_name", "height", "width", "captions", "split", "extra")
 
 
 def write(
@@ -143,6 +144,8 @@ def _entries(
         if value and inner.get(field) == value:  # It is there already.
             del inner[field]
     return image | outer | ({"extra": inner} if inner else {}), [
-        {"image_id": row.image_id, "caption": caption} | note
+        {"image_id": row.image_id, "caption": caption}
+        | note
+        | ({} if caption.strip() else {BLANK: True})
         for caption, note in zip(row.captions, notes, strict=True)
     ]

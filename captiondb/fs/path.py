@@ -15,6 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
@@ -186,7 +187,9 @@ class AnyPath(ABC):
                 raise CaptionDBError(f"{self} cannot be read. Change its permissions, or move it.")
         entries = self.listdir()
         self._refuse_unfinished(entries)
-        names = sorted((n for n in entries if not is_junk(n)), key=lambda n: (composed(n), n))
+        names = sorted(filterfalse(is_junk, entries))
+        if not all(map(str.isascii, names)):
+            names.sort(key=composed)
         self.prefetch_listings([self / name for name in names if entries[name]])
         for name in names:
             if entries[name]:

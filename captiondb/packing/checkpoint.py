@@ -13,7 +13,6 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from captiondb.fs.local import file_stamp
@@ -22,7 +21,9 @@ from captiondb.fs.transfers import prefetch
 from captiondb.images.encoded import Encoded
 from captiondb.packing.report import PartReport, Tally
 from captiondb.packing.settings import PackSettings
-from captiondb.sources.base import Item, Skip, Source
+from captiondb.sources.base import Item, Skip
+from captiondb.sources.cells import digest_of
+from captiondb.sources.spec import Source
 from captiondb.store.write.entry import Entry
 from captiondb.store.write.resume import Job
 
@@ -57,7 +58,12 @@ class Checkpoint:
     def __init__(
         self, source: Source, settings: PackSettings, tally: Tally, reopen: Callable[[], Source]
     ) -> None:
-        facts = source.format, source.count, source.metadata, file_stamp(source.name)
+        facts = (
+            source.spec.format,
+            source.count,
+            source.spec.tables[0].metadata,
+            file_stamp(source.name),
+        )
         self.job = job_of(settings, "threads", *facts)
         self.items: Iterator[Item | Skip] = iter(source.items)
         self.passed_over = 0  # items that an earlier run had packed
@@ -68,6 +74,11 @@ class Checkpoint:
         self._part.consumed += 1
         self._part.count(result)
         self._stamps.update(stamp.encode())
+
+    @property
+    def pending_skips(self) -> list[Skip]:
+        """Those since the last commit, which the tally does not have yet."""
+        return self._part.skips
 
     def end_part(self) -> dict[str, Any]:
         part, self._part = self._part, PartReport()
@@ -115,22 +126,10 @@ def stamp_of(item: Item | Skip) -> str:
     elif isinstance(image, str | os.PathLike):
         image = file_stamp(image)
     elif isinstance(image, Encoded):
-        image = image.format, xxh3_128_hexdigest(image.data)
-    elif isinstance(image, bytes):
-        image = xxh3_128_hexdigest(image)
-    elif image is not None:
-        image = _pixels(image)
+        image = image.format, digest_of(image)
+    else:
+        image = digest_of(image)
     return _digest(item.image_id, image, item.captions, item.extra)
-
-
-def _pixels(image: Any) -> Any:
-    """None for what has no pixels, which is never packed."""
-    with suppress(Exception):  # Encoding it will say what is wrong.
-        pixels = np.ascontiguousarray(image)
-        if not pixels.dtype.hasobject:
-            palette = image.getpalette() if hasattr(image, "getpalette") else None
-            return pixels.shape, xxh3_128_hexdigest(pixels.tobytes()), palette
-    return None
 
 
 def _digest(*values: Any) -> str:

@@ -1,27 +1,32 @@
 """`--keep-columns`: a source's arrays and second pictures go to a column file as its items pass."""
 
+import io
 import os
+import zipfile
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from captiondb.errors import BadImage, CaptionDBError, UsageError
-from captiondb.fs.path import AnyPath
+from captiondb.fs.path import AnyPath, cause_of
 from captiondb.images.decode import orientation_of
-from captiondb.images.encode import read_file
+from captiondb.images.encode import encode, read_file
 from captiondb.images.encoded import Encoded, ImageFormat
 from captiondb.images.masks import turned_with
 from captiondb.images.pillow import open_image
 from captiondb.images.probe import probe
+from captiondb.images.settings import ImageSettings
 from captiondb.packing.settings import PackSettings
 from captiondb.runtime.messages import logger
 from captiondb.runtime.threads import map_in_order
-from captiondb.sources.base import Item, Skip, Source
-from captiondb.sources.limits import read_path
-from captiondb.sources.second_values import SecondValue
-from captiondb.sources.tables.fields import BadRow
+from captiondb.sources.base import BadRow, Item, Skip, SourceOptions
+from captiondb.sources.limits import check_size, read_path
+from captiondb.sources.second_values import PICTURE, READY, SecondValue
+from captiondb.sources.spec import Source
+from captiondb.store.columns import CAPTIONS, RESERVED
 from captiondb.store.write.column_writer import ColumnWriter, columns_beside
 from captiondb.store.write.values import as_picture
 
@@ -72,7 +77,7 @@ class KeptColumns:
         try:
             for name, value in item.extra.items():
                 if isinstance(value, SecondValue):
-                    values |= value.columns(name, self._settings.source, self._settings.image)
+                    values |= _columns(name, value, self._settings.source, self._settings.image)
                 else:
                     extra[name] = value
         except BadRow as error:
@@ -131,3 +136,43 @@ def _rotated_format(image: Any, settings: PackSettings) -> ImageFormat | None:
     if not isinstance(image, bytes) or orientation_of(open_image(image, stored.max_pixels)) == 1:
         return None
     return probe(image, exif=True, max_pixels=stored.max_pixels).plain.format
+
+
+def _columns(
+    name: str, value: SecondValue, options: SourceOptions, settings: ImageSettings
+) -> dict[str, Any]:
+    """Raises `BadRow`. A picture keeps its file's bytes, whatever the dataset's codec."""
+    content = value.content
+    try:
+        content = read_path(content, options) if isinstance(content, AnyPath) else content
+        if value.kind == READY:
+            found = {name: content}
+        elif value.kind == PICTURE:
+            exact = ImageSettings(exif=settings.exif, max_pixels=settings.max_pixels)
+            found = {name: encode(content, exact)}
+        else:
+            found = _arrays(name, content, options)
+    except (BadImage, BadRow) as error:
+        raise BadRow(f"its {name} cannot be kept: {error}") from None
+    return {_column_name(own): value for own, value in found.items()}
+
+
+def _column_name(name: str) -> str:
+    name = "".join(sign if sign.isprintable() else "_" for sign in name)
+    return f"{name}_column" if name in (*RESERVED, CAPTIONS, "") else name
+
+
+def _arrays(name: str, data: bytes, options: SourceOptions) -> dict[str, Any]:
+    """Nothing is unpickled. An `.npz` gives a column for each of its arrays."""
+    try:
+        loaded = np.load(io.BytesIO(data), allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {name: loaded}
+        with loaded, zipfile.ZipFile(io.BytesIO(data)) as archive:
+            check_size(sum(member.file_size for member in archive.infolist()), options)
+            prefix = "" if name == "npz" else f"{name}_"
+            return {prefix + key: np.asarray(loaded[key]) for key in loaded.files}
+    except BadRow:
+        raise
+    except Exception as error:  # NumPy's and zipfile's parsers raise many kinds.
+        raise BadRow(f"it is damaged, or holds pickles ({cause_of(error):.80})") from None

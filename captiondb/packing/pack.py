@@ -16,17 +16,18 @@ from captiondb.packing.columns import KeptColumns
 from captiondb.packing.prepare import prepare_all
 from captiondb.packing.ray.cluster import connected
 from captiondb.packing.ray.driver import spread
+from captiondb.packing.ray.partitions import PartitionedSource, divide
 from captiondb.packing.ray.task import RayPack
 from captiondb.packing.ray.workers import RayWorkers
 from captiondb.packing.report import Report, SkipList, Tally, refusal
 from captiondb.packing.review import Review, preview
 from captiondb.packing.settings import USUAL_SHARD_SIZE, PackSettings, make_settings
 from captiondb.runtime.messages import count_text, logger, progress_bar
-from captiondb.sources.base import Skip, Source
+from captiondb.sources.base import Skip
 from captiondb.sources.detect import open_source
 from captiondb.sources.formats import ray_dataset
-from captiondb.sources.partitions.divide import divide
-from captiondb.sources.splits import canonical, split_in
+from captiondb.sources.spec import Source, SourceSpec
+from captiondb.sources.splits import is_held_out
 from captiondb.store.write.entry import Entry
 from captiondb.store.write.outputs import Sink, open_output
 from captiondb.store.write.shard import ShardPlan
@@ -42,6 +43,7 @@ def pack(
     image_column: str | None = None,
     caption_column: str | None = None,
     caption_lines: bool | None = None,
+    no_captions: bool | None = None,
     id_column: str | None = None,
     encoding: str | None = None,
     keep_columns: bool | None = None,
@@ -60,6 +62,7 @@ def pack(
     workers: int | None = None,
     ray: str | None = None,
     strict: bool | None = None,
+    max_skipped: int | str | None = None,
     overwrite: bool | None = None,
     dry_run: bool | None = None,
     config: PathLike | None = None,
@@ -79,13 +82,15 @@ def pack(
             records.
         output: The path or URL of the new file, or with `shard_size` of a folder.
         format: The source's format, where it is not detected rightly.
-        split: The split to pack, or several joined with `+`.
+        split: The split to pack, several joined with `+`, or `"all"`. A source that
+            has several needs it.
         images: The folder, zip or URL that holds the images.
         image_column: The column or field that holds or names the image.
         caption_column: The column, dotted field or file suffix of the captions.
         caption_lines: Whether each line of a text is a caption of its own.
+        no_captions: Whether to pack the pictures alone, though a file may hold captions.
         id_column: The column of the image ids. `"@position"` numbers the records.
-        encoding: The encoding of the source's text files.
+        encoding: The encoding of the source's text files, if they are not Unicode.
         keep_columns: Whether to keep the source's arrays and second pictures, in a column file.
         masks: A folder of masks, which go into that column file.
         short_edge_size: Shrink images to this short edge. None is enlarged.
@@ -102,6 +107,8 @@ def pack(
         workers: The number of threads, or on Ray the cores of each task.
         ray: Pack on a Ray cluster: `"local"`, `"auto"` or the address of its head.
         strict: Whether to stop at a bad record instead of skipping it.
+        max_skipped: How many records may be unusable, as a count or a share such as `"20%"`.
+            Without it, a pack fails if over 10% of them are, and over ten.
         overwrite: Whether to replace a dataset at `output`. No other file is ever replaced.
         dry_run: Whether to report on the first records and write nothing. It needs no `output`.
         config: A TOML file of these settings.
@@ -118,7 +125,8 @@ def pack(
         raise UsageError("Name the output with --output, or add --dry-run.")
     path = as_path(output, chosen.source.storage_options)
     with closing(SkipList(path)) as skips, closing(KeptColumns(path, chosen)) as kept:
-        tally = Tally(skips, strict=chosen.strict)
+        tally = Tally(skips, chosen)
+        opened: Source | PartitionedSource
         if chosen.ray is None:
             opened = kept.taken_from(open_source(source, chosen.source))
             packed = _pack_here(source, opened, output, chosen, tally, kept.taken_from)
@@ -127,7 +135,7 @@ def pack(
         columns = kept.finish()
         try:
             skips.publish()
-            unlisted = _list_unlisted(path, opened)
+            unlisted = _list_unlisted(path, opened.unlisted)
         except OSError as error:
             raise CaptionDBError(
                 f"{packed.name} is packed, but {error.filename or skips.path} could not be "
@@ -140,7 +148,7 @@ def pack(
 
     report = Report(
         output=packed.name,
-        format=opened.format,
+        format=opened.spec.format,
         count=len(packed),
         captions=tally.captions,
         skipped=skips.count,
@@ -148,13 +156,13 @@ def pack(
         uncaptioned=tally.uncaptioned,
         dropped=tally.dropped,
         resumed=tally.resumed,
-        unlisted_files=opened.unlisted_files,
+        unlisted_files=len(opened.unlisted),
         size=packed.size,
         fingerprint=packed.fingerprint,
         seconds=round(time.perf_counter() - started, 3),
         columns=columns,
     )
-    _warn(report, opened, unlisted)
+    _warn(report, opened.spec, unlisted)
     return report
 
 
@@ -166,16 +174,15 @@ def _is_resumable(source: Any, settings: PackSettings) -> bool:
     return rereadable and settings.transform is None and not ray_dataset.is_dataset(source)
 
 
-def _metadata(source: Source) -> dict[str, Any]:
+def _metadata(spec: SourceSpec) -> dict[str, Any]:
     """It names a split that is held out, so that no export takes that for training data."""
-    split = split_in(source.split or "")
-    is_held_out = split and canonical(split) in ("val", "test", "eval")
-    return {"split": source.split} | source.metadata if is_held_out else source.metadata
+    metadata = spec.tables[0].metadata
+    return {"split": spec.split} | metadata if is_held_out(spec.split or "") else metadata
 
 
 def _pack_on_ray(
     source: Any, output: PathLike, settings: PackSettings, tally: Tally
-) -> tuple[Source, Sink]:
+) -> tuple[Source | PartitionedSource, Sink]:
     shard_size = settings.shard_size or USUAL_SHARD_SIZE
     settings = replace(settings, shard_size=shard_size)
     path = as_path(output, settings.source.storage_options)
@@ -185,13 +192,11 @@ def _pack_on_ray(
         with closing(RayWorkers(ray, str(path), settings.workers or 1, reserve=reserve)) as workers:
             partitioned = divide(source, settings.source, workers, shard_size)
             if not isinstance(partitioned, Source):
-                opened = partitioned.source
-                plan = ShardPlan(path, shard_size, asdict(settings.image), _metadata(opened))
+                spec = partitioned.spec
+                plan = ShardPlan(path, shard_size, asdict(settings.image), _metadata(spec))
                 resumable = _is_resumable(source, settings)
-                job = RayPack(
-                    opened.name, replace(settings, workers=workers.cores), plan, resumable
-                )
-                return opened, spread(partitioned, job, workers, tally)
+                job = RayPack(spec.name, replace(settings, workers=workers.cores), plan, resumable)
+                return partitioned, spread(partitioned, job, workers, tally)
     return partitioned, _pack_here(source, partitioned, output, settings, tally)
 
 
@@ -203,7 +208,7 @@ def _pack_here(
     tally: Tally,
     reopened: Callable[[Source], Source] = lambda source: source,
 ) -> Sink:
-    resumable, review = _is_resumable(source, settings), Review(opened)
+    resumable, review = _is_resumable(source, settings), Review(opened.spec)
     checkpoint = Checkpoint(
         opened, settings, tally, lambda: reopened(open_source(source, settings.source))
     )
@@ -211,25 +216,29 @@ def _pack_here(
         output,
         replace=settings.overwrite,
         settings=asdict(settings.image),
-        metadata=_metadata(opened),
+        metadata=_metadata(opened.spec),
         progress=checkpoint if resumable else None,
         shard_size=settings.shard_size,
         storage_options=settings.source.storage_options,
     )
     try:
         tally.resumed = len(sink)
-        items = review.watch(checkpoint.items)
+        items = checkpoint.items if len(sink) else review.watch(checkpoint.items)
         results = prepare_all(opened.name, settings, items, stamped=resumable)
         with closing(results), progress_bar("Packing", opened.count) as bar:
             bar.update(checkpoint.passed_over)
             for stamp, result in results:
                 if isinstance(result, Entry):
                     sink.append(result)  # Any commit comes first, and so agrees with `checkpoint`.
-                elif result is not None and settings.strict:
-                    raise refusal(result)
+                elif result is not None and (stop := refusal(result, settings)):
+                    raise stop
                 checkpoint.count(stamp, result)
                 bar.update()
         if len(sink):
+            if error := tally.too_many_skips(opened.name, len(sink), checkpoint.pending_skips):
+                if resumable:
+                    sink.commit()  # With --max-skipped, the same command has nothing left to do.
+                raise error
             sink.finish()
     finally:
         sink.discard()
@@ -240,19 +249,22 @@ def _pack_here(
     return sink
 
 
-def _list_unlisted(output: AnyPath, source: Source) -> AnyPath:
+def _list_unlisted(output: AnyPath, paths: list[str]) -> AnyPath:
     with closing(SkipList(output, "unlisted")) as unlisted:
-        for path in source.unlisted:
+        for path in paths:
             unlisted.add(Skip(None, path, "the annotations do not name it"))
         unlisted.publish()
     return unlisted.path
 
 
-def _warn(report: Report, source: Source, listed: AnyPath) -> None:
+def _warn(report: Report, spec: SourceSpec, listed: AnyPath) -> None:
     if report.skipped:
-        logger.warning("Skipped {:,}: {} gives the reasons.", report.skipped, report.skipped_list)
-    if report.uncaptioned:
+        # The command line prints the report, which says the same.
+        logger.bind(is_in_report=True).warning(
+            "Skipped {:,}: {} gives the reasons.", report.skipped, report.skipped_list
+        )
+    if report.uncaptioned and not spec.options.no_captions:
         logger.warning("Kept {} with no caption.", count_text(report.uncaptioned, "image"))
     if report.unlisted_files:
         files = count_text(report.unlisted_files, "image file")
-        logger.warning("Left out {} not named in {}: see {}.", files, source.name, listed)
+        logger.warning("Left out {} not named in {}: see {}.", files, spec.name, listed)

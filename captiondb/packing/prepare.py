@@ -19,8 +19,8 @@ from captiondb.packing.checkpoint import has_remote_image, stamp_of
 from captiondb.packing.settings import PackSettings
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources.base import Item, Skip
+from captiondb.sources.cells import recaptioned
 from captiondb.sources.limits import with_image_read
-from captiondb.sources.tables.fields import recaptioned
 from captiondb.store.write.entry import Entry, make_entry, plain_captions, plain_id
 
 _FIELDS = ("image_id", "image", "captions", "extra")

@@ -3,18 +3,24 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath
 from captiondb.fs.retries import Denied
+from captiondb.packing.settings import PackSettings
 from captiondb.runtime.messages import count_text, size_text
-from captiondb.sources.base import Skip
+from captiondb.sources.base import NO_RECORD, UNDECODED, Skip
+from captiondb.sources.text import ENCODING_CURE
 from captiondb.store.manifest import MANIFEST
 from captiondb.store.write.entry import Entry
 
 OwnReport = TypeVar("OwnReport", bound="PartReport")
+
+# Without --max-skipped, a pack fails if it loses more than both of these.
+_USUAL_COUNT, _USUAL_SHARE = 10, 0.1
 
 
 @dataclass(frozen=True)
@@ -80,19 +86,44 @@ class PartReport:
 class Tally:
     """The sum of a pack's parts, in the source's order."""
 
-    def __init__(self, skips: "SkipList", *, strict: bool) -> None:
-        self._skips, self._strict = skips, strict
+    def __init__(self, skips: "SkipList", settings: PackSettings) -> None:
+        self._skips, self._settings = skips, settings
+        self._lost, self._first_lost = 0, Skip(None, "", "")
         self.captions = self.uncaptioned = self.dropped = 0
         self.resumed = 0  # records
 
     def add(self, part: PartReport) -> None:
         for skip in part.skips:
-            if self._strict:
-                raise refusal(skip)
+            if stop := refusal(skip, self._settings):
+                raise stop
             self._skips.add(skip)
+            if skip.kind != NO_RECORD:
+                self._first_lost = self._first_lost if self._lost else skip
+                self._lost += 1
         self.captions += part.captions
         self.uncaptioned += part.uncaptioned
         self.dropped += part.dropped
+
+    def too_many_skips(
+        self, source: str, records: int, pending: Sequence[Skip] = ()
+    ) -> CaptionDBError | None:
+        """Refuse a pack of so many `records` that lost too many, with those not yet added."""
+        more = [skip for skip in pending if skip.kind != NO_RECORD]
+        lost, limit = self._lost + len(more), self._settings.max_skipped
+        total = records + self.dropped + lost
+        if limit is None:
+            most = max(_USUAL_COUNT, _USUAL_SHARE * total)
+        elif str(limit).endswith("%"):
+            most = float(str(limit)[:-1]) * total / 100
+        else:
+            most = int(limit)
+        if lost <= most:
+            return None
+        return CaptionDBError(
+            f"{source}: {lost:,} of {total:,} records cannot be used, such as "
+            f"{described(self._first_lost if self._lost else more[0])}. Mend the source, or pack "
+            f"the others with --max-skipped {lost}."
+        )
 
     def nothing_to_pack(self, source: str) -> CaptionDBError:
         """Explain why a pack has no records."""
@@ -153,9 +184,16 @@ class SkipList:
         self._lines.close()
 
 
-def refusal(skip: Skip) -> CaptionDBError:
-    """For a strict pack."""
-    return CaptionDBError(f"{described(skip)}. Fix it, or drop --strict to skip it.")
+def refusal(skip: Skip, settings: PackSettings) -> CaptionDBError | None:
+    """The error, if this skip stops the pack."""
+    if skip.kind == UNDECODED and settings.max_skipped is None:
+        return CaptionDBError(
+            f"{skip.where}: {skip.reason}. Save it as UTF-8, or skip its record with "
+            f"--max-skipped. If every file is like it, {ENCODING_CURE}."
+        )
+    if settings.strict:
+        return CaptionDBError(f"{described(skip)}. Fix it, or drop --strict to skip it.")
+    return None
 
 
 def described(skip: Skip) -> str:

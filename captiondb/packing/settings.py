@@ -1,6 +1,7 @@
 """A pack's settings, from keywords and a TOML file."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -12,7 +13,7 @@ from captiondb.images.settings import ImageSettings
 from captiondb.runtime.arguments import check_bytes, check_flag, check_int
 from captiondb.runtime.environment import THREAD_BYTES, fitting, usable_cores
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.decoding import Decoder
+from captiondb.sources.text import decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,6 +21,8 @@ else:
     import tomli as tomllib
 
 USUAL_SHARD_SIZE = 1_000_000_000  # where there must be shards, and nothing gives their size
+
+_COUNT_OR_SHARE = re.compile(r"[0-9]+|[0-9]+(\.[0-9]+)? ?%")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class PackSettings:
     image: ImageSettings
     workers: int | None = None
     strict: bool = False
+    max_skipped: int | str | None = None
     overwrite: bool = False
     shard_size: int | None = None
     ray: str | None = None
@@ -46,6 +50,11 @@ class PackSettings:
             raise UsageError(
                 "--keep-columns and --masks work neither with --ray nor with a transform. Pack "
                 "without those, or write the columns with a ColumnWriter."
+            )
+        if self.max_skipped is not None and not _COUNT_OR_SHARE.fullmatch(str(self.max_skipped)):
+            raise UsageError(
+                f"max_skipped must be a count such as 500 or a share such as 20%, not "
+                f"{self.max_skipped!r}"
             )
         check_flag("strict", self.strict)
         check_flag("overwrite", self.overwrite)
@@ -91,13 +100,13 @@ def _build(values: dict[str, Any]) -> PackSettings:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(Decoder(None).decode(path.read_bytes(), path))
+        table = tomllib.loads(decode(path.read_bytes()))
         values = _normalised({name.replace("-", "_"): value for name, value in table.items()})
         _build(values)
     except OSError as error:
         raise CaptionDBError(f"{path} cannot be read: {error.strerror}. Check --config.") from None
-    except UnicodeError:
-        raise CaptionDBError(f"{path} is in an unknown encoding. Save it as UTF-8.") from None
+    except UnicodeError as error:
+        raise CaptionDBError(f"{path} cannot be decoded, as {error}. Save it as UTF-8.") from None
     except (TypeError, UsageError, tomllib.TOMLDecodeError) as error:
         raise CaptionDBError(
             f'{path}: {error}. A config holds pack\'s flags as TOML, such as codec = "jpeg".'

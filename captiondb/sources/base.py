@@ -1,9 +1,9 @@
-"""What every input format is turned into."""
+"""What a user says about a source, and the items that come out of it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,8 +16,15 @@ if TYPE_CHECKING:  # The command line reads the options' defaults, and starts wi
     from captiondb.store.base import ImageId
 
 POSITION = "@position"  # the id column that numbers the records from 0
-NO_CAPTIONS = "@none"  # the caption column of a table that is read for its other fields
 PREVIEWED = 1000  # rows or records, by which a source is judged before it is packed
+
+# The kinds of `Skip`.
+LOST = "lost"  # It counts towards --max-skipped.
+NO_RECORD = "no record"  # It is only listed, as a download is that the source marks as failed.
+UNDECODED = "undecoded"  # It stops the pack, unless --max-skipped is given.
+REMARK = "remark"  # It is only counted, and its reason is logged once with the count in its {}.
+
+Row = tuple[str, Mapping[str, Any]]  # where it is, and its cells
 
 
 class Item(NamedTuple):
@@ -36,6 +43,18 @@ class Skip(NamedTuple):
     image_id: ImageId | None
     where: str
     reason: str
+    kind: str = LOST
+
+
+class BadRow(Exception):
+    """One row cannot be used. The message is the reason."""
+
+    def __init__(self, reason: str, kind: str = LOST) -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+    def skip(self, where: str, image_id: ImageId | None = None) -> Skip:
+        return Skip(image_id, where, str(self), self.kind)
 
 
 @dataclass(frozen=True)
@@ -55,19 +74,20 @@ class SourceOptions:
     max_nesting: int = 64  # levels of lists and objects in a record's other fields
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     caption_lines: bool = False  # whether each line is a caption
+    no_captions: bool = False
     dry_run: bool = False  # A table may then stop at `PREVIEWED` rows.
     keep_columns: bool = False  # arrays and second pictures
     masks: Path | str | None = field(default=None, repr=False)  # a folder, which may be at a URL
 
     def __post_init__(self) -> None:
-        check_flag("keep_columns", self.keep_columns)
-        if not isinstance(self.masks, str | os.PathLike | None):
-            raise TypeError(f"masks must be a path or a URL, not {self.masks!r}")
-        check_flag("caption_lines", self.caption_lines)
-        check_flag("dry_run", self.dry_run)
+        for name in ("caption_lines", "no_captions", "dry_run", "keep_columns"):
+            check_flag(name, getattr(self, name))
         check_storage_options(self.storage_options)
-        if not isinstance(self.images, str | os.PathLike | None):
-            raise TypeError(f"images must be a path or a URL, not {self.images!r}")
+        if self.no_captions and self.caption_column:
+            raise UsageError("--no-captions and --caption-column contradict each other. Give one.")
+        for name in ("images", "masks"):
+            if not isinstance(value := getattr(self, name), str | os.PathLike | None):
+                raise TypeError(f"{name} must be a path or a URL, not {value!r}")
         if self.images is not None and not is_remote(self.images):
             object.__setattr__(self, "images", Path(local_path(self.images)))
         for name in ("split", "format", "image_column", "caption_column", "id_column", "encoding"):
@@ -93,29 +113,3 @@ class SourceOptions:
         others = "storage_options", "dry_run", "keep_columns", "masks"
         options = {name: value for name, value in vars(self).items() if name not in others}
         return options | {"images": self.images and shown(self.images)}
-
-
-@dataclass
-class Source:
-    """A source that has been opened: what it is, and its items, which are read once."""
-
-    name: str
-    format: str
-    items: Iterable[Item | Skip]  # read once, in the order of the output
-    count: int | None = None  # of `items`, or a little more, where it is known beforehand
-    metadata: dict[str, Any] = field(default_factory=dict)
-    # Pictures that lie there and that the source does not name.
-    unlisted: list[str] = field(default_factory=list)
-    columns: str = ""  # which ones were taken for what, for the log
-    within_limits: bool = False  # whether all captions and fields are known to be, and to be JSON
-    other_texts: tuple[str, ...] = ()  # the columns that might have been the captions
-    other_pictures: tuple[str, ...] = ()  # the columns that might have been the image
-    array_types: dict[str, Any] = field(default_factory=dict)  # of its lists of numbers, as dtypes
-    unread: list[str] | None = None  # files that may hold captions, if its format knows best
-    split: str | None = None  # that was asked for, or that its files are named after
-    # Slow work that sets `items`, `count` and `unlisted`. It waits until the choices are announced.
-    index: Callable[[], None] | None = None
-
-    @property
-    def unlisted_files(self) -> int:
-        return len(self.unlisted)

@@ -1,8 +1,8 @@
 """Finding the dataset in a folder: the files that say what it holds."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 
 from captiondb.errors import CaptionDBError
@@ -10,19 +10,21 @@ from captiondb.fs.path import AnyPath
 from captiondb.fs.retries import Unreachable
 from captiondb.fs.zips import unzipped
 from captiondb.runtime.messages import progress_bar
-from captiondb.sources import splits
-from captiondb.sources.announce import files_text
+from captiondb.sources import manifests, splits
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.finding.names import is_picture
-from captiondb.sources.finding.pairing import pair
-from captiondb.sources.formats import coco, imagefolder, packed, sidecars
-from captiondb.sources.formats.registry import FORMATS, REGISTERED
-from captiondb.sources.image_splits import SplitClues, find_lists
-from captiondb.sources.inputs import InputFiles, InputFormat
-from captiondb.sources.sidecar_reader import CAPTION_SUFFIXES, is_about_the_dataset, told_suffixes
-from captiondb.sources.text_file import TextFile
+from captiondb.sources.formats import FORMATS, REGISTERED, coco, packed, sidecars
+from captiondb.sources.names import CAPTION_SUFFIXES, is_about_the_dataset, pair
+from captiondb.sources.spec import InputFiles, InputFormat, SourceSpec, files_text
+from captiondb.sources.splits import Labels
+from captiondb.sources.text import TextFile
 from captiondb.store.manifest import MANIFEST
 
+IMAGE_FOLDER = (
+    "folder"  # the format of Hugging Face's, which has a table in each folder of pictures
+)
+
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_PART = re.compile(r"(.*/)?part-\d[^/]*")  # of a table that Spark wrote
 _DEEPEST_ANNOTATION = 2  # folders down
 _DEEPEST_LIST = 3
 _MOST_TRIED = 200
@@ -31,92 +33,120 @@ _NOT_CAPTIONS = re.compile(
     r"(instances|person_keypoints|panoptic|stuff)_.*|.*(\.skipped\.jsonl|\.unlisted\.jsonl|"
     r"_stats\.json)|(dataset_(infos?|dict)|state|package)\.json|cache-.*\.arrow|lock\.mdb|~\$.*"
 )
-_NEVER_CAPTIONS = re.compile(
-    r".*\.(md|rst|py|pyc|sh|bat|ipynb|log|lock|toml|ini|cfg|npz|safetensors|ckpt|mp4|mov|svg|ico|"
-    r"html?|css|js|pdf)|(?!.*caption)[^.]*"
+_CODE = re.compile(
+    r".*\.(py|pyc|sh|bat|ipynb|log|lock|toml|ini|cfg|safetensors|ckpt|css|js)|events\.out\..*"
 )
+_SELDOM_CAPTIONS = re.compile(r".*\.(md|rst|npy|npz|pt|mp4|mov|svg|ico|html?|pdf)|[^.]*")
 _AROUND_NAMES = re.compile(r'["/\\,;|#\t\r\n]')
 
 
-def find_dataset(folder: AnyPath, options: SourceOptions, with_images: bool) -> InputFiles:
-    """`paths` is then the annotation file or the shards, or for sidecars the folder itself."""
+def find_dataset(folder: AnyPath, options: SourceOptions, with_images: bool) -> SourceSpec:
+    """The spec's `files` are the annotation files or the shards, or for sidecars the folder."""
     folder.check_finished()
+    spec = SourceSpec(str(folder), options, with_images, folder=folder)
     if options.format in (None, "captiondb") and packed.holds_shards(folder, options):
-        return InputFiles(str(folder), [folder / MANIFEST], options, with_images)
-    if options.format in (None, "coco") and (found := coco.split_files(folder)):
-        file = coco.split_file(folder, found, options.split)
-        inputs = InputFiles(str(file), [file], replace(options, split=None), with_images, folder)
-        inputs.clues = SplitClues(next(split for split in found if found[split] is file))
-        inputs.unread = [f"annotations/{other.name}" for other in found.values() if other != file]
-        return inputs
-    contents = list(progress_bar("Listing", None, folder.walk()))
-    whole = InputFiles(str(folder), [folder], options, with_images, folder, contents)
-    return _FolderSearch(whole, folder).find()
+        spec.files = {folder / MANIFEST: None}
+    elif options.format in (None, "coco") and (found := coco.root_files(folder)):
+        spec.files = coco.choose_files(folder, found, options.split)
+        spec.unread = [f"annotations/{one.name}" for one in found.values() if one not in spec.files]
+    else:
+        spec = _FolderSearch(spec, folder).find()
+    if len(spec.files) == 1 and next(iter(spec.files)).name != MANIFEST:
+        spec.name = str(*spec.files)
+    return spec
+
+
+def is_metadata(name: str) -> bool:
+    return name.rpartition("/")[2].lower().removesuffix(".gz") in _METADATA
 
 
 def _may_hold_captions(name: str) -> bool:
     own = name.rpartition("/")[2].lower()
-    is_known = _NOT_CAPTIONS.fullmatch(own) or _NEVER_CAPTIONS.fullmatch(own)
-    return not (is_known or is_about_the_dataset(own))
+    if _NOT_CAPTIONS.fullmatch(own) or _CODE.fullmatch(own) or is_about_the_dataset(own):
+        return False
+    return "caption" in own or not _SELDOM_CAPTIONS.fullmatch(own)
 
 
 class _FolderSearch:
     """Chooses among a folder's files, and refuses where two could be the dataset."""
 
-    def __init__(self, whole: InputFiles, folder: AnyPath) -> None:
-        self._whole, self._folder, self._options = whole, folder, whole.options
-        self._pairing = pair(whole.contents)
-        self._pictures, self._sidecars = self._pairing.pictures, self._pairing.sidecars
-        self._others = [n for n in whole.contents if not is_picture(n) and _may_hold_captions(n)]
-        near = [name for name in self._pairing.loose if name.count("/") <= _DEEPEST_LIST]
-        self._lists = find_lists(folder, near, whole.options)
-        self._loose = [name for name in self._pairing.loose if name not in self._lists]
-        whole.clues = SplitClues(lists=tuple(folder / name for name in self._lists))
+    def __init__(self, spec: SourceSpec, folder: AnyPath) -> None:
+        self._spec, self._folder, self._options = spec, folder, spec.options
+        self._pairing = pairing = pair(list(progress_bar("Listing", None, folder.walk())))
+        self._pictures, self._sidecars = pairing.pictures, pairing.sidecars
+        near = [name for name in pairing.loose if name.count("/") <= _DEEPEST_LIST]
+        lists = splits.find_lists(folder, near, spec.options)
+        spec.lists = {folder / name: split for name, split in lists.items()}
+        pairing.loose = [name for name in pairing.loose if name not in lists]
+        self._others = list(filter(_may_hold_captions, pairing.loose))
+
+        self._configured = manifests.configured_files(folder, pairing.loose, spec.options)
+        kinds = {PurePosixPath(name).suffix for name in self._configured}
+        stale = manifests.stale_files(folder, pairing.loose, spec.options)
+        self._candidates = [
+            name
+            for name in self._others
+            if name not in stale
+            if name in self._configured
+            or is_metadata(name)
+            or PurePosixPath(name).suffix not in kinds
+        ]
         self._refusal: CaptionDBError | None = None  # of a file that may be meant as annotations
 
-    def find(self) -> InputFiles:
-        inputs = self._choose()
-        if inputs.folder == self._folder:
-            read = {*inputs.paths, *inputs.clues.lists}
-            inputs.unread = [
-                name
-                for name in self._others
-                if self._folder / name not in read and not name.lower().endswith(".zip")
-            ]
-        return inputs
+    def find(self) -> SourceSpec:
+        spec, folder = self._spec, self._folder
+        chosen = self._choose()
+        if isinstance(chosen, SourceSpec):
+            return chosen
+        if chosen is None:
+            spec.files, spec.listing = {folder: None}, self._pairing
+        else:
+            spec.files = {folder / name: split for name, split in chosen.items()}
+        beside = (name for own in self._sidecars.values() for name in own.values())
+        spec.unread = [
+            name
+            for name in (*self._others, *filter(_may_hold_captions, beside))
+            if chosen is None or not (name in chosen or name.lower().endswith(".zip"))
+        ]
+        return spec
 
-    def _choose(self) -> InputFiles:
+    def _choose(self) -> Labels | SourceSpec | None:
+        """The files, or the dataset in the folder's only zip. None stands for its pictures."""
         format = self._options.format
-        if format == "sidecars":
-            return self._whole
-        names = [name for name in self._loose if imagefolder.is_metadata(name)]
-        if format in (None, "folder") and names:
-            return self._shards(self._one_per_folder(names))
-        formats = REGISTERED if format is None else (FORMATS[format],)
+        is_open = format is None
+        wants_pictures = self._options.no_captions and self._spec.with_images and self._pictures
+        if format == "sidecars" or (is_open and wants_pictures):
+            return None
+        names = list(filter(is_metadata, self._candidates))
+        if format in (None, IMAGE_FOLDER) and names:
+            return self._one_in_each(self._of_split(names), lambda name, _: name.rpartition("/")[0])
+        formats = REGISTERED if format is None else [FORMATS[format]] if format in FORMATS else []
         single = [one for one in formats if not one.sharded]
-        names = list(self._annotations([one for one in single if not one.last_resort]))
-        if format is None and names[1:] and self._are_one_for_each_picture(names):
-            return self._whole
-        if names and not (format is None and self._sidecars_prevail(names)):
-            return self._one(self._shards(names))
-        if format is None and self._has_sidecars():
-            return self._whole
+        names = list(self._annotations([one for one in single if not one.comes_last]))
+        if is_open and names[1:] and self._are_one_for_each_picture(names):
+            return None
+        if names and not (is_open and self._sidecars_prevail(names)):
+            return self._tables(names)
+        suffixes = {suffix for own in self._sidecars.values() for suffix in own}
+        if is_open and any(sidecars.is_caption(suffix, self._options) for suffix in suffixes):
+            return None
         for one in formats:
             if one.sharded and (names := self._ending(*one.suffixes)):
-                return self._shards(names)
-        if names := list(self._annotations([one for one in single if one.last_resort])):
-            return self._one(self._shards(names))
-        if format is None and sidecars.SidecarFolder(self._whole, self._pairing).parallel:
-            return self._whole
+                return self._of_split(names)
+        if names := list(self._annotations([one for one in single if one.comes_last])):
+            return self._tables(names)
+        if is_open and sidecars.SidecarFolder(self._spec, self._pairing).parallel:
+            return None
         if self._refusal:
             raise self._refusal
-        if format is None and (self._pictures or self._only_captions()):
-            return self._whole
+        only_captions = not self._spec.with_images and self._ending(".txt", ".caption")
+        if is_open and (self._pictures or only_captions):
+            return None
         if format in (None, "captiondb", "virtex") and (names := self._ending(".mdb", ".lmdb")):
-            return self._one(self._shards(names))
+            return self._tables(names)
         if len(zips := self._ending(".zip")) == 1 and not self._folder.archive:
             archive = unzipped(self._folder / zips[0])
-            return find_dataset(archive, self._options, self._whole.with_images)
+            return find_dataset(archive, self._options, self._spec.with_images)
         wanted = f"no {format} dataset" if format else "no pictures, annotations, tars or Parquet"
         raise CaptionDBError(
             f"{self._folder}: nothing to pack, as it holds {wanted}. Give the dataset's folder, "
@@ -125,13 +155,7 @@ class _FolderSearch:
         )
 
     def _ending(self, *suffixes: str) -> list[str]:
-        return [name for name in self._others if name.lower().endswith(suffixes)]
-
-    def _has_sidecars(self) -> bool:
-        told = (name.lower().lstrip("_-") for name in told_suffixes(self._options))
-        wanted = {*CAPTION_SUFFIXES, "json", *told}
-        suffixes = {suffix for own in self._sidecars.values() for suffix in own}
-        return any(suffix in wanted or suffix.rpartition(".")[2] in wanted for suffix in suffixes)
+        return [name for name in self._candidates if name.lower().endswith(suffixes)]
 
     def _are_one_for_each_picture(self, names: list[str]) -> bool:
         """As `meta/1.json` is for `images/1.jpg`."""
@@ -155,59 +179,52 @@ class _FolderSearch:
                 )
         return True
 
-    def _only_captions(self) -> bool:
-        return not self._whole.with_images and bool(self._ending(".txt", ".caption"))
-
     def _annotations(self, formats: list[InputFormat]) -> Iterator[str]:
         suffixes = tuple(suffix for format in formats for suffix in format.suffixes)
         names = [
             name
-            for name in self._loose
+            for name in self._candidates
             if name.lower().removesuffix(".gz").endswith(suffixes)
-            and name.count("/") <= _DEEPEST_ANNOTATION
-            and _may_hold_captions(name)
+            and (name.count("/") <= _DEEPEST_ANNOTATION or _PART.fullmatch(name))
         ]
-        for name in sorted(names, key=lambda n: (n.count("/"), n.endswith(".txt")))[:_MOST_TRIED]:
-            path = self._folder / name
-            inputs = replace(self._whole, name=str(path), paths=[path])
+        names.sort(key=lambda name: (name.count("/"), name.endswith(".txt")))
+        for number, name in enumerate(names):
+            inputs = InputFiles(self._spec, [self._folder / name])
             format = next(one for one in formats if inputs.has_suffix(*one.suffixes))
             try:
-                if format.has_captions(inputs):
+                if _PART.fullmatch(name) or (number < _MOST_TRIED and format.has_captions(inputs)):
                     yield name
             except Unreachable:
                 raise
             except CaptionDBError as error:
                 self._refusal = self._refusal or error
 
-    def _one_per_folder(self, names: list[str]) -> list[str]:
-        folders: dict[str, str] = {}
-        for name in names:
-            if (other := folders.setdefault(name.rpartition("/")[0], name)) != name:
-                raise self._several([other, name])
-        return names
+    def _of_split(self, names: list[str]) -> Labels:
+        labels = splits.splits_of(names, self._options.split)
+        labels = {name: self._configured.get(name) or label for name, label in labels.items()}
+        return splits.choose_files(str(self._folder), labels, self._options.split)
 
-    def _shards(self, names: list[str]) -> InputFiles:
-        """The files of the wanted split."""
-        chosen, named = splits.choose_files(str(self._folder), names, self._options.split)
-        files = [self._folder / name for name in chosen]
-        return replace(
-            self._whole,
-            name=str(files[0] if len(files) == 1 else self._folder),
-            paths=files,
-            options=replace(self._options, split=None) if named else self._options,
-            contents=[],
-            clues=replace(self._whole.clues, named=named),
-        )
+    def _tables(self, names: list[str]) -> Labels:
+        """One for each of the wanted splits, or all the parts of one table."""
+        chosen = self._of_split(names)
+        if all(name in self._configured or _PART.fullmatch(name) for name in chosen):
+            return chosen
+        return self._one_in_each(chosen, lambda name, split: split)
 
-    def _one(self, inputs: InputFiles) -> InputFiles:
-        usual = [file for file in inputs.paths if _USUAL.fullmatch(file.name.lower())]
-        files = usual if len(usual) == 1 else inputs.paths
-        if len(files) > 1:
-            raise self._several([str(file).removeprefix(f"{self._folder}/") for file in files])
-        return replace(inputs, name=str(files[0]), paths=files)
-
-    def _several(self, names: list[str]) -> CaptionDBError:
-        return CaptionDBError(
-            f"{self._folder} has several files that may hold the captions (found: "
-            f"{', '.join(names[:20])}). Give one of them as the source, or choose with --format."
-        )
+    def _one_in_each(self, chosen: Labels, place_of: Callable[[str, str | None], object]) -> Labels:
+        places = defaultdict(list)
+        for name, split in chosen.items():
+            places[place_of(name, split)].append(name)
+        if None in places:  # A file of no split may hold all of them.
+            places = defaultdict(list, {None: list(chosen)})
+        found = {}
+        for names in places.values():
+            usual = [name for name in names if _USUAL.fullmatch(name.rpartition("/")[2].lower())]
+            if len(names := usual if len(usual) == 1 else names) > 1:
+                raise CaptionDBError(
+                    f"{self._folder} has several files that may hold the captions (found: "
+                    f"{', '.join(names[:20])}). Give one of them as the source, or choose with "
+                    "--format."
+                )
+            found[names[0]] = chosen[names[0]]
+        return found

@@ -26,8 +26,8 @@ from captiondb.fs.path import (
     stop_if_transient,
 )
 from captiondb.runtime.messages import size_text
-from captiondb.sources.base import POSITION, Item, Skip, Source, SourceOptions
-from captiondb.sources.tables.fields import BadRow
+from captiondb.sources.base import POSITION, BadRow, Item, Skip, SourceOptions
+from captiondb.sources.spec import Source
 
 _NOT_REGULAR = "unreadable file: it is not a regular file"
 _LINE_END = re.compile(r"[\r\n]")
@@ -97,11 +97,18 @@ def _check_file(path: "str | os.PathLike[str]", options: SourceOptions) -> None:
     check_size(status.st_size, options)
 
 
-def limited(source: Source, options: SourceOptions, *, with_images: bool) -> Source:
+def limited(source: Source) -> Source:
+    options, with_images, table = (
+        source.spec.options,
+        source.spec.with_images,
+        source.spec.tables[0],
+    )
     try:
-        source.metadata = _plain(source.metadata, options.max_nesting)
+        table.metadata = _plain(table.metadata, options.max_nesting)
     except BadRow as error:
         raise CaptionDBError(f"{source.name}: {error}.") from None
+    if options.no_captions and with_images:
+        source.items = _each(source.items, _without_captions)
     if options.caption_lines:
         source.items = _each(source.items, _with_a_caption_a_line)
     if not source.within_limits:
@@ -133,6 +140,11 @@ def numbered(items: Iterable[Item | Skip], first: int = 0) -> Iterator[Item | Sk
 def _listable(image_id: Any) -> Any:
     image_id = image_id.tolist() if hasattr(image_id, "tolist") else image_id
     return image_id if isinstance(image_id, int | str) else None
+
+
+def _without_captions(item: Item) -> Item:
+    extra = item.extra and {name: one for name, one in item.extra.items() if name != "captions"}
+    return item._replace(captions=[], extra=extra)
 
 
 def _with_a_caption_a_line(item: Item) -> Item:

@@ -1,16 +1,30 @@
-"""Train, validation and test: in the names of files and folders, and in a column.
+"""Train, validation and test: every way in which a source marks them, and the one filter.
 
-Several splits are never joined without a refusal or a warning. Folders above a source do not count.
+A record's split is given by its own fields, or else by the name of its annotation file, by a list
+of names, by its image's folder, or by its image's name. Folders above a source do not count.
 """
 
+import math
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from itertools import takewhile
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice, takewhile
 from typing import Any, NoReturn
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.path import AnyPath, split_name
+from captiondb.fs.retries import Unreachable
 from captiondb.runtime.messages import logger
+from captiondb.sources.base import SourceOptions
+from captiondb.sources.names import bare, is_picture
+from captiondb.sources.text import TextFile, loads, parsing
+
+ALL = "all"  # as --split, it joins them
+UNMARKED = "unmarked"  # stands for the split of what has none
+SPLIT_CELL = "@split"  # of a row: its split, unless one of its fields gives another
 
 _SPELLINGS = {
     **{word: word for word in ("train", "val", "test", "restval", "eval")},
@@ -21,8 +35,22 @@ _SPELLINGS = {
     "testing": "test",
     "evaluation": "eval",
 }
-_FIELD = re.compile(r"(.*_)?(split(_?(id|name))?|(sub)?set|partition|fold|stage|phase)")
+_FIELD = re.compile(r"(.*[_ -])?(split([_ -]?(id|name))?|(sub)?set|partition|fold|stage|phase)")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_HELD_OUT = ("val", "test", "eval")
+_YES, _NO = ("true", "1", "1.0", "yes", "y"), ("false", "0", "0.0", "no", "n")
+_GLUED = re.compile(rf"(.+?)({'|'.join(sorted(_SPELLINGS, key=len, reverse=True))})(?![a-z])")
+_BESIDE_A_SPLIT = re.compile(r"[\W\d_]|set|images?|imgs?|data")
+_LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".json")
+_MOST_LISTS = 50
+_SEPARATOR = re.compile(r"[,;:|\t]")
+_NAME_AND_SPLIT = re.compile(r"(.+?)[,;\s]+(\w+)")
+_JSON_NAMES = re.compile(r'(?:\{\s*"(\w+)"\s*:\s*)?\[\s*["\d]')
+_COUNTED = "split "  # starts a key of a filter's counter
+
+# A label is a split's name as the source spells it, or several joined with "+".
+Labels = dict[str, str | None]
+SplitLists = dict[AnyPath, str | None]  # files of images' names, and the split of each, if just one
 
 
 def canonical(split: str) -> str:
@@ -34,24 +62,13 @@ def is_split(value: Any) -> bool:
     return isinstance(value, str) and value.strip().lower() in _SPELLINGS
 
 
-def is_split_field(name: str, value: Any) -> bool:
-    """By its name and its value together, as in `subset: train2014` or `split_id: 2`."""
-    if not _FIELD.fullmatch(name := name.lower()):
-        return False
-    if isinstance(value, str):
-        return " " not in value.strip() and split_in(value) is not None
-    return name.startswith("split") and type(value) is int
-
-
-def field_of(fields: Mapping[str, Any]) -> str:
-    """The name under which one record gives its split, if it does."""
-    if "split" in fields:
-        return "split"
-    return next((name for name, value in fields.items() if is_split_field(name, value)), "split")
+def is_held_out(label: str) -> bool:
+    return canonical(split_in(label) or "") in _HELD_OUT
 
 
 def _parts(split: str | None) -> list[str]:
-    return [part.strip().lower() for part in re.split("[+,]", split)] if split else []
+    parts = [part.strip().lower() for part in re.split("[+,]", split)] if split else []
+    return [] if parts == [ALL] else parts
 
 
 def mentions(name: str, split: str | None = None) -> list[str]:
@@ -77,9 +94,11 @@ def may_go_together(name: str, other: str) -> bool:
     return len(found - {"eval"}) < 2
 
 
-def splits_of(paths: Collection[str], split: str | None) -> dict[str, str | None]:
+def splits_of(paths: Collection[str], split: str | None) -> Labels:
     """By the first word that tells them apart, as `val` does in `dev/val/bullet_train`."""
     found = {path: mentions(path, split) for path in paths}
+    if not any(found.values()):
+        return _glued_splits(paths)
     columns = zip(*found.values(), strict=False)
     shared = len(list(takewhile(lambda words: len(set(words)) == 1, columns)))
     if shared and 2 * sum(len(words) > shared for words in found.values()) <= len(found):
@@ -90,92 +109,349 @@ def splits_of(paths: Collection[str], split: str | None) -> dict[str, str | None
     }
 
 
+def _glued_splits(paths: Collection[str]) -> Labels:
+    """`flickr8ktrain.txt` has one only beside the likes of `flickr8kval.txt`. `latest` has none."""
+    matches = {path: match for path in paths if (match := _GLUED.match(path.lower()))}
+    starts = Counter(start for start, _ in {match.groups() for match in matches.values()})
+    return dict.fromkeys(paths) | {path: m[2] for path, m in matches.items() if starts[m[1]] > 1}
+
+
 def _first_split(path: str, split: str | None) -> str | None:
     return split_in(next((step for step in path.split("/") if mentions(step, split)), ""), split)
 
 
-def wanted_of(source: str, found: Collection[str], split: str) -> set[str]:
-    """The splits among those found that were asked for. If both are there, `dev` is not `val`."""
-    wanted: set[str] = set()
-    for part in _parts(split):
-        alike = {one for one in found if canonical(one) == canonical(part)}
-        if not alike and canonical(part) == "test":  # as Hugging Face has it
-            alike = {one for one in found if canonical(one) == "eval"}
-        if len(alike) > 1 and part not in alike:
-            refuse(source, None, _listed(found))
-        wanted |= {part} & alike or alike
-    return wanted
+def _alike(part: str, found: Collection[str]) -> set[str]:
+    """Of those found, the splits that one part of --split names."""
+    if part in found:  # If both are there, `dev` is not `val`.
+        return {part}
+    usual = {one: canonical(split_in(one) or one) for one in found}
+    alike = {one for one in found if usual[one] == canonical(part)}
+    if not alike and canonical(part) == "test":  # as Hugging Face has it
+        return {one for one in found if usual[one] == "eval"}
+    return alike
 
 
-def choose_files(source: str, names: list[str], split: str | None) -> tuple[list[str], str | None]:
-    """The files of one split, and its name. With no name, a column may still tell splits apart."""
-    labels = splits_of(names, split)
+def wanted_of(source: str, found: Collection[str], split: str | None) -> set[str]:
+    """The splits among those found that were asked for. Without a choice, that is all."""
+    if not _parts(split):
+        return set(found)
+    choices = [_alike(part, found) for part in _parts(split)]
+    if any(len(alike) > 1 for alike in choices):
+        refuse(source, None, found)
+    return set().union(*choices)
+
+
+def choose_files(source: str, labels: Labels, split: str | None) -> Labels:
+    """The files, sheets or keys that may hold the wanted split. Their rows may say more."""
     found = {label for label in labels.values() if label}
-    if split is None or not found:
-        if len(found) > 1:
-            refuse(source, None, _listed(found))
-        return names, next(iter(found), None)
-    if not (wanted := wanted_of(source, found, split)):
-        refuse(source, split, _listed(found))
-    return [name for name in names if labels[name] in wanted], "+".join(sorted(wanted))
+    if split is None and len(found) > 1:
+        refuse(source, None, found)
+    wanted = wanted_of(source, found, split)
+    if _parts(split) and wanted and UNMARKED not in _parts(split):
+        return {name: label for name, label in labels.items() if label in wanted}
+    chosen = {name: label for name, label in labels.items() if label in (None, *wanted)}
+    if not chosen and len(found) > 1:
+        refuse(source, split, found)
+    return chosen or labels
 
 
-def is_named(source: str, split: str) -> bool:
-    """Whether a source is called after this split, or lies in a folder with just that name."""
-    folder, _, name = source.rstrip("/").rpartition("/")
-    if own := split_in(name, split):
-        return bool(wanted_of(source, [own], split))
-    return folder.rpartition("/")[2].lower() in _parts(split)
-
-
-def require_named(source: str, split: str | None) -> None:
-    """For a source in which nothing tells splits apart."""
-    if split and not is_named(source, split):
-        refuse(source, split, mentions(source.rpartition("/")[2])[-1:])
-
-
-def _listed(found: Collection[str]) -> list[str]:
-    usual = set(map(canonical, found))
-    return sorted(usual if len(usual) == len(found) else found)[:20]
-
-
-def refuse(source: object, split: str | None, found: Iterable[str]) -> NoReturn:
-    if not (listed := ", ".join(found)):
+def refuse(source: object, split: str | None, found: Collection[str]) -> NoReturn:
+    """`found` may be a `Counter`, whose counts are then shown."""
+    names = sorted(found, key=lambda one: (one == UNMARKED, is_held_out(one), one != "train", one))
+    if set(names) <= {UNMARKED}:
         raise CaptionDBError(f"{source} has no splits, so none is {split!r}. Drop --split.")
-    problem = "has several splits" if split is None else f"has no split {split!r}"
-    raise CaptionDBError(f"{source} {problem} (found: {listed}). Name one with --split.")
-
-
-def report(source: str, counts: Counter[str], wanted: Collection[str] | None, what: str) -> None:
-    """Says which splits were left out, or warns that none was."""
-    others = sorted(counts.keys() - set(wanted or ()))
-    listed = ", ".join(f"{split} {counts[split]:,}" for split in others[:20])
-    if wanted is None and len(counts) > 1:
-        logger.warning("Reading every split of {} ({}). Choose with --split.", source, listed)
-    elif wanted is not None and others:
-        logger.info("Left out the {} of other splits: {}.", what, listed)
+    if split is not None:
+        raise CaptionDBError(
+            f"{source} has no split {split!r} (found: {', '.join(names[:20])}). Name one with "
+            f"--split, or take every record with --split {ALL}."
+        )
+    counted = [f"{one} ({found[one]:,})" if isinstance(found, Counter) else one for one in names]
+    first = "train+restval" if {"train", "restval"} <= set(names) else names[0]
+    raise CaptionDBError(
+        f"{source} has the splits {', '.join(counted[:20])}. Choose with --split {first}, or join "
+        f"them with --split {ALL}."
+    )
 
 
 class SplitFilter:
-    """Keeps the rows whose split is wanted, and counts all of them in `rows`."""
+    """Keeps the wanted split, and refuses a source that has several when none was chosen.
 
-    def __init__(self, source: str, split: str | None, rows: Counter[str] | None = None) -> None:
+    Args:
+        source: The source's name.
+        split: What --split says.
+        named: The splits that the source's files are named after.
+        counter: Where the labels are counted. The parts of a source add theirs up for `finish`.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        split: str | None,
+        named: Collection[str] = (),
+        counter: Counter[str] | None = None,
+    ) -> None:
         self._source, self._split = source, split
-        self._wanted = None if split is None else set(map(canonical, _parts(split)))
-        self._rows: Counter[str] = Counter() if rows is None else rows
+        self._named = wanted_of(source, named, split)
+        self._counter: Counter[str] = Counter() if counter is None else counter
+        self._kept: dict[str, bool] = {}
+        folder, _, name = source.rstrip("/").rpartition("/")
+        own, above = split_in(name, split), folder.rpartition("/")[2].lower()
+        # What has no mark is of the split that the source itself, or its folder, is called after.
+        is_called_so = wanted_of(source, [own], split) if own else above in _parts(split)
+        self._default = (own or above) if is_called_so and _parts(split) else UNMARKED
 
-    def wants(self, value: Any) -> bool:
-        return self._wanted is None or canonical(str(value)) in self._wanted
+    def select(self, counts: Mapping[Any, int]) -> set[str | None]:
+        """Return those of a whole table's labels that are wanted."""
+        labels = {label: label or self._default for label in counts}
+        wanted = self._wanted({one for label in labels.values() for one in label.split("+")})
+        if not wanted and self._named:  # `test.json` may say where in COCO its images are from.
+            wanted, labels = self._named, dict.fromkeys(counts, min(self._named))
+        for label, own in labels.items():
+            self._counter[_COUNTED + own] += counts[label]
+        return {label for label, own in labels.items() if not wanted.isdisjoint(own.split("+"))}
 
-    def keeps(self, value: Any) -> bool:
-        self._rows[str(value).strip().lower()] += 1
-        return self.wants(value)
+    def keeps(self, label: str | None) -> bool:
+        """Say whether one row of a stream is wanted."""
+        label = label or self._default
+        self._counter[_COUNTED + label] += 1
+        if label not in self._kept:
+            self._kept[label] = bool(self._wanted(label.split("+")))
+            if self._split is None:
+                self._require_one(list(self._counts()))
+        return self._kept[label]
+
+    def _wanted(self, found: Collection[str]) -> set[str]:
+        return wanted_of(self._source, found, self._split)
+
+    def _counts(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for key, count in self._counter.items():
+            if key.startswith(_COUNTED):
+                counts.update(dict.fromkeys(key.removeprefix(_COUNTED).split("+"), count))
+        return counts
+
+    def _require_one(self, found: Collection[str]) -> None:
+        """What has no mark may go with training data, but not with what is held out."""
+        marked = set(found) - {UNMARKED}
+        is_mixed = len(marked) > 1 or (UNMARKED in found and any(map(is_held_out, marked)))
+        if self._split is None and is_mixed:
+            refuse(self._source, None, found)
 
     def finish(self) -> None:
-        rows, wanted = self._rows, self._wanted
-        if wanted is not None and rows and wanted - set(map(canonical, rows)):
-            refuse(self._source, self._split, _listed(rows))
-        kept = sorted(filter(self.wants, rows))
-        if wanted is not None and len(kept) > len(wanted):
-            logger.warning("--split {} joins the rows of {}.", self._split, " and ".join(kept))
-        report(self._source, rows, None if wanted is None else kept, "rows")
+        """Refuse what only the whole source shows, and say what was left out, once."""
+        counts, self._counter = self._counts(), Counter()
+        self._require_one(counts)
+        if counts and not all(_alike(part, counts) for part in _parts(self._split)):
+            refuse(self._source, self._split, counts)
+        wanted = self._wanted(counts)
+        if joined := {label for label in counts.keys() - wanted if self._kept.get(label)}:
+            logger.warning("--split {} also takes {}.", self._split, " and ".join(sorted(joined)))
+        if others := sorted(counts.keys() - wanted - joined):
+            listed = ", ".join(f"{split} {counts[split]:,}" for split in others[:20])
+            is_karpathy = "restval" in others and "train" in wanted
+            hint = " To train on restval too, as is usual, use --split train+restval." * is_karpathy
+            level = "WARNING" if is_karpathy or UNMARKED in others else "INFO"
+            logger.log(level, "Left out the rows of other splits: {}.{}", listed, hint)
+
+
+@lru_cache(4096)
+def _flagged_split(column: str) -> str | None:
+    """As in `test`, `is_valid` or `is_training_image`. `is_valid_url` says something else."""
+    if is_split(column):
+        return column.strip().lower()
+    own = split_in(column[2:]) if column[:2].lower() == "is" else None
+    return None if own == "valid" and not column.lower().endswith("valid") else own
+
+
+def may_mark_splits(column: str) -> bool:
+    """By its name alone."""
+    return bool(_FIELD.fullmatch(column.lower()) or _flagged_split(column))
+
+
+def _text(value: Any) -> str:
+    """Without case, a closing full stop or full-width letters. A missing value is empty."""
+    is_absent = value is None or (isinstance(value, float) and math.isnan(value))
+    return "" if is_absent else unicodedata.normalize("NFKC", str(value)).strip(". \t").lower()
+
+
+def _names_split(column: str, value: Any) -> bool:
+    """By its name and its value together, as in `subset: train2014` or `split_id: 2`."""
+    if not (_FIELD.fullmatch(column := column.lower()) and isinstance(value, str | int)):
+        return False
+    text = _text(value)
+    is_word = " " not in text and split_in(text) is not None
+    return is_word or (column.startswith("split") and text.isdecimal())
+
+
+@dataclass(frozen=True)
+class SplitColumns:
+    """How a table's rows give their splits. A column that the sample lacks counts too."""
+
+    column: str | None = None  # that is called as one of splits is. No other then counts.
+    flags: tuple[str, ...] = ()  # columns of yes and no, such as `is_test`
+    ordinary: frozenset[str] = frozenset()  # columns that the sample shows to be something else
+
+    @classmethod
+    def of(cls, values: Mapping[str, list[Any]], taken: Collection[str | None]) -> "SplitColumns":
+        """`values` has each column's filled cells in a sample. Those `taken` have other roles."""
+        free = {name: cells for name, cells in values.items() if cells and name not in taken}
+        named = [name for name in free if name.strip().lower() == "split"] or [
+            name for name in free if any(_names_split(name, value) for value in free[name])
+        ]
+        flags = [n for n in free if _flagged_split(n) and set(map(_text, free[n])) <= {*_YES, *_NO}]
+        marking = {
+            name
+            for name, cells in free.items()
+            if _FIELD.fullmatch(name.lower())
+            or all(is_split(value) or isinstance(value, Mapping) for value in cells)
+        }
+        ordinary = (free.keys() - marking - set(flags)) | set(filter(None, taken))
+        column = max(named, key=lambda name: len(set(map(_text, free[name]))), default=None)
+        return cls(column, tuple(flags), frozenset(ordinary))
+
+    def label(self, cells: Mapping[str, Any]) -> str | None:
+        if self.column:
+            return _text(cells.get(self.column)) or cells.get(SPLIT_CELL)
+        marks, flags = set(), dict.fromkeys(self.flags, False)
+        for name in cells.keys() - self.ordinary - {SPLIT_CELL, "extra"}:
+            value = cells[name]
+            value = value.get("split") if isinstance(value, Mapping) else value
+            if not isinstance(value, str | int | float) or not isinstance(name, str):
+                continue
+            if name.strip().lower() == "split" and _text(value):
+                return _text(value)
+            if is_split(value) or _names_split(name, value):
+                marks.add(_text(value))
+            elif _flagged_split(name) and _text(value) in _YES + _NO:
+                flags[name] = _text(value) in _YES
+        marks.update(str(_flagged_split(name)) for name, is_set in flags.items() if is_set)
+        if flags and not marks:  # It is of the split that has no flag.
+            flagged = {canonical(str(_flagged_split(name))) for name in flags}
+            if "train" not in flagged:
+                return "train"
+            return "test" if len(flagged) == 1 else UNMARKED
+        # A row that is marked for a test is not for training, whatever else it says.
+        marks = set(filter(is_held_out, marks)) or marks
+        return "+".join(sorted(marks)) or cells.get(SPLIT_CELL)
+
+
+def find_lists(folder: AnyPath, names: Iterable[str], options: SourceOptions) -> Labels:
+    """Those of the files that list the names in a split, as `train.txt` or `splits.json` do."""
+    texts = sorted(name for name in names if name.lower().endswith(_LIST_SUFFIXES))
+    words = re.compile("|".join(["split", *_SPELLINGS]), re.IGNORECASE)
+    own = {name: name.rpartition("/")[2] for name in texts if words.search(name)}
+    glued = _glued_splits(set(own.values()))
+    labels = {name: split_in(file) or glued[file] for name, file in own.items()}
+    likely = (name for name, label in labels.items() if label or "split" in own[name].lower())
+    found = {}
+    for name in islice(likely, _MOST_LISTS):
+        try:
+            if _is_list(TextFile(folder / name, options), labels[name]):
+                found[name] = labels[name]
+        except Unreachable:
+            raise
+        except CaptionDBError:  # It is then named as a file that was not read.
+            continue
+    return found
+
+
+def _is_list(file: TextFile, own: str | None) -> bool:
+    if file.head.startswith(("{", "[")):
+        start = _JSON_NAMES.match(file.head)
+        return bool(start and is_split(start[1] or own))
+    lines = [line.strip() for line in file.head.splitlines()[:20] if line.strip()]
+    if own is None:
+        return len(lines) > 1 and all(map(_name_and_split, lines[1:]))
+    names = (
+        not _SEPARATOR.search(line) and (is_picture(line) or " " not in line) for line in lines
+    )
+    return bool(lines) and all(names)
+
+
+def _name_and_split(line: str) -> tuple[str, str] | None:
+    pair = _NAME_AND_SPLIT.fullmatch(line.strip())
+    fits = pair and is_split(pair[2]) and not _SEPARATOR.search(pair[1])
+    return (pair[1], pair[2].lower()) if pair and fits else None
+
+
+def _entries(file: TextFile, own: str | None) -> Iterator[tuple[Any, str]]:
+    """Each name, with its split."""
+    if file.head.startswith(("{", "[")):
+        with parsing(file):
+            value = loads(file.utf8())
+        for split, names in value.items() if isinstance(value, dict) else [(own, value)]:
+            if isinstance(names, list):
+                yield from ((name, str(split).lower()) for name in names)
+    elif own:
+        yield from ((line.strip(), own) for line in file.lines())
+    else:
+        yield from filter(None, map(_name_and_split, file.lines()))
+
+
+def _steps(name: object) -> tuple[str, ...]:
+    """From the file upwards, without its suffix or the zeros that pad a number."""
+    *folders, file = split_name(bare(str(name).strip('"'))) or ("",)
+    return (file.lstrip("0") if file.isdecimal() else file), *reversed(folders)
+
+
+def _by_lists(paths: Iterable[str], lists: SplitLists, options: SourceOptions) -> list[str]:
+    listed: dict[str, list[tuple[tuple[str, ...], str]]] = defaultdict(list)
+    for file, own in lists.items():
+        for name, split in _entries(TextFile(file, options), own):
+            steps = _steps(name)
+            listed[steps[0]].append((steps, split))
+
+    def label_of(path: str) -> str:
+        ours = _steps(path)
+        entries = listed.get(ours[0], ())
+        found = {split for theirs, split in entries if ours[: len(theirs)] == theirs[: len(ours)]}
+        return "+".join(sorted(found)) or UNMARKED
+
+    return list(map(label_of, paths)) if listed else []
+
+
+def by_folder(folders: Counter[str], split: str | None) -> dict[str, str]:
+    """The split of each folder of images that has one. `folders` counts the images."""
+    labels = {folder: label for folder, label in splits_of(folders, split).items() if label}
+    steps = {folder: folder.split("/") for folder in labels}
+    depths = {
+        folder: next((at for at, step in enumerate(steps[folder]) if label in step.lower()), 0)
+        for folder, label in labels.items()
+    }
+    if not _parts(split) and 2 * sum(folders[folder] for folder in labels) < folders.total():
+        # A few among many may be classes, such as `bullet_train`.
+        own = {
+            folder: _BESIDE_A_SPLIT.sub("", steps[folder][at].lower())
+            for folder, at in depths.items()
+        }
+        labels = {folder: label for folder, label in labels.items() if is_split(own[folder])}
+    above = tuple({"".join(f"{step}/" for step in steps[f][: depths[f]]) for f in labels})
+    # `coco/train2017` beside `gqa/images` is a mix of datasets.
+    is_mix = not all(f"{folder}/".startswith(above) for folder in folders)
+    return {} if is_mix and set(map(canonical, labels.values())) == {"train"} else labels
+
+
+def by_paths(
+    paths: Callable[[], Iterable[str]],
+    folders: Counter[str],
+    lists: SplitLists,
+    options: SourceOptions,
+) -> Sequence[str]:
+    """The split of each image, or nothing if neither lists nor the paths tell any.
+
+    Args:
+        paths: Gives the images' paths, from below the source.
+        folders: Counts the images in each of their folders.
+        lists: The source's lists of names.
+        options: What the user said.
+    """
+    if set(found := _by_lists(paths(), lists, options)) - {UNMARKED}:
+        return found
+    if labels := by_folder(folders, options.split):
+        return [labels.get(path.rpartition("/")[0], UNMARKED) for path in paths()]
+    found = []
+    for path in paths():  # Names count only if all have a split, as `COCO_val2014_1.jpg` has.
+        if not (label := split_in(path.rpartition("/")[2], options.split)):
+            return []
+        found.append(label)
+    return found

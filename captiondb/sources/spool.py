@@ -7,52 +7,72 @@ import weakref
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
-from typing import Any, NoReturn
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, NoReturn, TypeVar
 
 from captiondb.errors import CaptionDBError
-from captiondb.sources.base import POSITION
+from captiondb.sources.base import POSITION, Skip
 from captiondb.store.base import ImageId
 from captiondb.store.ids import id_key
 
+Value = TypeVar("Value")
+
 _IN_MEMORY = 1 << 22
-_BLOCK = 1 << 20
+
+
+def batched(values: Iterable[Value], size: int) -> Iterator[list[Value]]:
+    rest = iter(values)
+    while batch := list(islice(rest, size)):
+        yield batch
 
 
 class Spool(Sequence[Any]):
-    """A list in a temporary file, at 8 bytes of memory a value. It is filled, and then read."""
+    """A list in a temporary file, which is filled a page at a time and then read.
 
-    def __init__(self, values: Iterable[Any] = ()) -> None:
+    A row that cannot be pickled comes back as a `Skip`.
+    """
+
+    def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
-        self._ends = array("q", [0])
         weakref.finalize(self, self._file.close)
-        for value in values:
-            self.append(value)
+        self._offsets, self._starts = array("q", [0]), array("q", [0])  # of each page
+        self._cached: tuple[int, Sequence[Any]] = (-1, ())
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return self._starts[-1]
 
-    def append(self, value: Any) -> None:
-        """Raises `RecursionError`, and adds nothing, for a value that is nested too deeply."""
+    def add(self, page: Sequence[Any]) -> None:
         try:
-            self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(value)))
+            self._offsets.append(self._offsets[-1] + self._file.write(_pickled(page)))
         except OSError as error:
             _no_room(error.strerror)
+        self._starts.append(len(self) + len(page))
+
+    def _page(self, number: int) -> Sequence[Any]:
+        if number != self._cached[0]:
+            self._file.seek(start := self._offsets[number])
+            self._cached = number, pickle.loads(self._file.read(self._offsets[number + 1] - start))
+        return self._cached[1]
+
+    def pages(self) -> Iterator[Sequence[Any]]:
+        return filter(None, map(self._page, range(len(self._starts) - 1)))
 
     def __getitem__(self, number: Any) -> Any:
-        self._file.seek(start := self._ends[number])
-        return pickle.loads(self._file.read(self._ends[number + 1] - start))
+        page = bisect_right(self._starts, number) - 1
+        return self._page(page)[number - self._starts[page]]
 
     def __iter__(self) -> Iterator[Any]:
-        start = 0
-        while start < len(self):  # About a megabyte at a time, and at least one value.
-            first = self._ends[start]
-            stop = max(bisect_right(self._ends, first + _BLOCK) - 1, start + 1)
-            self._file.seek(first)
-            block = self._file.read(self._ends[stop] - first)
-            for begin, end in pairwise(self._ends[start : stop + 1]):
-                yield pickle.loads(block[begin - first : end - first])
-            start = stop
+        return chain.from_iterable(self.pages())
+
+
+def _pickled(rows: Sequence[Any]) -> bytes:
+    with suppress(Exception):  # Users' objects fail in many ways.
+        return pickle.dumps(rows)
+    if len(rows) > 1:
+        return pickle.dumps([pickle.loads(_pickled([row]))[0] for row in rows])
+    reason = "its fields are nested too deeply, or its values are damaged"
+    return pickle.dumps([Skip(None, rows[0][0], reason)])
 
 
 class ClaimedIds:
@@ -65,22 +85,19 @@ class ClaimedIds:
         weakref.finalize(self, self._table.close)
         self._table.execute("CREATE TABLE ids (key PRIMARY KEY, place) WITHOUT ROWID")
 
-    def __contains__(self, image_id: ImageId) -> bool:
-        return self._place(image_id) is not None
-
-    def _place(self, image_id: ImageId) -> str | None:
-        found = self._table.execute("SELECT place FROM ids WHERE key = ?", [id_key(image_id)])
-        return next((place.decode(errors="surrogatepass") for (place,) in found), None)
-
     def claim(self, image_id: ImageId, where: str) -> None:
         """Refuses an id that has been claimed before, and names both places."""
         row = id_key(image_id), where.encode(errors="surrogatepass")
         try:
             self._table.execute("INSERT INTO ids VALUES (?, ?)", row)
         except sqlite3.IntegrityError:
+            (place,) = self._table.execute(
+                "SELECT place FROM ids WHERE key = ?", row[:1]
+            ).fetchone()
+            first = place.decode(errors="surrogatepass")
             raise CaptionDBError(
                 f"{self._source}: two images have the duplicate id {image_id!r}: "
-                f"{self._place(image_id)} and {where}. Give each its own, or choose other ids "
+                f"{first} and {where}. Give each its own, or choose other ids "
                 f"with --id-column ({POSITION} numbers them)."
             ) from None
         except sqlite3.OperationalError as error:

@@ -185,7 +185,7 @@ def test_a_truncated_pil_image_is_skipped(tmp_path):
     assert (report.count, report.skipped) == (1, 1)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_config_keeps_its_accents(tmp_path, encoding):
     write(tmp_path, {"a.jpg": A, "a.csv": "image,text,légende\na.jpg,a dog,un chien\n"})
     (tmp_path / "a.toml").write_text('caption-column = "légende"\n', encoding)

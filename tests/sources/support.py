@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import xxhash
 
 from captiondb import CaptionDBError
 from captiondb.sources.base import Item, Skip, SourceOptions
@@ -23,6 +24,11 @@ def jpeg(seed):
 
 
 A, B, C = jpeg(1), jpeg(2), jpeg(3)
+
+
+def hashed(data):
+    """The id of a picture that has no other."""
+    return xxhash.xxh3_64_intdigest(data) >> 1
 
 
 def _content(value):
@@ -67,7 +73,7 @@ class Read:
     def __init__(self, source, opener=open_source, **options):
         self.source = opener(source, SourceOptions(**options))
         everything = [with_image_read(item, SourceOptions(**options)) for item in self.source.items]
-        self.format = self.source.format
+        self.format = self.source.spec.format
         self.items = [item for item in everything if isinstance(item, Item)]
         self.skips = [item for item in everything if isinstance(item, Skip)]
         self.captions = {item.image_id: item.captions for item in self.items}

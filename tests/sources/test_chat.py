@@ -8,6 +8,7 @@ import json
 import numpy as np
 import pytest
 
+import captiondb
 from tests.sources.support import A, B, Read, json_lines, refusal, tar_bytes, warned, write
 
 ASK = "<image>\nDescribe this picture."
@@ -170,3 +171,29 @@ def test_turns_with_links_to_their_images_point_to_img2dataset(root):
     link = {"type": "image_url", "image_url": {"url": "https://example.org/a.jpg"}}
     write(root, {"rows.json": [{"messages": turns("x", ask=[link])}]})
     assert "img2dataset" in refusal(root / "rows.json")
+
+
+@pytest.mark.parametrize("history", [[["One?", "x"]], turns("x", ask="One?"), '[["One?", "x"]]'])
+def test_the_turns_under_history_come_first(root, history):
+    rows = [{"images": ["b.jpg"], "query": "Two?", "response": "z"}] * 300
+    rows += [{"images": ["a.jpg"], "query": "Two?", "response": "y", "history": history}]
+    read = Read(write(root, {"rows.json": rows}))
+    assert read.captions["a.jpg"] == ["x", "y"]
+    assert read.extras["a.jpg"] == {"query": "Two?", "captions": [{"prompt": "One?"}, {}]}
+
+
+def test_a_row_may_name_its_picture_twice(root):
+    write(root, {"rows.json": [{"images": ["a.jpg"] * 2, "messages": turns("x") + turns("y")}]})
+    assert Read(root).records == {"a.jpg": (A, ["x", "y"])}
+
+
+def test_conversations_whose_answers_agree_are_all_kept(root, tmp_path):
+    chats = [turns("Yes", ask=one) + turns("No", ask=two) for one, two in ("ab", "cd")]
+    write(root, {"rows.json": [{"image": "a.jpg", "messages": chat} for chat in chats]})
+    assert captiondb.pack(root / "rows.json", tmp_path / "a.lmdb").captions == 4
+
+
+def test_an_answer_that_is_json_stays_as_it_is(root):
+    answers = ["A kite.", "A tram.", '[{"bbox_2d": [1, 2, 3, 4]}]']
+    write(root, {"rows.json": [{"image": "a.jpg", "response": answer} for answer in answers]})
+    assert Read(root).captions == {"a.jpg": answers}

@@ -159,3 +159,80 @@ def test_pictures_written_into_a_table(tmp_path, spell, name):
 def test_a_column_of_questions_is_not_taken_for_its_name_alone(table):
     path = table(rows(text=["Describe this picture."] * 2, label=[ONE, TWO]))
     assert "(found: text, label)" in refusal(path)
+
+
+def as_source(kind, root, fields):
+    """The fields of two pictures, as each kind of source holds them."""
+    pictures = {"a": A, "b": B}
+    named = dict(zip(pictures, fields, strict=True))
+    files = {f"{name}.jpg": image for name, image in pictures.items()}
+    sidecars = files | {f"{name}.json": own for name, own in named.items()}
+    if kind == "python":
+        return [{"image": pictures[name]} | own for name, own in named.items()]
+    if kind == "coco":
+        images = [{"id": name, "file_name": f"{name}.jpg"} for name in named]
+        notes = [{"image_id": name} | own for name, own in named.items()]
+        return write(root, files | {"t.json": {"images": images, "annotations": notes}})
+    table = json_lines(*({"image": f"{name}.jpg"} | own for name, own in named.items()))
+    contents = {"table": files | {"t.jsonl": table}, "tar": {"s.tar": tar_bytes(sidecars)}}
+    return write(root, contents.get(kind, sidecars))
+
+
+@pytest.fixture(params=["table", "sidecars", "tar", "coco", "python"])
+def every_kind(request, tmp_path):
+    return lambda *fields: as_source(request.param, tmp_path, fields)
+
+
+def captions_of(source, **options):
+    return list(Read(source, **options).captions.values())
+
+
+@pytest.mark.parametrize("name", ["license", "summary", "Beschreibung"])
+def test_a_lone_column_of_text_is_not_taken_for_the_captions(every_kind, name):
+    source = every_kind({name: ONE}, {name: TWO})
+    assert warned([refusal(source)], name, "--caption-column", "--no-captions")
+    assert captions_of(source, caption_column=name) == [[ONE], [TWO]]
+    assert captions_of(source, no_captions=True) == [[], []]
+
+
+def test_two_kinds_of_caption_are_refused_and_a_description_is_not_taken_for_them(every_kind):
+    fields = {"short_caption": ONE, "long_caption": TWO, "description": OTHERS[0]}
+    assert "(found: short_caption, long_caption)" in refusal(every_kind(fields, fields))
+
+
+def test_another_caption_field_is_named_and_never_fills_in_for_a_null(every_kind, logs):
+    first, second = {"caption": ONE, "long_caption": TWO}, {"caption": None, "text": OTHERS[0]}
+    assert captions_of(every_kind(first, second)) == [[ONE], []]
+    assert warned(logs, "Not taken as captions", "long_caption")
+
+
+def test_a_numbered_caption_joins_the_first(every_kind):
+    source = every_kind({"caption": ONE, "caption_2": TWO}, {"caption": TWO})
+    assert captions_of(source) == [[ONE, TWO], [TWO]]
+
+
+def test_so_does_one_that_first_appears_late(table):
+    late = {"image": "b.jpg", "caption": ONE, "caption_2": TWO}
+    assert Read(table([{"image": "a.jpg", "caption": "x"}] * 300 + [late])).captions["b.jpg"] == [
+        ONE,
+        TWO,
+    ]
+
+
+@pytest.mark.parametrize("empty", ["", " ", [""], "[]"])
+def test_an_empty_string_is_no_caption(every_kind, empty):
+    assert captions_of(every_kind({"caption": ONE}, {"caption": empty})) == [[ONE], []]
+
+
+@pytest.mark.parametrize("rare", [json.dumps({"text": [ONE, TWO]}), str([ONE, TWO])])
+def test_a_rare_list_or_object_in_a_cell_is_not_packed_as_text(table, rare):
+    plain = [{"image": "a.jpg", "caption": "x"}] * 300
+    odd = [{"image": "b.jpg", "caption": cell} for cell in (rare, '{"box": [1, 2]}')]
+    read = Read(table(plain + odd))
+    assert read.captions["b.jpg"] == [ONE, TWO]
+    assert ["--caption-column" in skip.reason for skip in read.skips] == [True]
+
+
+def test_a_flag_finds_the_file_that_has_its_field(table):
+    path = table([{"image_hash": "a", "comment": ONE}, {"image_hash": "b", "comment": TWO}])
+    assert list(Read(path.parent, image_column="image_hash").records.values()) == RECORDS

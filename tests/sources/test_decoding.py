@@ -1,21 +1,27 @@
-"""From bytes to text."""
+"""From bytes to text: by the byte order mark or --encoding, or else as UTF-8."""
 
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from captiondb.sources.decoding import Decoder
-from tests.sources.support import A, Read, refusal, warned, write
+from captiondb import CaptionDBError, LmdbReader, pack
+from tests.sources.support import A, B, Read, refusal, tar_bytes, write
 
-WESTERN = ["café", "It\u2019s a dog", "Ça a été créé à Noël", "Größe 5 m², 20 °C", "¿Qué? ½ por €3"]
-WESTERN += ["£5", "½", "±5°"]
+TEXTS = {
+    "cp1252": "Ça a été créé à Noël, pour €3.",
+    "cp1250": "Červený drak létá nad pláží.",
+    "cp1254": "Yağmurda giden bir tramvay.",
+    "cp1251": "Собака бежит по полю.",
+    "gbk": "一只小狗在草地上跑。",
+    "shift_jis": "小さな犬がいる",
+    "utf-16-le": "A dog in plain letters.",
+    "utf-16-be": "A dog in plain letters.",
+}
 
 
 def sources(root, caption, encoding):
-    """A long table in which only the last row is not ASCII, a JSON file, and a sidecar."""
-    rows = "image,url,caption\n" + "b.jpg,u,plain\n" * 6000 + f'a.jpg,{"u" * 200},"{caption}"\n'
+    """A long table in which only the last row has the caption, a JSON file, and a sidecar."""
+    rows = "image,url,caption\n" + f"b.jpg,{'u' * 200},plain\n" * 1500 + f'a.jpg,u,"{caption}"\n'
     texts = {
         "table/t.csv": rows,
         "json/t.json": json.dumps({"a.jpg": caption}, ensure_ascii=False),
@@ -25,44 +31,40 @@ def sources(root, caption, encoding):
     return [write(root / name.partition("/")[0], {"a.jpg": A}) for name in texts]
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be"])
-def test_western_text_needs_no_flag_and_only_a_guess_is_said_aloud(tmp_path, encoding, logs):
-    for number, caption in enumerate(WESTERN):
-        for source in sources(tmp_path / str(number), caption, encoding):
-            logs.clear()
-            assert Read(source).captions["a.jpg"] == [caption]
-            assert warned(logs, "Windows-1252", "--encoding") == (encoding == "cp1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_needs_no_flag_and_its_mark_wins_over_one(tmp_path, encoding):
+    caption = " ".join(TEXTS.values())
+    for source in sources(tmp_path, caption, encoding):
+        assert Read(source).captions["a.jpg"] == [caption]
+        if encoding != "utf-8":
+            assert Read(source, encoding="cp1252").captions["a.jpg"] == [caption]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "caption"),
-    [
-        ("cp1250", "Mały chłopiec gra w piłkę na plaży."),
-        ("cp1251", "Собака бежит по полю."),
-        ("gbk", "一只小狗在草地上跑。"),
-    ],
-)
-def test_other_text_is_declined_and_the_flag_reads_it(tmp_path, encoding, caption):
-    *tables, sidecars = sources(tmp_path, caption, encoding)
-    assert all("--encoding" in refusal(table) for table in tables)
-    assert "--encoding" in Read(sidecars).skips[0].reason
-    for source in (*tables, sidecars):
-        assert Read(source, encoding=encoding).captions["a.jpg"] == [caption]
+@pytest.mark.parametrize("encoding", TEXTS)
+def test_other_text_is_refused_and_the_flag_reads_it(tmp_path, encoding):
+    table, document, sidecars = sources(tmp_path, TEXTS[encoding], encoding)
+    for source in (table, document / "t.json", sidecars):
+        with pytest.raises(CaptionDBError, match="--encoding"):
+            pack(source, tmp_path / "a.lmdb")
+        assert Read(source, encoding=encoding).captions["a.jpg"] == [TEXTS[encoding]]
 
 
-def test_the_flag_wins_over_a_guess(tmp_path):
-    for source in sources(tmp_path, "Žlutý kůň", "cp1250"):
-        assert Read(source, encoding="cp1250").captions["a.jpg"] == ["Žlutý kůň"]
-    assert "not utf-8" in refusal(tmp_path / "table", encoding="utf-8")
+def test_the_refusal_shows_the_line_however_late_it_comes(tmp_path):
+    message = refusal(sources(tmp_path, "Un café noir", "cp1252")[0])
+    parts = "t.csv", "line 1502 is not UTF-8", "Un caf\ufffd noir", "--encoding cp1252"
+    assert all(part in message for part in parts)
 
 
-def test_a_stray_byte_leaves_the_utf8_around_it_as_it_is(tmp_path):
-    text = '{"a.jpg": "A café by the sea, and the owner'.encode() + b'\x92s old dog"}'
-    source = write(tmp_path, {"t.json": text, "a.jpg": A})
-    assert Read(source).captions == {"a.jpg": ["A café by the sea, and the owner\u2019s old dog"]}
+def test_one_stray_byte_among_utf8_is_refused_too(tmp_path):
+    text = '{"a.jpg": "A café, and the owner'.encode() + b'\x92s old dog"}'
+    assert "the owner\ufffds old dog" in refusal(write(tmp_path, {"t.json": text, "a.jpg": A}))
 
 
-@settings(max_examples=200)
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff")))
-def test_valid_utf8_is_never_declined(text):
-    assert Decoder(None).decode(text.encode(), "a.txt") == text
+@pytest.mark.parametrize("as_tar", [False, True])
+def test_one_such_sidecar_stops_the_pack_and_max_skipped_skips_it(tmp_path, as_tar):
+    files = {"a.jpg": A, "a.txt": "Un café noir", "b.jpg": B, "b.txt": "Un thé".encode("cp1252")}
+    source = write(tmp_path / "set", {"s.tar": tar_bytes(files)} if as_tar else files)
+    with pytest.raises(CaptionDBError, match=r"b\.txt cannot be decoded.*--max-skipped"):
+        pack(source, tmp_path / "a.lmdb")
+    assert pack(source, tmp_path / "a.lmdb", max_skipped=1).skipped == 1
+    assert [one.captions for one in LmdbReader(tmp_path / "a.lmdb").records()] == [["Un café noir"]]

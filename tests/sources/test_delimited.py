@@ -26,8 +26,8 @@ def table(tmp_path):
 
 SAVED = {
     "clean": CLEAN,
-    **{e: CLEAN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")},
-    "two encodings": CLEAN[:50].encode() + CLEAN[50:].encode("cp1252"),
+    **{e: CLEAN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-32")},
+    "big-endian": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "gzip": gzip.compress(CLEAN.encode("utf-16")),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -35,7 +35,7 @@ SAVED = {
     **{repr(s): CLEAN.replace(",", s) for s in (";", "\t", "|", ", ", " | ")},
     "declared": "sep=;\n" + CLEAN.replace(",", ";"),
     "header case": " Image Name , CAPTION \n" + BODY,
-    "unknown header": "foto,Beschreibung\n" + BODY,
+    "unknown name for the image": "foto,caption\n" + BODY,
     "openclip": ("filepath,title\n" + BODY).replace(",", "\t"),
     "title": "Captions, as of May\n\n" + CLEAN,
     "title in brackets": "[draft] captions\n" + CLEAN,
@@ -194,9 +194,7 @@ def test_several_captions_in_one_row(table):
 
 def test_ambiguous_columns_are_refused_and_flags_settle_them(table):
     path = table("file,desc_en,desc_fr\na.jpg,A dog,Un chien\n")
-    assert refusal(path).endswith(
-        "has no caption column (found: file, desc_en, desc_fr). Name one with --caption-column."
-    )
+    assert "(found: file, desc_en, desc_fr). Name one with --caption-column" in refusal(path)
     read = Read(path, caption_column="DESC FR")
     assert (read.captions, read.extras) == (
         {"a.jpg": ["Un chien"]},
@@ -224,19 +222,22 @@ def test_a_table_of_urls_says_to_use_img2dataset(tmp_path, content):
     assert "img2dataset" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("encoding", "caption"),
-    [("cp1251", "Собака"), ("gbk", "一只小狗"), ("shift_jis", "小さな犬がいる")],
-)
-def test_another_script_is_not_misread_as_windows_1252(table, encoding, caption):
-    path = table(f"image,caption\na.jpg,{caption}\n".encode(encoding))
-    assert "--encoding" in refusal(path)
-    assert Read(path, encoding=encoding).captions == {"a.jpg": [caption]}
+@pytest.mark.parametrize("mark", ["\t", " "])
+def test_a_captions_number_goes_from_a_name_without_a_suffix(tmp_path, mark):
+    text = f"p_1#0{mark}A dog\np_1#1{mark}A pup\np_2#0{mark}A cat\n"
+    write(tmp_path, {"human-written-caption.txt": text, "all/p_1.jpg": A, "all/p_2.jpg": B})
+    assert Read(tmp_path).records == {"p_1": (A, ["A dog", "A pup"]), "p_2": (B, ["A cat"])}
 
 
-def test_guessing_windows_1252_is_logged(table, logs):
-    Read(table(CLEAN.encode("cp1252")))
-    assert sum("Windows-1252" in line for line in logs) == 1
+@pytest.mark.parametrize("at", [0, 127, 128, 300])
+@pytest.mark.parametrize("odd", ['"two\nlines"', '"open', "a, comma", ""])
+def test_an_odd_row_reads_the_same_wherever_it_lies_in_a_long_table(table, at, odd):
+    cells = [f'"row, {number}"' for number in range(400)]
+    cells[at] = odd
+    read = Read(table("image,caption\n" + "".join(f"{n}.jpg,{c}\n" for n, c in enumerate(cells))))
+    expected = {f"{number}.jpg": [f"row, {number}"] for number in range(400)}
+    expected[f"{at}.jpg"] = [odd[1:-1] if "lines" in odd else odd] if odd else []
+    assert (read.captions, read.skips) == (expected, [])
 
 
 @pytest.mark.parametrize("names", [("my a.jpg", "my b.jpg"), ("1000_a", "1000_b")])
@@ -259,7 +260,7 @@ def test_lists_as_python_and_numpy_print_them(table, spell):
 
 
 @pytest.mark.parametrize(
-    "odd", ["1.10", "007", "1e5", "+3", "-0", "0.1234567890123456789", "9" * 25]
+    "odd", ["1.10", "007", "1e5", "+3", "-0", "0.1234567890123456789", "9" * 25, "0.00001"]
 )
 def test_a_column_stays_text_unless_every_number_survives_the_round_trip(table, odd):
     rows = "".join(f"{n}.jpg,x,1.5,{n}\n" for n in range(400))

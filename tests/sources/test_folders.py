@@ -13,7 +13,7 @@ def test_sidecars_as_people_save_them(tmp_path):
         "b/v1.2.JPG": B,
         "b/v1.2.caption": "two\r\nlines\r\n".encode("utf-16"),
         "cafe\u0301.jpg": A,
-        "caf\u00e9.TXT": "café".encode("cp1252"),
+        "caf\u00e9.TXT": "café",
         "cafe\u0301.json": {"score": 0.5},
         "c.png": C,
         "c.png.txt": "\ufeffNA\n  \n",
@@ -54,7 +54,7 @@ def test_an_image_folder_with_splits_and_a_table_in_each_subfolder(tmp_path):
     files["train/dogs/metadata.csv"] = "file_name,text\n1.jpg,dog\n"
     files["validation/metadata.csv"] = "file_name,text\n1.jpg,cow\n"
     write(tmp_path, files)
-    assert "several splits (found: train, val). Name one with --split" in refusal(tmp_path)
+    assert "has the splits train, validation. Choose with --split" in refusal(tmp_path)
     assert Read(tmp_path, split="train").records == {
         "train/cats/1.jpg": (A, ["cat"]),
         "train/dogs/1.jpg": (B, ["dog"]),
@@ -83,7 +83,7 @@ def test_two_annotation_files_are_refused_by_name(tmp_path):
 def test_sidecars_beside_a_table_are_ambiguous_and_beside_settings_are_not(tmp_path):
     write(tmp_path, {"a.jpg": A, "a.txt": "x", "settings.json": {"preview": "sample.png"}})
     assert Read(tmp_path).captions == {"a.jpg": ["x"]}
-    write(tmp_path, {"labels.csv": "image,label\na.jpg,dog\n"})
+    write(tmp_path, {"labels.csv": "image,text\na.jpg,dog\n"})
     assert "both in labels.csv and beside its pictures" in refusal(tmp_path)
     assert Read(tmp_path, format="sidecars").captions == {"a.jpg": ["x"]}
 
@@ -153,3 +153,34 @@ def test_captions_are_read_with_no_image_present(tmp_path, name, content, image_
         (image_id, image, ["x"])
     ]
     assert not read.skips
+
+
+@pytest.mark.parametrize("column", ["image", "file_name", "path"])
+def test_each_table_names_the_pictures_in_its_own_folder(tmp_path, column):
+    files = {"1.jpg": A, "metadata.csv": f"{column},prompt\n1.jpg,x\n", "more/1.jpg": B}
+    write(tmp_path, files | {"more/metadata.csv": f"{column},text\n1.jpg,y\n"})
+    assert Read(tmp_path).records == {"1.jpg": (A, ["x"]), "more/1.jpg": (B, ["y"])}
+
+
+def test_kohyas_repeats_are_a_field(tmp_path, logs):
+    files = {"1_ohwx/a.jpg": A, "1_ohwx/a.txt": "x", "20_ohwx man/b.jpg": B}
+    read = Read(write(tmp_path / "kohya", files))
+    assert list(read.extras.values()) == [{"repeats": 1}, {"repeats": 20}]
+    assert any('weighted("repeats")' in line for line in logs)
+    read = Read(write(tmp_path / "years", {"2020_summer/a.jpg": A, "001_cats/b.jpg": B}))
+    assert list(read.extras.values()) == [{}, {}]
+
+
+@pytest.mark.parametrize("mask", ["a-masklabel.png", "a_mask.png", "a.mask.png", "masks/a.png"])
+def test_a_mask_is_no_record(tmp_path, mask):
+    files = {"a.jpg": A, "a.txt": "x", mask: B, "face_mask.jpg": C}
+    read = Read(write(tmp_path / "set", files))
+    assert list(read.records.values()) == [(A, ["x"]), (C, [])]
+    assert read.source.unlisted == [f"{tmp_path}/set/{mask}"]
+    read = Read(write(tmp_path, {"s.tar": tar_bytes(files)}) / "s.tar")
+    assert (list(read.records.values()), len(read.skips)) == ([(A, ["x"]), (C, [])], 1)
+
+
+def test_a_kind_of_caption_file_may_first_appear_late(tmp_path):
+    files = {f"{number:04d}.jpg": A for number in range(1300)}
+    assert Read(write(tmp_path, files | {"1299.tags": "x"})).captions["1299.jpg"] == ["x"]

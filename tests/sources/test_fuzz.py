@@ -19,7 +19,7 @@ from tests.sources.support import A, B, Read, json_lines, tar_bytes, write, zip_
 ROUNDS = int(os.environ.get("CAPTIONDB_FUZZ_ROUNDS", "150"))
 TABLE = 'image_id,image,n,caption\n1,a.jpg,0,"é, ""y""\nz"\n2,b.jpg,1,w\n1,a.jpg,2,v\n'
 ROWS = [
-    {"id": 1, "image": "a.jpg", "caption": ["x"], "split": "val", "extra": {"n": 1}},
+    {"id": 1, "image": "a.jpg", "caption": ["x"], "split": "train", "extra": {"n": 1}},
     {"id": 2, "image": "../b.jpg", "captions": [{"text": "y"}], "text": "y"},
 ]
 SAMPLE = {"1.jpg": A, "1.txt": "x", "1.json": {"image_id": 4, "captions": ["x"]}, "2.jpg": B}

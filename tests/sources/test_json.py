@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from captiondb import CaptionDBError, pack
 from tests.sources.support import A, B, C, Read, json_lines, refusal, write, zip_bytes
 
 TWO = {"a.jpg": (A, ["x", "z"]), "b.jpg": (B, ["y"])}
@@ -89,11 +90,11 @@ def test_every_coco_entry_that_is_dropped_is_listed(file):
     read = Read(file(content))
     assert read.records == {1: (B, []), 2: (A, ["x", "z"])}
     assert [(skip.image_id, skip.where.partition(", ")[2]) for skip in read.skips] == [
-        (None, "image 3"),
         (1, "annotation 4"),
         (None, "annotation 5"),
         (None, "annotation 6"),
-        (9, ""),
+        (None, "image 3"),
+        (9, "annotation 2"),
     ]
     assert read.source.count == 7
 
@@ -106,7 +107,7 @@ def test_a_translation_keeps_its_other_fields_and_may_name_its_caption(file):
     read = Read(path := file(content))
     notes = [{"id": 1, "ja": "犬1"}]
     assert read.extras[1] == {"file_name": "b.jpg", "license": 3, "id": 4, "captions": notes}
-    assert read.source.metadata == {"info": {"year": 2017}}
+    assert read.source.spec.tables[0].metadata == {"info": {"year": 2017}}
     assert Read(path, caption_column="ja").captions == {1: ["犬1"], 2: ["犬0", "犬2"]}
     assert Read(path, id_column="file_name").records == TWO
 
@@ -139,13 +140,29 @@ def test_cocos_zips_are_read_without_unpacking(tmp_path):
     assert read.records == {2: (C, ["x", "z"])}
     assert [(skip.image_id, skip.reason) for skip in read.skips] == [(1, "missing file")]
     assert Read(tmp_path, split="val", images=tmp_path / "train2014.zip").records[1] == (B, ["y"])
-    assert "(found: train2014, val2014). Name one with --split" in refusal(tmp_path)
+    assert "has the splits train2014, val2014. Choose with --split" in refusal(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(files)
 
 
-def test_one_splits_images_never_stand_in_for_anothers(tmp_path):
-    write(tmp_path, {"annotations/captions_train2017.json": coco(), "val2017/a.jpg": A})
-    assert "--images" in refusal(tmp_path, split="train")
+@pytest.mark.parametrize("own", [{}, {"id": 1}])
+def test_one_splits_images_never_stand_in_for_anothers(tmp_path, own):
+    content = coco() | {"annotations": [note | own for note in coco()["annotations"]]}
+    write(tmp_path, {"annotations/captions_train2017.json": content, "val2017/a.jpg": A})
+    with pytest.raises(CaptionDBError, match="--images"):
+        pack(tmp_path, tmp_path / "a.lmdb", split="train")
+
+
+def test_cocos_own_fields_read_as_they_do_beside_any_other(file):
+    content = coco(annotation_ids=(2, 2, 2))
+    for number, note in enumerate(content["annotations"]):
+        note["id"] = 9 - number
+    notes = [{"id": 9}, {"id": 8}, {"id": 7}]
+    extras = {1: {"file_name": "b.jpg"}, 2: {"file_name": "a.jpg", "captions": notes}}
+    for more in ({}, {"source": "web"}):
+        content["images"][0] |= more | {"width": 24}
+        read = Read(file(content))
+        assert list(read.records.items()) == [(1, (B, [])), (2, (A, ["x", "y", "z"]))]
+        assert read.extras == extras | {2: extras[2] | more}
 
 
 def test_karpathys_splits(tmp_path, logs):
@@ -171,9 +188,14 @@ def test_karpathys_splits(tmp_path, logs):
     assert read.extras[10]["captions"] == [{"tokens": ["a", "train"], "sentid": 0}]
     assert "Left out the rows of other splits: test 1." in logs
     assert Read(tmp_path, split="test").records == {12: (C, ["A test. "])}
-    assert list(Read(path).records) == [10, 11, 12]
-    assert any("every split" in line for line in logs)
-    assert "no split 'val' (found: restval, test, train)" in refusal(path, split="val")
+    assert list(Read(path, split="all").records) == [10, 11, 12]
+    assert refusal(path).endswith(
+        "has the splits train (1), restval (1), test (1). Choose with --split train+restval, or "
+        "join them with --split all."
+    )
+    assert list(Read(path, split="train").records) == [10]
+    assert "restval 1, test 1. To train on restval too" in logs[-1]
+    assert "no split 'val' (found: train, restval, test)" in refusal(path, split="val")
 
 
 def test_a_bad_line_is_listed_and_the_rest_are_read(file):

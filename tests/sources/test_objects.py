@@ -8,7 +8,7 @@ import pytest
 
 import captiondb
 from captiondb.store.read.opening import open_store
-from tests.sources.support import A, B, C, Read, refusal, write
+from tests.sources.support import A, B, C, Read, hashed, refusal, write, zip_bytes
 from tests.support import picture, pillow_image, run_python
 
 
@@ -30,7 +30,7 @@ def test_dicts_with_other_keys_are_a_table_that_is_read_as_it_goes():
     assert "(found: image, en, fr)" in refusal([{"image": A, "en": "a dog", "fr": "un chien"}])
 
 
-def test_a_torch_dataset_of_pairs_is_numbered():
+def test_a_torch_dataset_of_pairs_has_ids_that_go_by_its_pixels():
     import torch
 
     class Pairs(torch.utils.data.Dataset):
@@ -41,7 +41,10 @@ def test_a_torch_dataset_of_pairs_is_numbered():
             return pillow_image((A, B)[index]), [f"caption {index}"]
 
     read = Read(Pairs())
-    assert read.captions == {0: ["caption 0"], 1: ["caption 1"]}
+    backwards = Read([Pairs()[1], Pairs()[0]])
+    assert list(read.captions.values()) == [["caption 0"], ["caption 1"]]
+    assert backwards.captions == read.captions and list(read.captions) != [0, 1]
+    assert Read(Pairs(), id_column="@position").captions == {0: ["caption 0"], 1: ["caption 1"]}
     assert read.items[1].image.tobytes() == pillow_image(B).tobytes()
 
 
@@ -56,7 +59,7 @@ def test_a_hugging_face_dataset_gives_the_bytes_that_it_stores(datasets, tmp_pat
         assert (read.records, read.extras["b.jpg"]) == (expected, {"label": 4})
 
     splits = datasets.DatasetDict(train=dataset, validation=dataset.select([1]))
-    assert "(found: train, validation). Name one with --split" in refusal(splits)
+    assert "has the splits train, validation. Choose with --split" in refusal(splits)
     assert Read(splits, split="val").records == {"b.jpg": (B, ["y"])}
 
     shouting = dataset.with_transform(
@@ -72,8 +75,32 @@ def test_what_save_to_disk_writes(datasets, tmp_path):
     dataset = dataset.cast_column("image", datasets.Image())
     splits = datasets.DatasetDict(train=dataset, test=dataset.select([1]))
     splits.save_to_disk(tmp_path / "set", num_shards={"train": 2, "test": 1})
-    assert Read(tmp_path / "set", split="train").records == {0: (A, ["x"]), 1: (B, ["y"])}
-    assert Read(tmp_path / "set/test").records == {0: (B, ["y"])}
+    expected = {hashed(A): (A, ["x"]), hashed(B): (B, ["y"])}
+    assert Read(tmp_path / "set", split="train").records == expected
+    assert Read(tmp_path / "set/test").records == {hashed(B): (B, ["y"])}
+
+    # Saving again leaves the second shard of `train` behind, and all of `test`.
+    datasets.DatasetDict(train=dataset.select([0])).save_to_disk(tmp_path / "set")
+    assert Read(tmp_path / "set").records == {hashed(A): (A, ["x"])}
+
+
+def test_a_class_label_gives_its_name_as_a_split_or_a_caption(datasets, tmp_path):
+    columns = {"image": [A, B], "text": ["x", "y"], "split": [1, 0], "label": [0, 1]}
+    dataset = datasets.Dataset.from_dict(columns)
+    dataset = dataset.cast_column("split", datasets.ClassLabel(names=["test", "train"]))
+    dataset = dataset.cast_column("label", datasets.ClassLabel(names=["cat", "dog"]))
+    dataset.to_parquet(tmp_path / "t.parquet")
+    for source in (dataset, dataset.to_iterable_dataset(), tmp_path / "t.parquet"):
+        assert Read(source, split="train").extras == {hashed(A): {"split": "train", "label": 0}}
+        assert Read(source, split="test", caption_column="label").captions == {hashed(B): ["dog"]}
+
+
+def test_a_streamed_zip_gives_its_members(datasets, tmp_path):
+    write(tmp_path, {"z.zip": zip_bytes({"0.jpg": A, "1.jpg": B})})
+    paths = [{"bytes": None, "path": f"zip://{n}.jpg::{tmp_path}/z.zip"} for n in range(3)]
+    dataset = datasets.Dataset.from_dict({"image": paths, "text": ["x", "y", "z"]})
+    read = Read(dataset.cast_column("image", datasets.Image()).to_iterable_dataset())
+    assert (read.records, len(read.skips)) == ({"0.jpg": (A, ["x"]), "1.jpg": (B, ["y"])}, 1)
 
 
 def test_a_dataframe(tmp_path):

@@ -5,7 +5,7 @@ import sys
 import lmdb
 import pytest
 
-from tests.sources.support import A, B, Read, json_lines, refusal, warned, write
+from tests.sources.support import A, B, Read, hashed, json_lines, refusal, warned, write
 
 COLUMNS = {"file_name": ["a.jpg", "b.jpg"], "caption": ['A "kite",\nred', "=NA"], "n": [1, 2]}
 RECORDS = {"a.jpg": (A, ['A "kite",\nred']), "b.jpg": (B, ["=NA"])}
@@ -66,6 +66,7 @@ def test_one_of_several_sheets_is_named_with_split(root, names):
     workbook(root / "t.xlsx", **{names[0]: [["a.jpg", "x"]], names[1]: [["b.jpg", "y"]]})
     assert "--split" in refusal(root)
     assert Read(root, split=names[1]).captions == {"b.jpg": ["y"]}
+    assert Read(root, split="all").captions == {"a.jpg": ["x"], "b.jpg": ["y"]}
 
 
 def test_a_spreadsheet_that_cannot_be_read_is_not_passed_over(root, monkeypatch):
@@ -86,8 +87,8 @@ def test_arrow_streams_and_files_with_their_splits(tmp_path):
             writer.write_table(table)
         write(tmp_path, {name: sink.getvalue().to_pybytes()})
     assert "--split" in refusal(tmp_path)
-    assert Read(tmp_path, split="train").records == {0: (A, ["x"])}
-    assert Read(tmp_path, split="test").records == {0: (B, ["x"])}
+    assert Read(tmp_path, split="train").records == {hashed(A): (A, ["x"])}
+    assert Read(tmp_path, split="test").records == {hashed(B): (B, ["x"])}
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
     assert "cannot be read as Arrow" in refusal(tmp_path / name)
 

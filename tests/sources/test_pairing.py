@@ -12,11 +12,11 @@ RECORDS = [(A, ["x"]), (B, ["y"])]
 @pytest.mark.parametrize(
     "suffix", [".tags", ".wd14", ".CAP", ".en.txt", "_caption.txt", ".jpg.cap"]
 )
-def test_a_lone_kind_of_text_beside_the_pictures_is_their_captions(tmp_path, suffix, logs):
+def test_a_usual_kind_of_text_beside_the_pictures_is_their_captions(tmp_path, suffix, logs):
     files = {"a.jpg": A, f"a{suffix}": "x", "b.jpg": B, f"b{suffix}": "y"}
     write(tmp_path, files | {"a.xml": "<box/>", "a.npy": bytes(range(32))})
     assert list(Read(tmp_path).records.values()) == RECORDS
-    assert warned(logs, "Not read", "a.xml", "a.npy")
+    assert warned(logs, "Not read", "a.xml")
 
 
 @pytest.mark.parametrize(

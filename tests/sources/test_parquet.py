@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.sources.support import A, B, C, Read, refusal, write
+from tests.sources.support import A, B, C, Read, hashed, refusal, write
 
 pyarrow = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")
@@ -15,14 +15,14 @@ def table(path, /, **columns):
     return path
 
 
-def test_bytes_with_no_id_are_numbered_and_other_columns_are_kept(tmp_path):
+def test_bytes_with_no_id_go_by_their_hash_and_other_columns_are_kept(tmp_path):
     day = datetime.date(2020, 1, 2)
     path = table(
         tmp_path / "t.parquet", jpg=[A, B], txt=["x", None], day=[day, None], raw=[b"hi"] * 2
     )
     read = Read(path)
-    assert read.records == {0: (A, ["x"]), 1: (B, [])}
-    assert read.extras[0] == {"day": "2020-01-02", "raw": "aGk="}
+    assert read.records == {hashed(A): (A, ["x"]), hashed(B): (B, [])}
+    assert read.extras[hashed(A)] == {"day": "2020-01-02", "raw": "aGk="}
 
 
 def test_hugging_faces_structs_with_a_row_for_each_caption(tmp_path):
@@ -55,7 +55,7 @@ def test_the_shards_of_one_split_are_joined(tmp_path):
     for name, data in (("train-00000", A), ("train-00001", B), ("test-00000", C)):
         table(tmp_path / f"data/{name}.parquet", image=[data], text=[name])
     assert "--split" in refusal(tmp_path)
-    expected = {0: (A, ["train-00000"]), 1: (B, ["train-00001"])}
+    expected = {hashed(A): (A, ["train-00000"]), hashed(B): (B, ["train-00001"])}
     assert Read(tmp_path, split="train").records == expected
 
 

@@ -1,8 +1,7 @@
-"""Splits, however a dataset tells them apart. They are never joined without a word."""
+"""Splits, however a dataset tells them apart. They are joined only on request."""
 
 import pytest
 
-from captiondb import CaptionDBError
 from tests.sources.support import A, B, C, Read, json_lines, refusal, tar_bytes, warned, write
 
 PICTURES = {"a": A, "b": B, "c": C}
@@ -23,7 +22,7 @@ def coco(names="abc", folder=lambda name: "", **field):
             {"id": ord(n), "file_name": f"{folder(n)}{n}.jpg"} | dict.fromkeys(field, SPLITS[n])
             for n in names
         ],
-        "annotations": [{"image_id": ord(n), "caption": n} for n in names],
+        "annotations": [{"id": ord(n), "image_id": ord(n), "caption": n} for n in names],
     }
 
 
@@ -59,6 +58,17 @@ LAYOUTS = {
     "a column, in a file named after two": FLAT | {"train_val.json": rows(field="split")},
     "a column of yes and no": FLAT
     | {"t.csv": "image,text,is_valid\na.jpg,a,False\nb.jpg,b,False\nc.jpg,c,True\n"},
+    "a column for each split": FLAT
+    | {"t.csv": "image,text,train,val\na.jpg,a,True,False\nb.jpg,b,True,False\nc.jpg,c,False,True"},
+    "flags that are empty where they are not set": FLAT
+    | {"t.csv": "image,text,is_val\na.jpg,a,\nb.jpg,b,\nc.jpg,c,1\n"},
+    "lists with glued names": FLAT
+    | {"t.csv": TABLE, "flickr8ktrain.txt": "a\nb\n", "flickr8kval.txt": "c\n"},
+    "a coco root": {f"{SPLITS[name]}2017/{name}.jpg": image for name, image in PICTURES.items()}
+    | {"annotations/captions_train2017.json": coco("ab")}
+    | {"annotations/captions_val2017.json": coco("c")},
+    "a table in each folder": NESTED
+    | {"train/t.csv": TABLE[:-8], "val/t.csv": "image,caption\nc.jpg,c\n"},
     "a field inside another": FLAT
     | {"t.json": [row | {"meta": {"split": SPLITS[row["text"]]}} for row in rows()]},
     "flickr8k's lists": FLAT
@@ -90,17 +100,13 @@ def records(source, **options):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_split_is_taken_alone_and_never_joined_in_silence(tmp_path, layout, logs):
+def test_a_split_is_taken_alone_and_joined_only_on_request(tmp_path, layout):
     root = write(tmp_path / "dev/test/set", LAYOUTS[layout])
     assert records(root, split="train") == [(A, ["a"]), (B, ["b"])]
     assert records(root, split="validation") == [(C, ["c"])]
     assert "no split 'test'" in refusal(root, split="test")
-    logs.clear()
-    try:
-        assert len(records(root)) == 3
-    except CaptionDBError as error:
-        logs.append(str(error))
-    assert warned(logs, "--split", "train", "val" if "flickr" not in layout else "dev")
+    assert warned([refusal(root)], "--split all", "train", "dev" if "8k's" in layout else "val")
+    assert len(records(root, split="all")) == len(records(root, split="train+val")) == 3
 
 
 @pytest.mark.parametrize("layout", ["paths in a table", "flickr8k's lists"])
@@ -118,10 +124,9 @@ def test_so_it_is_when_the_table_itself_is_the_source(tmp_path, layout):
         ("is_training_image", [1, 1, 0]),
     ],
 )
-def test_a_column_with_other_words_for_its_splits_is_noticed(tmp_path, field, values, logs):
+def test_a_column_with_other_words_for_its_splits_is_noticed(tmp_path, field, values):
     table = [row | {field: value} for row, value in zip(rows(), values, strict=True)]
-    assert len(records(write(tmp_path, FLAT | {"t.json": table}))) == 3
-    assert warned(logs, "every split", "--split")
+    assert "--split all" in refusal(write(tmp_path, FLAT | {"t.json": table}))
 
 
 def test_a_key_that_is_passed_over_is_named(tmp_path, logs):
@@ -129,15 +134,11 @@ def test_a_key_that_is_passed_over_is_named(tmp_path, logs):
     assert warned(logs, "not read: holdout")
 
 
-def test_keys_can_be_joined_on_request(tmp_path):
-    assert len(records(write(tmp_path, LAYOUTS["keys with lists"]), split="train+val")) == 3
-
-
 def test_eval_is_a_split_and_stands_for_test_only_where_there_is_none(tmp_path):
     for name, folder in (("a", "train"), ("b", "evaluation")):
         files = {"1.jpg": PICTURES[name], "metadata.csv": f"file_name,text\n1.jpg,{name}\n"}
         write(tmp_path / folder, files)
-    assert "(found: eval, train). Name one with --split" in refusal(tmp_path)
+    assert "has the splits train, evaluation. Choose" in refusal(tmp_path)
     assert records(tmp_path, split="eval") == records(tmp_path, split="test") == [(B, ["b"])]
     write(tmp_path / "test", {"1.jpg": C, "metadata.csv": "file_name,text\n1.jpg,c\n"})
     assert records(tmp_path, split="test") == [(C, ["c"])]
@@ -146,7 +147,7 @@ def test_eval_is_a_split_and_stands_for_test_only_where_there_is_none(tmp_path):
 def test_dev_and_val_are_two_splits_where_there_are_both(tmp_path):
     write(tmp_path, samples(lambda name: f"{'dev' if name == 'a' else 'val'}/{name}", "ab"))
     assert records(tmp_path, split="dev") == [(A, ["a"])]
-    assert "(found: dev, val)" in refusal(tmp_path, split="validation")
+    assert "has the splits dev" in refusal(tmp_path, split="validation")
 
 
 @pytest.mark.parametrize("name", ["", "t.csv", "s.tar", "*.tar"])
@@ -182,9 +183,80 @@ def test_a_table_that_holds_its_images_goes_by_their_paths():
     assert records(table, split="val") == [(C, ["c"])]
 
 
-def test_a_split_column_may_first_appear_late(tmp_path):
-    write(tmp_path, FLAT | {"t.json": rows("a") * 300 + rows("c", field="split")})
+def late(root, layout):
+    """Three hundred pictures with no split, and then one in each of two."""
+    names = [f"p{number}" for number in range(300)]
+    fields = {name: {} for name in names} | {"b": {"split": "val"}, "c": {"split": "test"}}
+    table = [{"image": f"{name}.jpg", "text": name} | own for name, own in fields.items()]
+    if layout == "coco":
+        images = [{"id": n, "file_name": f"{n}.jpg"} | own for n, own in fields.items()]
+        notes = [{"image_id": name, "caption": name} for name in fields]
+        return write(root, FLAT | {"t.json": {"images": images, "annotations": notes}})
+    if layout == "a stream":
+        return (row | {"image": A, "image_id": row["text"]} for row in table)
+    if layout == "a tar":
+        files = [((f"{n}.jpg", A), (f"{n}.json", {"text": n} | own)) for n, own in fields.items()]
+        return write(root, {"s.tar": tar_bytes([file for pair in files for file in pair])})
+    cells = "".join(f"{row['image']},{row['text']},{row.get('split', '')}\n" for row in table)
+    content = json_lines(*table) if layout == "jsonl" else "image,text,split\n" + cells
+    return write(root, FLAT | {f"t.{layout}": content})
+
+
+@pytest.mark.parametrize("layout", ["jsonl", "csv", "coco", "a tar", "a stream"])
+def test_a_split_may_first_appear_late(tmp_path, layout, logs):
+    assert "--split all" in refusal(late(tmp_path, layout))
+    assert list(Read(late(tmp_path, layout), split="val").captions.values()) == [["b"]]
+    assert warned(logs, "Left out", "test 1", "unmarked 300")
+    assert len(Read(late(tmp_path, layout), split="unmarked").items) == 300
+
+
+@pytest.mark.parametrize("header", ["is_val,is_test", "isVal,IS_TEST", "validation,test"])
+def test_every_flag_column_counts(tmp_path, header):
+    text = f"image,text,{header}\na.jpg,a,0,0\nb.jpg,b,1,0\nc.jpg,c,0,1\n"
+    write(tmp_path, FLAT | {"t.csv": text})
+    for split, name in zip(("train", "val", "test"), "abc", strict=True):
+        assert records(tmp_path, split=split) == [(PICTURES[name], [name])]
+
+
+def test_unmarked_rows_go_with_training_data_but_not_with_what_is_held_out(tmp_path):
+    write(tmp_path, FLAT | {"t.json": rows("c") + rows("ab", field="split")})
+    assert len(records(tmp_path)) == 3
+    write(tmp_path, {"t.json": rows("ab") + rows("c", field="split")})
+    assert "has the splits val (1), unmarked (2)" in refusal(tmp_path)
+
+
+def test_a_file_called_train_is_divided_by_its_own_column(tmp_path):
+    write(tmp_path, FLAT | {"train.json": rows(field="split")})
+    assert "--split all" in refusal(tmp_path)
+    assert len(records(tmp_path, split="train")) == 2
     assert records(tmp_path, split="val") == [(C, ["c"])]
+
+
+def test_a_mix_of_datasets_has_no_splits(tmp_path):
+    paths = {"coco/train2017/a.jpg": A, "gqa/images/b.jpg": B, "textvqa/train_images/c.jpg": C}
+    write(tmp_path, paths | {"mix.json": [{"image": path, "text": path[-5]} for path in paths]})
+    assert len(records(tmp_path)) == 3
+    assert "has no splits" in refusal(tmp_path, split="train")
+
+
+def test_small_folders_of_splits_count_beside_a_large_one_of_none(tmp_path):
+    files = samples(in_folder) | {f"unlabeled/{number}.jpg": A for number in range(9)}
+    assert "train (2), val (1), unmarked (9)" in refusal(write(tmp_path, files))
+
+
+def test_joined_tables_may_each_count_from_one_and_have_a_first_picture(tmp_path):
+    files = {"train/1.jpg": A, "val/1.jpg": B}
+    tables = {f"{s}.json": [{"id": 1, "image": "1.jpg", "text": s}] for s in ("train", "val")}
+    read = Read(write(tmp_path, files | tables), split="all")
+    assert read.records == {"train/1.jpg": (A, ["train"]), "val/1.jpg": (B, ["val"])}
+
+
+def test_python_records_are_divided_too():
+    dicts = [{"image_id": n, "image": A, "captions": [n], "split": s} for n, s in SPLITS.items()]
+    tuples = [(name, A, [name], {"split": split}) for name, split in SPLITS.items()]
+    assert "--split all" in refusal(dicts)
+    assert records(dicts, split="val") == records(tuples, split="val") == [(A, ["c"])]
+    assert len(records(tuples)) == 3
 
 
 def test_images_called_after_splits_are_no_top_level_keys(tmp_path):

@@ -109,7 +109,7 @@ def test_samples_that_share_a_key_each_keep_their_own_caption(shard, order, logs
     members = [(f"k{name[1:]}", value) for name, value in SAMPLES.items()]
     read = Read(shard([members[number] for number in order]))
     assert read.records == dict(zip(("k", "k#2", "k#3"), RECORDS.values(), strict=True))
-    assert not read.skips and any("2 samples" in line for line in logs)
+    assert not read.skips and any("2 of the samples" in line for line in logs)
 
 
 def test_one_of_them_that_lacks_a_caption_takes_no_others(shard):

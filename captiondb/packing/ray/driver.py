@@ -10,13 +10,14 @@ from typing import Generic, TypeVar
 from captiondb.fs.local import is_readable
 from captiondb.packing.checkpoint import job_of
 from captiondb.packing.ray import task
+from captiondb.packing.ray.partitions import Partition, PartitionedSource, not_shared
 from captiondb.packing.ray.task import RayPack, TaskReport, TaskResult
 from captiondb.packing.ray.workers import RayWorkers
 from captiondb.packing.report import Tally
 from captiondb.packing.review import Review
 from captiondb.runtime.messages import count_text, logger, progress_bar
 from captiondb.runtime.threads import Threads
-from captiondb.sources.partitions.base import Partition, PartitionedSource, not_shared
+from captiondb.sources.records import finish_stream
 from captiondb.store.write.sharded import ShardSink
 
 Queued = TypeVar("Queued")
@@ -88,7 +89,7 @@ def spread(
     partitioned: PartitionedSource, pack: RayPack, workers: RayWorkers, tally: Tally
 ) -> ShardSink:
     """Pack the partitions on the workers, and return the finished sink."""
-    job = job_of(pack.settings, "ray", partitioned.source.format, pack.plan.metadata)
+    job = job_of(pack.settings, "ray", partitioned.spec.format, pack.plan.metadata)
     sink = ShardSink(
         pack.plan, replace=pack.settings.overwrite, job=job if pack.resumable else None
     )
@@ -120,15 +121,15 @@ class _Driver:
         self._sizer = _TaskSizer(pack.plan.capacity)
         self._found: Counter[str] = Counter()
         self._noted = deque(sorted(sink.log.numbers))
-        self._warned, self._review = False, Review(partitioned.source)
+        self._warned, self._review = False, Review(partitioned.spec)
 
     def run(self) -> None:
-        source = self._partitioned.source
+        spec = self._partitioned.spec
         begun: deque[Future[TaskResult]] = deque()
         with (
             Threads(_MOST_WAITING) as threads,
             closing(self._workers),
-            progress_bar("Packing", source.count) as bar,
+            progress_bar("Packing", self._partitioned.count) as bar,
         ):
             while not self._partitions.is_empty():
                 begun.append(threads.submit(self._begin()))
@@ -136,9 +137,11 @@ class _Driver:
                     bar.update(self._join(begun.popleft().result()))
             while begun:
                 bar.update(self._join(begun.popleft().result()))
-        self._partitioned.finish(self._found)
+        finish_stream(spec, self._found)
         if not len(self._sink):
-            raise self._tally.nothing_to_pack(source.name)
+            raise self._tally.nothing_to_pack(spec.name)
+        if error := self._tally.too_many_skips(spec.name, len(self._sink)):
+            raise error
         self._sink.finish()
         self._review.judge_counts(len(self._sink), self._tally.uncaptioned)
 
@@ -190,7 +193,8 @@ class _Driver:
         size, pairs = self._workers.call(task.estimate_size, self._shared, sample)
         self._sizer.learn(size, weight)
         self._review.show(pairs)
-        self._review.judge(pairs)
+        if not self._tally.resumed:
+            self._review.judge(pairs)
 
     def _keep(self, number: int, result: TaskResult) -> TaskResult:
         """As soon as it ends, though an earlier part may take much longer."""

@@ -11,12 +11,13 @@ from typing import NamedTuple
 from captiondb.fs.local import is_readable
 from captiondb.packing.checkpoint import joined, stamps_of
 from captiondb.packing.prepare import prepare_all
-from captiondb.packing.report import PartReport
+from captiondb.packing.ray.partitions import Partition, not_shared
+from captiondb.packing.ray.workers import Broadcast
+from captiondb.packing.report import PartReport, refusal
 from captiondb.packing.review import Pair, pair_of
 from captiondb.packing.settings import PackSettings
 from captiondb.sources.base import Item, Skip
 from captiondb.sources.formats.packed import DAMAGED
-from captiondb.sources.partitions.base import Broadcast, Partition, not_shared
 from captiondb.store.base import ImageId
 from captiondb.store.write.entry import Entry
 from captiondb.store.write.shard import ShardPlan, ShardWriter, WrittenShard, footprint
@@ -119,7 +120,7 @@ def write(shared: Broadcast, number: int, partitions: list[Partition]) -> TaskRe
                 if repeated:
                     cut()
                     return outcome._replace(is_whole=False)
-            elif result is not None and pack.settings.strict:
+            elif result is not None and refusal(result, pack.settings):
                 return outcome._replace(is_whole=False)
         cut()
     return outcome

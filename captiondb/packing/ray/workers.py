@@ -14,7 +14,6 @@ from captiondb.errors import CaptionDBError
 from captiondb.packing.ray.cluster import environment, first_line
 from captiondb.runtime.environment import require
 from captiondb.runtime.messages import logger
-from captiondb.sources.partitions.base import Broadcast, Workers
 
 Returned = TypeVar("Returned")
 
@@ -79,8 +78,11 @@ def _run(
             logger.remove(sink)
 
 
-class _RayBroadcast(Broadcast):
-    """Unpickled by the task itself, in the driver's environment, since a store opens as it is."""
+class Broadcast:
+    """A value that is sent to the cluster once, for any task to use.
+
+    The task itself unpickles it, in the driver's environment, since a store opens as it is.
+    """
 
     def __init__(self, reference: Any) -> None:
         self._reference = reference
@@ -106,7 +108,7 @@ def pickled(value: Any) -> bytes:
         ) from None
 
 
-class RayWorkers(Workers):
+class RayWorkers:
     """Close it, to stop the tasks that are left.
 
     Each task works on `cores` cores. It does not `reserve` them if it waits for work that needs
@@ -138,7 +140,7 @@ class RayWorkers(Workers):
         return 2 * slots if self._reserve else slots
 
     def share(self, value: Any) -> Broadcast:
-        return _RayBroadcast(self._ray.put(pickled(value)))
+        return Broadcast(self._ray.put(pickled(value)))
 
     def submit(self, function: Callable[..., Returned], *arguments: Any) -> Callable[[], Returned]:
         """Start a task. What is returned waits for it, on any thread."""
@@ -180,6 +182,7 @@ class RayWorkers(Workers):
     def map(
         self, function: Callable[[Any], Returned], values: Iterable[Any]
     ) -> Iterator[tuple[Any, Returned]]:
+        """Each value with its result, in order, with few begun early."""
         begun: deque[tuple[Any, Callable[[], Returned]]] = deque()
         ahead = 2 * self.window
         for value in values:

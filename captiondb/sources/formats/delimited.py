@@ -1,35 +1,280 @@
-"""CSV, TSV and their kin, with or without a header."""
+"""CSV, TSV and their kin: the separator and the header from the first lines, and then the rows.
+
+Python's `csv` cannot serve here. A caption that opens a quote and never closes it makes that module
+swallow the rows that follow, and one that only starts with a quoted word loses its quotes.
+"""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import partial
-from itertools import islice
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice, repeat
 from typing import Any
 
 from captiondb.errors import CaptionDBError
-from captiondb.runtime.messages import progress_bar
-from captiondb.sources.base import NO_CAPTIONS, PREVIEWED, Skip, Source
-from captiondb.sources.finding.names import mentions_picture
-from captiondb.sources.inputs import InputFiles, InputFormat, json_has_captions
-from captiondb.sources.tables.cells import names_picture
-from captiondb.sources.tables.columns import Roles, choose_roles, urls_refusal
-from captiondb.sources.tables.dialect import SPACE, find_dialect, split_rows, unquoted
-from captiondb.sources.tables.fields import BadRow, is_url, is_whole_number
-from captiondb.sources.tables.nested import root_of
-from captiondb.sources.tables.records import InputTable, read_table
-from captiondb.sources.tables.rows import InputRow
+from captiondb.sources.base import BadRow, Row, Skip, SourceOptions
+from captiondb.sources.cells import is_base64, is_url, names_picture, number_of
+from captiondb.sources.formats import json_tables
+from captiondb.sources.names import PICTURE_SUFFIX, mentions_picture
+from captiondb.sources.nested import root_of
+from captiondb.sources.roles import Roles, choose_roles, is_known, urls_refusal
+from captiondb.sources.spec import Block, InputFiles, InputFormat, Table
+from captiondb.sources.spool import batched
+from captiondb.sources.text import is_text
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".token", ".tab", ".psv")
-_CALLED_CAPTIONS = re.compile(r"(captions|descriptions)\.txt", re.IGNORECASE)
+_CALLED_CAPTIONS = re.compile(r".*(caption|description).*", re.IGNORECASE)
 _BACKSLASHED = re.compile(r'(?:[^"\t]*,)?"[^"\t\\]*\\"[^",]')  # as Spark writes a quote in a cell
 _ESCAPE = re.compile(r'\\(["\\])')
 _SAMPLE_LINES = 300
 _SAMPLE_CHARACTERS = 1 << 20
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _CAPTION_NUMBER = re.compile(r"#[a-z#]*\d+$")  # as in Flickr8k's `name.jpg#0`
 _NUMBER_THEN_TEXT = re.compile(r"( *\d+)\s+(\S.*)", re.DOTALL)
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+# Lines of numbers that are surely written as Python would write them.
+_WHOLE = "0|-?[1-9][0-9]{0,17}"
+_SHORT = rf"(?:-?(?:0(?!\.0000)|[1-9][0-9]{{0,6}})\.(?:0|[0-9]{{0,7}}[1-9])|{_WHOLE})"
+_SHORT_WHOLES, _SHORT_NUMBERS = (
+    re.compile(rf"(?:{number})?(?:\n(?:{number})?)*") for number in (_WHOLE, _SHORT)
+)
+_BLOCK = 128  # lines
+_SEPARATORS = "\t,;|"
+_HEADER_WITHIN = 50  # rows
+_DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # as Excel reads it
+_MANY_WORDS = re.compile(r"(\S+\s+){3}\S")
+_NO_HEADING = re.compile(rf"\d+$|\S+#\d+$|{_MANY_WORDS.pattern}")
+_INSIDE = r'[^"]*(?:""[^"]*)*'
+_QUOTED = re.compile(rf' *"({_INSIDE})" *')
+_OPENED = re.compile(rf' *"{_INSIDE}')
+_CONTINUED = re.compile(_INSIDE)
+_LONGEST_QUOTE = 1 << 24  # characters read ahead in search of its end
+# With no separator of its own: `my dog.jpg : A dog`, or `1000268201_693b A child`.
+_MARK = r"(?:\s*(:+|=>?|-+>?|[\u2013\u2014\uff1a])\s*|\s+)"
+_PICTURE_FIRST = re.compile(rf"\s*(.+?{PICTURE_SUFFIX}(?:\.\d+)?(?:#[\w#]+)?\"?){_MARK}(.*)", re.I)
+_ID_FIRST = re.compile(rf"\s*((?=[^\s:]*\d)[\w./-]*\w(?:#[\w#]+)?)(?![\w.-]){_MARK}(.*)")
+_SPACE = " "  # stands for whatever follows a name in such lines
+
+
+def _unquoted(cell: str) -> str:
+    if '"' not in cell:
+        return cell
+    quoted = _QUOTED.fullmatch(cell)
+    return quoted[1].replace('""', '"') if quoted else cell
+
+
+def _split_rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number, and its cells with their quotes still on."""
+    return _cut_after_names(lines) if separator == _SPACE else iter(_Splitter(lines, separator))
+
+
+def _cut_after_names(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    """A mark that the first line lacks is part of a caption."""
+    marks: list[str | None] = []
+    for number, line in enumerate(lines, 1):
+        if match := _PICTURE_FIRST.match(line) or _ID_FIRST.match(line):
+            marks = marks or [match[2]]
+            start = match.start(2) if match[2] not in (None, *marks) else match.start(3)
+            yield number, [match[1], line[start:]]
+        else:
+            yield number, [line]
+
+
+class _Splitter:
+    """Cuts lines into cells. A quote that is never closed is text, and swallows no row."""
+
+    def __init__(self, lines: Iterable[str], separator: str) -> None:
+        self._lines, self._separator, self._number = iter(lines), separator, 0
+        self._ahead: deque[str] = deque()  # lines that were read and put back
+        self._closing = re.compile(rf'" *?(?={re.escape(separator)}|\Z)')
+        self._is_quoted = False  # whether some cell has shown that the writer quotes properly
+
+    def _next(self) -> str | None:
+        self._number += 1
+        return self._ahead.popleft() if self._ahead else next(self._lines, None)
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        while (line := self._next()) is not None:
+            yield self._number, self._cells(line) if '"' in line else line.split(self._separator)
+
+    def blocks(self, width: int) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
+        """Line numbers, and their rows. One search cuts a block whose lines are all regular."""
+        separator = re.escape(self._separator)
+        cell = rf'("[^"\n]*(?:""[^"\n]*)*"|[^"\n{separator}]*)'
+        regular = re.compile(f"^{separator.join([cell] * width)}$", re.MULTILINE)
+        while lines := list(islice(self._lines, _BLOCK)):
+            text = "\n".join(lines)
+            rows = regular.findall(text) if 1 < width < 100 else []
+            if len(rows) == len(lines):
+                self._is_quoted |= text.count(self._separator) > len(lines) * (width - 1)
+                self._number += len(lines)
+                yield range(self._number - len(lines) + 1, self._number + 1), rows
+                continue
+            self._ahead.extend(lines)
+            each = iter(self)
+            while self._ahead:
+                yield _transposed(list(islice(each, len(self._ahead))))
+
+    def _cells(self, text: str) -> list[str]:
+        cells: list[str] = []
+        start = 0
+        while start <= len(text):
+            if text.find('"', start) < 0:
+                return cells + text[start:].split(self._separator)
+            opened = _OPENED.match(text, start)
+            if opened and opened.end() == len(text) and (rest := self._rest_of_quote()):
+                text += rest
+                opened = _OPENED.match(text, start)
+            closed = opened and self._closing.match(text, opened.end())
+            end = closed.end() if closed else text.find(self._separator, start)
+            end = len(text) if end < 0 else end
+            cells.append(cell := text[start:end])
+            if closed and not self._is_quoted:
+                self._is_quoted = self._separator in cell or "\n" in cell or '""' in cell[1:-1]
+            start = end + 1
+        return cells
+
+    def _rest_of_quote(self) -> str:
+        """The lines up to a proper closing quote. If there is none, the quote was only text.
+
+        So it was if those lines are all rows, in a file that quotes nothing else, and they are
+        several or end in an inch mark.
+        """
+        taken, size = [], 0
+        first = self._number
+        while size < _LONGEST_QUOTE and (line := self._next()) is not None:
+            taken.append(line)
+            size += len(line) + 64
+            inside = _CONTINUED.match(line)
+            if (end := inside.end() if inside else 0) < len(line):
+                rows = [self._is_row(text) for text in taken if text.strip()]
+                is_stray = all(rows) and (len(rows) > 1 or line[end - 1 : end].isdigit())
+                if self._closing.match(line, end) and (self._is_quoted or not is_stray):
+                    return "".join(f"\n{text}" for text in taken)
+                break
+        self._ahead.extendleft(reversed(taken))
+        self._number = first
+        return ""
+
+    def _is_row(self, line: str) -> bool:
+        cells = line.partition('"')[0].split(self._separator)
+        return len(cells) > 1 and any(names_picture(c) and " " not in c.strip() for c in cells)
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    """How a text table is written."""
+
+    separator: str
+    columns: list[str]  # A column without a name is called by its number from 1.
+    header: list[str] | None
+    first_line: int  # of the data
+    rows: list[list[str]]  # the first rows of data, with their quotes and spaces
+
+
+def _find_dialect(lines: list[str], options: SourceOptions) -> _Dialect | None:
+    """None if the lines are no table."""
+    declared = _DECLARED.fullmatch(lines[0]) if lines else None
+    tries = [_Candidate(lines, s, options) for s in (declared[1] if declared else _SEPARATORS)]
+    best = max(tries, key=lambda attempt: attempt.score)
+    filled = [line for line in lines if line.strip()]
+    matches = filter(None, (_PICTURE_FIRST.match(line) or _ID_FIRST.match(line) for line in filled))
+    names = [match[1] for match in matches if " " in match[3] or not names_picture(match[3])]
+    named = sum(set(name).isdisjoint(_SEPARATORS) for name in names)
+    has_header, images, known, _ = best.score
+    if named > images and not (has_header or (images and best.is_regular)):
+        spaced = _Candidate(lines, _SPACE, options)
+        is_every_line = 10 * named >= 9 * len(filled) and not best.is_regular
+        if is_every_line or (spaced.first_image is not None and not images and not known):
+            return replace(spaced.dialect(width=2), columns=["image", "caption"])
+    return best.dialect() if any(best.score) else None
+
+
+class _Candidate:
+    """The first lines as one separator cuts them. The highest `score` is the likeliest."""
+
+    def __init__(self, lines: list[str], separator: str, options: SourceOptions) -> None:
+        self.separator = separator
+        rows = [
+            (number, cells, plain)
+            for number, cells in _split_rows(lines, separator)
+            if any(plain := [_unquoted(cell).strip() for cell in cells])
+        ]
+        self.numbers = [row[0] for row in rows]
+        self.raw, self.plain = [row[1] for row in rows], [row[2] for row in rows]
+        self.filled = [sum(map(bool, cells)) for cells in self.plain]
+        images = [len(cells) > 1 and any(map(self._is_image, cells)) for cells in self.plain]
+        self.first_image = images.index(True) if any(images) else None
+        self.known = [
+            sum(is_known(cell, options) for cell in cells[:1000]) if filled > 1 else 0
+            for cells, filled in zip(
+                self.plain[:_HEADER_WITHIN][: self.first_image], self.filled, strict=False
+            )
+        ]
+        known = max(self.known, default=0)
+        widths = Counter(len(cells) for cells in self.plain if len(cells) > 1)
+        # A quote that closes on a later line shows the separator, whatever those lines hold.
+        spans = any(images) and any("\n" in cell for cells in self.raw for cell in cells)
+        self.score = (
+            known > 1,
+            sum(images) + spans * len(lines),
+            known,
+            max(widths.values(), default=0),
+        )
+        # whether every row starts with a cell that has no sentence in it
+        self.is_regular = all(len(cells) > 1 and " " not in cells[0] for cells in self.plain)
+
+    def _is_image(self, cell: str) -> bool:
+        """A cell cut by the wrong separator may still end as a picture's name does."""
+        others = set(_SEPARATORS) - {self.separator, ","}
+        whole = not others.intersection(cell) and (self.separator != ";" or "," not in cell[:-200])
+        if is_url(cell) or is_base64(cell):
+            return not re.search(r"[^\S\n]", cell)
+        return names_picture(cell) and whole
+
+    def _header(self) -> int | None:
+        if any(self.known):
+            return max(range(len(self.known)), key=lambda i: (self.known[i], i))
+        wide = [i for i in range(len(self.known)) if self.filled[i] > 1]
+        if not wide:
+            return None
+        row = wide[0] if self.first_image is None else wide[-1]
+        is_data = any(map(_NO_HEADING.match, self.plain[row]))
+        return None if is_data else row
+
+    def dialect(self, width: int | None = None) -> _Dialect:
+        header = None if self.separator == _SPACE else self._header()
+        if header is None:
+            first = next((i for i, cells in enumerate(self.plain) if self._is_data(cells)), 0)
+            names = [""] * (width or self._width(self.plain[first:]))
+            line = self.numbers[first]
+        else:
+            first, names = header + 1, self.plain[header][:width]
+            line = self.numbers[header] + 1
+        columns: dict[str, None] = {}
+        for number, name in enumerate(names, 1):
+            name = name or str(number)
+            while name in columns:
+                name += f"_{number}"
+            columns[name] = None
+        cells = None if header is None else self.plain[header]
+        return _Dialect(self.separator, list(columns), cells, line, self.raw[first:])
+
+    def _is_data(self, cells: list[str]) -> bool:
+        """Rather than a title."""
+        if self.separator == _SPACE:
+            return len(cells) > 1 and (self.first_image is None or names_picture(cells[0]))
+        if self.first_image is not None and _MANY_WORDS.match(cells[0]):
+            return any(map(self._is_image, cells))
+        return sum(map(bool, cells)) > 1 or any(map(names_picture, cells))
+
+    def _width(self, rows: list[list[str]]) -> int:
+        """Unquoted separators widen rows, so this is the least usual width that reaches text."""
+        widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+        usual = min((w for w, n in widths.items() if 10 * n >= widths.total()), default=2)
+        reaches = Counter(
+            next((i for i, c in enumerate(cells) if not (c.isdecimal() or names_picture(c))), 0) + 1
+            for cells in rows
+        )
+        return max(usual, reaches.most_common(1)[0][0])
 
 
 class Delimited:
@@ -43,12 +288,12 @@ class Delimited:
         ):
             self._lines = lambda: map(_with_doubled_quotes, lines())
             first = _first_lines(self._lines())
-        dialect = find_dialect(first, inputs.options)
+        dialect = _find_dialect(first, inputs.options)
         if dialect is None and any(map(is_url, first[:2])):
             raise urls_refusal(inputs.name)
         if dialect is None or not dialect.rows:
             problem = "is not a table of images and captions" if dialect is None else "has no rows"
-            if inputs.options.caption_column == NO_CAPTIONS:
+            if inputs.options.no_captions and not inputs.spec.with_images:
                 raise CaptionDBError(
                     f"{inputs.name} has no fields to set. Give a table with a header, a column of "
                     "ids, and a column for each field."
@@ -62,113 +307,66 @@ class Delimited:
         # Some writers end every row with a separator.
         self._spare = all(len(cells) > width and not cells[-1].strip() for cells in rows)
         rows = [cells[:-1] for cells in rows] if self._spare else rows
-        self._regular = [cells for cells in rows if len(cells) == width]
-        sample = self._regular or [(cells + [""] * width)[:width] for cells in rows]
+        regular = [cells for cells in rows if len(cells) == width]
+        sample = regular or [(cells + [""] * width)[:width] for cells in rows]
         named = [dict(zip(self._columns, map(_trimmed, cells), strict=True)) for cells in sample]
-        self.roles = self._choose_roles(named)
-        self._captions = [root_of(name, self._columns) for name in self.roles.captions]
+        self._roles = self._choose_roles(named)
+        self._captions = [root_of(name, self._columns) for name in self._roles.captions]
         self._caption = self._columns.index((self._captions or self._columns)[-1])
 
-        self._padded = _is_padded(sample, self._caption)
+        self._padded = _is_padded(sample, self._caption) or dialect.separator == _SPACE
         earlier = [cell for cells in sample for cell in cells[:-1] if cell.strip()]
         self._padded_behind = _nearly_all(earlier, lambda cell: cell.endswith(" "))
-        # A note, a total or a row of units must not decide a column's type.
-        records = [row for row in named if names_picture(row.get(self.roles.image or ""))]
-        self._by_suffix = 2 * len(records) > len(named)
-        named = records if self._by_suffix else named
-        others = set(self._columns) - {self.roles.image, *self._captions}
-        self._numeric = {
-            name for name in others if all(_DECIMAL.fullmatch(row[name] or "0") for row in named)
-        }
-        self._one_text_column = len(self.roles.captions) == 1 and not any(
+        self._image = self._roles.image or self._roles.image_id or ""
+        names = [row.get(self._image, "") for row in named]
+        self._by_suffix = 2 * sum(map(names_picture, names)) > len(names)
+        self._are_numbered = not dialect.header and _nearly_all(names, _CAPTION_NUMBER.search)
+        others = set(self._columns) - {self._roles.image, *self._captions}
+        self._numbers = set(others)
+        self._check_numbers({name: [row[name] for row in named] for name in self._columns})
+        self._one_text_column = len(self._captions) == 1 and not any(
             " " in _trimmed(cells[self._columns.index(name)])
             for name in others
-            for cells in self._regular
+            for cells in regular
         )
 
     def _choose_roles(self, named: list[dict[str, str]]) -> Roles:
-        """A mixture may open with rows that have no image. Later ones then join the sample."""
         inputs, columns = self._inputs, self._columns
-        choose = partial(
-            choose_roles, inputs.name, options=inputs.options, with_images=inputs.with_images
+        later = (
+            dict(zip(columns, map(_trimmed, cells), strict=True))
+            for number, cells in _split_rows(self._lines(), self._dialect.separator)
+            if number >= self._dialect.first_line and len(cells) == len(columns)
         )
-        roles = choose(named)
-        blank = [i for i, name in enumerate(columns) if not any(row[name] for row in named)]
-        if (
-            inputs.with_images
-            and blank
-            and roles.image in (roles.image_id, *(columns[i] for i in blank))
-        ):
-            rows = (cells for _, cells in self._split())
-            later = (
-                list(map(_trimmed, cells)) for cells in islice(rows, self._dialect.first_line, None)
-            )
-            filled = (c for c in later if len(c) == len(columns) and any(c[i] for i in blank))
-            return choose(
-                [*named, *(dict(zip(columns, c, strict=True)) for c in islice(filled, 1))]
-            )
-        return roles
+        rows = zip(repeat(""), chain(named, islice(later, len(named), None)))
+        facts = inputs.name, rows, inputs.options
+        roles = choose_roles(*facts, with_images=inputs.spec.with_images, has_schema=True)
+        return replace(roles or Roles(), spare_captions=())  # An empty cell is not an absent one.
 
-    def table(self, format: str | None = None) -> InputTable:
+    def table(self, format: str | None = None) -> Table:
         format = format or ("tsv" if self._dialect.separator == "\t" else "csv")
-        roles = replace(self.roles, spare_captions=())
-        return InputTable.of(self._inputs, format, self._typed_rows(), roles=roles)
+        facts = {"blocks": self._blocks, "roles": self._roles, "numbers": self._numbers}
+        return self._inputs.table(format, lambda: chain.from_iterable(self._blocks()), **facts)
 
-    def _number_columns(self) -> set[str]:
-        """Those whose every cell is a number that would be written the same. `1.10` would not."""
-        columns = {name: self._columns.index(name) for name in self._numeric}
-        every = islice(self._split(), PREVIEWED if self._inputs.options.dry_run else None)
-        doubtful = (
-            (number, cells)
-            for number, cells in (progress_bar("Checking numbers", None, every) if columns else ())
-            if len(cells) != len(self._columns)
-            or not all(self._is_number(name, cells[at]) for name, at in columns.items())
-        )
-        for row in self._rows(doubtful):
-            if not isinstance(row, Skip) and self._names_picture(row[1]):
-                columns = {n: at for n, at in columns.items() if self._is_number(n, row[1].get(n))}
-                if not columns:
-                    break
-        return set(columns)
-
-    def _split(self) -> Iterator[tuple[int, list[str]]]:
-        return split_rows(self._lines(), self._dialect.separator)
-
-    def _is_number(self, column: str, cell: str | None) -> bool:
-        if cell is None or is_whole_number(cell):
-            return True
-        is_decimal = _DECIMAL.fullmatch(cell) and repr(float(cell)) == cell
-        return bool(is_decimal) and (column != self.roles.image_id or cell.endswith(".0"))
-
-    def _typed_rows(self) -> Iterator[InputRow | Skip]:
-        columns = self._number_columns()
-        for row in self._rows(self._split()):
-            for name in () if isinstance(row, Skip) else columns & row[1].keys():
-                cells: Any = row[1]
-                if is_whole_number(cell := cells[name]):
-                    cells[name] = int(cell)
-                elif self._is_number(name, cell):
-                    cells[name] = float(cell)
-            yield row
-
-    def _names_picture(self, row: dict[str, Any]) -> bool:
-        return not self._by_suffix or names_picture(row.get(self.roles.image or ""))
-
-    def _rows(
-        self, lines: Iterable[tuple[int, list[str]]]
-    ) -> Iterator[tuple[str, dict[str, Any]] | Skip]:
-        dialect = self._dialect
-        name, header, blank = self._inputs.name, dialect.header, f' \t"{dialect.separator}'
-        for number, cells in lines:
-            if number < dialect.first_line or not "".join(cells).strip(blank):
-                continue
-            if header and header[0] in cells[0] and list(map(_trimmed, cells)) == header:
-                continue  # Joined files repeat it.
-            where = f"{name}, line {number}"
-            try:
-                yield where, self._named(self._fitted(cells))
-            except BadRow as error:
-                yield Skip(None, where, str(error))
+    def _blocks(self) -> Iterator[Sequence[Row | Skip]]:
+        dialect, width, name = self._dialect, len(self._columns), self._inputs.name
+        if dialect.separator == _SPACE:
+            blocks: Any = map(_transposed, batched(_cut_after_names(self._lines()), _BLOCK))
+        else:
+            blocks = _Splitter(self._lines(), dialect.separator).blocks(width)
+        for numbers, rows in blocks:
+            if numbers[0] < dialect.first_line or set(map(len, rows)) != {width}:
+                fitted = []
+                for number, cells in zip(numbers, rows, strict=True):
+                    try:
+                        if number >= dialect.first_line:
+                            fitted.append((number, self._fitted(list(cells))))
+                    except BadRow as error:
+                        yield [error.skip(f"{name}, line {number}")]
+                numbers, rows = _transposed(fitted)
+            if rows:
+                pairs = zip(self._columns, zip(*rows, strict=True), strict=True)
+                columns = {column: self._cleaned(column, cells) for column, cells in pairs}
+                yield self._checked(Block(name, numbers, columns))
 
     def _fitted(self, cells: list[str]) -> list[str]:
         """As many cells as there are columns, where only one reading is possible."""
@@ -188,7 +386,7 @@ class Delimited:
             return cells + [""] * -surplus
         elif (
             len(cells) == at
-            and self._columns[at - 1] in self._numeric
+            and self._columns[at - 1] in self._numbers
             and (parts := _NUMBER_THEN_TEXT.fullmatch(cells[-1]))
         ):  # The separator after a number is missing.
             return self._fitted([*cells[:-1], parts[1], parts[2]])
@@ -198,28 +396,74 @@ class Delimited:
         """Whether a comma that ends the row can belong to its caption."""
         last = cells[len(self._columns) - 1]
         is_caption = self._caption == len(self._columns) - 1 and self._one_text_column
-        return self._dialect.separator == "," and is_caption and last == unquoted(last) != ""
+        return self._dialect.separator == "," and is_caption and last == _unquoted(last) != ""
 
-    def _named(self, cells: list[str]) -> dict[str, Any]:
-        row: dict[str, Any] = {}
-        for name, cell in zip(self._columns, cells, strict=True):
-            if name in self._captions:
-                if caption := self._caption_in(cell):
-                    row[name] = caption
-            elif cell := _trimmed(cell):
-                numbered = "#" in cell and name == self.roles.image and names_picture(cell)
-                row[name] = _CAPTION_NUMBER.sub("", cell) if numbered else cell
-        if row.keys().isdisjoint(self._captions) and not self._names_picture(row):
-            raise BadRow("it has no picture's name and no caption")
-        return row
+    def _checked(self, block: Block) -> Sequence[Row | Skip]:
+        """Without empty rows and the headers of joined files. A note or a total is a `Skip`."""
+        columns, header = block.columns, self._dialect.header or []
+        needed = [columns[name] for name in (self._image, *self._captions) if name in columns]
+        if all(map(all, needed)) and not any(map(list.__contains__, columns.values(), header)):
+            self._check_numbers(columns)
+            return block
+        found: list[Row | Skip] = []
+        kept = []
+        for (where, row), cells in zip(block, zip(*columns.values(), strict=True), strict=True):
+            if not row or list(map(str.strip, cells)) == header:
+                continue
+            if row.keys().isdisjoint(self._captions) and not self._is_name(row.get(self._image)):
+                found.append(Skip(None, where, "it has no picture's name and no caption"))
+            else:
+                found.append((where, row))
+                kept.append(row)
+        self._check_numbers({name: [row.get(name, "") for row in kept] for name in columns})
+        return found
 
-    def _caption_in(self, cell: str) -> str:
-        """Spaces are the caption's own, unless they pad every cell."""
-        caption = unquoted(cell)
-        if self._padded or self._dialect.separator == SPACE:
-            caption = caption.lstrip(" ")
-        caption = caption.rstrip(" ") if self._padded_behind else caption
-        return caption if caption.strip() else ""
+    def _cleaned(self, name: str, cells: Sequence[str]) -> list[str]:
+        """Without their quotes. Spaces are a caption's own, unless they pad every cell."""
+        text = "".join(cells)
+        if '"' in text:
+            cells = [
+                c[1:-1] if c[:1] == c[-1:] == '"' and c.count('"') == 2 else _unquoted(c)
+                for c in cells
+            ]
+        if name in self._captions:
+            cells = [cell.lstrip(" ") for cell in cells] if self._padded else cells
+            cells = [cell.rstrip(" ") for cell in cells] if self._padded_behind else cells
+            return ["" if cell.isspace() else cell for cell in cells]
+        trimmed = list(map(str.strip, cells))
+        if name == self._image and "#" in text:
+            return [
+                _CAPTION_NUMBER.sub("", cell) if self._are_numbered or names_picture(cell) else cell
+                for cell in trimmed
+            ]
+        return trimmed
+
+    def _is_name(self, cell: str | None) -> bool:
+        return not self._by_suffix or names_picture(cell)
+
+    def _check_numbers(self, columns: dict[str, list[str]]) -> None:
+        """A column stays one of numbers while each would be written the same way again.
+
+        A note, a total or a row of units must not decide that.
+        """
+        for name in list(self._numbers):
+            is_id = name == self._roles.image_id
+            if (_SHORT_WHOLES if is_id else _SHORT_NUMBERS).fullmatch("\n".join(columns[name])):
+                continue
+            texts = {cell for cell in set(columns[name]) if not self._is_number(name, cell)}
+            rows = zip(columns[name], columns.get(self._image, repeat("")), strict=False)
+            if texts and any(cell in texts and self._is_name(image) for cell, image in rows):
+                self._numbers.discard(name)
+
+    def _is_number(self, column: str, cell: str) -> bool:
+        number = number_of(cell or "0")
+        if isinstance(number, float):
+            return column != self._roles.image_id or cell.endswith(".0")
+        return isinstance(number, int)
+
+
+def _transposed(pairs: list[tuple[int, list[str]]]) -> tuple[list[int], list[list[str]]]:
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
 def _first_lines(every: Iterable[str]) -> list[str]:
@@ -237,7 +481,7 @@ def _with_doubled_quotes(line: str) -> str:
 
 
 def _trimmed(cell: str) -> str:
-    return unquoted(cell).strip()
+    return _unquoted(cell).strip()
 
 
 def _nearly_all(cells: list[str], test: Callable[[str], Any]) -> bool:
@@ -247,7 +491,7 @@ def _nearly_all(cells: list[str], test: Callable[[str], Any]) -> bool:
 def _is_padded(rows: list[list[str]], caption: int) -> bool:
     """Whether a space follows each separator. Converting a file may move it inside the quotes."""
     bare = [cells[caption] for cells in rows if _trimmed(cells[caption]) == cells[caption].strip()]
-    later = [unquoted(cell) for cells in rows for cell in cells[1:]]
+    later = [_unquoted(cell) for cells in rows for cell in cells[1:]]
     return any(
         _nearly_all([cell for cell in cells if cell.strip()], lambda cell: cell.startswith(" "))
         for cells in (bare, later)
@@ -258,34 +502,24 @@ def _is_name_or_number(cell: str) -> bool:
     return names_picture(cell := _trimmed(cell)) or " " not in cell
 
 
-def table(inputs: InputFiles) -> InputTable:
-    return Delimited(inputs, inputs.text.lines).table()
-
-
-def is_text(head: str) -> bool:
-    """One byte in nine of other data is a control character."""
-    return len(_CONTROL.findall(head[:1000])) <= max(3, len(head[:1000]) // 50)
-
-
-def _claims(inputs: InputFiles) -> bool:
-    """Any text may be a table."""
-    return is_text(inputs.text.head)
-
-
 def _has_captions(inputs: InputFiles) -> bool:
-    if inputs.text.head.startswith(("{", "[")):
-        return json_has_captions(inputs)
-    is_likely = _CALLED_CAPTIONS.fullmatch(inputs.paths[0].name) or mentions_picture(
-        inputs.text.head
-    )
+    head = inputs.text.head
+    if head.startswith(("{", "[")):
+        return json_tables.has_captions(inputs)
+    is_likely = _CALLED_CAPTIONS.fullmatch(inputs.paths[0].name) or mentions_picture(head)
     if inputs.has_suffix(".txt") and not is_likely:
         return False  # a caption whose picture is missing, or notes
-    table(inputs)
-    return True
+    return bool(_open(inputs))
 
 
-def _read(inputs: InputFiles) -> Source:
-    return read_table(table(inputs))
+def _open(inputs: InputFiles) -> list[Table]:
+    return [Delimited(inputs, inputs.text.lines).table()]
 
 
-FORMAT = InputFormat(("csv", "tsv"), _read, _SUFFIXES, _claims, has_captions=_has_captions)
+FORMAT = InputFormat(
+    ("csv", "tsv"),
+    _open,
+    _SUFFIXES,
+    lambda inputs: is_text(inputs.text.head),  # Any text may be a table.
+    has_captions=_has_captions,
+)

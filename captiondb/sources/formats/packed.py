@@ -1,17 +1,20 @@
 """A packed dataset as a source: captiondb's file or shards, or VirTex's file."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from captiondb.fs.path import AnyPath
 from captiondb.runtime.messages import logger
 from captiondb.sampling.joined import columns_of
 from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.selection import Everything, HasSelection, Selection
-from captiondb.sources.base import Item, Skip, Source, SourceOptions
-from captiondb.sources.finding.folders import is_there
-from captiondb.sources.inputs import InputFiles, InputFormat
-from captiondb.sources.splits import SplitFilter, require_named
-from captiondb.sources.text_file import TextFile
+from captiondb.sources import splits
+from captiondb.sources.base import Item, Skip, SourceOptions
+from captiondb.sources.finder import is_there
+from captiondb.sources.spec import InputFiles, InputFormat, Source, SourceSpec, Table
+from captiondb.sources.splits import SplitColumns, SplitFilter
+from captiondb.sources.text import TextFile
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.store.columns import JSON
 from captiondb.store.format import without_steps
@@ -22,30 +25,46 @@ from captiondb.store.tree import is_lmdb
 RUN = 256  # records that are asked for together
 DAMAGED = "damaged record"  # starts the reason of a skip
 
+_split_of = SplitColumns().label
 
-def read_selection(
-    selection: Selection, options: SourceOptions, *, with_images: bool = True
-) -> Source:
-    store, split = selection.store, options.split
-    info = store.info()
+
+def table_of(origin: HasSelection | Selection, options: SourceOptions) -> Table:
+    """A packed dataset is one dataset, whatever its fields say, unless --split asks for a part."""
+    selection = received(origin)
+    store, info = selection.store, selection.store.info()
     if stored := [name for name, column in columns_of(store).items() if column.kind != JSON]:
         logger.warning(
             "Joined arrays and pictures are left out ({}). Their files still join by id.",
             ", ".join(stored),
         )
-    by_split = split is not None and "split" in info["extra_fields"]
+    is_asked = options.split not in (None, splits.ALL)
+    by_split = is_asked and any(map(splits.may_mark_splits, info["extra_fields"]))
     if not by_split:
-        require_named(store.name, split)
-    items = items_of(selection, SplitFilter(store.name, split) if by_split else None, with_images)
+        split_filter = SplitFilter(store.name, options.split)
+        split_filter.select({None: selection.count})
+        split_filter.finish()
     count = None if by_split else selection.count
     # How the whole was chosen would misdescribe a part of it.
     metadata = info["metadata"] if count == store.count else without_steps(info["metadata"])
-    return Source(store.name, info["format"], items, count, metadata)
+    return Table(
+        info["format"],
+        count=count,
+        metadata=metadata,
+        filtered=not by_split,
+        read=partial(read, selection),
+        origin=origin,
+    )
 
 
-def to_send(reader: HasSelection) -> HasSelection | Selection:
+def read(selection: Selection, spec: SourceSpec, split_filter: SplitFilter) -> Source:
+    table = spec.tables[0]
+    items = _items(selection, None if table.filtered else split_filter, spec.with_images)
+    return Source(spec, items, table.count)
+
+
+def to_send(reader: HasSelection | Selection) -> HasSelection | Selection:
     """For another machine. The reader itself goes only if its subclass changes the items."""
-    selection = reader.__captiondb_selection__()
+    selection = received(reader)
     return reader if isinstance(selection, Overridden) else selection
 
 
@@ -53,29 +72,29 @@ def received(sent: HasSelection | Selection) -> Selection:
     return sent if isinstance(sent, Selection) else sent.__captiondb_selection__()
 
 
-def items_of(
-    selection: Selection, splits: SplitFilter | None, with_images: bool
+def _items(
+    selection: Selection, split_filter: SplitFilter | None, with_images: bool
 ) -> Iterator[Item | Skip]:
     store = selection.store
     if with_images:
-        items = (_item(store, position, splits, True) for position in store.prefetched(selection))
+        items = (
+            _item(store, position, split_filter, True) for position in store.prefetched(selection)
+        )
     else:
-        runs = store.scan(lambda run: _captions(store, run, splits), selection, size=RUN)
+        runs = store.scan(lambda run: _captions(store, run, split_filter), selection, size=RUN)
         items = (item for run in runs for item in run)
     yield from (item for item in items if item is not None)
-    if splits:
-        splits.finish()
 
 
 def _item(
-    store: Store, position: int, splits: SplitFilter | None, with_image: bool
+    store: Store, position: int, split_filter: SplitFilter | None, with_image: bool
 ) -> Item | Skip | None:
     """None for a record of another split."""
     where, image_id = f"{store.name}, record {position}", None
     try:
         header = store.header(position)
         image_id, extra = header.image_id, store.extra(header)
-        if splits and not splits.keeps(extra.get("split")):
+        if split_filter and not split_filter.keeps(_split_of(extra)):
             return None
         return Item(
             image_id, store.image(header) if with_image else None, header.captions, extra, where
@@ -85,16 +104,16 @@ def _item(
 
 
 def _captions(
-    store: Store, positions: list[int], splits: SplitFilter | None
+    store: Store, positions: list[int], split_filter: SplitFilter | None
 ) -> list[Item | Skip | None]:
     try:
         records = store.records(positions)
     except DamagedRecord:
-        return [_item(store, position, splits, False) for position in positions]
+        return [_item(store, position, split_filter, False) for position in positions]
     return [
         Item(one.image_id, None, one.captions, one.extra, f"{store.name}, record {position}")
         for position, one in zip(positions, records, strict=True)
-        if not splits or splits.keeps(one.extra.get("split"))
+        if not split_filter or split_filter.keeps(_split_of(one.extra))
     ]
 
 
@@ -107,11 +126,11 @@ def holds_shards(folder: AnyPath, options: SourceOptions) -> bool:
     if entries.get(MANIFEST) is False and is_manifest(manifest.first_bytes):
         return True
     if any(map(SHARD_NAME.fullmatch, entries)):
-        _open(folder, options)  # which says what they lack
+        _store(folder, options)  # which says what they lack
     return False
 
 
-def _open(path: AnyPath, options: SourceOptions) -> Store:
+def _store(path: AnyPath, options: SourceOptions) -> Store:
     return open_store(path.full_name, options.storage_options)
 
 
@@ -122,13 +141,10 @@ def _claims(inputs: InputFiles) -> bool:
     return is_lmdb(start) or (inputs.paths[0].name == MANIFEST and is_manifest(start))
 
 
-def everything(inputs: InputFiles) -> Selection:
+def _open(inputs: InputFiles) -> list[Table]:
     path = inputs.paths[0]
-    return Everything(_open(path.parent if path.name == MANIFEST else path, inputs.options))
+    store = _store(path.parent if path.name == MANIFEST else path, inputs.options)
+    return [replace(table_of(Everything(store), inputs.options), files=[path])]
 
 
-def _read(inputs: InputFiles) -> Source:
-    return read_selection(everything(inputs), inputs.options, with_images=inputs.with_images)
-
-
-FORMAT = InputFormat(("captiondb", "virtex"), _read, claims=_claims)
+FORMAT = InputFormat(("captiondb", "virtex"), _open, claims=_claims)

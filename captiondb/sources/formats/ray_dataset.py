@@ -13,7 +13,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Encoded, ImageFormat, Pixels
 from captiondb.runtime.environment import require
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.tables.fields import FIELDS, is_table, merge_extra, recaptioned
+from captiondb.sources.cells import FIELDS, is_record, merge_extra, recaptioned
 
 NAME = "the Ray Dataset"
 STORED = "stored"  # the column that carries each image as its dataset holds it
@@ -76,7 +76,7 @@ def _record(row: dict[str, Any], options: SourceOptions) -> dict[str, Any]:
             row["extra"] = _object_or(row["extra"], json.loads(row["extra"]))
     if (stored := row.pop(STORED, None)) is not None:
         _restore(row, stored)
-    if is_table(row, options):
+    if not is_record(row, options):
         if isinstance(row.get("image"), Encoded):  # A table takes a tuple for several images.
             row["image"] = {"bytes": row["image"]}
         return row

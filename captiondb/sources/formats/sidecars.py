@@ -1,65 +1,122 @@
 """Pictures with a caption file each: beside the picture, or in a parallel folder."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import compress
+from itertools import chain
+from typing import Any
 
 from captiondb.errors import CaptionDBError
-from captiondb.fs.path import AnyPath, composed
-from captiondb.fs.resolve import as_path
-from captiondb.fs.zips import unzipped
-from captiondb.sources import limits
-from captiondb.sources.base import Item, Skip, Source, SourceOptions
-from captiondb.sources.finding.names import folded, is_picture
-from captiondb.sources.finding.pairing import Pairing, Sidecars, pair, parallel_folders
-from captiondb.sources.formats.delimited import is_text
-from captiondb.sources.image_splits import select_images
-from captiondb.sources.inputs import InputFiles, InputFormat
-from captiondb.sources.sidecar_reader import (
-    CAPTION_SUFFIXES,
-    FIELD_SUFFIXES,
-    SidecarReader,
-    is_about_the_dataset,
-    told_suffixes,
-)
-from captiondb.sources.tables.fields import BadRow
-from captiondb.sources.text_file import TextFile
+from captiondb.fs.path import composed
+from captiondb.runtime.messages import logger
+from captiondb.sources import limits, names, splits
+from captiondb.sources.base import UNDECODED, BadRow, Row, Skip, SourceOptions
+from captiondb.sources.cells import ImageCell, is_whole_number
+from captiondb.sources.finder import images_folder
+from captiondb.sources.names import CAPTION_SUFFIXES, LESSER_SUFFIXES, Pairing, Sidecars, folded
+from captiondb.sources.roles import SAMPLE, Roles, choose_roles
+from captiondb.sources.second_values import is_array_file, with_files
+from captiondb.sources.spec import InputFiles, InputFormat, SourceSpec, Table
+from captiondb.sources.text import decode, loads
 
+_FIELD_SUFFIXES = ("json", "cls", "id", "index", "url")
 _ELSEWHERE = "\0"  # stands for the source's folder, beside the folders of --images
+_REPEATS = re.compile(r"(?:^|/)([1-9][0-9]{0,2})_[^/]*/")  # kohya's folders, such as `20_ohwx`
+
+
+def is_caption(suffix: str, options: SourceOptions) -> bool:
+    """Whether such a file beside a picture may hold its captions, by its suffix or by a flag."""
+    told = [
+        name.strip().lower().lstrip("._-") for name in (options.caption_column or "").split(",")
+    ]
+    return suffix in told or suffix.rpartition(".")[2] in (*CAPTION_SUFFIXES, "json", *told)
+
+
+def is_read(suffix: str, options: SourceOptions) -> bool:
+    kind = suffix.lower().rpartition(".")[2]
+    is_text = kind in LESSER_SUFFIXES or is_caption(suffix.lower(), options)
+    return kind in _FIELD_SUFFIXES or (is_text and not options.no_captions)
+
+
+def sample_cells(
+    key: str,
+    image: Any,
+    files: Mapping[str, str],
+    read: Callable[[str], bytes],
+    encoding: str | None,
+) -> dict[str, Any]:
+    """The row of a picture and its texts, in a folder or in a tar. Raises `BadRow`.
+
+    Args:
+        key: Its id, unless one of the files gives another.
+        image: The picture, or its path.
+        files: The texts' names, by suffix.
+        read: Gives a file's bytes.
+        encoding: What --encoding says.
+    """
+    cells: dict[str, Any] = {}
+    for suffix, name in sorted(files.items()):
+        value = _value(name, suffix.lower(), read(name), encoding)
+        if isinstance(value, dict):
+            cells = value | cells if cells else value
+            if clashing := {field: one for field, one in value.items() if cells[field] is not one}:
+                cells[suffix] = clashing
+        else:
+            cells[f".{suffix.lower()}"] = value
+    return cells | {SAMPLE: ImageCell(key, image)}
+
+
+def _value(name: str, suffix: str, data: bytes, encoding: str | None) -> Any:
+    try:
+        text = decode(data, encoding)
+        if suffix.endswith("json"):
+            return loads(text)
+    except UnicodeError as error:
+        raise BadRow(f"{name} cannot be decoded, as {error}", UNDECODED) from None
+    except RecursionError:
+        raise BadRow(f"its .{suffix} is nested too deeply") from None
+    except ValueError as error:
+        raise BadRow(f"its .{suffix} is not valid JSON: {error}") from None
+    end = text.find("\n", len(text.rstrip()))  # Blank lines go; the last line stays whole.
+    text = text if end < 0 else text[:end]
+    return int(text) if suffix == "cls" and is_whole_number(text) else text
 
 
 class SidecarFolder:
-    """A folder's pictures and their caption files. It refuses where two kinds may be meant."""
+    """A folder's pictures and their caption files. It refuses where two folders may be meant."""
 
-    def __init__(self, inputs: InputFiles, pairing: Pairing) -> None:
-        self.options = inputs.options
-        self.root = self.folder = inputs.paths[0]  # of the pictures, and of their sidecars
-        self.pictures, self.sidecars, self.loose = pairing.pictures, pairing.sidecars, pairing.loose
+    def __init__(self, spec: SourceSpec, pairing: Pairing) -> None:
+        assert spec.folder
+        self.options = spec.options
+        self.root = self.folder = spec.folder  # of the pictures, and of their sidecars
+        self.sidecars, self.loose = pairing.sidecars, pairing.loose
+        self._take_pictures(pairing.pictures)
         self.parallel: str | None = None
-        if 2 * self._count(self.sidecars) <= len(self.pictures):
+        if 2 * self._count() <= len(self.pictures) and not self.options.no_captions:
             self._look_in_other_folders()
-        if not self.options.caption_column:
-            self._choose_suffix()
 
-    def _is_caption(self, suffix: str) -> bool:
-        told = [name.lower().lstrip("_-") for name in told_suffixes(self.options)]
-        return suffix.rpartition(".")[2] in (*CAPTION_SUFFIXES, "json", *told) or suffix in told
+    def _take_pictures(self, pictures: list[str]) -> None:
+        """A mask is no record, unless it has a caption of its own."""
+        masks = names.masks_among(pictures)
+        self.masks = {mask: owner for mask, owner in masks.items() if mask not in self.sidecars}
+        self.pictures = [name for name in pictures if name not in self.masks]
 
-    def _count(self, sidecars: Sidecars) -> int:
-        return sum(any(map(self._is_caption, own)) for own in sidecars.values())
+    def _count(self) -> int:
+        suffixes = {suffix for own in self.sidecars.values() for suffix in own}
+        captions = {suffix for suffix in suffixes if is_caption(suffix, self.options)}
+        return sum(not captions.isdisjoint(own) for own in self.sidecars.values())
 
     def _look_in_other_folders(self) -> None:
-        options, pictures, top = self.options, self.pictures, ""
-        texts = [name for name in self.loose if self._is_caption(name.rpartition(".")[2].lower())]
-        if options.images and texts and not self._count(self.sidecars):
-            root = unzipped(as_path(options.images, options.storage_options).cached())
+        options, top = self.options, ""
+        texts = [one for one in self.loose if is_caption(one.rpartition(".")[2].lower(), options)]
+        if texts and not self._count() and (root := images_folder(options)):
             self.root, self.sidecars = root, {}
-            pictures = self.pictures = list(filter(is_picture, root.walk()))
+            self._take_pictures(list(filter(names.is_picture, root.walk())))
             top = "" if all("/" in name for name in texts) else f"{_ELSEWHERE}/"
-        found = parallel_folders(pictures, (top + name for name in texts))
+        found = names.parallel_folders(self.pictures, (top + name for name in texts))
         # The files of a folder that is passed over have not lost their pictures.
         paired = {f for own in found.values() for files in own.values() for f in files.values()}
         if (told := folded(options.caption_column or "").strip("/")) in found:
@@ -68,9 +125,13 @@ class SidecarFolder:
             found = {name: own for name, own in found.items() if 2 * len(own) > self._most(found)}
         taken = Counter(picture for own in found.values() for picture in own)
         if any(count > 1 for count in taken.values()):
-            raise self._several("folders", sorted(found))
-        if len(taken) <= self._count(self.sidecars):
+            raise CaptionDBError(
+                f"{self.folder} has several folders that may hold the captions (found: "
+                f"{', '.join(sorted(found)[:20])}). Name one with --caption-column."
+            )
+        if len(taken) <= self._count():
             return
+        self.sidecars = {picture: dict(own) for picture, own in self.sidecars.items()}
         for picture, files in (item for own in found.values() for item in own.items()):
             for suffix, file in files.items():
                 self.sidecars.setdefault(picture, {}).setdefault(suffix, file.removeprefix(top))
@@ -88,103 +149,103 @@ class SidecarFolder:
         sizes = [len(own) for own in found.values()]
         return 0 if sum(sizes) == len(set().union(*found.values())) else max(sizes)
 
-    def _choose_suffix(self) -> None:
-        """Where there is no `.txt` or `.caption`, one other kind of plain text will do."""
-        examples = {suffix: file for own in self.sidecars.values() for suffix, file in own.items()}
-        if not examples.keys().isdisjoint(CAPTION_SUFFIXES):
-            return
-        kinds = [suffix for suffix in examples if suffix.rpartition(".")[2] in CAPTION_SUFFIXES]
-        if len({suffix.strip("0123456789_") for suffix in kinds}) > 1:
-            raise self._several("kinds of file", sorted(f".{suffix}" for suffix in kinds))
-        if kinds or "json" in examples:
-            return
-        for suffix in sorted(examples.keys() - FIELD_SUFFIXES):
-            head = TextFile(self.folder / examples[suffix], self.options).head
-            if is_text(head) and not head.startswith(("<", "{")):
-                kinds.append(suffix)
-        if len(kinds) > 1:
-            raise self._several("kinds of file", [f".{suffix}" for suffix in kinds])
-        self.options = replace(self.options, caption_column=kinds[0] if kinds else None)
 
-    def _several(self, what: str, names: list[str]) -> CaptionDBError:
-        return CaptionDBError(
-            f"{self.folder} has several {what} that may hold the captions (found: "
-            f"{', '.join(names[:20])}). Name one with --caption-column."
-        )
+class _SidecarRows:
+    """The rows of a folder's pictures."""
+
+    def __init__(self, files: SidecarFolder) -> None:
+        self._files, self._options = files, files.options
+        suffixes = {suffix for own in files.sidecars.values() for suffix in own}
+        self.suffixes = {suffix for suffix in suffixes if is_read(suffix, files.options)}
+        self.labels: dict[str, str] = {}  # the pictures' splits, by their paths or by lists
+        folders = {name.rpartition("/")[0] for name in files.pictures}
+        self.has_repeats = bool(folders) and all(_REPEATS.search(f"{one}/") for one in folders)
+        self.masks: dict[str, dict[str, str]] = {}  # that lie beside each picture
+        for mask, owner in files.masks.items() if files.options.keeps_columns else ():
+            ending = names.MASK_ENDING.search(names.bare(mask))
+            if ending and mask.rpartition("/")[0] == owner.rpartition("/")[0]:
+                self.masks.setdefault(owner, {})[f"{ending[1]}.png"] = mask
+
+    def __call__(self, pictures: Iterable[str], strays: Iterable[str] = ()) -> Iterator[Row | Skip]:
+        folder = self._files.folder
+        with closing(folder.map(self._row, pictures)) as rows:
+            yield from rows
+        for name in strays:
+            yield Skip(None, f"{folder}/{name}", "missing file: no picture goes with this caption")
+
+    def _row(self, name: str) -> Row | Skip:
+        files, image = self._files, self._files.root / name
+        own = files.sidecars.get(name, {})
+        texts = {suffix: file for suffix, file in own.items() if suffix in self.suffixes}
+        try:
+            cells = sample_cells(composed(name), image, texts, self._read, self._options.encoding)
+        except BadRow as error:
+            return error.skip(str(image), composed(name))
+        if self.labels:
+            cells[splits.SPLIT_CELL] = self.labels[name]
+        if self.has_repeats and (repeats := _REPEATS.search(name)):
+            cells.setdefault("repeats", int(repeats[1]))
+        if self._options.keeps_columns:
+            kept = {s: files.folder / file for s, file in own.items() if is_array_file(s)}
+            kept |= {s: files.root / mask for s, mask in self.masks.get(name, {}).items()}
+            cells = with_files(cells, kept)
+        return str(image), cells
+
+    def _read(self, name: str) -> bytes:
+        data = limits.read_path(self._files.folder / name, self._options)
+        return limits.gunzipped(data, self._options) if name.endswith(".gz") else data
 
 
-def _claims(inputs: InputFiles) -> bool:
-    return inputs.paths == [inputs.folder]
-
-
-def _read(inputs: InputFiles) -> Source:
-    if not _claims(inputs):
+def _open(inputs: InputFiles) -> list[Table]:
+    spec = inputs.spec
+    if spec.listing is None:
         raise CaptionDBError(f"{inputs.name} is not a folder. Check --format.")
-    files = SidecarFolder(inputs, pair(inputs.contents))
-    folder, options = files.folder, files.options
-    pictures, sidecars = files.pictures, files.sidecars
-    suffixes = tuple(f".{suffix}" for suffix in CAPTION_SUFFIXES)
-    strays = [
-        name
-        for name in files.loose
-        if name.lower().endswith(suffixes) and not is_about_the_dataset(name)
-        if folder / name not in inputs.clues.lists
-    ]
-    if not inputs.with_images:
+    files = SidecarFolder(spec, spec.listing)
+    pictures, sidecars, options = files.pictures, files.sidecars, files.options
+    suffixes = () if options.no_captions else tuple(f".{suffix}" for suffix in CAPTION_SUFFIXES)
+    strays = [n for n in files.loose if n.lower().endswith(suffixes)]
+    strays = [name for name in strays if not names.is_about_the_dataset(name)]
+    if not spec.with_images:
         for name in strays:
             stem, _, suffix = name.rpartition(".")
             pictures += [] if stem in sidecars else [stem]
             sidecars.setdefault(stem, {})[suffix.lower()] = name
         strays = []
-    wanted = select_images(inputs.name, lambda: pictures, options, inputs.clues)
-    if wanted is not None:
-        pictures, options = list(compress(pictures, wanted)), replace(options, split=None)
-        if not all(wanted):
-            folders = {name.rpartition("/")[0] for name in pictures}
-            strays = [name for name in strays if name.rpartition("/")[0] in folders]
-    by_split = wanted is None and not (inputs.clues.named and options.split is None)
-    reader = SidecarReader(inputs.name, options, by_split=by_split)
+    rows = _SidecarRows(files)
+    used = {file for own in sidecars.values() for s, file in own.items() if s in rows.suffixes}
+    spec.unread = [name for name in spec.unread if name not in used]
 
-    def texts_of(name: str) -> dict[str, bytes | BadRow]:
-        own = (item for item in sidecars.get(name, {}).items() if reader.is_text(item[0]))
-        return {suffix: _attempt(folder / file, options) for suffix, file in own}
+    folders = Counter(name.rpartition("/")[0] for name in pictures)
+    labels = splits.by_paths(pictures.copy, folders, spec.lists, options)
+    rows.labels = dict(zip(pictures, labels, strict=False))
+    is_divided = len(set(labels)) > 1
+    if is_divided:  # The files of other splits are then not even read.
+        split_filter = spec.split_filter()
+        wanted = split_filter.select(Counter(labels))
+        split_filter.finish()
+        pictures = [name for name in pictures if rows.labels[name] in wanted]
+        if set(labels) - wanted:
+            kept = {name.rpartition("/")[0] for name in pictures}
+            strays = [name for name in strays if name.rpartition("/")[0] in kept]
 
-    def items() -> Iterator[Item | Skip]:
-        with closing(folder.map(texts_of, pictures)) as fetched:
-            for name, texts in zip(pictures, fetched, strict=True):
-                image = files.root / name
-                readers = {suffix: partial(_outcome, text) for suffix, text in texts.items()}
-                try:
-                    if item := reader.item(str(image), composed(name), image, readers):
-                        yield item
-                except BadRow as error:
-                    yield Skip(composed(name), str(image), str(error))
-        for name in strays:
-            yield Skip(None, f"{folder}/{name}", "missing file: no picture goes with this caption")
-        reader.finish()
-
-    kinds = sorted({suffix for own in sidecars.values() for suffix in own})
-    read = ", ".join(f".{suffix}" for suffix in kinds if reader.is_text(suffix))
-    place = f"in {files.parallel}" if files.parallel else "beside the pictures"
-    source = Source(inputs.name, "sidecars", items(), len(pictures) + len(strays))
-    source.columns = f"{read} files {place}" if read else "no caption files"
-    used = {file for own in sidecars.values() for s, file in own.items() if reader.is_text(s)}
-    source.unread = [name for name in inputs.unread if name not in used]
-    return source
-
-
-def _attempt(path: AnyPath, options: SourceOptions) -> bytes | BadRow:
-    try:
-        data = limits.read_path(path, options)
-        return limits.gunzipped(data, options) if str(path).endswith(".gz") else data
-    except BadRow as error:
-        return error
+    # Each kind of file is among the first rows, however late it comes.
+    examples = {suffix: name for name in pictures for suffix in sidecars.get(name, ())}
+    sample = rows(chain(dict.fromkeys(examples.values()), pictures))
+    roles = choose_roles(spec.name, sample, options, with_images=spec.with_images) or Roles(SAMPLE)
+    table = inputs.table(
+        "sidecars", partial(rows, pictures, strays), count=len(pictures) + len(strays)
+    )
+    table.roles = replace(roles, guessed=roles.guessed and not spec.options.caption_column)
+    table.filtered = is_divided and options.split is not None
+    table.note = f"files in {files.parallel}" if files.parallel else ""
+    kept_masks = {mask for own in rows.masks.values() for mask in own.values()}
+    table.left_out = [mask for mask in files.masks if mask not in kept_masks]
+    if rows.has_repeats:
+        logger.info(
+            "The folders' numbers are kept as the field 'repeats'. To repeat the pictures as kohya "
+            'does, train on reader.weighted("repeats").'
+        )
+    return [table]
 
 
-def _outcome(text: bytes | BadRow) -> bytes:
-    if isinstance(text, BadRow):
-        raise text
-    return text
-
-
-FORMAT = InputFormat(("sidecars",), _read, claims=_claims)
+FORMAT = InputFormat(("sidecars",), _open, claims=lambda inputs: inputs.spec.listing is not None)

@@ -10,11 +10,8 @@ from captiondb.fs.path import cause_of, reading
 from captiondb.runtime.environment import require
 from captiondb.runtime.messages import logger
 from captiondb.sources import splits
-from captiondb.sources.base import Source
 from captiondb.sources.formats.delimited import Delimited
-from captiondb.sources.image_splits import SplitClues
-from captiondb.sources.inputs import InputFiles, InputFormat
-from captiondb.sources.tables.records import read_table
+from captiondb.sources.spec import InputFiles, InputFormat, Table
 
 _SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -49,32 +46,30 @@ def _cell(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _read(inputs: InputFiles) -> Source:
-    sheets = _sheets(inputs)
-    split = inputs.options.split
-    chosen, named = splits.choose_files(inputs.name, list(sheets), split)
-    if named and (split or len(chosen) == 1):
-        inputs = replace(
-            inputs, options=replace(inputs.options, split=None), clues=SplitClues(named)
-        )
+def _open(inputs: InputFiles) -> list[Table]:
+    sheets, split = _sheets(inputs), inputs.options.split
     tables, refusals = {}, []
-    for name in chosen:
+    for name, own in splits.choose_files(
+        inputs.name, splits.splits_of(sheets, split), split
+    ).items():
         try:
-            tables[name] = Delimited(inputs, sheets[name].copy).table("spreadsheet")
+            sheet = Delimited(replace(inputs, split=own or inputs.split), sheets[name].copy)
+            tables[name] = sheet.table("spreadsheet")
         except CaptionDBError as error:
             refusals.append(error)
     if not tables:
         raise (
             refusals[0] if refusals else CaptionDBError(f"{inputs.name} is empty. Check the file.")
         )
-    if len(tables) > 1:
+    named = {table.split for table in tables.values()} - {None}
+    if len(tables) > max(len(named), 1) and split != splits.ALL:
         raise CaptionDBError(
             f"{inputs.name} has several sheets that may hold the captions (found: "
-            f"{', '.join(tables)}). Name one with --split."
+            f"{', '.join(tables)}). Name one with --split, or join them with --split {splits.ALL}."
         )
     if others := [name for name in sheets if name not in tables]:
         logger.info("Sheets of {} not read: {}.", inputs.name, ", ".join(others))
-    return read_table(*tables.values())
+    return list(tables.values())
 
 
-FORMAT = InputFormat(("spreadsheet",), _read, _SUFFIXES, last_resort=True)
+FORMAT = InputFormat(("spreadsheet",), _open, _SUFFIXES, comes_last=True)

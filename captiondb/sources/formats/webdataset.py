@@ -18,22 +18,28 @@ from captiondb.fs.path import (
     split_name,
     stop_if_transient,
 )
-from captiondb.runtime.messages import count_text, logger
-from captiondb.sources import limits
-from captiondb.sources.base import Item, Skip, Source, SourceOptions
-from captiondb.sources.finding.names import is_picture
-from captiondb.sources.image_splits import by_folder
-from captiondb.sources.inputs import InputFiles, InputFormat
+from captiondb.sources import limits, splits
+from captiondb.sources.base import NO_RECORD, REMARK, BadRow, Row, Skip, SourceOptions
+from captiondb.sources.formats.sidecars import is_read, sample_cells
+from captiondb.sources.names import (
+    CAPTION_SUFFIXES,
+    is_about_the_dataset,
+    is_picture,
+    masks_among,
+)
 from captiondb.sources.second_values import is_array_file, with_files
-from captiondb.sources.sidecar_reader import CAPTION_SUFFIXES, SidecarReader, is_about_the_dataset
-from captiondb.sources.splits import require_named
-from captiondb.sources.tables.fields import BadRow
+from captiondb.sources.spec import InputFiles, InputFormat, Table
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _SMALL = 1 << 16
 _MOST_KEPT = 1 << 28
 _LARGEST_DOWNLOAD = 1 << 31
 _LONGEST_HEADER = 1 << 20
+_ARRAYS = " --keep-columns keeps arrays."
+_REPEATED = (
+    "{} of the samples had the key of an earlier one in the same tar. Their ids end in #2, #3 and "
+    "so on. See --id-column."
+)
 _EXTENDED = b"xgXLK"  # the kinds of header whose content tarfile reads into memory
 
 
@@ -98,7 +104,8 @@ class _TarIndex:
             raise BadRow(f"{member.name} is not a regular file")
         return limits.read_within(file, self._options)
 
-    def read(self, member: tarfile.TarInfo) -> bytes:
+    def read(self, members: Mapping[str, tarfile.TarInfo], name: str) -> bytes:
+        member = members[name]
         try:
             data = self._kept[member] if member in self._kept else self._stored(member)
             return limits.gunzipped(data, self._options) if member.name.endswith(".gz") else data
@@ -214,53 +221,30 @@ def _samples(names: list[str], image_suffix: str | None) -> dict[str, _TarSample
     return samples
 
 
-class TarShards:
-    """The samples of some tars, in order. `found` and `id_type` are as for `SidecarReader`."""
+@dataclass(frozen=True)
+class _TarRows:
+    """The samples of some tars, in order."""
 
-    def __init__(
-        self, inputs: InputFiles, found: Counter[str], id_type: type | None = None
-    ) -> None:
-        self._inputs, self._found = inputs, found
-        by_split = not inputs.clues.named
-        if not by_split:
-            require_named(inputs.name, inputs.options.split)
-        self._sidecars = SidecarReader(
-            inputs.name, inputs.options, found, id_type, by_split=by_split
-        )
-        told = inputs.options.image_column
-        self._image_suffix = "." + told.removeprefix(".") if told else None
+    paths: list[AnyPath]
+    options: SourceOptions
+    with_images: bool
+    by_folder: bool  # whether the folders inside a tar tell its splits
 
-    def items(self) -> Iterator[Item | Skip]:
-        yield from self.read()
-        self.finish()
-
-    def read(self) -> Iterator[Item | Skip]:
-        with closing(_each_tar(self._inputs.paths, self._inputs.options)) as tars:
+    def __call__(self) -> Iterator[Row | Skip]:
+        with closing(_each_tar(self.paths, self.options)) as tars:
             for path, tar in tars:
                 yield from self._shard(path, tar)
 
-    def finish(self) -> None:
-        self._sidecars.finish()
-        if left_out := [pair for pair in self._found.most_common() if pair[0].startswith(".")]:
-            kinds = ", ".join(f"{n:,} {suffix}" for suffix, n in left_out[:10])
-            arrays = any(is_array_file(suffix) for suffix, _ in left_out)
-            hint = " --keep-columns keeps arrays." * arrays
-            logger.warning(
-                "Left out members that are neither pictures nor text: {}.{}", kinds, hint
-            )
-        if repeats := self._found["repeats"]:
-            logger.warning(
-                "{} in {} had the key of an earlier one in the same tar. Their ids end in #2, #3 "
-                "and so on. See --id-column.",
-                count_text(repeats, "sample"),
-                self._inputs.name,
-            )
+    @property
+    def _image_suffix(self) -> str | None:
+        told = self.options.image_column
+        return "." + told.removeprefix(".") if told else None
 
-    def _shard(self, path: AnyPath, tar: _TarIndex) -> Iterator[Item | Skip]:
+    def _shard(self, path: AnyPath, tar: _TarIndex) -> Iterator[Row | Skip]:
         samples = _samples(list(tar.members), self._image_suffix)
-        splits = dict(
-            zip(samples, by_folder(samples.keys, self._inputs.options.split), strict=False)
-        )
+        folders = Counter(key.rpartition("/")[0] for key in samples)
+        labels = splits.by_folder(folders, self.options.split) if self.by_folder else {}
+        masks = masks_among(list(filter(is_picture, tar.members)))
         replaced, turns = [], []
         for key, sample in samples.items():
             names = [*sample.pictures.values(), *sample.others.values()]
@@ -272,18 +256,21 @@ class TarShards:
         seen: Counter[str] = Counter()
         for key, sample, members in turns:
             seen[key] += 1
-            self._found["repeats"] += seen[key] > 1
+            if seen[key] > 1:
+                yield Skip(None, "", _REPEATED, REMARK)
             image_id = composed(key) + (f"#{seen[key]}" if seen[key] > 1 else "")
-            readers = {name: partial(tar.read, member) for name, member in members.items()}
             try:
                 if tar.damage and tar.last in members:
                     raise BadRow("the tar is damaged here, so this sample may not be whole")
-                split = min(splits.get(key, ()), default=None)
-                yield from self._sample(path, image_id, sample, readers, split)
+                if members.keys() <= masks.keys() and not self._image_suffix:
+                    raise BadRow(f"it is the mask of {masks[next(iter(members))]}", NO_RECORD)
+                label = labels.get(key.rpartition("/")[0])
+                yield from self._sample(path, image_id, sample, partial(tar.read, members), label)
             except BadRow as error:
-                yield Skip(key, f"{path}/{next(iter(members))}", str(error))
+                yield error.skip(f"{path}/{next(iter(members))}", key)
         for name in replaced:
-            yield Skip(None, f"{path}/{name}", "a later member of the tar has the same name")
+            reason = "a later member of the tar has the same name"
+            yield Skip(None, f"{path}/{name}", reason, NO_RECORD)
         if tar.damage:
             after = f" after {tar.last}" if tar.last else ""
             yield Skip(None, str(path), f"nothing{after} can be read: {tar.damage}")
@@ -293,32 +280,37 @@ class TarShards:
         path: AnyPath,
         key: str,
         sample: _TarSample,
-        readers: Mapping[str, Callable[[], bytes]],
-        split: str | None,
-    ) -> Iterator[Item | Skip]:
-        wanted = [s for s in sample.pictures if f".{s}".endswith(self._image_suffix or "")]
+        read: Callable[[str], bytes],
+        label: str | None,
+    ) -> Iterator[Row | Skip]:
+        options, told = self.options, self._image_suffix
+        wanted = [suffix for suffix in sample.pictures if f".{suffix}".endswith(told or "")]
         # Beside a JPEG, a PNG is more likely its mask.
         wanted.sort(key=lambda suffix: (suffix.count("."), not suffix.lower().startswith("jp")))
         name = sample.pictures[wanted[0]] if wanted else None
-        texts = {s: readers[n] for s, n in sample.others.items() if self._sidecars.is_text(s)}
+        texts = {suffix: one for suffix, one in sample.others.items() if is_read(suffix, options)}
         kept = {}
-        if self._inputs.options.keeps_columns:
+        if options.keeps_columns:
             kept = {s: n for s, n in sample.others.items() if is_array_file(s)}
             kept |= {s: n for s, n in sample.pictures.items() if n != name}
-        for suffix in sample.others.keys() - texts.keys() - kept.keys():
-            self._found[f".{suffix[:20]}"] += 1
-        if name is None and self._inputs.with_images:
+        for suffix in sample.others:
+            if suffix not in texts and suffix not in kept:
+                is_array = is_array_file(suffix)
+                remark = f"Left out {{}} .{suffix[:20]} members." + _ARRAYS * is_array
+                yield Skip(None, "" if is_array or not name else f".{suffix}", remark, REMARK)
+        if name is None and self.with_images:
             has_caption = any(suffix in (*CAPTION_SUFFIXES, "json") for suffix in texts)
             if sample.pictures or (has_caption and not is_about_the_dataset(key)):
-                raise BadRow(f"missing file: the sample has no {self._image_suffix or 'picture'}")
+                raise BadRow(f"missing file: the sample has no {told or 'picture'}")
             return
-        image = readers[name]() if name and self._inputs.with_images else name
-        if item := self._sidecars.item(f"{path}/{name or key}", key, image, texts, split):
-            yield with_files(item, {s: readers[n]() for s, n in kept.items()}) if kept else item
-            for other in sample.pictures.values() if not (self._image_suffix or kept) else ():
-                if other != name:
-                    reason = "its sample has another picture; see --image-column and --keep-columns"
-                    yield Skip(None, f"{path}/{other}", reason)
+        image = read(name) if name and self.with_images else name
+        cells = sample_cells(key, image, texts, read, options.encoding)
+        cells[splits.SPLIT_CELL] = label
+        yield f"{path}/{name or key}", with_files(cells, {s: read(n) for s, n in kept.items()})
+        for other in sample.pictures.values() if not (told or kept) else ():
+            if other != name:
+                reason = "its sample has another picture; see --image-column and --keep-columns"
+                yield Skip(None, f"{path}/{other}", reason, NO_RECORD)
 
 
 def _claims(inputs: InputFiles) -> bool:
@@ -326,8 +318,9 @@ def _claims(inputs: InputFiles) -> bool:
     return named or inputs.text.first_bytes[257:262] == b"ustar"
 
 
-def _read(inputs: InputFiles) -> Source:
-    return Source(inputs.name, "webdataset", TarShards(inputs, Counter()).items())
+def _open(inputs: InputFiles) -> list[Table]:
+    rows = _TarRows(inputs.paths, inputs.options, inputs.spec.with_images, not inputs.split)
+    return [inputs.table("webdataset", rows)]
 
 
-FORMAT = InputFormat(("webdataset",), _read, _SUFFIXES, _claims, sharded=True)
+FORMAT = InputFormat(("webdataset",), _open, _SUFFIXES, _claims, sharded=True)

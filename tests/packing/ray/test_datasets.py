@@ -9,6 +9,7 @@ import pytest
 import captiondb
 from captiondb import CaptionDBError, LmdbReader
 from tests.packing.ray.support import SHARD, assert_same_as_here
+from tests.sources.support import hashed
 from tests.support import ROOT, image_bytes, make_records, picture, pillow_pixels, run_python
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -105,7 +106,7 @@ def test_a_dataset_with_columns_of_its_own_is_read_as_a_table(cluster, tmp_path)
     rows = [{"jpg": data, "txt": text} for _, data, captions in RECORDS for text in captions]
     dataset = pytest.importorskip("ray.data").from_items(rows, override_num_blocks=11)
     records = assert_same_as_here(dataset, tmp_path, cluster)
-    assert [(r.image_id + 100, r.captions) for r in records] == [r[::2] for r in RECORDS]
+    assert [(r.image_id, r.captions) for r in records] == [(hashed(r[1]), r[2]) for r in RECORDS]
 
 
 def test_the_example_adds_each_images_own_caption_and_keeps_its_bytes(cluster, tmp_path):

@@ -156,7 +156,7 @@ def test_running_again_packs_only_the_parts_whose_files_changed(cluster, coco, t
     assert report.captions == sum(len(captions) for *_, captions in RECORDS)
 
 
-def test_parquet_goes_on_with_its_numbers_and_its_skips(cluster, tmp_path):
+def test_parquet_goes_on_with_its_ids_and_its_skips(cluster, tmp_path):
     def write(number, bad):
         rows = [
             {"image": b"bad" if i in bad else data, "caption": captions[0]}
@@ -172,7 +172,7 @@ def test_parquet_goes_on_with_its_numbers_and_its_skips(cluster, tmp_path):
     write(1, [390])
     report = captiondb.pack(tmp_path / "rows", tmp_path / "out", ray="auto", shard_size=SHARD)
     assert report.fingerprint == fingerprint_here(tmp_path / "rows", tmp_path)
-    assert 0 < report.resumed < 150 and report.skipped == 2
+    assert 0 < report.resumed < report.count and report.skipped == 2
 
 
 def interrupt(*arguments):

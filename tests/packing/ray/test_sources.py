@@ -67,8 +67,12 @@ def test_tars_pack_as_on_one_machine(cluster, tmp_path, logs, settings):
 
 @pytest.mark.parametrize(
     ("named", "settings"),
-    [(False, {}), (True, {}), (True, {"id_column": "@position", "split": "train"})],
-    ids=["by position", "by name", "one split"],
+    [
+        (False, {"split": "all"}),
+        (True, {"split": "all"}),
+        (True, {"id_column": "@position", "split": "train"}),
+    ],
+    ids=["by hash", "by name", "one split"],
 )
 def test_parquet_packs_as_on_one_machine_though_records_cross_row_groups(
     cluster, tmp_path, named, settings
@@ -77,7 +81,7 @@ def test_parquet_packs_as_on_one_machine_though_records_cross_row_groups(
         {
             # Names repeat, a row with two images is bad, and whole groups are of another split.
             "image": [{"bytes": data, "path": f"{i % 70}.jpg" if named else None}]
-            * (2 if i % 13 == 0 else 1),
+            + [{"bytes": b"another", "path": None}] * (i % 13 == 0),
             "caption": caption,
             "split": "test" if 150 <= i < 170 else "train",
         }
@@ -87,8 +91,18 @@ def test_parquet_packs_as_on_one_machine_though_records_cross_row_groups(
     write_parquet(tmp_path / "table/0.parquet", rows[:152], 5)
     write_parquet(tmp_path / "table/1.parquet", rows[152:], 7)
     records = assert_same_as_here(tmp_path / "table", tmp_path, cluster, 200_000, **settings)
-    wanted = [r for r in RECORDS if r[0] % 13 and not (settings and 150 <= r[0] < 170)]
+    wanted = [
+        r for r in RECORDS if r[0] % 13 and not ("id_column" in settings and 150 <= r[0] < 170)
+    ]
     assert [record.captions for record in records] == [captions for *_, captions in wanted]
+
+
+def test_the_rows_of_a_picture_are_joined_though_they_lie_in_different_files(cluster, tmp_path):
+    for number in range(2):
+        rows = [{"image": data, "caption": f"{c[0]} {number}"} for _, data, c in RECORDS]
+        write_parquet(tmp_path / f"table/{number}.parquet", rows[:: -1 if number else 1], 10)
+    records = assert_same_as_here(tmp_path / "table", tmp_path, cluster)
+    assert [r.captions for r in records] == [[f"{c[0]} {n}" for n in (0, 1)] for *_, c in RECORDS]
 
 
 def test_parquet_that_names_its_images_packs_as_on_one_machine(cluster, tmp_path):
@@ -216,7 +230,9 @@ def test_the_driver_neither_reads_nor_holds_as_much_as_one_image(cluster, tmp_pa
     elif kind == "tar":
         write_tar(source / "0.tar", {f"{i}.bmp": data for i, data, _ in records})
     elif kind == "parquet":
-        write_parquet(source / "0.parquet", [{"image": r[1], "text": "a"} for r in records], 1)
+        write_parquet(
+            source / "0.parquet", [{"image": r[1], "text": f"a {r[0]}"} for r in records], 1
+        )
     else:
         captiondb.pack(records, source)
         if kind == "ray":

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from captiondb.sources.tables.nested import entries_of, unserialized
+from captiondb.sources.nested import entries_of, unserialized
 
 _SPEAKER_KEYS = ("from", "role", "speaker", "author", "sender")
 _CONTENT_KEYS = ("value", "content", "text", "parts", "message")
@@ -60,13 +60,21 @@ def read_chat(value: Any) -> Chat | None:
         images += [image for part in parts for image in _images_of(part)]
         images += _images_in(fields.get("images") or fields.get("image"))
         if _ANSWERS.fullmatch(speaker) or (asked and not (answerer_is_known or _is_known(speaker))):
-            if text or content == "":
+            if text.strip():
                 answers.append(text)
                 notes.append(({"prompt": prompt} if asked else {}) | fields)
                 asked = False
         elif not _ASIDE.fullmatch(speaker):
             prompt, asked = text, True
     return Chat(answers, notes, images, prompt)
+
+
+def read_history(value: Any) -> Chat | None:
+    """Earlier turns, which ms-swift and LLaMA-Factory write as pairs of question and answer."""
+    entries = entries_of(unserialized(value))
+    if all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in entries):
+        entries = [{"user": question, "assistant": answer} for question, answer in entries]
+    return read_chat(entries)
 
 
 def unknown_speaker(entry: Mapping[str, Any]) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from captiondb.sources.documents import loads
+from captiondb.sources.text import loads
 
 _STRING = r"""(?:"[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*')"""
 _START = re.compile(r"""\s*(?:array\()?[\[({]\s*(?:["'\[\]{]|np\.str_)""")

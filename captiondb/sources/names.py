@@ -1,17 +1,96 @@
-"""Which file goes with which picture: one beside it, or one in a parallel folder."""
+"""Files' names: how annotations spell a picture's, and which files go with a picture."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
-from captiondb.fs.path import composed
-from captiondb.sources.finding.names import folded, is_picture
+from captiondb.fs.path import composed, split_name
 
+PICTURES = tuple(
+    f".{suffix}"
+    for suffix in (
+        *("jpg", "jpeg", "jpe", "jfif", "png", "webp", "tif", "tiff", "bmp", "gif", "avif"),
+        *("heic", "heif", "jp2", "ppm", "pgm", "pbm", "pnm"),
+    )
+)
+PICTURE_SUFFIX = f"(?:{'|'.join(map(re.escape, PICTURES))})"  # as a regular expression
+CAPTION_SUFFIXES = ("caption", "txt", "text")
+LESSER_SUFFIXES = ("captions", "cap", "tags", "wd14", "blip")
+MASK_FOLDERS = ("masks", "mask")
+MASK_ENDING = re.compile(r"[._-](mask|masklabel|condlabel|seg|segmentation|matte)$")
+
+_PICTURE_IN_TEXT = re.compile(PICTURE_SUFFIX, re.IGNORECASE)
+_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]|file://")
+_ABOUT_THE_DATASET = re.compile(
+    r"(readme|licen[sc]e|copying|credits|notice|citation|requirements)([-_. ].*)?", re.IGNORECASE
+)
 _BEFORE_A_SUFFIX = re.compile(r"[._-]")
 _LONGEST_SUFFIX = 3  # parts, as in `a_caption.en.txt`
 
 Sidecars = dict[str, dict[str, str]]  # by picture, and then by suffix in lower case
+
+
+def start_of(name: str) -> str:
+    if _ABSOLUTE.match(name):
+        return "/"
+    return ".." if ".." in name and ".." in split_name(name) else ""
+
+
+def parsed(name: str) -> tuple[str, tuple[str, ...]]:
+    """How a name starts (`/`, `..` or neither), and its steps from there down."""
+    if "/" not in name and "\\" not in name:
+        return "", (name,)
+    start = start_of(name)
+    if name.startswith("file://"):
+        name = unquote(name[len("file://") :])
+    steps: list[str] = []
+    for step in split_name(name):
+        if step != "..":
+            steps.append(step)
+        elif steps:
+            steps.pop()
+    return start, tuple(steps)
+
+
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(PICTURES)
+
+
+def folded(name: str) -> str:
+    return composed(name).casefold()
+
+
+def bare(name: str) -> str:
+    """Without case, the spelling of accents, or a picture's suffix."""
+    name = folded(name)
+    return name.rpartition(".")[0] if name.endswith(PICTURES) else name
+
+
+def mentions_picture(text: str) -> bool:
+    return bool(_PICTURE_IN_TEXT.search(text))
+
+
+def is_about_the_dataset(name: str) -> bool:
+    return bool(_ABOUT_THE_DATASET.fullmatch(name.rpartition("/")[2]))
+
+
+def masks_among(pictures: list[str]) -> dict[str, str]:
+    """Each mask's picture. A mask has that one's name, with `_mask` added or in `masks/`."""
+    stems = {}
+    for name in pictures:
+        folder, _, stem = name.lower().rpartition(".")[0].rpartition("/")
+        if not set(MASK_FOLDERS).isdisjoint(folder.split("/")):
+            stems[name] = MASK_ENDING.sub("", stem)
+        elif MASK_ENDING.search(stem):
+            stems[name] = f"{folder}/{bare(MASK_ENDING.sub('', stem))}"
+    owners = {}
+    for name in pictures if stems else ():
+        if name not in stems:
+            folder, _, stem = name.lower().rpartition(".")[0].rpartition("/")
+            owners[stem] = owners[f"{folder}/{stem}"] = name
+    return {name: owners[stem] for name, stem in stems.items() if stem in owners}
 
 
 @dataclass
@@ -43,13 +122,17 @@ def pair(names: list[str]) -> Pairing:
 
     Otherwise `cat_black.txt`, whose picture is missing, would go with `cat.jpg`.
     """
-    pairing = Pairing([name for name in names if is_picture(name)])
-    others = [name for name in names if not is_picture(name)]
+    pairing = Pairing([])
+    others: list[str] = []
+    for name in names:
+        (pairing.pictures if name.lower().endswith(PICTURES) else others).append(name)
     wanted = {stem.casefold() for name in others for stem, _ in _cuts(name)}
     owners = defaultdict(list)
-    for picture in pairing.pictures if wanted else ():
-        for stem in wanted.intersection(_stems(folded(picture))):
-            owners[stem].append(picture)
+    folders = {name.rpartition("/")[0] for name in others}
+    for picture in pairing.pictures:
+        if picture.rpartition("/")[0] in folders:
+            for stem in wanted.intersection(_stems(folded(picture))):
+                owners[stem].append(picture)
 
     cuts = {n: next((cut for cut in _cuts(n) if cut[0].casefold() in owners), None) for n in others}
     counts = Counter(cut[1] for cut in cuts.values() if cut)

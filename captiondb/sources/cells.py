@@ -1,17 +1,24 @@
-"""The values in a row: ids, captions, images and the rest, however they are spelled."""
+"""The values in a row, however they are spelled: what each holds, and what it looks like."""
 
 import base64
 import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from captiondb.fs.path import AnyPath
+from captiondb.images.encoded import Encoded
 from captiondb.runtime.messages import logger
-from captiondb.sources.base import SourceOptions
-from captiondb.sources.documents import loads
-from captiondb.sources.tables.chat import read_chat, unknown_speaker
-from captiondb.sources.tables.nested import unserialized
+from captiondb.sources.base import BadRow, SourceOptions
+from captiondb.sources.chat import Chat, read_chat, unknown_speaker
+from captiondb.sources.names import PICTURE_SUFFIX
+from captiondb.sources.nested import unserialized
+from captiondb.sources.text import loads
 from captiondb.store.base import ImageId
 from captiondb.store.write.entry import with_notes
 
@@ -23,11 +30,18 @@ _BASE64 = re.compile(
     r"(?=[\w+/\s-]{32})"
 )
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _URL = re.compile(r"(https?|ftp)://", re.IGNORECASE)
-
-
-class BadRow(Exception):
-    """One row cannot be used. The message is the reason."""
+_PICTURE_NAME = re.compile(rf"{PICTURE_SUFFIX}(\.\d+)?(#[a-z#]*\d+)?\s*$", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+\d\s.,:/eE%]*")
+_QUESTION = re.compile(
+    r"<image>|[?\uff1f]\s*$"
+    r"|^\s*(please )?(tell me|(describe|caption|explain|summari[sz]e) (the|this|these|what|in|it)"
+    r"|(write|provide|generate|give) (an?|me|the))\b"
+    r"|^\s*((what|which|where|who|why|how) (is|are|do|does|can|many|colou?r|kind)|can you) "
+    r"|<\|\w+\|>|<start_of_turn>|\[INST\]|^\W*(user|human|question) ?:",  # a chat template
+    re.IGNORECASE,
+)
 
 
 class ImageCell(NamedTuple):
@@ -35,6 +49,13 @@ class ImageCell(NamedTuple):
 
     name: str | None = None
     content: Any = None
+
+
+class Captions(NamedTuple):
+    """The captions in a cell, and each one's other fields."""
+
+    texts: list[str]
+    notes: list[dict[str, Any]]
 
 
 def is_url(value: Any) -> bool:
@@ -46,9 +67,22 @@ def is_absent(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return is_absent(value) or (isinstance(value, list) and not value)
+
+
 def is_whole_number(text: str) -> bool:
     """Whether the number spells exactly this text. `007` does not."""
     return bool(_WHOLE_NUMBER.fullmatch(text))
+
+
+def number_of(text: str) -> int | float | str:
+    """The number, if it would be written the same way again, and else the text. `1.10` is text."""
+    if is_whole_number(text):
+        return int(text)
+    return float(text) if _DECIMAL.fullmatch(text) and repr(float(text)) == text else text
 
 
 def id_of(value: Any) -> ImageId | None:
@@ -64,6 +98,12 @@ def id_of(value: Any) -> ImageId | None:
     if type(value) is int:
         return id_of(value)
     raise BadRow(f"its id is {value!r:.80}, neither a whole number nor text")
+
+
+def is_no_id(value: Any) -> bool:
+    with suppress(BadRow):
+        return id_of(value) is None
+    return True
 
 
 def respelled(image_id: ImageId | None) -> ImageId | None:
@@ -87,6 +127,8 @@ def _from_base64(text: str) -> bytes:
 
 
 def picture_of(value: Any) -> ImageCell:
+    if isinstance(value, ImageCell):
+        return value
     if isinstance(value, str):
         value = value.strip()
         if is_base64(value):
@@ -96,12 +138,14 @@ def picture_of(value: Any) -> ImageCell:
     if isinstance(value, list | tuple | Mapping) and (chat := read_chat(value)):
         value = chat.images
     if isinstance(value, list | tuple):
-        if len(value) > 1:
+        # A conversation may list its picture once for each time that it shows it.
+        pictures = [picture_of(entry) for entry in value] or [ImageCell()]
+        if len(pictures) > 1 and len({(one.name, digest_of(one.content)) for one in pictures}) > 1:
             raise BadRow(
                 f"it holds {len(value)} images, and a record holds one; --image-column NAME.0 "
                 "takes the first"
             )
-        return picture_of(value[0] if value else None)
+        return pictures[0]
     if isinstance(value, Mapping) and ("bytes" in value or "path" in value):  # Hugging Face's
         content = value.get("bytes")
         content = picture_of(content).content if isinstance(content, str | list) else content
@@ -114,19 +158,38 @@ def picture_of(value: Any) -> ImageCell:
         return ImageCell()
     if type(value) is int:  # a file's name without its suffix
         return ImageCell(str(value))
-    if isinstance(value, bytes | bytearray | memoryview) or hasattr(value, "__array_interface__"):
-        return ImageCell(None, value)
-    if hasattr(value, "__array__"):
+    is_array = hasattr(value, "__array_interface__") or hasattr(value, "__array__")
+    if is_array or isinstance(value, bytes | bytearray | memoryview):
         return ImageCell(None, value)
     raise BadRow(f"its image is {value!r:.80}, neither a path nor a picture; see --image-column")
 
 
-def captions_of(value: Any) -> tuple[list[str], list[dict[str, Any]]]:
-    """The captions in a cell, and each one's other fields."""
+def digest_of(content: Any) -> int | None:
+    """A 63-bit hash of a picture's bytes or pixels. None if it has neither.
+
+    These are ids, so the way that they are computed must never change.
+    """
+    if isinstance(content, Encoded):
+        content = content.data
+    elif isinstance(content, AnyPath):
+        content = str(content).encode(errors="surrogatepass")
+    if isinstance(content, bytes | bytearray | memoryview):
+        return xxh3_64_intdigest(content) >> 1
+    with suppress(Exception):  # Encoding it will say what is wrong.
+        pixels = np.ascontiguousarray(content)
+        if not pixels.dtype.hasobject:  # Its bytes would be addresses.
+            palette = content.getpalette() if hasattr(content, "getpalette") else None
+            head = ",".join(map(str, [*pixels.shape, *(palette or ())])).encode()
+            return xxh3_64_intdigest(head + b";" + pixels.tobytes()) >> 1
+    return None
+
+
+def captions_of(value: Any) -> Captions:
+    """The empty ones too."""
     if isinstance(value, str):
-        return [value], [{}]
+        return Captions([value], [{}])
     if chat := read_chat(value):
-        return chat.answers, chat.notes
+        return Captions(chat.answers, chat.notes)
     value = value.tolist() if hasattr(value, "tolist") else value
     captions, notes = [], []
     for entry in value if isinstance(value, list | tuple) else [value]:
@@ -137,11 +200,11 @@ def captions_of(value: Any) -> tuple[list[str], list[dict[str, Any]]]:
             entry = note.pop(key)
             if isinstance(entry, list):  # a table of columns, as Hugging Face nests them
                 texts = captions_of(entry)[0]
-                return texts, _turned(note, len(texts))
+                return Captions(texts, _turned(note, len(texts)))
         if not is_absent(entry):
             captions.append(_text(entry))
             notes.append(note)
-    return captions, notes
+    return Captions(captions, notes)
 
 
 def _text_key(entry: Mapping[str, Any]) -> str:
@@ -194,14 +257,10 @@ def merge_extra(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name != "extra"} | dict(inner or {})
 
 
-def has_fields(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(name in value for name in FIELDS)
-
-
-def is_table(first: Any, options: SourceOptions) -> bool:
-    """Whether the values are rows, whose columns have to be told apart."""
-    told = options.image_column or options.caption_column or options.id_column or options.split
-    return isinstance(first, Mapping) and bool(told or not has_fields(first))
+def is_record(row: Mapping[str, Any], options: SourceOptions) -> bool:
+    """Whether a dict is a record as it stands, so that no column has to be chosen."""
+    is_told = options.image_column or options.caption_column or options.id_column
+    return not is_told and all(name in row for name in FIELDS)
 
 
 def recaptioned(
@@ -227,3 +286,99 @@ def recaptioned(
 def warn_of_mixed_ids(source: str, text: ImageId) -> None:
     """A file holds numbers or text, so a mixture becomes text."""
     logger.warning("{}: all ids are kept as text, since some are, such as {!r}.", source, text)
+
+
+def is_other_json(value: Any) -> bool:
+    """Whether it is JSON as text, but neither a list of captions nor a conversation."""
+    if not isinstance(value, str) or (parsed := unserialized(value)) is value or chat_in(parsed):
+        return False
+    try:
+        captions_of(parsed)
+    except BadRow:
+        return True
+    return isinstance(parsed, dict)
+
+
+def is_question(value: Any) -> bool:
+    return isinstance(value, str) and bool(_QUESTION.search(value))
+
+
+def names_picture(value: Any) -> bool:
+    return isinstance(value, str) and bool(_PICTURE_NAME.search(value[-32:]))
+
+
+def first_picture(value: Any) -> ImageCell:
+    """The first, if there are several."""
+    with suppress(BadRow):
+        if isinstance(value, ImageCell):
+            return value
+        value = unserialized(value)
+        value = chat.images if (chat := chat_in(value)) else value
+        return picture_of(value[0] if isinstance(value, list) and value else value)
+    return ImageCell()
+
+
+def chat_in(value: Any) -> Chat | None:
+    return read_chat(unserialized(value)) if isinstance(value, str | list | dict) else None
+
+
+def has_image_inside(value: Any) -> bool:
+    return bool((chat := chat_in(value)) and chat.images)
+
+
+def has_picture(value: Any) -> bool:
+    return any(part is not None for part in first_picture(value))
+
+
+def has_answers(value: Any) -> bool:
+    return bool((chat := chat_in(value)) and chat.answers)
+
+
+def may_answer(value: Any) -> bool:
+    return type(value) in (str, int, list) and not (is_named(value) or is_link(value))
+
+
+def is_link(value: Any) -> bool:
+    picture = first_picture(value)
+    return picture.content is None and is_url(picture.name)
+
+
+def is_embedded(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    picture = first_picture(value)
+    is_struct = isinstance(first, Mapping) and not chat_in(value)
+    return picture.content is not None or (is_struct and picture.name is not None)
+
+
+def is_picture_content(value: Any) -> bool:
+    content = first_picture(value).content
+    if isinstance(content, bytes):
+        return content.startswith((b"\xff\xd8", b"\x89PNG", b"RIFF", b"GIF8", b"BM", b"II*", b"MM"))
+    return content is None or hasattr(content, "getpixel") or getattr(content, "ndim", 0) == 3
+
+
+def is_named(value: Any) -> bool:
+    name = first_picture(value).name
+    return names_picture(name) and not is_url(name)
+
+
+def _first_text(value: Any) -> str:
+    value = unserialized(value)
+    value = value[0] if isinstance(value, list | tuple) and value else value
+    return value if isinstance(value, str) else ""
+
+
+def is_text(value: Any) -> bool:
+    text = _first_text(value)
+    return not (_NUMBER.fullmatch(text) or is_url(text) or names_picture(text) or is_base64(text))
+
+
+def is_sentence(value: Any) -> bool:
+    return isinstance(value, str) and " " in value.strip()
+
+
+def is_prose(value: Any) -> bool:
+    """Chinese and Japanese have no spaces."""
+    text = _first_text(value)
+    words = len(text.split(None, 4)) + sum(letter > "\u2e7f" for letter in text[:20]) // 2
+    return is_text(text) and words >= 4
