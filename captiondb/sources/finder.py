@@ -10,8 +10,9 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, compress, islice, repeat
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -46,12 +47,19 @@ _NUMBERED = re.compile(r"(.*?)([0-9]{1,30})")
 _PREFIXED = re.compile(r"([^_-]+[_-]).+")
 
 
-class Found(NamedTuple):
+@dataclass
+class Found(Sequence[tuple[str, int, str]]):
     """Where some names lead, whether or not files are there."""
 
     names: Sequence[str]  # their relative paths, which serve as ids
     folders: Sequence[int]  # by number, or 0 for a name whose file is not looked for
     files: Sequence[str]  # the names in those folders, or as written
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.names[at], self.folders[at], self.files[at]
 
 
 class _Hit(NamedTuple):
@@ -74,8 +82,9 @@ class Folder:
 
     def unused(self) -> Iterator[str]:
         hashes = np.fromiter(map(hash, self.entries), np.int64, len(self.entries))
-        used = np.sort(self.used)
-        return compress(self.entries, used.take(used.searchsorted(hashes), mode="clip") != hashes)
+        used, every = np.sort(self.used), np.sort(hashes)
+        spare = every[used.take(used.searchsorted(every), mode="clip") != every]
+        return compress(self.entries, np.isin(hashes, spare).tolist())
 
     @cached_property
     def entries(self) -> dict[str, bool]:
@@ -252,17 +261,13 @@ class ImageFinder:
 
     def find_all(self, names: Sequence[str]) -> Found:
         """An image that is not there still gets a path, which then reads as a missing file."""
-        text, inner = "/".join(names), names[0][: names[0].rfind("/") + 1]
+        text, inner = "\n".join(["", *names]), names[0][: names[0].rfind("/") + 1]
         # Most often they all lie in one folder, just as they are written.
-        if (
-            inner in self._ways
-            and text.isascii()
-            and all(map(str.startswith, names, repeat(inner)))
-        ):
+        if inner in self._ways and text.isascii() and text.count(f"\n{inner}") == len(names):
             folder, prefix = self._ways[inner]
             files = [name[len(inner) :] for name in names] if inner else names
             if list(map(folder.entries.get, files)).count(False) == len(files):
-                folder.used.extend(list(map(hash, files)))
+                folder.used.fromlist(list(map(hash, files)))
                 ids = [prefix + file for file in files] if prefix else files
                 return Found(ids, [folder.number] * len(files), files)
         return Found(*zip(*map(self.find, names), strict=True))
@@ -497,35 +502,33 @@ class FoundFiles:
     """Where each of a source's names leads, in their order. It keeps no folder's listing."""
 
     def __init__(self, found: Iterable[Found], folders: Folders, top: AnyPath) -> None:
-        self._names, self._files = Spool(), Spool()
+        self._found = Spool()
         places, files, names = array("i"), array("q"), array("q")
         for batch in found:
-            self._names.add(batch.names)
-            self._files.add(batch.files)
-            places.extend(batch.folders)
-            files.extend(list(map(hash, batch.files)))
-            names.extend(list(map(hash, batch.names)))
-        self._places, self.name_hashes = places, np.asarray(names)
+            self._found.add(batch)
+            places.fromlist(list(batch.folders))
+            files.fromlist(list(map(hash, batch.files)))
+            names.fromlist(list(map(hash, batch.names)))
+        self.name_hashes = np.asarray(names)
         # Both are equal for one file.
         self.keys = np.asarray(places), np.where(np.asarray(places) == 0, names, files)
         self._folders = [folder.path for folder in folders.numbered]
         self._prefixes = [os.path.relpath(str(path), str(top)) + "/" for path in self._folders]
 
     def name(self, number: int) -> str:
-        return str(self._names[number])
+        return str(self._found[number][0])
 
     def image(self, number: int) -> AnyPath | str:
-        place, file = self._places[number], self._files[number]
+        _, place, file = self._found[number]
         return self._folders[place - 1] / file if place else str(file)
 
     def path(self, number: int) -> str:
         """The way to the file from `top`."""
-        if place := self._places[number]:
-            return f"{self._prefixes[place - 1].removeprefix('./')}{self._files[number]}"
-        return self.name(number)
+        name, place, file = self._found[number]
+        return str(self._prefixes[place - 1].removeprefix("./") + file if place else name)
 
     def paths(self) -> Iterator[str]:
-        return map(self.path, range(len(self._places)))
+        return map(self.path, range(len(self._found)))
 
     def folders(self) -> Counter[str]:
         """How many of the paths lie in each folder."""

@@ -59,7 +59,7 @@ class Scan(NamedTuple):
     names: Sequence[str]
     ids: Sequence[ImageId | None]
     labels: Sequence[str | None]
-    digests: Sequence[int]  # of the images that they hold
+    digests: list[int]  # of the images that they hold
     skips: Sequence[tuple[Skip, str | None]] = ()
 
 
@@ -181,8 +181,7 @@ class RowIndex:
         self._rows, self._ids, self._skips = Spool(), Spool(), Spool()
         self._starts: list[int] = []  # the first row of each table
         self._label_numbers: dict[str | None, int] = {}
-        self._labels, self._id_hashes, self._is_text = array("i"), array("q"), bytearray()
-        self._digests = array("q")
+        self._labels, self._digests = array("i"), array("q")
         with progress_bar("Reading", sum(table.count or 0 for table in spec.tables) or None) as bar:
             names = [self._take(*pair, bar) for pair in zip(spec.tables, scans, strict=True)]
 
@@ -199,6 +198,9 @@ class RowIndex:
         with progress_bar("Finding images", len(self._rows)) as bar:
             self._files = FoundFiles(self._find(names, folders, bar), folders, top)
         self._unlisted = folders.unlisted()
+        self._id_hashes = np.full(len(self._rows), _NO_ID)
+        if any(table.roles and table.roles.image_id for table in spec.tables):
+            self._id_hashes[:] = [_NO_ID if i is None else hash(str(i)) or 1 for i in self._ids]
 
     def _take(self, table: Table, scans: Iterable[Scan], bar: Any) -> Spool:
         """Returns the images' names."""
@@ -209,15 +211,11 @@ class RowIndex:
             names.add(found.names)
             self._ids.add(found.ids)
             self._skips.add(found.skips)
-            self._digests.extend(found.digests)
+            self._digests.fromlist(found.digests)
             for label in dict.fromkeys(found.labels):
                 numbers.setdefault(label, len(numbers))
-            self._labels.extend([numbers[label] for label in found.labels])
-            self._id_hashes.extend([_NO_ID if i is None else hash(str(i)) or 1 for i in found.ids])
-            self._is_text.extend([type(image_id) is str for image_id in found.ids])
+            self._labels.fromlist([numbers[label] for label in found.labels])
             bar.update(len(found.rows))
-        if table.roles and table.roles.image_id in table.numbers:
-            self._is_text[first:] = bytes(len(names))
         if (np.asarray(self._digests)[first:] == _NOT_HELD).all():
             table.rows = tuple  # No second pass needs them, and they may keep a whole file alive.
         return names
@@ -276,7 +274,7 @@ class RowIndex:
 
     def _group(self, rows: Numbers) -> tuple[Numbers, Numbers, Numbers]:
         """The rows record by record, where each record starts, and the row that gives its id."""
-        spec, ids = self._spec, np.asarray(self._id_hashes)[rows]
+        spec, ids = self._spec, self._id_hashes[rows]
         folders, files = self._files.keys
         image = _first_alike(folders[rows], (files ^ np.asarray(self._digests))[rows])
         if spec.roles.embedded and spec.options.id_column == POSITION:  # Only neighbours are one.
@@ -303,7 +301,7 @@ class RowIndex:
                 (hash(self._files.path(row)) for row in leaders.tolist()), np.int64
             )
         if self._own_ids:
-            ids = np.asarray(self._id_hashes)[leaders]
+            ids = self._id_hashes[leaders]
             hashes = np.where(ids == _NO_ID, hashes, ids)
         first = _first_alike(hashes)
         is_later = first != np.arange(len(first))
@@ -323,15 +321,15 @@ class RowIndex:
             self._by_path = True
             clashing, later = self._clashing(leaders)
 
-        is_text = np.ones(len(leaders), bool)
-        for at in np.flatnonzero(np.asarray(self._digests)[leaders] != _NOT_HELD):
-            is_text[at] = self._files.image(leaders[at]) != ""  # It has a name.
         if self._own_ids:
-            has_id = np.asarray(self._id_hashes)[leaders] != _NO_ID
-            is_text = np.where(has_id, np.frombuffer(self._is_text, bool)[leaders], is_text)
-        if is_text.any() and not is_text.all():
-            self._as_text = True
-            cells.warn_of_mixed_ids(spec.name, self._id(leaders[is_text.argmax()]))
+            may_mix = len(spec.tables) > 1 or len(set(map(type, self._ids))) > 1
+        else:  # Names are text, and hashes are numbers.
+            may_mix = bool((np.asarray(self._digests) != _NOT_HELD).any())
+        if may_mix:
+            kinds = {type(image_id): image_id for image_id in map(self._id, leaders.tolist())}
+            if len(kinds) > 1:
+                self._as_text = True
+                cells.warn_of_mixed_ids(spec.name, kinds[str])
 
         if spec.roles.embedded and not self._own_ids:
             self._renamed = set(later.tolist())  # Hugging Face keeps a name without its folder.

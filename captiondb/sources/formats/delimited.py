@@ -36,7 +36,7 @@ _SHORT = rf"(?:-?(?:0(?!\.0000)|[1-9][0-9]{{0,6}})\.(?:0|[0-9]{{0,7}}[1-9])|{_WH
 _SHORT_WHOLES, _SHORT_NUMBERS = (
     re.compile(rf"(?:{number})?(?:\n(?:{number})?)*") for number in (_WHOLE, _SHORT)
 )
-_BLOCK = 128  # lines
+_BLOCK = 256  # lines
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 50  # rows
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # as Excel reads it
@@ -96,9 +96,12 @@ class _Splitter:
             yield self._number, self._cells(line) if '"' in line else line.split(self._separator)
 
     def blocks(self, width: int) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
-        """Line numbers, and their rows. One search cuts a block whose lines are all regular."""
+        """Line numbers, and their rows. One search cuts a regular block, whose numbers are a range.
+
+        Each of its lines is a whole row, and each cell is either quoted or has no quote.
+        """
         separator = re.escape(self._separator)
-        cell = rf'("[^"\n]*(?:""[^"\n]*)*"|[^"\n{separator}]*)'
+        cell = rf'("{_INSIDE}"|[^"\n{separator}]*)'
         regular = re.compile(f"^{separator.join([cell] * width)}$", re.MULTILINE)
         while lines := list(islice(self._lines, _BLOCK)):
             text = "\n".join(lines)
@@ -365,7 +368,8 @@ class Delimited:
                 numbers, rows = _transposed(fitted)
             if rows:
                 pairs = zip(self._columns, zip(*rows, strict=True), strict=True)
-                columns = {column: self._cleaned(column, cells) for column, cells in pairs}
+                is_regular = isinstance(numbers, range)
+                columns = {own: self._cleaned(own, cells, is_regular) for own, cells in pairs}
                 yield self._checked(Block(name, numbers, columns))
 
     def _fitted(self, cells: list[str]) -> list[str]:
@@ -418,14 +422,13 @@ class Delimited:
         self._check_numbers({name: [row.get(name, "") for row in kept] for name in columns})
         return found
 
-    def _cleaned(self, name: str, cells: Sequence[str]) -> list[str]:
+    def _cleaned(self, name: str, cells: Sequence[str], is_regular: bool) -> list[str]:
         """Without their quotes. Spaces are a caption's own, unless they pad every cell."""
-        text = "".join(cells)
-        if '"' in text:
-            cells = [
-                c[1:-1] if c[:1] == c[-1:] == '"' and c.count('"') == 2 else _unquoted(c)
-                for c in cells
-            ]
+        text = "\n".join(cells)
+        if is_regular and '"' in text and '""' not in text:
+            cells = text.replace('"', "").split("\n")
+        elif '"' in text:
+            cells = list(map(_unquoted, cells))
         if name in self._captions:
             cells = [cell.lstrip(" ") for cell in cells] if self._padded else cells
             cells = [cell.rstrip(" ") for cell in cells] if self._padded_behind else cells
