@@ -40,6 +40,7 @@ _NO_ID = 0
 _NOT_HELD = -1
 _BATCH = 64
 _COMPARED = 2000  # records, whose rows show which fields belong to captions
+_NO_PICTURE = re.compile(rb"\s*[<{]|.{0,15}\Z", re.DOTALL)  # a page, some JSON or a few bytes
 _PLAIN_NAMES = re.compile(r"(?:(?![a-zA-Z]+://)\S[^\n]*\.\w{2,4}\n)*")
 
 
@@ -127,12 +128,16 @@ def _digest(spec: SourceSpec, roles: Roles, row: ParsedRow) -> int:
     name, content = row.picture
     if content is None and name:
         return _NOT_HELD
+    # Where positions are the ids, a missing image leaves a gap, as a damaged one does.
+    leaves_gap = roles.embedded and spec.options.id_column == POSITION
     if isinstance(content, bytes):
         check_size(len(content), spec.options)
+        # Failed downloads may all be alike, and each must count.
+        if _NO_PICTURE.match(content) and not leaves_gap:
+            raise BadRow(f"not an image: it starts with {content[:30]!r}")
     if content is None and row.image_id is not None and not spec.with_images:
         content = str(row.image_id).encode(errors="surrogatepass")
-    # Where positions are the ids, a missing image leaves a gap, as a damaged one does.
-    elif content is None and not (roles.embedded and spec.options.id_column == POSITION):
+    elif content is None and not leaves_gap:
         raise BadRow("it names no image file", NO_RECORD if roles.answers else LOST)
     # What has no digest is a record of its own, and packing will say what is wrong with it.
     return cells.digest_of(content) or cells.digest_of(row.where.encode(errors="replace")) or 0

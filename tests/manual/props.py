@@ -62,7 +62,7 @@ def _labels(session, name):
 @_prop("flickr30k")
 def _flickr(session, name):
     shutil.copytree(COCO / "val2017", f"{name}/images")
-    rows = [f"{path.name}| 0| Two shapes." for path in Path(name, "images").iterdir()]
+    rows = [f"{n.name}| 0| The shapes of {n.stem}." for n in Path(name, "images").iterdir()]
     Path(name, "results.csv").write_text("\n".join(["image_name| comment_number| comment", *rows]))
 
 

@@ -43,6 +43,13 @@ def test_the_work_is_kept_and_the_flag_finishes_it(tmp_path, shard_size):
     assert (report.resumed, report.skipped, len(LmdbReader(report.output))) == (2, 48, 2)
 
 
+@pytest.mark.parametrize("bad", [b"", b"<!DOCTYPE html><title>Not found</title>", None])
+def test_each_row_counts_though_the_failures_are_all_alike(tmp_path, bad):
+    rows = [{"image": A if n < 2 else bad, "caption": f"A kite from spot {n}"} for n in range(50)]
+    with pytest.raises(CaptionDBError, match="48 of 49"):
+        pack(rows, tmp_path / "a.lmdb")
+
+
 CHAT = [{"from": "human", "value": "What?"}, {"from": "gpt", "value": "A kite."}]
 FAILED = {"image": None, "text": "x", "status": "failed_to_download"}
 NO_RECORDS = {

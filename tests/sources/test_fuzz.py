@@ -123,7 +123,7 @@ def test_values_of_the_wrong_kind(root, name, opener):
 
 def test_damaged_parquet(root):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    columns = {"image": [{"bytes": b"x", "path": "a.jpg"}], "captions": [["x"]], "image_id": [1]}
+    columns = {"image": [{"bytes": A[:20], "path": "a.jpg"}], "captions": [["x"]], "image_id": [1]}
     parquet.write_table(pyarrow.table(columns), file := io.BytesIO(), store_schema=False)
     rng, path = random.Random(0), root / "t.parquet"
     assert len({outcome(path, damaged(file.getvalue(), rng)) for _ in range(ROUNDS)}) > 1

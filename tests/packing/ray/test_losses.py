@@ -159,7 +159,7 @@ def test_running_again_packs_only_the_parts_whose_files_changed(cluster, coco, t
 def test_parquet_goes_on_with_its_ids_and_its_skips(cluster, tmp_path):
     def write(number, bad):
         rows = [
-            {"image": b"bad" if i in bad else data, "caption": captions[0]}
+            {"image": data[:300] if i in bad else data, "caption": captions[0]}
             for i, data, captions in RECORDS[number * 150 :][:150]
         ]
         write_parquet(tmp_path / f"rows/{number}.parquet", rows, 10)

@@ -90,7 +90,8 @@ def test_parquet_packs_as_on_one_machine_though_records_cross_row_groups(
     ]
     write_parquet(tmp_path / "table/0.parquet", rows[:152], 5)
     write_parquet(tmp_path / "table/1.parquet", rows[152:], 7)
-    records = assert_same_as_here(tmp_path / "table", tmp_path, cluster, 200_000, **settings)
+    arguments = tmp_path / "table", tmp_path, cluster, 200_000
+    records = assert_same_as_here(*arguments, max_skipped=24, **settings)
     wanted = [
         r for r in RECORDS if r[0] % 13 and not ("id_column" in settings and 150 <= r[0] < 170)
     ]
