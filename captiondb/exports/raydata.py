@@ -24,12 +24,14 @@ _MOST_TASKS = 50_000  # Ray makes them all beforehand.
 
 
 def to_ray(reader: HasSelection, *, stored: bool = False) -> Any:
-    """A lazy Ray Dataset of the reader's selection, in the order before the shuffle.
+    """Return a lazy Ray Dataset of the reader's records, in the order of `records()`.
 
-    Its columns are `image_id`, `image` (an RGB array), `captions`, and `extra` as JSON text. With
-    `stored`, a column of that name carries the stored images, which `pack` then keeps as they are.
+    Its columns are `image_id`, `image` (an RGB array), `captions`, and `extra` as JSON text. If Ray
+    is not running, this joins the cluster at `RAY_ADDRESS`, or else starts one on loopback.
 
-    If Ray is not running, this joins the cluster at `RAY_ADDRESS`, or else starts one on loopback.
+    Args:
+        reader: An `LmdbReader`, or a view of one.
+        stored: Add a column of that name with the stored images, which `pack` keeps as they are.
     """
     if not isinstance(reader, HasSelection):
         raise TypeError(f"reader must be an LmdbReader, not {reader!r:.80}")

@@ -163,6 +163,9 @@ class HasEpoch:
         The order applies to your own indexing and to a DataLoader that reads in sequence. Indices
         from a sampler or a torch `Subset` keep their records. A `Loader` starts its next loop at
         this epoch. A reader passes the call on to its datasets, and a dataset to nobody.
+
+        Args:
+            epoch: Its number, usually counted from 0.
         """
         self._shared.set_epoch(check_seed("epoch", epoch))
 
@@ -180,7 +183,11 @@ class Shuffles(HasEpoch):
     """A reader or a mix."""
 
     def set_shuffle_seed(self, seed: int) -> None:
-        """Change the order only, as `set_epoch` does. Running DataLoader workers see it."""
+        """Change the order only, as `set_epoch` does. Running DataLoader workers see it.
+
+        Args:
+            seed: Takes the epoch's place in the shuffle.
+        """
         self._shared.set_shuffle_seed(check_seed("shuffle_seed", seed))
 
 

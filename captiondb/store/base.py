@@ -38,7 +38,16 @@ _OF_COLUMNS = {
 
 @dataclass(slots=True)
 class Record:
-    """A record without its image. `original_size` is `(height, width)` before any resize."""
+    """A record without its image.
+
+    Attributes:
+        image_id: An int or a str, which no other record of the dataset has.
+        captions: All of them, in their order.
+        width: Of the stored image, once it is upright.
+        height: Likewise.
+        original_size: `(height, width)` before any resize.
+        extra: The other fields, as JSON values.
+    """
 
     image_id: ImageId
     captions: list[str]

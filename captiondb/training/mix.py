@@ -62,7 +62,11 @@ class Mix(Shuffles, Dataset[ReaderItem]):
         return read_item(*self._locate(index))
 
     def record(self, index: int) -> Record:
-        """Return everything about `mix[index]` but its image, which is not read."""
+        """Return everything about `mix[index]` but its image, which is not read.
+
+        Args:
+            index: The number of a draw in the current epoch.
+        """
         store, position = self._locate(index)
         return store.record(position)
 

@@ -30,15 +30,23 @@ class Scheduled:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. The epoch of a state just loaded keeps its progress."""
+        """Choose the next loop's epoch.
+
+        Args:
+            epoch: Its number. That of a state which has just been loaded keeps its progress.
+        """
         self._schedule.progress.set_epoch(check_seed("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The progress after the last batch handed out, as small JSON, the same on all ranks."""
+        """Return the progress after the last batch, as small JSON that all ranks agree on."""
         return self._schedule.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from that state, with any number of ranks and workers."""
+        """Make the next pass go on from that state, with any number of ranks and workers.
+
+        Args:
+            state: What `state_dict` gave, for the same data and settings. Any other is an error.
+        """
         self._schedule.load_state_dict(state)
 
 
