@@ -1,6 +1,6 @@
 """The readers: thin adapters from stores and sources to PyTorch's `Dataset`.
 
-A view is a copy of a reader with another `Selection`, and perhaps `Weights` for its slots, so a new
+A view is a copy of a reader with another `Selection`, and perhaps `Weights` for its rows, so a new
 kind of view is a class in `sampling` and a method here. One that changes what a record holds
 selects from a `WrappingStore`. The layers below know readers only by `sampling.selection`.
 """
@@ -35,7 +35,7 @@ from captiondb.sampling.epochs import SharedEpoch, Shuffles, locate
 from captiondb.sampling.join_flags import join_call
 from captiondb.sampling.keys import Key
 from captiondb.sampling.order import Indices
-from captiondb.sampling.overrides import Overridden, Slot
+from captiondb.sampling.overrides import Overridden, Row
 from captiondb.sampling.population import Ordered, is_shuffled
 from captiondb.sampling.selection import (
     Derived,
@@ -113,7 +113,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         self._generation = 0
         self._settled: int | None = None
         self._prefetched: range | frozenset[int] = frozenset()  # the indices of the latest prefetch
-        self._slot_weights: Weights | None = None
+        self._row_weights: Weights | None = None
         self._view_calls: tuple[str, ...] = ()  # those that made this view, for its repr
         self._split_spans: Mapping[int, Span] = {}  # by seed, of the splits that this is a part of
         self._reunited: Selection | None = None  # of a view of pairs, made on first use
@@ -144,7 +144,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
             call = f"[{':'.join('' if end is None else str(end) for end in ends)}]"
             counted, settled = self._counted()
             return self._view(call, Sliced(counted, index), settled)
-        if self._selection.store.is_remote and not isinstance(index, Slot):
+        if self._selection.store.is_remote and not isinstance(index, Row):
             self._prefetch_from(index)
         return read_item(self._selection.store, self._position(index))
 
@@ -221,11 +221,11 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         values = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
         if values.dtype == bool and (values.shape == (count,) or frames.is_pandas(indices)):
             mask = frames.in_row_order(indices, values, self._selection, "mask")
-            return self._view_of_slots(".select(...)", np.flatnonzero(mask))
+            return self._view_of_rows(".select(...)", np.flatnonzero(mask))
         counted, settled = self._counted()
         frames.check_row_numbers(indices, counts_rows=counted is self._selection)
         numbers = check_indices(values, self._epoch_size)
-        return self._view(".select(...)", counted.at_slots(numbers), settled)
+        return self._view(".select(...)", counted.at_rows(numbers), settled)
 
     def select_ids(self, ids: Iterable[ImageId]) -> "LmdbReader":
         """Return a view of the records with these ids. Raises `KeyError` if one is missing.
@@ -239,8 +239,8 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
             raise TypeError("ids must be one column, such as df['image_id'], and not a table")
         given = ids.tolist() if hasattr(ids, "tolist") else in_fixed_order(ids)
         wanted = list(map(keys.as_id, given))
-        slots = keys.slots_of_ids(self._selection, wanted, f"This reader of {self._name}")
-        return self._view_of_slots(".select_ids(...)", slots)
+        rows = keys.rows_of_ids(self._selection, wanted, f"This reader of {self._name}")
+        return self._view_of_rows(".select_ids(...)", rows)
 
     def filter(self, predicate: Callable[[Record], Any]) -> "LmdbReader":
         """Return a view of the records that pass a test. No image is read.
@@ -251,7 +251,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         passed = np.fromiter(
             (bool(predicate(record)) for record in self._selection.records()), bool
         )
-        return self._view_of_slots(f".filter({keys.key_name(predicate)})", np.flatnonzero(passed))
+        return self._view_of_rows(f".filter({keys.key_name(predicate)})", np.flatnonzero(passed))
 
     def repeat(self, times: int) -> "LmdbReader":
         """Return a view with each record several times. Each time gets its own augmentation.
@@ -260,8 +260,8 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
             times: How often each record comes in an epoch.
         """
         times = check_int("times", times, 1)
-        if self._slot_weights is not None:
-            weights = self._slot_weights.resized(self._epoch_size * times)
+        if self._row_weights is not None:
+            weights = self._row_weights.resized(self._epoch_size * times)
             return self._view(f".repeat({times})", self._selection, weights=weights)
         return self._view(f".repeat({times})", Repeated(self._selection, times))
 
@@ -338,7 +338,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         )
         selection, values = self._selection, weight_values(self._selection, weights)
         if not values.all():
-            selection, values = selection.at_slots(np.flatnonzero(values)), values[values > 0]
+            selection, values = selection.at_rows(np.flatnonzero(values)), values[values > 0]
         name = keys.key_name(weights) if isinstance(weights, str) or callable(weights) else "..."
         call = f".weighted({name}, epoch_size={size})"
         return self._view(call, selection, weights=Weights(values, size, self._seed))
@@ -357,11 +357,11 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         """
         files = [self._open_joined(path) for path in paths]
         pictures = {name: self._open_joined(path) for name, path in images.items()}
-        selection, slots = joins.join(self._selection, files, pictures, missing)
+        selection, rows = joins.join(self._selection, files, pictures, missing)
         call = join_call(files, pictures, missing)
-        if slots is None:
-            return self._view(call, selection, self._settled, self._slot_weights)
-        return self._derived_view(call, Derived(selection.at_slots(slots), slots))
+        if rows is None:
+            return self._view(call, selection, self._settled, self._row_weights)
+        return self._derived_view(call, Derived(selection.at_rows(rows), rows))
 
     def _open_joined(self, path: PathLike) -> Store:
         """This reader's `storage_options` may hold secrets, which go to no other service."""
@@ -408,7 +408,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
             keys: Any of the file's keys, in the form that `get_keys` gives.
         """
         store = self._selection.store
-        if self._slot_weights is not None or captions.holds_pairs(self._selection):
+        if self._row_weights is not None or captions.holds_pairs(self._selection):
             raise UsageError("set_keys must come before weighted() and pairs(), not after them")
         if isinstance(keys, bytes | str):
             raise TypeError(f"keys must be a list such as [b'0', b'17'], not {keys!r}")
@@ -469,7 +469,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
     def _epoch_size(self) -> int:
         """The items in an epoch, whatever a subclass's `__len__` says."""
         selection = self._selection
-        return selection.count if self._slot_weights is None else self._slot_weights.epoch_size
+        return selection.count if self._row_weights is None else self._row_weights.epoch_size
 
     def _view(
         self,
@@ -480,30 +480,30 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
     ) -> "LmdbReader":
         view = copy.copy(self)
         view._selected, view._settled = selection, settled if is_shuffled(self.shuffle) else None
-        view._slot_weights, view._view_calls = weights, (*self._view_calls, call)
+        view._row_weights, view._view_calls = weights, (*self._view_calls, call)
         view._reunited = None
         return view
 
     def _derived_view(self, call: str, derived: Derived) -> "LmdbReader":
         """Its records keep any weights that they have here."""
-        slots, weights = derived.slots, self._slot_weights
+        rows, weights = derived.rows, self._row_weights
         if weights is None:
             return self._view(call, self._ready(derived))
-        if slots is None:
+        if rows is None:
             raise UsageError(
                 "a weighted view has no positions: weight it last, or go by='image_id'"
             )
         return self._view(
-            call, derived.selection, weights=weights.at_slots(slots) if len(slots) else None
+            call, derived.selection, weights=weights.at_rows(rows) if len(rows) else None
         )
 
     def _ready(self, derived: Derived) -> Selection:
-        if self._block > 1 and derived.slots is not None:
-            derived.selection.stored_order(derived.slots[:0])  # sorted here, not in each worker
+        if self._block > 1 and derived.rows is not None:
+            derived.selection.stored_order(derived.rows[:0])  # sorted here, not in each worker
         return derived.selection
 
-    def _view_of_slots(self, call: str, slots: Indices) -> "LmdbReader":
-        return self._derived_view(call, Derived(self._selection.at_slots(slots), slots))
+    def _view_of_rows(self, call: str, rows: Indices) -> "LmdbReader":
+        return self._derived_view(call, Derived(self._selection.at_rows(rows), rows))
 
     def _as_records(self) -> "LmdbReader":
         """A view of pairs as one of their images, each with its captions that are among them."""
@@ -513,12 +513,12 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
 
     def _ordered(self, selection: Selection) -> Ordered:
         return Ordered(
-            selection, self.shuffle, self._seed, self._settled, self._block, self._slot_weights
+            selection, self.shuffle, self._seed, self._settled, self._block, self._row_weights
         )
 
     def _counted(self) -> tuple[Selection, int | None]:
         """What slices and `select` count in, and the shuffle seed whose order that is."""
-        if self._slot_weights is None and not self.shuffle:
+        if self._row_weights is None and not self.shuffle:
             return self._selection, None
         return self._ordered(self._selection).at(self.shuffle_seed), self.shuffle_seed
 
@@ -527,10 +527,10 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
 
     def _positions(self, indices: Sequence[int]) -> Indices:
         selection = self._selection
-        is_fixed = not is_shuffled(self.shuffle) and self._slot_weights is None  # whoever is asking
-        if is_fixed or isinstance(indices[0], Slot):
-            slots = [check_index(index, selection.count) for index in indices]
-            return selection.pick(np.array(slots, np.int64)).positions
+        is_fixed = not is_shuffled(self.shuffle) and self._row_weights is None  # whoever is asking
+        if is_fixed or isinstance(indices[0], Row):
+            rows = [check_index(index, selection.count) for index in indices]
+            return selection.pick(np.array(rows, np.int64)).positions
         return locate(self._ordered(selection), self._shared, indices).positions
 
     def _prefetch_from(self, index: int) -> None:
@@ -549,7 +549,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
 
     def _hint_whole_read(self) -> None:
         selection = self._selection
-        each_once = not selection.may_repeat and self._slot_weights is None
+        each_once = not selection.may_repeat and self._row_weights is None
         if each_once and selection.count >= _MOSTLY * selection.store.count:
             selection.store.read_whole = True
 

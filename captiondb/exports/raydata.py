@@ -46,8 +46,8 @@ def to_ray(reader: HasSelection, *, stored: bool = False) -> Any:
         start(ray, os.environ.get("RAY_ADDRESS") or LOCAL)
     cores = int(ray.cluster_resources().get("CPU", 1))
     tasks = max(min(2 * cores, math.ceil(count / _BATCH)), math.ceil(count / _TASK), 1)
-    slots = data.range(count, override_num_blocks=min(tasks, _MOST_TASKS))
-    slots.context.execution_options.preserve_order = True
+    rows = data.range(count, override_num_blocks=min(tasks, _MOST_TASKS))
+    rows.context.execution_options.preserve_order = True
     environment = WorkerEnvironment()
 
     # A closure, since Ray may log a step's arguments.
@@ -60,19 +60,17 @@ def to_ray(reader: HasSelection, *, stored: bool = False) -> Any:
                 columns = _columns(selection, batch["id"][at : at + _BATCH], stored)
             yield columns
 
-    return slots.map_batches(read_captiondb, batch_size=None)
+    return rows.map_batches(read_captiondb, batch_size=None)
 
 
-def _columns(selection: Selection, slots: Any, stored: bool) -> dict[str, Any]:
-    store, rows = selection.store, []
-    for header, image, fields in store.read_full(
-        selection.pick(np.array(slots)).positions.tolist()
-    ):
+def _columns(selection: Selection, rows: Any, stored: bool) -> dict[str, Any]:
+    store, records = selection.store, []
+    for header, image, fields in store.read_full(selection.pick(np.array(rows)).positions.tolist()):
         with store.decoding(header):
             pixels = decode(image)
         # As a struct, each record would get the others' fields, and numbers would change type.
         extra = json.dumps(fields)
-        row = {"image_id": header.image_id, "image": pixels, "captions": header.captions}
+        record = {"image_id": header.image_id, "image": pixels, "captions": header.captions}
         more = {STORED: carried(image, pixels, header.captions, fields)} if stored else {}
-        rows.append(row | {"extra": extra} | more)
-    return {name: [row[name] for row in rows] for name in rows[0]}
+        records.append(record | {"extra": extra} | more)
+    return {name: [record[name] for record in records] for name in records[0]}

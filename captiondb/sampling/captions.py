@@ -75,11 +75,11 @@ def holds_pairs(selection: Selection) -> bool:
 
 
 def pairs_of(selection: Selection) -> Derived:
-    """A slot for each caption of each record, in their order."""
+    """A row for each caption of each record, in their order."""
     if holds_pairs(selection):
         return Derived(selection, np.arange(selection.count))
     store = selection.store
-    members, rows = np.unique(selection.positions(), return_inverse=True)
+    members, numbers = np.unique(selection.positions(), return_inverse=True)
     runs = store.scan(store.captions, members)
     counts = np.fromiter((len(captions) for run in runs for _, captions in run), np.int64)
     if uncaptioned := int((counts == 0).sum()):
@@ -87,9 +87,9 @@ def pairs_of(selection: Selection) -> Derived:
             "{}: pairs() leaves out {} with no caption.",
             *(store.name, count_text(uncaptioned, "record")),
         )
-    pairs, counts = _PairStore(store, members, counts), counts[rows]
-    slots = np.repeat(np.arange(selection.count), counts)
-    return Derived(Listed(pairs, ranges(pairs.starts[rows], counts)), slots)
+    pairs, counts = _PairStore(store, members, counts), counts[numbers]
+    rows = np.repeat(np.arange(selection.count), counts)
+    return Derived(Listed(pairs, ranges(pairs.starts[numbers], counts)), rows)
 
 
 def reunited(selection: Selection) -> Selection:
@@ -101,12 +101,12 @@ def reunited(selection: Selection) -> Selection:
     return Listed(_ListedCaptions(pairs, np.unique(positions)), owners[firsts])
 
 
-def with_fewer_captions(selection: Selection, slots: Indices, most: int, seed: int) -> Derived:
-    """These slots, with `most` captions of each image. Pairs lose the slots of the others."""
-    chosen = selection.at_slots(slots)
+def with_fewer_captions(selection: Selection, rows: Indices, most: int, seed: int) -> Derived:
+    """These rows, with `most` captions of each image. Pairs lose the rows of the others."""
+    chosen = selection.at_rows(rows)
     pairs, positions = selection.store, chosen.positions()
     if not isinstance(pairs, _PairStore):
-        return Derived(Listed(_FewerCaptions(selection.store, most, seed), positions), slots)
+        return Derived(Listed(_FewerCaptions(selection.store, most, seed), positions), rows)
     images, held = reunited(chosen), np.unique(positions)
     starts = np.searchsorted(pairs.inner_positions(held), images.positions()).tolist()
     kept = [
@@ -114,5 +114,5 @@ def with_fewer_captions(selection: Selection, slots: Indices, most: int, seed: i
         for start, record in zip(starts, images.records(), strict=True)
         for number in _lowest(record.image_id, record.captions, most, seed)
     ]
-    slots = slots[np.isin(positions, held[kept])]
-    return Derived(selection.at_slots(slots), slots)
+    rows = rows[np.isin(positions, held[kept])]
+    return Derived(selection.at_rows(rows), rows)

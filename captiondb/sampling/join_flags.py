@@ -124,8 +124,8 @@ class JoinFlags:
     ) -> Store:
         positions, calls = np.arange(store.count), ""
         if self.files:
-            selection, slots = join(Everything(store), files, named, self.missing)
-            store, positions = selection.store, positions if slots is None else slots
+            selection, rows = join(Everything(store), files, named, self.missing)
+            store, positions = selection.store, positions if rows is None else rows
             calls = join_call(files, named, self.missing)
         if conditions:
             positions = _passing(store, positions, conditions)

@@ -30,26 +30,26 @@ _CHECKED_RUNS, CHECKED_RUN = 10, 1000  # of records, whose rows a join counts
 
 
 class InOtherStore(Selection):
-    """The slots of `base`, in another store that has the same positions."""
+    """The rows of `base`, in another store that has the same positions."""
 
     def __init__(self, base: Selection, store: Store) -> None:
         self._base, self.store, self.count = base, store, base.count
         self.description, self.may_repeat = base.description, base.may_repeat
 
-    def pick(self, slots: Indices) -> SelectedRecords:
-        return self._base.pick(slots)
+    def pick(self, rows: Indices) -> SelectedRecords:
+        return self._base.pick(rows)
 
     def holds(self, position: int) -> bool:
         return self._base.holds(position)
 
-    def stored_order(self, slots: Indices) -> Indices:
-        return self._base.stored_order(slots)
+    def stored_order(self, rows: Indices) -> Indices:
+        return self._base.stored_order(rows)
 
 
 def join(
     selection: Selection, files: Sequence[Store], pictures: Mapping[str, Store], missing: str
 ) -> tuple[Selection, Indices | None]:
-    """The selection with the files' columns, and the slots that have them all, unless all do.
+    """The selection with the files' columns, and the rows that have them all, unless all do.
 
     It reads no array and no image.
     """

@@ -146,12 +146,12 @@ def id_runs(selection: Selection) -> Iterator[list[ImageId]]:
 
 
 def id_digests(selection: Selection) -> Digests:
-    """One for each slot."""
+    """One for each row."""
     return _joined(map(digests_of_ids, id_runs(selection)))
 
 
 def key_digests(selection: Selection, **keys: Key | None) -> dict[str, Digests]:
-    """For `image_id` and each role that has a key, one for each slot. It takes one scan at most."""
+    """For `image_id` and each role that has a key, one for each row. It takes one scan at most."""
     scanned = {role: key for role, key in keys.items() if key is not None and key != ID}
     if scanned:
         store = selection.store
@@ -190,8 +190,8 @@ def as_id(value: Any) -> ImageId:
     return value
 
 
-def slots_of_ids(selection: Selection, ids: Sequence[ImageId], whose: str) -> Indices:
-    """In the order of `ids`. Where the selection repeats records, each id brings its slots once."""
+def rows_of_ids(selection: Selection, ids: Sequence[ImageId], whose: str) -> Indices:
+    """In the order of `ids`. Where the selection repeats records, each id brings its rows once."""
     store = selection.store
     if isinstance(selection, Everything) and len(ids) * LOOKUP_COST < store.count:
         found = [_position_of(store, image_id) for image_id in ids]
@@ -200,12 +200,12 @@ def slots_of_ids(selection: Selection, ids: Sequence[ImageId], whose: str) -> In
     if selection.may_repeat:
         ids = list({str(image_id): image_id for image_id in ids}.values())
     held, wanted = id_digests(selection), digests_of_ids(ids)
-    slots = np.argsort(held, kind="stable")
-    held = held[slots]
+    rows = np.argsort(held, kind="stable")
+    held = held[rows]
     starts, stops = held.searchsorted(wanted), held.searchsorted(wanted, "right")
     counts = stops - starts
     _require_known(ids, counts > 0, whose)
-    return slots[ranges(starts, counts)]
+    return rows[ranges(starts, counts)]
 
 
 def _position_of(store: Store, image_id: ImageId) -> int | None:

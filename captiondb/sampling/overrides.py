@@ -11,34 +11,34 @@ from captiondb.sampling.selection import SelectedRecords, Selection
 from captiondb.store.base import RecordHeader, Store, raw_header
 
 
-class Slot(int):
+class Row(int):
     """An index into a reader's selection, which the reader must not shuffle again."""
 
 
 class Overridden(Selection):
-    """The slots of `base`, with the ids, pixels and captions that `get_item` gives for them."""
+    """The rows of `base`, with the ids, pixels and captions that `get_item` gives for them."""
 
     def __init__(self, base: Selection, get_item: Callable[[int], Any]) -> None:
         self.store, self._base = OverriddenStore(base, get_item), base
         self.count, self.description = base.count, base.description
 
-    def pick(self, slots: Indices) -> SelectedRecords:
-        return SelectedRecords(slots, self._base.pick(slots).repeats)
+    def pick(self, rows: Indices) -> SelectedRecords:
+        return SelectedRecords(rows, self._base.pick(rows).repeats)
 
-    def stored_order(self, slots: Indices) -> Indices:
-        return self._base.stored_order(slots)
+    def stored_order(self, rows: Indices) -> Indices:
+        return self._base.stored_order(rows)
 
 
 class OverriddenStore(Store):
-    """A store whose records come from `get_item`. Its positions are the slots of `base`."""
+    """A store whose records come from `get_item`. Its positions are the rows of `base`."""
 
     def __init__(self, base: Selection, get_item: Callable[[int], Any]) -> None:
         self._base, self._get_item, self.inner = base, get_item, base.store
         self.name, self.path, self.count = base.store.name, base.store.path, base.count
         self.fingerprint = f"{base.store.fingerprint}, {base.description}"
 
-    def _positions(self, slots: Sequence[int]) -> list[int]:
-        positions: list[int] = self._base.pick(np.array(slots, np.int64)).positions.tolist()
+    def _positions(self, rows: Sequence[int]) -> list[int]:
+        positions: list[int] = self._base.pick(np.array(rows, np.int64)).positions.tolist()
         return positions
 
     def headers(
@@ -49,7 +49,7 @@ class OverriddenStore(Store):
 
     def _header(self, position: int) -> RecordHeader:
         try:
-            image_id, image, captions = self._get_item(Slot(position))
+            image_id, image, captions = self._get_item(Row(position))
             pixels = np.asarray(image).astype(np.uint8, order="C", casting="safe")
         except CaptionDBError:
             raise

@@ -105,7 +105,7 @@ class Ordered(Population):
             return indices
         if length != self.count:
             return order.permute(indices, length, order.key("shuffle", self.seed, shuffle_seed))
-        return shuffled.base_slots(indices)
+        return shuffled.base_rows(indices)
 
     def draw(self, rows: Indices, shuffle_seed: int) -> SampledRecords:
         selection = self.at(shuffle_seed) if self.varies else self.selection
@@ -180,13 +180,13 @@ class Mixture(Population):
         for source in np.unique(sources).tolist():
             part, own = self._parts[source], into[sources == source]
             first_cycle, offset = divmod(before[source], part.count)
-            cycles, slots = np.divmod(offset + turns[sources == source], part.count)
+            cycles, rows = np.divmod(offset + turns[sources == source], part.count)
             for cycle in np.unique(cycles).tolist():
                 key, chosen = (
                     order.key("cycle", self.seed, source, first_cycle + cycle),
                     cycles == cycle,
                 )
-                drawn = part.draw_in_order(slots[chosen], key)
+                drawn = part.draw_in_order(rows[chosen], key)
                 draws.positions[own[chosen]] = drawn.positions
                 draws.repeats[own[chosen]] = order.keys(key, drawn.repeats).view(np.int64)
 

@@ -1,7 +1,7 @@
 """Some of a store's records, in an order: what readers are made of.
 
-A selection never changes. Its indices are called slots, to tell them from the store's positions and
-from a reader's shuffled indices.
+A selection never changes. Its indices are called rows, to tell them from the store's positions and
+from the places of a shuffled epoch.
 """
 
 from abc import ABC, abstractmethod
@@ -29,7 +29,7 @@ class SelectedRecords(NamedTuple):
 
 
 class Selection(SharesArrays, ABC):
-    """Maps slots 0 to `count` to a store's records, the same in every process.
+    """Maps rows 0 to `count` to a store's records, the same in every process.
 
     Checkpoints hold `description`, so it may never change.
     """
@@ -40,7 +40,7 @@ class Selection(SharesArrays, ABC):
     description: str  # equal for two selections of one dataset only if they are the same
 
     @abstractmethod
-    def pick(self, slots: Indices) -> SelectedRecords: ...
+    def pick(self, rows: Indices) -> SelectedRecords: ...
 
     def positions(self) -> Indices:
         return self.pick(np.arange(self.count)).positions
@@ -50,8 +50,8 @@ class Selection(SharesArrays, ABC):
         for start in range(0, self.count, size):
             yield self.pick(np.arange(start, min(start + size, self.count))).positions.tolist()
 
-    def at_slots(self, slots: Indices) -> "Selection":
-        return Listed(self.store, self.pick(slots).positions)
+    def at_rows(self, rows: Indices) -> "Selection":
+        return Listed(self.store, self.pick(rows).positions)
 
     def record_runs(self) -> Iterator[list[Record]]:
         return self.store.scan(self.store.records, self, size=_SCANNED_TOGETHER)
@@ -68,9 +68,9 @@ class Selection(SharesArrays, ABC):
     def _members(self) -> Indices:
         return np.unique(self.positions())
 
-    def stored_order(self, slots: Indices) -> Indices:
-        """The slots that stand at these ones if it is sorted by repeat and then position."""
-        return self._by_position[slots]
+    def stored_order(self, rows: Indices) -> Indices:
+        """The rows that stand at these ones if it is sorted by repeat and then position."""
+        return self._by_position[rows]
 
     @cached_property
     def _by_position(self) -> Indices:
@@ -78,10 +78,10 @@ class Selection(SharesArrays, ABC):
 
 
 class Derived(NamedTuple):
-    """A selection, and for each of its slots the one that it came from in another."""
+    """A selection, and for each of its rows the one that it came from in another."""
 
     selection: Selection
-    slots: Indices | None  # None for a choice by position, which takes no memory
+    rows: Indices | None  # None for a choice by position, which takes no memory
 
 
 class Everything(Selection):
@@ -90,14 +90,14 @@ class Everything(Selection):
     def __init__(self, store: Store) -> None:
         self.store, self.count, self.description = store, store.count, "all"
 
-    def pick(self, slots: Indices) -> SelectedRecords:
-        return SelectedRecords(slots, np.zeros_like(slots))
+    def pick(self, rows: Indices) -> SelectedRecords:
+        return SelectedRecords(rows, np.zeros_like(rows))
 
     def holds(self, position: int) -> bool:
         return True
 
-    def stored_order(self, slots: Indices) -> Indices:
-        return slots
+    def stored_order(self, rows: Indices) -> Indices:
+        return rows
 
 
 class Listed(Selection):
@@ -112,8 +112,8 @@ class Listed(Selection):
         self._repeats = repeats.astype(np.min_scalar_type(repeats.max(initial=0)))
         self.may_repeat = bool(self._repeats.any())
 
-    def pick(self, slots: Indices) -> SelectedRecords:
-        return SelectedRecords(self._positions[slots], self._repeats[slots].astype(np.int64))
+    def pick(self, rows: Indices) -> SelectedRecords:
+        return SelectedRecords(self._positions[rows], self._repeats[rows].astype(np.int64))
 
 
 class Permuted(Selection):
@@ -129,11 +129,11 @@ class Permuted(Selection):
         self.description = f"{base.description}, in the order {key}"
         self.may_repeat = base.may_repeat
 
-    def pick(self, slots: Indices) -> SelectedRecords:
-        return self._base.pick(self.base_slots(slots))
+    def pick(self, rows: Indices) -> SelectedRecords:
+        return self._base.pick(self.base_rows(rows))
 
-    def base_slots(self, slots: Indices) -> Indices:
-        return order.permute(slots, self.count, self._key)
+    def base_rows(self, rows: Indices) -> Indices:
+        return order.permute(rows, self.count, self._key)
 
 
 class Blocked(Selection):
@@ -148,28 +148,28 @@ class Blocked(Selection):
         self.description = f"{base.description}, in blocks of {block} in the order {key}"
         self.may_repeat = base.may_repeat
 
-    def pick(self, slots: Indices) -> SelectedRecords:
-        return self._base.pick(self.base_slots(slots))
+    def pick(self, rows: Indices) -> SelectedRecords:
+        return self._base.pick(self.base_rows(rows))
 
-    def base_slots(self, slots: Indices) -> Indices:
-        runs, offsets = np.divmod(slots, self._block)
+    def base_rows(self, rows: Indices) -> Indices:
+        runs, offsets = np.divmod(rows, self._block)
         whole = runs < self.count // self._block  # What is left over comes last.
         runs[whole] = order.permute(runs[whole], self.count // self._block, self._key)
-        slots = (self._start + runs * self._block + offsets) % max(self.count, 1)
-        return self._base.stored_order(slots)
+        rows = (self._start + runs * self._block + offsets) % max(self.count, 1)
+        return self._base.stored_order(rows)
 
 
 class Sliced(Selection):
-    """A slice of the slots of `base`, by Python's rules."""
+    """A slice of the rows of `base`, by Python's rules."""
 
     def __init__(self, base: Selection, part: slice) -> None:
-        self._base, self._slots = base, range(base.count)[part]
-        self.store, self.count = base.store, len(self._slots)
-        self.description = f"{base.description}, {self._slots}"
+        self._base, self._rows = base, range(base.count)[part]
+        self.store, self.count = base.store, len(self._rows)
+        self.description = f"{base.description}, {self._rows}"
         self.may_repeat = base.may_repeat
 
-    def pick(self, slots: Indices) -> SelectedRecords:
-        return self._base.pick(self._slots.start + slots * self._slots.step)
+    def pick(self, rows: Indices) -> SelectedRecords:
+        return self._base.pick(self._rows.start + rows * self._rows.step)
 
 
 class Repeated(Selection):
@@ -180,9 +180,9 @@ class Repeated(Selection):
         self.description = f"{base.description}, {times} times"
         self.may_repeat = base.may_repeat or times > 1
 
-    def pick(self, slots: Indices) -> SelectedRecords:
-        rounds, slots = np.divmod(slots, self._base.count)
-        positions, repeats = self._base.pick(slots)
+    def pick(self, rows: Indices) -> SelectedRecords:
+        rounds, rows = np.divmod(rows, self._base.count)
+        positions, repeats = self._base.pick(rows)
         return SelectedRecords(positions, repeats + rounds * self._base.count)
 
     def holds(self, position: int) -> bool:

@@ -81,10 +81,10 @@ class Subset:
         chosen = self._by_position(selection) if self.by == POSITION else self._by_key(selection)
         if self.captions is None:
             return chosen
-        if chosen.slots is not None:
-            return with_fewer_captions(selection, chosen.slots, self.captions, self.seed)
-        every_slot = np.arange(chosen.selection.count)
-        fewer = with_fewer_captions(chosen.selection, every_slot, self.captions, self.seed)
+        if chosen.rows is not None:
+            return with_fewer_captions(selection, chosen.rows, self.captions, self.seed)
+        every_row = np.arange(chosen.selection.count)
+        fewer = with_fewer_captions(chosen.selection, every_row, self.captions, self.seed)
         return Derived(fewer.selection, None)
 
     def _by_position(self, selection: Selection) -> Derived:
@@ -98,15 +98,15 @@ class Subset:
         groups = _Groups(selection, "subset", self.seed, self.by, self.stratify)
         groups.require_room(size, "A subset")
         taken = groups.first(size)
-        slots = groups.slots_of(taken)
-        if not size / _FAR_OFF <= len(slots) <= size * _FAR_OFF:
+        rows = groups.rows_of(taken)
+        if not size / _FAR_OFF <= len(rows) <= size * _FAR_OFF:
             raise UsageError(
                 f"{selection.store.name}: by={keys.key_name(self.by)} keeps its groups whole, so "
-                f"the subset would have {len(slots):,} records and not {size:,}. Ask for "
-                f"count={len(slots)} if that will do, or use a key with smaller groups."
+                f"the subset would have {len(rows):,} records and not {size:,}. Ask for "
+                f"count={len(rows)} if that will do, or use a key with smaller groups."
             )
         groups.log_absent_classes(taken, "The subset")
-        return Derived(selection.at_slots(slots), slots)
+        return Derived(selection.at_rows(rows), rows)
 
     def size_in(self, selection: Selection) -> int:
         name = selection.store.name
@@ -202,7 +202,7 @@ class Split:
 
     def _by_position(self) -> list[Derived]:
         selection = self._selection
-        if selection.may_repeat and selection.at_slots(np.arange(selection.count)).may_repeat:
+        if selection.may_repeat and selection.at_rows(np.arange(selection.count)).may_repeat:
             raise UsageError(
                 "records that repeat, and the pairs of one image, would land in several parts: "
                 "split first, or split by='image_id'"
@@ -224,7 +224,7 @@ class Split:
         parts = [np.flatnonzero(numbers == number) for number in range(len(sizes))]
         for number in np.flatnonzero(sizes):
             groups.log_absent_classes(parts[number], f"Part {number} of the split")
-        return [Derived(selection.at_slots(slots), slots) for slots in map(groups.slots_of, parts)]
+        return [Derived(selection.at_rows(rows), rows) for rows in map(groups.rows_of, parts)]
 
     def _places(self, groups: "_Groups") -> Any:
         if self._stratify is not None:
@@ -259,14 +259,14 @@ class _Groups:
         digests = keys.key_digests(selection, by=by, stratify=stratify)
         hashes = keys.hashes(purpose, seed, digests["by"])
         if by == ID:
-            self._slots = np.argsort(hashes, kind="stable" if selection.may_repeat else None)
+            self._rows = np.argsort(hashes, kind="stable" if selection.may_repeat else None)
         else:
-            self._slots = np.lexsort((keys.hashes(purpose, seed, digests[ID]), hashes))
-        hashes = hashes[self._slots]
+            self._rows = np.lexsort((keys.hashes(purpose, seed, digests[ID]), hashes))
+        hashes = hashes[self._rows]
         self.starts = _starts_of_runs(hashes)  # for each group, the records before it
         self._hashes, self._sizes = hashes[self.starts], np.diff(self.starts, append=len(hashes))
         if stratify is not None:
-            of_records = keys.hashes("class", seed, digests["stratify"])[self._slots]
+            of_records = keys.hashes("class", seed, digests["stratify"])[self._rows]
             self._class_hashes, self._record_classes = np.unique(of_records, return_inverse=True)
             self._classes = self._commonest_classes()
 
@@ -335,8 +335,8 @@ class _Groups:
         (before, totals), offsets = self._standing(), self._class_hashes / 2.0**64
         return (before + offsets[self._classes] * self._sizes) / totals
 
-    def slots_of(self, groups: Indices) -> Indices:
-        return self._slots[self._rows_of(groups)]
+    def rows_of(self, groups: Indices) -> Indices:
+        return self._rows[self._rows_of(groups)]
 
     def _rows_of(self, groups: Indices) -> Indices:
         return ranges(self.starts[groups], self._sizes[groups])
@@ -355,7 +355,7 @@ class _Groups:
         classes, count = self._record_classes, len(self._class_hashes)
         absent = np.bincount(classes[self._rows_of(groups)], minlength=count) == 0
         if absent.any():
-            example = self._selection.at_slots(self._slots[[absent[classes].argmax()]])
+            example = self._selection.at_rows(self._rows[[absent[classes].argmax()]])
             logger.info(
                 "{} has no record of {:,} of the {:,} classes of {}, such as {!r:.80}: they are "
                 "too rare to have a share of it.",

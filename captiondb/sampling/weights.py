@@ -29,7 +29,7 @@ _GOLDEN = 0x9E3779B97F4A7C15
 
 
 class Weights(SharesArrays):
-    """A positive weight for each slot of a selection, and the number of draws in an epoch."""
+    """A positive weight for each row of a selection, and the number of draws in an epoch."""
 
     def __init__(self, values: Floats, epoch_size: int, seed: int) -> None:
         self._values, self.epoch_size, self._seed = values, epoch_size, seed
@@ -39,16 +39,16 @@ class Weights(SharesArrays):
         fingerprint = xxh3_64_hexdigest(values.astype("<f8").tobytes())
         self.description = f"{epoch_size} draws by weight ({fingerprint})"
 
-    def at_slots(self, slots: Indices) -> "Weights":
-        """For a selection of these slots. The epoch grows or shrinks with their number."""
-        size = max(round(self.epoch_size * len(slots) / len(self._values)), 1)
-        return Weights(self._values[slots], size, self._seed)
+    def at_rows(self, rows: Indices) -> "Weights":
+        """For a selection of these rows. The epoch grows or shrinks with their number."""
+        size = max(round(self.epoch_size * len(rows) / len(self._values)), 1)
+        return Weights(self._values[rows], size, self._seed)
 
     def resized(self, epoch_size: int) -> "Weights":
         return Weights(self._values, epoch_size, self._seed)
 
     def draw(self, numbers: Indices, epoch: int) -> tuple[Indices, Indices]:
-        """The slot of each of these draws, and how many of the epoch's drew it before."""
+        """The row of each of these draws, and how many of the epoch's drew it before."""
         count, spacing = len(self._values), self._edges[-1] / self.epoch_size
         offset = (order.key("draws", self._seed) + epoch * _GOLDEN) % 2**64 / 2**64
         places = np.searchsorted(self._edges[:-1], (numbers + offset) * spacing, "right") - 1
@@ -66,14 +66,14 @@ class Drawn(Selection):
         self._base, self._weights, self._epoch = base, weights, epoch
         self.description = f"{base.description}, {weights.description} in epoch {epoch}"
 
-    def pick(self, slots: Indices) -> SelectedRecords:
-        slots, before = self._weights.draw(slots, self._epoch)
-        positions, repeats = self._base.pick(slots)
+    def pick(self, rows: Indices) -> SelectedRecords:
+        rows, before = self._weights.draw(rows, self._epoch)
+        positions, repeats = self._base.pick(rows)
         return SelectedRecords(positions, repeats + before * self._base.count)
 
 
 def weight_values(selection: Selection, weights: Key | Iterable[float]) -> Floats:
-    """One for each slot, from a key or from numbers. None is negative, and some are not 0."""
+    """One for each row, from a key or from numbers. None is negative, and some are not 0."""
     store = selection.store
     if isinstance(weights, str) or callable(weights):
         found = (_weight_of(store, record, weights) for record in selection.records())
@@ -81,7 +81,7 @@ def weight_values(selection: Selection, weights: Key | Iterable[float]) -> Float
     else:
         values = _numbers(weights, selection)
     if len(wrong := np.flatnonzero(~np.isfinite(values) | (values < 0))):
-        image_id = next(selection.at_slots(wrong[:1]).records()).image_id
+        image_id = next(selection.at_rows(wrong[:1]).records()).image_id
         raise UsageError(
             f"{store.name}: image_id {image_id!r} has the weight {values[wrong[0]]}, and "
             f"{len(wrong):,} in all are negative, infinite or NaN. Give 0 to leave a record out."

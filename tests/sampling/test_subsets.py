@@ -51,7 +51,7 @@ def subset_of(rows, count, seed, by="id", stratify=None):
 def split_of(rows, fractions, seed, by="id", stratify=None):
     by = "image_id" if by == "id" else by
     parts = Split(selection_of(rows), fractions, seed, by, stratify).parts()
-    return [[rows[slot]["id"] for slot in part.slots] for part in parts]
+    return [[rows[row]["id"] for row in part.rows] for part in parts]
 
 
 def fills_every_part(parts, fractions):

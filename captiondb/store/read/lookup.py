@@ -31,7 +31,7 @@ _RUN_BYTES, _LONGEST_RUN = 4 << 20, 64
 _RUNS_AT_ONCE = 16
 _READING_THREADS = 4  # about so many read ahead together
 
-ShardOrdinal = tuple[int, int]  # a shard, and the number of a page, chunk or record in it
+InShard = tuple[int, int]  # a shard, and the number of a page, chunk or record in it
 Kept = TypeVar("Kept")
 
 
@@ -49,8 +49,8 @@ class Lookup:
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._shards = backend, backend.shards
-        self._pages: dict[ShardOrdinal, tree.Page] = {}
-        self._chunks: dict[ShardOrdinal, bytes] = {}
+        self._pages: dict[InShard, tree.Page] = {}
+        self._chunks: dict[InShard, bytes] = {}
         self._checked: set[int] = set()
 
     @cached_property
@@ -86,7 +86,7 @@ class Lookup:
             self._backend.cache.keep(shard, values)
         return payloads
 
-    def _rows(self, records: Sequence[ShardOrdinal]) -> list[Bytes | None]:
+    def _rows(self, records: Sequence[InShard]) -> list[Bytes | None]:
         """A chunk that could not be kept would be fetched for each of its 64 records."""
         places = [(shard, position // ROWS_PER_CHUNK) for shard, position in records]
         starts = [position % ROWS_PER_CHUNK * ROW.size for _, position in records]
@@ -103,7 +103,7 @@ class Lookup:
         rows = dict(zip(spans, self._backend.read(list(spans.values())), strict=True))
         return [rows.get(number) for number in range(len(records))]
 
-    def chunks(self, places: Sequence[ShardOrdinal]) -> list[bytes | None]:
+    def chunks(self, places: Sequence[InShard]) -> list[bytes | None]:
         """Parts of the index. None for one that is damaged."""
         cache, remembered = self._backend.cache, self._chunks
         found = {place: remembered.get(place) for place in places}
@@ -121,7 +121,7 @@ class Lookup:
         self._chunks = self._kept(remembered, {k: v for k, v in found.items() if v})
         return [found[place] for place in places]
 
-    def chunk_offsets(self, places: Sequence[ShardOrdinal]) -> list[int]:
+    def chunk_offsets(self, places: Sequence[InShard]) -> list[int]:
         """Unchecked, and 0 where the tree does not say."""
         self.find_values([], shards=[shard for shard, _ in places])
         wanted = [ValueRequest(shard, META, fmt.chunk_key(number)) for shard, number in places]
@@ -243,10 +243,10 @@ class Lookup:
             pages = self._read_pages(lacking)
         return [tree.DAMAGED if isinstance(step, int) else step for step in steps]
 
-    def _read_pages(self, places: Iterable[ShardOrdinal]) -> dict[ShardOrdinal, tree.Page]:
+    def _read_pages(self, places: Iterable[InShard]) -> dict[InShard, tree.Page]:
         """In the order given. One beyond its shard's end is a damaged page."""
         remembered = self._pages
-        found: dict[ShardOrdinal, Any] = {place: remembered.get(place) for place in places}
+        found: dict[InShard, Any] = {place: remembered.get(place) for place in places}
         missing, spans = [place for place, page in found.items() if page is None], {}
         for shard, number in missing:
             size = self._shards[shard].page_size
@@ -259,9 +259,7 @@ class Lookup:
         self._pages = self._kept(remembered, found)
         return found
 
-    def _kept(
-        self, old: dict[ShardOrdinal, Kept], new: dict[ShardOrdinal, Kept]
-    ) -> dict[ShardOrdinal, Kept]:
+    def _kept(self, old: dict[InShard, Kept], new: dict[InShard, Kept]) -> dict[InShard, Kept]:
         if len(old) > self._backend.remembered:
             return dict(new)
         old.update(new)

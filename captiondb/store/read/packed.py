@@ -39,7 +39,7 @@ from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS, ROWS_PER_
 from captiondb.store.ids import IdTable, id_key
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.backends import Backend
-from captiondb.store.read.lookup import Lookup, Readahead, ShardOrdinal, ValueRequest
+from captiondb.store.read.lookup import InShard, Lookup, Readahead, ValueRequest
 
 if TYPE_CHECKING:
     from captiondb.store.read.batches import BatchReader
@@ -212,7 +212,7 @@ class PackedStore(Store):
                     own[table] = value if digest else None
         return found
 
-    def _place(self, position: int) -> ShardOrdinal:
+    def _place(self, position: int) -> InShard:
         """Its shard, and its position there."""
         shard = self._shard_of(position)
         return shard, int(position) - self._starts[shard]
