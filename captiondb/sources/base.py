@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # The command line reads the options' defaults, and starts wi
     from captiondb.store.base import ImageId
 
 POSITION = "@position"  # the id column that numbers the records from 0
+ALL = "all"  # the split that joins the others
 PREVIEWED = 1000  # rows or records, by which a source is judged before it is packed
 
 # The kinds of `Skip`.
@@ -93,6 +94,8 @@ class SourceOptions:
         for name in ("split", "format", "image_column", "caption_column", "id_column", "encoding"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise TypeError(f"{name} must be a str, not {value!r}")
+        if self.split and self.split.strip().lower() == ALL:
+            object.__setattr__(self, "split", ALL)
         for name in ("max_file_size", "max_annotation_size", "max_caption_length", "max_nesting"):
             most = 400 if name == "max_nesting" else 2**50  # Python's JSON code recurses.
             object.__setattr__(self, name, check_int(name, getattr(self, name), 1, most))

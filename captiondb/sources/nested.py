@@ -13,7 +13,7 @@ _STRING = r"""(?:"[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*')"""
 _START = re.compile(r"""\s*(?:array\()?[\[({]\s*(?:["'\[\]{]|np\.str_)""")
 # A string or a closing bracket that the next value follows with no comma, or NumPy's own words.
 _NUMPY = re.compile(
-    rf"""({_STRING}|[\]}})])(\s+(?=["'\[{{]))?|np\.str_|array|,\s*dtype=(?:{_STRING}|\w+)"""
+    rf"""({_STRING}|[\]}})])(\s+(?=["'\[{{]))?|(nan)|np\.str_|array|,\s*dtype=(?:{_STRING}|\w+)"""
 )
 _INDEX = re.compile(r"-?[0-9]{1,9}")
 
@@ -24,7 +24,7 @@ def unserialized(value: Any) -> Any:
         return value
     with suppress(ValueError, RecursionError):
         return loads(value)
-    python = _NUMPY.sub(lambda part: (part[1] or "") + ("," if part[2] else ""), value.strip())
+    python = _NUMPY.sub(_as_python, value.strip())
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -32,6 +32,10 @@ def unserialized(value: Any) -> Any:
         if isinstance(parsed, list | tuple | dict):
             return parsed
     return value
+
+
+def _as_python(part: re.Match[str]) -> str:
+    return "None" if part[3] else (part[1] or "") + ("," if part[2] else "")
 
 
 def entries_of(value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ import msgspec
 from captiondb.fs.path import AnyPath
 from captiondb.runtime.messages import logger
 from captiondb.sources import splits
-from captiondb.sources.base import Item, Row, Skip, SourceOptions
+from captiondb.sources.base import ALL, Item, Row, Skip, SourceOptions
 from captiondb.sources.names import Pairing
 from captiondb.sources.roles import Roles
 from captiondb.sources.splits import SplitFilter, SplitLists
@@ -103,14 +103,14 @@ class SourceSpec:
     @property
     def split(self) -> str | None:
         """The split that was asked for, or that all the files are named after."""
-        told = None if self.options.split == splits.ALL else self.options.split
+        told = None if self.options.split == ALL else self.options.split
         named = splits.wanted_of(self.name, self.named_splits, told)
         is_named = named and all(table.split for table in self.tables)
         return "+".join(sorted(named)) if is_named else told
 
     def split_filter(self, counter: Any = None) -> SplitFilter:
         # New captions go to records by their ids, so there no split can leak into another.
-        split = self.options.split or (None if self.with_images else splits.ALL)
+        split = self.options.split or (None if self.with_images else ALL)
         return SplitFilter(self.name, split, self.named_splits, counter)
 
     def announce(self) -> None:

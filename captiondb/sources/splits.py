@@ -18,11 +18,10 @@ from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath, split_name
 from captiondb.fs.retries import Unreachable
 from captiondb.runtime.messages import logger
-from captiondb.sources.base import SourceOptions
+from captiondb.sources.base import ALL, SourceOptions
 from captiondb.sources.names import bare, is_picture
 from captiondb.sources.text import TextFile, loads, parsing
 
-ALL = "all"  # as --split, it joins them
 UNMARKED = "unmarked"  # stands for the split of what has none
 SPLIT_CELL = "@split"  # of a row: its split, unless one of its fields gives another
 
@@ -287,7 +286,7 @@ def _names_split(column: str, value: Any) -> bool:
 class SplitColumns:
     """How a table's rows give their splits. A column that the sample lacks counts too."""
 
-    column: str | None = None  # that is called as one of splits is. No other then counts.
+    column: str | None = None  # that is called as one of splits is. Only flags then count.
     flags: tuple[str, ...] = ()  # columns of yes and no, such as `is_test`
     ordinary: frozenset[str] = frozenset()  # columns that the sample shows to be something else
 
@@ -311,7 +310,10 @@ class SplitColumns:
 
     def label(self, cells: Mapping[str, Any]) -> str | None:
         if self.column:
-            return _text(cells.get(self.column)) or cells.get(SPLIT_CELL)
+            # Beside a column of splits, `is_valid` is about something else.
+            flagged = (_flagged_split(n) for n in self.flags if _text(cells.get(n)) in _YES)
+            held_out = [one for one in flagged if one and one != "valid" and is_held_out(one)]
+            return min(held_out, default=_text(cells.get(self.column))) or cells.get(SPLIT_CELL)
         marks, flags = set(), dict.fromkeys(self.flags, False)
         for name in cells.keys() - self.ordinary - {SPLIT_CELL, "extra"}:
             value = cells[name]
@@ -326,10 +328,10 @@ class SplitColumns:
                 flags[name] = _text(value) in _YES
         marks.update(str(_flagged_split(name)) for name, is_set in flags.items() if is_set)
         if flags and not marks:  # It is of the split that has no flag.
-            flagged = {canonical(str(_flagged_split(name))) for name in flags}
-            if "train" not in flagged:
+            named = {canonical(str(_flagged_split(name))) for name in flags}
+            if "train" not in named:
                 return "train"
-            return "test" if len(flagged) == 1 else UNMARKED
+            return "test" if len(named) == 1 else UNMARKED
         # A row that is marked for a test is not for training, whatever else it says.
         marks = set(filter(is_held_out, marks)) or marks
         return "+".join(sorted(marks)) or cells.get(SPLIT_CELL)
@@ -410,7 +412,7 @@ def _by_lists(paths: Iterable[str], lists: SplitLists, options: SourceOptions) -
     return list(map(label_of, paths)) if listed else []
 
 
-def by_folder(folders: Counter[str], split: str | None) -> dict[str, str]:
+def _by_folder(folders: Counter[str], split: str | None) -> dict[str, str]:
     """The split of each folder of images that has one. `folders` counts the images."""
     labels = {folder: label for folder, label in splits_of(folders, split).items() if label}
     steps = {folder: folder.split("/") for folder in labels}
@@ -447,7 +449,7 @@ def by_paths(
     """
     if set(found := _by_lists(paths(), lists, options)) - {UNMARKED}:
         return found
-    if labels := by_folder(folders, options.split):
+    if labels := _by_folder(folders, options.split):
         return [labels.get(path.rpartition("/")[0], UNMARKED) for path in paths()]
     found = []
     for path in paths():  # Names count only if all have a split, as `COCO_val2014_1.jpg` has.

@@ -157,6 +157,14 @@ def test_a_dry_run_prints_a_config_that_packs_the_same(tmp_path, files, expected
     assert told.fingerprint == detected.fingerprint
 
 
+def test_the_config_of_a_pack_without_captions_names_none(tmp_path):
+    report = pack(
+        write(tmp_path, {"t.json": COCO, "0.jpg": A}) / "t.json", dry_run=True, no_captions=True
+    )
+    settings = tomllib.loads(report.config)
+    assert settings["no-captions"] and "caption-column" not in settings
+
+
 def test_a_dry_run_stops_after_the_first_rows_and_alone_needs_no_output(tmp_path):
     write(tmp_path, {"t.csv": "".join(f"{i}.jpg,A {i}\n" for i in range(1500)), "7.jpg": A})
     report = pack(tmp_path, dry_run=True)

@@ -224,7 +224,7 @@ def test_an_empty_string_is_no_caption(every_kind, empty):
     assert captions_of(every_kind({"caption": ONE}, {"caption": empty})) == [[ONE], []]
 
 
-@pytest.mark.parametrize("rare", [json.dumps({"text": [ONE, TWO]}), str([ONE, TWO])])
+@pytest.mark.parametrize("rare", [json.dumps({"text": [ONE, TWO]}), str([ONE, TWO, float("nan")])])
 def test_a_rare_list_or_object_in_a_cell_is_not_packed_as_text(table, rare):
     plain = [{"image": "a.jpg", "caption": "x"}] * 300
     odd = [{"image": "b.jpg", "caption": cell} for cell in (rare, '{"box": [1, 2]}')]

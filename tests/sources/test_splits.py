@@ -85,6 +85,9 @@ LAYOUTS = {
     "keys with coco": FLAT | {"t.json": {"train": coco("ab"), "val": coco("c")}},
     "files": FLAT | {"myTrain.jsonl": json_lines(*rows("ab")), "myVal.json": rows("c")},
     "folders in a tar": {"s.tar": tar_bytes(samples(in_folder))},
+    "lists for a tar": {"s.tar": tar_bytes(samples()), "train.txt": "a\nb\n", "val.txt": "c\n"},
+    "a flag beside a column": FLAT
+    | {"t.csv": "image,text,split,is_val\na.jpg,a,train,0\nb.jpg,b,train,0\nc.jpg,c,train,1\n"},
     "a field in a tar": {"s.tar": tar_bytes(samples(field=True))},
     "tars": {
         "dev-set_train.tar": tar_bytes(samples(names="ab")),

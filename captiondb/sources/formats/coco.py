@@ -23,7 +23,7 @@ from captiondb.fs.local import LocalPath
 from captiondb.fs.path import AnyPath
 from captiondb.fs.zips import is_zip, unzipped
 from captiondb.sources import cells, records, splits
-from captiondb.sources.base import NO_RECORD, POSITION, BadRow, Item, Row, Skip, SourceOptions
+from captiondb.sources.base import ALL, NO_RECORD, POSITION, BadRow, Item, Row, Skip, SourceOptions
 from captiondb.sources.finder import Folders, FoundFiles, ImageFinder, is_there
 from captiondb.sources.nested import reach, shared_steps
 from captiondb.sources.roles import MissingColumn, Roles, choose_roles, is_known
@@ -89,7 +89,7 @@ def root_files(root: AnyPath) -> dict[str, AnyPath]:
 
 def choose_files(root: AnyPath, found: dict[str, AnyPath], split: str | None) -> SplitLists:
     """A part of `split` is `train` or `val`, or has its year too, as `train2014`."""
-    if split == splits.ALL or (split is None and len(found) == 1):
+    if split == ALL or (split is None and len(found) == 1):
         return {file: name.lower() for name, file in found.items()}
     chosen: SplitLists = {}
     for part in re.split("[+,]", split or ""):
@@ -108,7 +108,7 @@ def read_split(root: Path, split: str) -> Iterator[Item | Skip]:
             "annotations and images were unzipped."
         )
     for file, label in choose_files(folder, found, split).items():
-        spec = SourceSpec(str(file), SourceOptions(split=splits.ALL), files={file: label})
+        spec = SourceSpec(str(file), SourceOptions(split=ALL), files={file: label})
         spec.tables = [table_of(InputFiles(spec, [file], label))]
         for item in records.as_they_are(spec).items:
             if isinstance(item, Item) and item.image.archive:
@@ -153,11 +153,14 @@ def _columns(raw: Any, kind: Any, *names: str) -> list[Any]:
 
 
 def _usual_table(inputs: InputFiles, images: Any, annotations: Any) -> Table | None:
-    options, roles = inputs.options, Roles("file_name", ("caption",), "id")
+    options = inputs.options
+    roles = Roles("file_name", () if options.no_captions else ("caption",), "id")
     told = {"image": options.image_column, "caption": options.caption_column}
     told["id"] = None if options.id_column == POSITION else options.id_column
     is_alone = len(inputs.spec.files) == 1 and inputs.part is None
-    if not is_alone or any(name not in (None, roles.columns[role]) for role, name in told.items()):
+    if not is_alone or any(
+        name not in (None, roles.columns.get(role)) for role, name in told.items()
+    ):
         return None
     with suppress(ValueError, TypeError, IndexError):
         ids, names = _columns(images, _CocoImage, "id", "file_name")

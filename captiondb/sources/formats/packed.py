@@ -10,7 +10,7 @@ from captiondb.sampling.joined import columns_of
 from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.selection import Everything, HasSelection, Selection
 from captiondb.sources import splits
-from captiondb.sources.base import Item, Skip, SourceOptions
+from captiondb.sources.base import ALL, Item, Skip, SourceOptions
 from captiondb.sources.finder import is_there
 from captiondb.sources.spec import InputFiles, InputFormat, Source, SourceSpec, Table
 from captiondb.sources.splits import SplitColumns, SplitFilter
@@ -37,7 +37,7 @@ def table_of(origin: HasSelection | Selection, options: SourceOptions) -> Table:
             "Joined arrays and pictures are left out ({}). Their files still join by id.",
             ", ".join(stored),
         )
-    is_asked = options.split not in (None, splits.ALL)
+    is_asked = options.split not in (None, ALL)
     by_split = is_asked and any(map(splits.may_mark_splits, info["extra_fields"]))
     if not by_split:
         split_filter = SplitFilter(store.name, options.split)

@@ -10,6 +10,7 @@ from captiondb.fs.path import cause_of, reading
 from captiondb.runtime.environment import require
 from captiondb.runtime.messages import logger
 from captiondb.sources import splits
+from captiondb.sources.base import ALL
 from captiondb.sources.formats.delimited import Delimited
 from captiondb.sources.spec import InputFiles, InputFormat, Table
 
@@ -62,10 +63,10 @@ def _open(inputs: InputFiles) -> list[Table]:
             refusals[0] if refusals else CaptionDBError(f"{inputs.name} is empty. Check the file.")
         )
     named = {table.split for table in tables.values()} - {None}
-    if len(tables) > max(len(named), 1) and split != splits.ALL:
+    if len(tables) > max(len(named), 1) and split != ALL:
         raise CaptionDBError(
             f"{inputs.name} has several sheets that may hold the captions (found: "
-            f"{', '.join(tables)}). Name one with --split, or join them with --split {splits.ALL}."
+            f"{', '.join(tables)}). Name one with --split, or join them with --split {ALL}."
         )
     if others := [name for name in sheets if name not in tables]:
         logger.info("Sheets of {} not read: {}.", inputs.name, ", ".join(others))

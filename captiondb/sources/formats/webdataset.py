@@ -29,6 +29,7 @@ from captiondb.sources.names import (
 )
 from captiondb.sources.second_values import is_array_file, with_files
 from captiondb.sources.spec import InputFiles, InputFormat, Table
+from captiondb.sources.splits import SplitLists
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _SMALL = 1 << 16
@@ -228,7 +229,7 @@ class _TarRows:
     paths: list[AnyPath]
     options: SourceOptions
     with_images: bool
-    by_folder: bool  # whether the folders inside a tar tell its splits
+    lists: SplitLists | None  # None if the tars' own names tell their splits
 
     def __call__(self) -> Iterator[Row | Skip]:
         with closing(_each_tar(self.paths, self.options)) as tars:
@@ -243,7 +244,12 @@ class _TarRows:
     def _shard(self, path: AnyPath, tar: _TarIndex) -> Iterator[Row | Skip]:
         samples = _samples(list(tar.members), self._image_suffix)
         folders = Counter(key.rpartition("/")[0] for key in samples)
-        labels = splits.by_folder(folders, self.options.split) if self.by_folder else {}
+        found = (
+            ()
+            if self.lists is None
+            else splits.by_paths(samples.keys, folders, self.lists, self.options)
+        )
+        labels = dict(zip(samples, found, strict=False))
         masks = masks_among(list(filter(is_picture, tar.members)))
         replaced, turns = [], []
         for key, sample in samples.items():
@@ -264,8 +270,8 @@ class _TarRows:
                     raise BadRow("the tar is damaged here, so this sample may not be whole")
                 if members.keys() <= masks.keys() and not self._image_suffix:
                     raise BadRow(f"it is the mask of {masks[next(iter(members))]}", NO_RECORD)
-                label = labels.get(key.rpartition("/")[0])
-                yield from self._sample(path, image_id, sample, partial(tar.read, members), label)
+                read = partial(tar.read, members)
+                yield from self._sample(path, image_id, sample, read, labels.get(key))
             except BadRow as error:
                 yield error.skip(f"{path}/{next(iter(members))}", key)
         for name in replaced:
@@ -319,7 +325,12 @@ def _claims(inputs: InputFiles) -> bool:
 
 
 def _open(inputs: InputFiles) -> list[Table]:
-    rows = _TarRows(inputs.paths, inputs.options, inputs.spec.with_images, not inputs.split)
+    rows = _TarRows(
+        inputs.paths,
+        inputs.options,
+        inputs.spec.with_images,
+        None if inputs.split else inputs.spec.lists,
+    )
     return [inputs.table("webdataset", rows)]
 
 
