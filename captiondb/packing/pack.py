@@ -128,10 +128,10 @@ def pack(
         tally = Tally(skips, chosen)
         opened: Source | PartitionedSource
         if chosen.ray is None:
-            opened = kept.taken_from(open_source(source, chosen.source))
-            packed = _pack_here(source, opened, output, chosen, tally, kept.taken_from)
+            opened = kept.open(source)
+            packed = _pack_here(source, opened, output, chosen, tally, kept)
         else:
-            opened, packed = _pack_on_ray(source, output, chosen, tally)
+            opened, packed = _pack_on_ray(source, output, chosen, tally, kept)
         columns = kept.finish()
         try:
             skips.publish()
@@ -181,7 +181,7 @@ def _metadata(spec: SourceSpec) -> dict[str, Any]:
 
 
 def _pack_on_ray(
-    source: Any, output: PathLike, settings: PackSettings, tally: Tally
+    source: Any, output: PathLike, settings: PackSettings, tally: Tally, kept: KeptColumns
 ) -> tuple[Source | PartitionedSource, Sink]:
     shard_size = settings.shard_size or USUAL_SHARD_SIZE
     settings = replace(settings, shard_size=shard_size)
@@ -197,7 +197,7 @@ def _pack_on_ray(
                 resumable = _is_resumable(source, settings)
                 job = RayPack(spec.name, replace(settings, workers=workers.cores), plan, resumable)
                 return partitioned, spread(partitioned, job, workers, tally)
-    return partitioned, _pack_here(source, partitioned, output, settings, tally)
+    return partitioned, _pack_here(source, partitioned, output, settings, tally, kept)
 
 
 def _pack_here(
@@ -206,12 +206,10 @@ def _pack_here(
     output: PathLike,
     settings: PackSettings,
     tally: Tally,
-    reopened: Callable[[Source], Source] = lambda source: source,
+    kept: KeptColumns,
 ) -> Sink:
     resumable, review = _is_resumable(source, settings), Review(opened.spec)
-    checkpoint = Checkpoint(
-        opened, settings, tally, lambda: reopened(open_source(source, settings.source))
-    )
+    checkpoint = Checkpoint(opened, settings, tally, lambda: kept.open(source))
     sink = open_output(
         output,
         replace=settings.overwrite,

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from captiondb.store.base import ImageId
 from captiondb.store.write.entry import with_notes
 
 FIELDS = ("image_id", "image", "captions")  # of a record that a dict gives as it stands
+PICTURE, READY = "picture", "ready"  # kinds of `SecondValue`
 _TEXT_KEYS = ("raw", "caption", "text", "value", "content", "sentence")
 # How JPEG, PNG, GIF, WebP, TIFF and BMP start, perhaps as a data URL or as Python's bytes.
 _BASE64 = re.compile(
@@ -56,6 +58,31 @@ class Captions(NamedTuple):
 
     texts: list[str]
     notes: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class SecondValue:
+    """An array or a second picture, which travels among an item's fields to its column file.
+
+    `content` is a file's bytes or its path, unless it is ready for a `ColumnWriter`.
+    """
+
+    kind: str  # an array file's suffix, `PICTURE` or `READY`
+    content: Any
+
+
+def is_array_file(suffix: str) -> bool:
+    return suffix.lower().rpartition(".")[2] in ("npy", "npz")
+
+
+def with_files(fields: Mapping[str, Any], files: Mapping[str, Any]) -> dict[str, Any]:
+    """By suffix: `latent.npy` becomes the column `latent`, and `npy` the column `npy`."""
+    fields = dict(fields)
+    for suffix, content in files.items():
+        name, _, kind = suffix.rpartition(".")
+        name = suffix if not name or name in fields else name
+        fields[name] = SecondValue(kind.lower() if is_array_file(kind) else PICTURE, content)
+    return fields
 
 
 def is_url(value: Any) -> bool:

@@ -98,11 +98,8 @@ def _check_file(path: "str | os.PathLike[str]", options: SourceOptions) -> None:
 
 
 def limited(source: Source) -> Source:
-    options, with_images, table = (
-        source.spec.options,
-        source.spec.with_images,
-        source.spec.tables[0],
-    )
+    spec = source.spec
+    options, with_images, table = spec.options, spec.with_images, spec.tables[0]
     try:
         table.metadata = _plain(table.metadata, options.max_nesting)
     except BadRow as error:
@@ -143,7 +140,9 @@ def _listable(image_id: Any) -> Any:
 
 
 def _without_captions(item: Item) -> Item:
-    extra = item.extra and {name: one for name, one in item.extra.items() if name != "captions"}
+    extra = item.extra
+    if isinstance(extra, Mapping):
+        extra = {name: value for name, value in extra.items() if name != "captions"}
     return item._replace(captions=[], extra=extra)
 
 

@@ -15,7 +15,6 @@ from captiondb.sources.index import RowIndex, scan, with_held_images, with_numbe
 from captiondb.sources.limits import limited
 from captiondb.sources.roles import SAMPLE, Roles
 from captiondb.sources.rows import ParsedRow, joined, parse_row
-from captiondb.sources.second_values import keep_second_values
 from captiondb.sources.spec import Source, SourceSpec, Table
 from captiondb.sources.splits import SplitFilter
 from captiondb.sources.spool import ClaimedIds, Spool
@@ -23,11 +22,14 @@ from captiondb.sources.spool import ClaimedIds, Spool
 _REMARKED = "remark "  # starts a key of a stream's counter
 
 
-def read(spec: SourceSpec) -> Source:
-    """Open the source. Its items come in an order that depends on its content alone."""
+def read(spec: SourceSpec, change: Callable[[Source], None] = lambda source: None) -> Source:
+    """Open the source. Its items come in an order that depends on its content alone.
+
+    `change` may replace them while their fields are still as the source gave them.
+    """
     if spec.files or spec.roles.columns:
         spec.announce()
-    keep_second_values(source := as_they_are(spec))
+    change(source := as_they_are(spec))
     return limited(source)
 
 

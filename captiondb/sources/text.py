@@ -10,7 +10,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from typing import IO, Any
@@ -170,14 +170,6 @@ def values_of(raws: list[Any]) -> Iterator[Any]:
     for start in range(0, len(raws), _BATCH):
         batch = raws[start : start + _BATCH]
         yield from loads(msgspec.json.encode(batch)) if type(batch[0]) is msgspec.Raw else batch
-
-
-def decoded_as(raw: Any, kind: Any) -> Any:
-    """The value as that type, at the decoder's full speed, or None if it does not fit."""
-    if isinstance(raw, msgspec.Raw):
-        with suppress(ValueError):
-            return msgspec.json.decode(raw, type=kind)
-    return None
 
 
 def children_of(raw: Any) -> Any:

@@ -14,11 +14,10 @@ from captiondb.fs.path import composed
 from captiondb.runtime.messages import logger
 from captiondb.sources import limits, names, splits
 from captiondb.sources.base import UNDECODED, BadRow, Row, Skip, SourceOptions
-from captiondb.sources.cells import ImageCell, is_whole_number
+from captiondb.sources.cells import ImageCell, is_array_file, is_whole_number, with_files
 from captiondb.sources.finder import images_folder
 from captiondb.sources.names import CAPTION_SUFFIXES, LESSER_SUFFIXES, Pairing, Sidecars, folded
 from captiondb.sources.roles import SAMPLE, Roles, choose_roles
-from captiondb.sources.second_values import is_array_file, with_files
 from captiondb.sources.spec import InputFiles, InputFormat, SourceSpec, Table
 from captiondb.sources.text import decode, loads
 

@@ -20,6 +20,7 @@ from captiondb.fs.path import (
 )
 from captiondb.sources import limits, splits
 from captiondb.sources.base import NO_RECORD, REMARK, BadRow, Row, Skip, SourceOptions
+from captiondb.sources.cells import is_array_file, with_files
 from captiondb.sources.formats.sidecars import is_read, sample_cells
 from captiondb.sources.names import (
     CAPTION_SUFFIXES,
@@ -27,7 +28,6 @@ from captiondb.sources.names import (
     is_picture,
     masks_among,
 )
-from captiondb.sources.second_values import is_array_file, with_files
 from captiondb.sources.spec import InputFiles, InputFormat, Table
 from captiondb.sources.splits import SplitLists
 
