@@ -66,7 +66,7 @@ class Crop(Described):
         return np.stack([low, high, corners * step, step], axis=-1)
 
 
-class Whole(Crop, name="Whole"):
+class Whole(Crop, known_as="Whole"):
     """The image as it is, which `crop=None` stands for."""
 
     exact = True
@@ -96,7 +96,7 @@ class FixedSizeCrop(Crop):
         return np.array([self.size]).repeat(len(sizes), axis=0)
 
 
-class Resize(FixedSizeCrop, name="Resize"):
+class Resize(FixedSizeCrop, known_as="Resize"):
     """The whole image, squashed to `size`.
 
     Args:
@@ -110,7 +110,7 @@ class Resize(FixedSizeCrop, name="Resize"):
         return _whole(sizes, self.targets(sizes))
 
 
-class ResizeAndPad(FixedSizeCrop, name="ResizeAndPad"):
+class ResizeAndPad(FixedSizeCrop, known_as="ResizeAndPad"):
     """The whole image in its own proportions, centred on a colour.
 
     As in LLaVA, the picture is what padding first and resizing afterwards would give.
@@ -138,7 +138,7 @@ class ResizeAndPad(FixedSizeCrop, name="ResizeAndPad"):
         return np.stack([0 * sizes, sizes, -((padded - sizes) // 2), padded / targets], axis=-1)
 
 
-class RandomResizedCrop(FixedSizeCrop, name="RandomResizedCrop"):
+class RandomResizedCrop(FixedSizeCrop, known_as="RandomResizedCrop"):
     """A box of random area and shape, with the distribution of torchvision's class of this name.
 
     Args:
@@ -222,7 +222,7 @@ class _ResizeThenCrop(FixedSizeCrop):
         return np.where((asked >= self.size).all(axis=1, keepdims=True), asked, covering)
 
 
-class RandomCrop(_ResizeThenCrop, name="RandomCrop"):
+class RandomCrop(_ResizeThenCrop, known_as="RandomCrop"):
     """Scale the whole image, and then take a box anywhere in it.
 
     Args:
@@ -238,7 +238,7 @@ class RandomCrop(_ResizeThenCrop, name="RandomCrop"):
         return self._scaled(sizes, scaled, corners, targets)
 
 
-class CenterCrop(_ResizeThenCrop, name="CenterCrop"):
+class CenterCrop(_ResizeThenCrop, known_as="CenterCrop"):
     """Scale the whole image, and then take the box in its middle.
 
     Args:
@@ -256,7 +256,7 @@ class CenterCrop(_ResizeThenCrop, name="CenterCrop"):
         return self._scaled(sizes, scaled, corners, targets)
 
 
-class AspectBuckets(Crop, name="AspectBuckets"):
+class AspectBuckets(Crop, known_as="AspectBuckets"):
     """Each image goes to the nearest of a set of shapes, and a batch holds one shape.
 
     The shapes have proportions up to 4:1. An image is scaled to cover its shape, and cropped.

@@ -9,7 +9,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+", re.IGNORECASE)
 
 
 class Described(ABC):
-    """Has a name that outlasts its class's, as in `class Jitter(PixelStep, name="ColorJitter")`.
+    """Has a name that outlasts its class's: `class Jitter(PixelStep, known_as="ColorJitter")`.
 
     A subclass that overrides nothing but `__init__` does what its parent does, and keeps that name.
     Any other that gives no name takes its class's.
@@ -19,12 +19,12 @@ class Described(ABC):
     # A setting that is added after a release is not described while it has its value here.
     _defaults: ClassVar[Mapping[str, Any]] = {}
 
-    def __init_subclass__(cls, name: str | None = None, **keywords: Any) -> None:
+    def __init_subclass__(cls, known_as: str | None = None, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         parent, *others = cls.__bases__
         overrides = any(hasattr(parent, own) for own in vars(cls) if not own.startswith("__"))
-        if name or overrides or others:
-            cls.stable_name = name or cls.__name__
+        if known_as or overrides or others:
+            cls.stable_name = known_as or cls.__name__
 
     def describe(self) -> str:
         """The name and the settings, as text that is the same in every process and release."""

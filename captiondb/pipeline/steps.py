@@ -63,7 +63,7 @@ def programs(steps: Sequence[PixelStep], keys: RandomKeys) -> list[Program]:
     return made
 
 
-class ColorJitter(PixelStep, name="ColorJitter"):
+class ColorJitter(PixelStep, known_as="ColorJitter"):
     """torchvision's four changes of colour, in a random order.
 
     Each is a pair `(least, most)`, or a number: the furthest from no change at all.
@@ -102,7 +102,7 @@ class ColorJitter(PixelStep, name="ColorJitter"):
         return instructions(np.where(applied, self._CODES[turns], NOTHING), amounts)
 
 
-class RandomGrayscale(PixelStep, name="RandomGrayscale"):
+class RandomGrayscale(PixelStep, known_as="RandomGrayscale"):
     """The image's luma in all three channels.
 
     Args:
@@ -118,7 +118,7 @@ class RandomGrayscale(PixelStep, name="RandomGrayscale"):
         return instructions(np.where(numbers < self.p, program.SATURATION, NOTHING), 0)
 
 
-class RandomSolarize(PixelStep, name="RandomSolarize"):
+class RandomSolarize(PixelStep, known_as="RandomSolarize"):
     """Inverts the bright values.
 
     Args:
@@ -139,7 +139,7 @@ class RandomSolarize(PixelStep, name="RandomSolarize"):
         return instructions(codes, math.ceil(self.threshold))
 
 
-class GaussianBlur(PixelStep, name="GaussianBlur"):
+class GaussianBlur(PixelStep, known_as="GaussianBlur"):
     """A blur with reflected edges.
 
     Args:
@@ -160,7 +160,7 @@ class GaussianBlur(PixelStep, name="GaussianBlur"):
         return instructions(codes, least + (most - least) * numbers[:, 1:])
 
 
-class RandAugment(PixelStep, name="RandAugment"):
+class RandAugment(PixelStep, known_as="RandAugment"):
     """Some of torchvision's operations, each drawn evenly. What a move uncovers is black.
 
     Args:

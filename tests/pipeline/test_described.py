@@ -54,7 +54,7 @@ def test_a_given_name_outlasts_the_classs_own(small_file):
         def program(self, numbers):
             return super().program(1 - numbers)
 
-    class Renamed(Old, name="Old"):
+    class Renamed(Old, known_as="Old"):
         program = Old.program
 
     old, renamed = (loader_of(small_file, augment=[kind(0.5)]) for kind in (Old, Renamed))
