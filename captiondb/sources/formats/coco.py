@@ -40,7 +40,8 @@ _YEARS = ("", "2017", "2014")
 _CAPTIONS_FILE = re.compile(r"captions_(.+)\.json(\.gz)?")
 _USUAL_NESTING = 3  # the fields, their list of captions, and each caption's fields
 _NUMBER = re.compile(r"\s*([0-9]{1,40})(\.0)?\s*")
-_ODD = re.compile(r"""\s*($|[\[{]\s*["'\[\]{])""")  # a caption that is empty, a list or an object
+# Among captions with NULs between them, one that is empty, a list or an object.
+_ODD = re.compile(r"""\0\s*(\0|[\[{]\s*["'\[\]{])""")
 _BATCH = 64  # images
 
 _Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
@@ -169,30 +170,43 @@ def _usual_table(inputs: InputFiles, images: Any, annotations: Any) -> Table | N
         ids, names = ids[order], names[order].tolist()
         places = np.searchsorted(ids, owners)
         is_whole = (ids[places] == owners).all() and np.diff(ids).all()
-        if is_whole and not cells.is_url(names[0]) and not any(map(_ODD.match, captions)):
+        texts = ("\0".join(["", *some, ""]) for some in batched(captions, 4096))
+        is_short = max(map(len, captions), default=0) <= options.max_caption_length
+        is_plain = is_short and options.max_nesting >= _USUAL_NESTING and not cells.is_url(names[0])
+        if is_whole and is_plain and not any(map(_ODD.search, texts)):
             entries = np.fromiter(children_of(images), object)[order].tolist()
             # A stable argsort, several times quicker than NumPy's own.
             order = np.sort(places << 32 | np.arange(len(places))) & 0xFFFFFFFF
             starts = np.searchsorted(places[order], np.arange(len(ids) + 1))
-            read = partial(_read_usual, entries, names, captions[order], own_ids[order], starts)
+            own = _by_image(captions[order], own_ids[order], starts)
+            read = partial(_read_usual, entries, names, own)
             return inputs.table("coco", tuple, roles=roles, read=read)
     return None
+
+
+def _by_image(captions: Any, ids: Any, starts: Any) -> Iterator[tuple[list[str], list[Any]]]:
+    """Each image's captions and their fields, which lie between two of the `starts`."""
+    for first in range(0, len(starts), _BATCH):
+        bounds = starts[first : first + _BATCH + 1]
+        batch = slice(bounds[0], bounds[-1])
+        texts, notes = captions[batch].tolist(), [{"id": one} for one in ids[batch].tolist()]
+        captions[batch] = None  # They are freed while they are still in the cache.
+        for start, stop in pairwise((bounds - bounds[0]).tolist()):
+            yield texts[start:stop], notes[start:stop]
 
 
 def _read_usual(
     entries: list[Any],
     names: list[str],
-    captions: Any,
-    caption_ids: Any,
-    starts: Any,
+    annotations: Iterator[tuple[list[str], list[Any]]],
     spec: SourceSpec,
     split_filter: SplitFilter,
 ) -> Source:
-    """An image's captions lie between its two `starts`. Its entry is decoded only in its turn."""
+    """An image's entry is decoded only in its turn."""
     options, table, folders = spec.options, spec.tables[0], Folders()
     image_of: Any = names.__getitem__
     paths: Callable[[], Iterable[str]] = names.copy
-    counts = Counter(name.rpartition("/")[0] for name in names)
+    counts = Counter(name.rpartition("/")[0] for name in (() if table.split else names))
     if spec.with_images:
         finder = ImageFinder(table.base, options, names, folders)
         files = FoundFiles(map(finder.find_all, batched(names, _BATCH)), folders, finder.home)
@@ -205,22 +219,17 @@ def _read_usual(
     split_filter.finish()
 
     def items() -> Iterator[Item | Skip]:
-        bounds = pairwise(starts.tolist())
-        for number, (extra, (start, stop)) in enumerate(
-            zip(values_of(entries), bounds, strict=True)
-        ):
+        for number, (extra, own) in enumerate(zip(values_of(entries), annotations, strict=True)):
             if labels[number] in wanted:
-                image_id, image = extra["id"], image_of(number)
+                image_id, image, (captions, notes) = extra["id"], image_of(number), own
                 for name in ("id", "height", "width"):  # The record has its own.
                     extra.pop(name, None)
-                if stop > start:
-                    extra["captions"] = [{"id": one} for one in caption_ids[start:stop].tolist()]
-                yield Item(image_id, image, captions[start:stop].tolist(), extra, str(image))
+                if notes:
+                    extra["captions"] = notes
+                yield Item(image_id, image, captions, extra, str(image))
 
-    source = Source(spec, items(), sum(map(wanted.__contains__, labels)), folders.unlisted())
-    is_short = max(map(len, captions), default=0) <= options.max_caption_length
-    source.within_limits = is_short and options.max_nesting >= _USUAL_NESTING
-    return source
+    count = sum(map(wanted.__contains__, labels))
+    return Source(spec, items(), count, folders.unlisted(), within_limits=True)
 
 
 def _any_table(inputs: InputFiles, images: Any, annotations: Any) -> Table:
