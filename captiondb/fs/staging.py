@@ -123,7 +123,8 @@ class Stage(ABC):
                 lock.release()
 
     def _clear(self) -> None:
-        for folder in filter(Path.is_dir, list(self.root.iterdir())):
+        """All of a writer's own folders are hidden."""
+        for folder in filter(Path.is_dir, list(self.root.glob(".*"))):
             shutil.rmtree(folder)
 
     @property

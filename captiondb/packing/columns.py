@@ -48,6 +48,7 @@ class KeptColumns:
         self._running = ExitStack()
         self._writer: ColumnWriter | None = None
         self._count = 0
+        self.output: str | None = None  # the file's name, once it has appeared
 
     def open(self, given: Any) -> Source:
         """Open a source, whose items come without those values. An earlier one's are dropped."""
@@ -113,15 +114,12 @@ class KeptColumns:
         except (TypeError, UsageError) as error:
             raise CaptionDBError(f"{item.where}: {str(error).rstrip('.')}.") from None
 
-    def finish(self) -> str | None:
-        """The file's name, unless there was nothing to keep."""
-        if self._writer is None:
-            return None
-        if not self._count:
+    def finish(self) -> None:
+        if self._writer is not None and self._count:
+            self._writer.close()
+            self.output = str(self._path)
+        else:
             logger.warning("The source has no arrays or second pictures for {}.", self._path)
-            return None
-        self._writer.close()
-        return str(self._path)
 
     def close(self) -> None:
         self._running.close()

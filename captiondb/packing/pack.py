@@ -132,7 +132,6 @@ def pack(
             packed = _pack_here(source, opened, output, chosen, tally, kept)
         else:
             opened, packed = _pack_on_ray(source, output, chosen, tally, kept)
-        columns = kept.finish()
         try:
             skips.publish()
             unlisted = _list_unlisted(path, opened.unlisted)
@@ -160,7 +159,7 @@ def pack(
         size=packed.size,
         fingerprint=packed.fingerprint,
         seconds=round(time.perf_counter() - started, 3),
-        columns=columns,
+        columns=kept.output,
     )
     _warn(report, opened.spec, unlisted)
     return report
@@ -237,6 +236,9 @@ def _pack_here(
                 if resumable:
                     sink.commit()  # With --max-skipped, the same command has nothing left to do.
                 raise error
+            if settings.source.keeps_columns:
+                sink.commit()  # Neither of the two appears until both are written.
+                kept.finish()
             sink.finish()
     finally:
         sink.discard()

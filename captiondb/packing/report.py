@@ -163,7 +163,7 @@ class SkipList:
 
     def publish(self) -> None:
         """Beside the dataset, or in its folder if the credentials reach no further."""
-        for stale in (self.path, self._inside):
+        for stale in [self.path] if self.path.local else [self.path, self._inside]:
             if stale.is_visible_file():  # A writer may lack leave to remove.
                 stale.unlink()
         try:

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import PurePosixPath
 
 from captiondb.errors import CaptionDBError
@@ -11,17 +12,16 @@ from captiondb.fs.retries import Unreachable
 from captiondb.fs.zips import unzipped
 from captiondb.runtime.messages import progress_bar
 from captiondb.sources import manifests, splits
-from captiondb.sources.base import SourceOptions
+from captiondb.sources.base import PREVIEWED, Skip, SourceOptions
 from captiondb.sources.formats import FORMATS, REGISTERED, coco, packed, sidecars
-from captiondb.sources.names import CAPTION_SUFFIXES, is_about_the_dataset, pair
+from captiondb.sources.names import CAPTION_SUFFIXES, is_about_the_dataset, mentions_picture, pair
+from captiondb.sources.roles import ListsUrls, MissingColumn, choose_roles
 from captiondb.sources.spec import InputFiles, InputFormat, SourceSpec, files_text
 from captiondb.sources.splits import Labels
 from captiondb.sources.text import TextFile
-from captiondb.store.manifest import MANIFEST
+from captiondb.store.manifest import MANIFEST, SHARD_NAME
 
-IMAGE_FOLDER = (
-    "folder"  # the format of Hugging Face's, which has a table in each folder of pictures
-)
+IMAGE_FOLDER = "folder"  # Hugging Face's format, which has a table in each folder of pictures
 
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _PART = re.compile(r"(.*/)?part-\d[^/]*")  # of a table that Spark wrote
@@ -78,7 +78,9 @@ class _FolderSearch:
         lists = splits.find_lists(folder, near, spec.options)
         spec.lists = {folder / name: split for name, split in lists.items()}
         pairing.loose = [name for name in pairing.loose if name not in lists]
-        self._others = list(filter(_may_hold_captions, pairing.loose))
+        files = (name.rpartition("/") for name in pairing.loose)
+        own = {f"{above}/{MANIFEST}" for above, _, name in files if SHARD_NAME.fullmatch(name)}
+        self._others = [n for n in pairing.loose if n not in own and _may_hold_captions(n)]
 
         self._configured = manifests.configured_files(folder, pairing.loose, spec.options)
         kinds = {PurePosixPath(name).suffix for name in self._configured}
@@ -91,7 +93,7 @@ class _FolderSearch:
             or is_metadata(name)
             or PurePosixPath(name).suffix not in kinds
         ]
-        self._refusal: CaptionDBError | None = None  # of a file that may be meant as annotations
+        self._refused: dict[str, CaptionDBError] = {}  # files that may be meant as annotations
 
     def find(self) -> SourceSpec:
         spec, folder = self._spec, self._folder
@@ -115,14 +117,14 @@ class _FolderSearch:
         format = self._options.format
         is_open = format is None
         wants_pictures = self._options.no_captions and self._spec.with_images and self._pictures
-        if format == "sidecars" or (is_open and wants_pictures):
+        if format == "sidecars" or (is_open and wants_pictures and not self._has_split_tables()):
             return None
         names = list(filter(is_metadata, self._candidates))
         if format in (None, IMAGE_FOLDER) and names:
             return self._one_in_each(self._of_split(names), lambda name, _: name.rpartition("/")[0])
         formats = REGISTERED if format is None else [FORMATS[format]] if format in FORMATS else []
         single = [one for one in formats if not one.sharded]
-        names = list(self._annotations([one for one in single if not one.comes_last]))
+        names = self._annotations([one for one in single if not one.comes_last])
         if is_open and names[1:] and self._are_one_for_each_picture(names):
             return None
         if names and not (is_open and self._sidecars_prevail(names)):
@@ -133,12 +135,12 @@ class _FolderSearch:
         for one in formats:
             if one.sharded and (names := self._ending(*one.suffixes)):
                 return self._of_split(names)
-        if names := list(self._annotations([one for one in single if one.comes_last])):
+        if names := self._annotations([one for one in single if one.comes_last]):
             return self._tables(names)
         if is_open and sidecars.SidecarFolder(self._spec, self._pairing).parallel:
             return None
-        if self._refusal:
-            raise self._refusal
+        if self._refused:
+            raise self._first_refusal()
         only_captions = not self._spec.with_images and self._ending(".txt", ".caption")
         if is_open and (self._pictures or only_captions):
             return None
@@ -179,7 +181,8 @@ class _FolderSearch:
                 )
         return True
 
-    def _annotations(self, formats: list[InputFormat]) -> Iterator[str]:
+    def _annotations(self, formats: list[InputFormat]) -> list[str]:
+        """The files of these formats that hold captions, or that may well."""
         suffixes = tuple(suffix for format in formats for suffix in format.suffixes)
         names = [
             name
@@ -188,16 +191,53 @@ class _FolderSearch:
             and (name.count("/") <= _DEEPEST_ANNOTATION or _PART.fullmatch(name))
         ]
         names.sort(key=lambda name: (name.count("/"), name.endswith(".txt")))
+        found = []
         for number, name in enumerate(names):
             inputs = InputFiles(self._spec, [self._folder / name])
             format = next(one for one in formats if inputs.has_suffix(*one.suffixes))
             try:
                 if _PART.fullmatch(name) or (number < _MOST_TRIED and format.has_captions(inputs)):
-                    yield name
+                    found.append(name)
             except Unreachable:
                 raise
             except CaptionDBError as error:
-                self._refusal = self._refusal or error
+                self._refused[name] = error
+        return found + [n for n in names if n in self._refused and self._is_rival(n, found)]
+
+    def _is_rival(self, name: str, readable: list[str]) -> bool:
+        """Whether a refused file may be the dataset, or a split of it, and so must be read."""
+        covered = {splits.split_in(one, self._options.split) for one in readable}
+        own = splits.split_in(name, self._options.split)
+        if own and covered and covered.isdisjoint([own, None]):
+            return True
+        if isinstance(self._refused[name], MissingColumn | ListsUrls):
+            return False
+        start = TextFile(self._folder / name, self._options).first_bytes
+        return "caption" in name.lower() or mentions_picture(start.decode("ascii", "ignore"))
+
+    def _first_refusal(self) -> CaptionDBError:
+        name = min(self._refused, key=lambda name: splits.split_in(name) != self._options.split)
+        error = self._refused[name]
+        if self._pictures and "--no-captions" not in str(error):
+            return CaptionDBError(f"{error} Or pack the pictures alone with --no-captions.")
+        return error
+
+    def _has_split_tables(self) -> bool:
+        """Such a table must be obeyed, even if its captions are not wanted."""
+        for name in self._annotations([one for one in REGISTERED if not one.sharded]):
+            if splits.split_in(name, self._options.split):
+                return True
+            inputs = InputFiles(self._spec, [self._folder / name])
+            with suppress(CaptionDBError):
+                format = next((one for one in REGISTERED if one.is_format_of(inputs)), None)
+                for table in format.open(inputs) if format else ():
+                    roles = table.roles or choose_roles(
+                        name, table.rows(), self._options, most=PREVIEWED
+                    )
+                    rows = (row for row in table.rows() if not isinstance(row, Skip))
+                    if table.split or (roles and any(roles.splits.label(row[1]) for row in rows)):
+                        return True
+        return False
 
     def _of_split(self, names: list[str]) -> Labels:
         labels = splits.splits_of(names, self._options.split)

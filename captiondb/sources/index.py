@@ -282,7 +282,8 @@ class RowIndex:
         spec, ids = self._spec, self._id_hashes[rows]
         folders, files = self._files.keys
         image = _first_alike(folders[rows], (files ^ np.asarray(self._digests))[rows])
-        if spec.roles.embedded and spec.options.id_column == POSITION:  # Only neighbours are one.
+        is_stream = spec.roles.embedded or spec.format == "python"
+        if is_stream and spec.options.id_column == POSITION:  # Only neighbours are one.
             is_new = np.diff(image, prepend=-1) != 0
             image = np.flatnonzero(is_new)[np.cumsum(is_new) - 1]
         record, leader = image, np.arange(len(rows))

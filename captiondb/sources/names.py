@@ -19,6 +19,9 @@ PICTURE_SUFFIX = f"(?:{'|'.join(map(re.escape, PICTURES))})"  # as a regular exp
 CAPTION_SUFFIXES = ("caption", "txt", "text")
 LESSER_SUFFIXES = ("captions", "cap", "tags", "wd14", "blip")
 MASK_FOLDERS = ("masks", "mask")
+_MASK_FOLDER = re.compile(r"masks?|annotations?|labels?|seg(mentations?)?|gt")
+_PICTURE_FOLDER = re.compile(r"(jpeg)?(images?|imgs?)|photos?|pictures?|rgb|")
+_MASK_START = re.compile(r"^(mask|seg)[._-]")
 MASK_ENDING = re.compile(r"[._-](mask|masklabel|condlabel|seg|segmentation|matte)$")
 
 _PICTURE_IN_TEXT = re.compile(PICTURE_SUFFIX, re.IGNORECASE)
@@ -77,20 +80,38 @@ def is_about_the_dataset(name: str) -> bool:
 
 
 def masks_among(pictures: list[str]) -> dict[str, str]:
-    """Each mask's picture. A mask has that one's name, with `_mask` added or in `masks/`."""
+    """Each mask's picture. A mask has that one's name, beside `mask` or in the likes of `gt/`."""
     stems = {}
     for name in pictures:
         folder, _, stem = name.lower().rpartition(".")[0].rpartition("/")
-        if not set(MASK_FOLDERS).isdisjoint(folder.split("/")):
-            stems[name] = MASK_ENDING.sub("", stem)
-        elif MASK_ENDING.search(stem):
-            stems[name] = f"{folder}/{bare(MASK_ENDING.sub('', stem))}"
+        own = _MASK_START.sub("", MASK_ENDING.sub("", stem))
+        if any(map(_MASK_FOLDER.fullmatch, folder.split("/"))):
+            stems[name] = own
+        elif own != stem:
+            stems[name] = f"{folder}/{bare(own)}"
     owners = {}
     for name in pictures if stems else ():
         if name not in stems:
             folder, _, stem = name.lower().rpartition(".")[0].rpartition("/")
             owners[stem] = owners[f"{folder}/{stem}"] = name
-    return {name: owners[stem] for name, stem in stems.items() if stem in owners}
+    found = {name: owners[stem] for name, stem in stems.items() if stem in owners}
+    return {name: owner for name, owner in found.items() if not _are_of_two_classes(name, owner)}
+
+
+def _are_of_two_classes(one: str, other: str) -> bool:
+    """As `masks/1.jpg` and `hats/1.jpg` are."""
+    (*above, folder, name), (*other_above, other_folder, other_name) = (
+        f"/{path}".lower().split("/") for path in (one, other)
+    )
+    are_alike = (above, name) == (other_above, other_name) and folder != other_folder
+    return are_alike and not _PICTURE_FOLDER.fullmatch(other_folder)
+
+
+def png_twins(pictures: list[str]) -> dict[str, str]:
+    """The PNG files that have the name of a picture in another format, each with that one."""
+    stems = {name[:-4]: name for name in pictures if name.lower().endswith(".png")}
+    others = (name for name in (pictures if stems else ()) if not name.lower().endswith(".png"))
+    return {stems[stem]: name for name in others if (stem := name.rpartition(".")[0]) in stems}
 
 
 @dataclass

@@ -38,7 +38,10 @@ _TITLES = ("title", "alttext", "alt", "prompt")  # These may stand beside the re
 _TEXTS = (*chain(*_CAPTIONS), *_LESSER_CAPTIONS, *_DESCRIPTIONS, *_TITLES)
 _IDS = ("imageid", "cocoid", "imgid", "id", "key")
 _ROW_IDS = ("id", "key")  # These may number the rows rather than the images.
-_ABOUT_CAPTIONS = re.compile(r"negative|^caption.*(prompt|instruction|model|source)s?$")
+_ABOUT_CAPTIONS = re.compile(
+    r"negative|^caption.*(prompt|instruction|model|source|licen[sc]e|right|credit|author|"
+    r"attribution|lang|language|locale|url)s?$"
+)
 _NUMBERED = re.compile(r"(caption|text|sentence|comment)\d+")
 _FILES = tuple(f".{suffix}" for suffix in CAPTION_SUFFIXES)
 _LESSER_FILES = tuple(f".{suffix}" for suffix in (*LESSER_SUFFIXES, "json"))
@@ -51,6 +54,10 @@ _MOST_COLUMNS = 500
 
 class MissingColumn(CaptionDBError):
     """The rows seen so far lack a column. Later ones may have it."""
+
+
+class ListsUrls(CaptionDBError):
+    """The table names no files, but only where they can be downloaded."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,7 @@ class Roles:
     id_may_be_per_row: bool = False
     text_ids: bool = False  # whether a stream's ids become text, since some of its first are
     spare_captions: tuple[str, ...] = ()  # for a row that does not have the caption column at all
+    uses_spares: bool = False  # whether any of the first rows has one of those
     dotted: tuple[str, ...] = ()  # the columns that lie inside others
     verbatim: tuple[str, ...] = ()  # caption columns whose texts are themselves JSON
     answers: bool = False  # whether the captions answer questions
@@ -251,6 +259,7 @@ class _Chooser:
             and plain(image_id or "") in (("id",) if embedded else _ROW_IDS),
             text_ids=any(isinstance(one, str) or (self._is_sample and one is None) for one in ids),
             spare_captions=spare,
+            uses_spares=not columns.isdisjoint(spare),
             dotted=tuple(self._dotted),
             verbatim=tuple(name for name in captions if self._mostly(name, cells.is_other_json)),
             answers=is_chat or any(plain(name) in _ANSWERS for name in captions),
@@ -494,7 +503,7 @@ class _Chooser:
 
 
 def urls_refusal(source: str) -> CaptionDBError:
-    return CaptionDBError(
+    return ListsUrls(
         f"{source} lists URLs, not image files. Download them with img2dataset, and pack the "
         "folder that it writes. If you have the files, name the column of their names or ids with "
         "--image-column."

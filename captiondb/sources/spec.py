@@ -111,7 +111,9 @@ class SourceSpec:
     def split_filter(self, counter: Any = None) -> SplitFilter:
         # New captions go to records by their ids, so there no split can leak into another.
         split = self.options.split or (None if self.with_images else ALL)
-        return SplitFilter(self.name, split, self.named_splits, counter)
+        return SplitFilter(
+            self.name, split, self.named_splits, counter, self.roles.columns.get("split")
+        )
 
     def announce(self) -> None:
         """Say what was taken for what, and what was passed over, before any slow work begins."""
@@ -152,8 +154,12 @@ class SourceSpec:
             if value != usual[name]:
                 settings[name.replace("_", "-")] = value
         # TOML spells these values as JSON does, but has no pairs of surrogates.
-        lines = (f"{n} = {json.dumps(v, ensure_ascii=False)}" for n, v in settings.items() if v)
-        return "\n".join(lines)
+        lines = {n: f"{n} = {json.dumps(v, ensure_ascii=False)}" for n, v in settings.items() if v}
+        if "caption-column" in lines and self.roles.uses_spares:
+            lines["caption-column"] = (
+                f"# {lines['caption-column']}  (Some rows have their captions under another name.)"
+            )
+        return "\n".join(lines.values())
 
 
 @dataclass

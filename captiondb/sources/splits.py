@@ -37,7 +37,7 @@ _SPELLINGS = {
 _FIELD = re.compile(r"(.*[_ -])?(split([_ -]?(id|name))?|(sub)?set|partition|fold|stage|phase)")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _HELD_OUT = ("val", "test", "eval")
-_YES, _NO = ("true", "1", "1.0", "yes", "y"), ("false", "0", "0.0", "no", "n")
+_YES, _NO = ("true", "t", "1", "1.0", "yes", "y"), ("false", "f", "0", "0.0", "no", "n")
 _GLUED = re.compile(rf"(.+?)({'|'.join(sorted(_SPELLINGS, key=len, reverse=True))})(?![a-z])")
 _BESIDE_A_SPLIT = re.compile(r"[\W\d_]|set|images?|imgs?|data")
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".json")
@@ -45,6 +45,10 @@ _MOST_LISTS = 50
 _SEPARATOR = re.compile(r"[,;:|\t]")
 _NAME_AND_SPLIT = re.compile(r"(.+?)[,;\s]+(\w+)")
 _JSON_NAMES = re.compile(r'(?:\{\s*"(\w+)"\s*:\s*)?\[\s*["\d]')
+_SPLIT_VALUE = re.compile(rf"({'|'.join(_SPELLINGS)})[_ -]?(\d+|[ab])?")  # as `val2014` or `testA`
+_FLAG = re.compile(r"(?:(?:in|for)[_ ])?([a-z]+?)(?:[_ ]?(?:set|split))?")
+_HUB_SHARD = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}\b[^/]*")
+_NUMBERED_FOLDER = re.compile(r"\d{1,3}_(.*)")
 _COUNTED = "split "  # starts a key of a filter's counter
 
 # A label is a split's name as the source spells it, or several joined with "+".
@@ -74,7 +78,10 @@ def mentions(name: str, split: str | None = None) -> list[str]:
     """The splits in a name, as it spells them. `split` may add words of the user's own."""
     own = ["_?".join(map(re.escape, part)) for part in _parts(split) if not is_split(part) and part]
     words = "|".join([*own, *_SPELLINGS])
-    found = re.findall(rf"(?<![a-z])({words})(?:set)?(?![a-z])", _CAMEL_CASE.sub("_", name).lower())
+    found = re.findall(
+        rf"(?<![a-z])({words})(?:set|data|images|imgs)?(?![a-z])",
+        _CAMEL_CASE.sub("_", name).lower(),
+    )
     spelled = {part.replace("_", ""): part for part in _parts(split)}
     return [spelled.get(word.replace("_", ""), word) for word in found]
 
@@ -98,6 +105,10 @@ def splits_of(paths: Collection[str], split: str | None) -> Labels:
     found = {path: mentions(path, split) for path in paths}
     if not any(found.values()):
         return _glued_splits(paths)
+    # The Hub starts a shard's name with its split, whatever that is called.
+    shards = {path: match[1].lower() for path in paths if (match := _HUB_SHARD.fullmatch(path))}
+    if len(shards) == len(paths) and any(map(is_split, shards.values())) and [] in found.values():
+        return dict(shards)
     columns = zip(*found.values(), strict=False)
     shared = len(list(takewhile(lambda words: len(set(words)) == 1, columns)))
     if shared and 2 * sum(len(words) > shared for words in found.values()) <= len(found):
@@ -154,7 +165,9 @@ def choose_files(source: str, labels: Labels, split: str | None) -> Labels:
     return chosen or labels
 
 
-def refuse(source: object, split: str | None, found: Collection[str]) -> NoReturn:
+def refuse(
+    source: object, split: str | None, found: Collection[str], column: str | None = None
+) -> NoReturn:
     """`found` may be a `Counter`, whose counts are then shown."""
     names = sorted(found, key=lambda one: (one == UNMARKED, is_held_out(one), one != "train", one))
     if set(names) <= {UNMARKED}:
@@ -165,10 +178,10 @@ def refuse(source: object, split: str | None, found: Collection[str]) -> NoRetur
             f"--split, or take every record with --split {ALL}."
         )
     counted = [f"{one} ({found[one]:,})" if isinstance(found, Counter) else one for one in names]
-    first = "train+restval" if {"train", "restval"} <= set(names) else names[0]
+    first = "+".join(one for one in ("train", "restval", UNMARKED) if one in names) or names[0]
     raise CaptionDBError(
         f"{source} has the splits {', '.join(counted[:20])}. Choose with --split {first}, or join "
-        f"them with --split {ALL}."
+        f"them with --split {ALL}." + (f" They are marked in {column!r}." if column else "")
     )
 
 
@@ -180,6 +193,7 @@ class SplitFilter:
         split: What --split says.
         named: The splits that the source's files are named after.
         counter: Where the labels are counted. The parts of a source add theirs up for `finish`.
+        column: The column that marks the splits, for messages.
     """
 
     def __init__(
@@ -188,8 +202,9 @@ class SplitFilter:
         split: str | None,
         named: Collection[str] = (),
         counter: Counter[str] | None = None,
+        column: str | None = None,
     ) -> None:
-        self._source, self._split = source, split
+        self._source, self._split, self._column = source, split, column
         self._named = wanted_of(source, named, split)
         self._counter: Counter[str] = Counter() if counter is None else counter
         self._kept: dict[str, bool] = {}
@@ -234,7 +249,7 @@ class SplitFilter:
         marked = set(found) - {UNMARKED}
         is_mixed = len(marked) > 1 or (UNMARKED in found and any(map(is_held_out, marked)))
         if self._split is None and is_mixed:
-            refuse(self._source, None, found)
+            refuse(self._source, None, found, self._column)
 
     def finish(self) -> None:
         """Refuse what only the whole source shows, and say what was left out, once."""
@@ -255,9 +270,10 @@ class SplitFilter:
 
 @lru_cache(4096)
 def _flagged_split(column: str) -> str | None:
-    """As in `test`, `is_valid` or `is_training_image`. `is_valid_url` says something else."""
-    if is_split(column):
-        return column.strip().lower()
+    """As in `test`, `in_train` or `is_training_image`. `is_valid_url` says something else."""
+    flag = _FLAG.fullmatch(column.strip().lower())
+    if flag and is_split(flag[1]):
+        return flag[1]
     own = split_in(column[2:]) if column[:2].lower() == "is" else None
     return None if own == "valid" and not column.lower().endswith("valid") else own
 
@@ -282,6 +298,13 @@ def _names_split(column: str, value: Any) -> bool:
     return is_word or (column.startswith("split") and text.isdecimal())
 
 
+def _are_splits(cells: list[Any]) -> bool:
+    """Under any name, and beside a few odd values. One word alone may be a class, as `train` is."""
+    matches = (_SPLIT_VALUE.fullmatch(_text(one)) for one in cells if isinstance(one, str))
+    words = [canonical(match[1]) for match in matches if match]
+    return len(set(words)) > 1 and len(cells) <= 2 * len(words) and not all(map(is_split, cells))
+
+
 @dataclass(frozen=True)
 class SplitColumns:
     """How a table's rows give their splits. A column that the sample lacks counts too."""
@@ -295,9 +318,13 @@ class SplitColumns:
         """`values` has each column's filled cells in a sample. Those `taken` have other roles."""
         free = {name: cells for name, cells in values.items() if cells and name not in taken}
         named = [name for name in free if name.strip().lower() == "split"] or [
-            name for name in free if any(_names_split(name, value) for value in free[name])
+            name
+            for name, cells in free.items()
+            if any(_names_split(name, value) for value in cells) or _are_splits(cells)
         ]
         flags = [n for n in free if _flagged_split(n) and set(map(_text, free[n])) <= {*_YES, *_NO}]
+        if [name.strip().lower() for name in flags] == ["valid"]:
+            flags = []  # By itself, it says that a row is sound.
         marking = {
             name
             for name, cells in free.items()
@@ -414,7 +441,9 @@ def _by_lists(paths: Iterable[str], lists: SplitLists, options: SourceOptions) -
 
 def _by_folder(folders: Counter[str], split: str | None) -> dict[str, str]:
     """The split of each folder of images that has one. `folders` counts the images."""
-    labels = {folder: label for folder, label in splits_of(folders, split).items() if label}
+    paths = _without_concepts(folders)
+    found = splits_of(set(paths.values()), split)
+    labels = {folder: label for folder, path in paths.items() if (label := found[path])}
     steps = {folder: folder.split("/") for folder in labels}
     depths = {
         folder: next((at for at, step in enumerate(steps[folder]) if label in step.lower()), 0)
@@ -431,6 +460,20 @@ def _by_folder(folders: Counter[str], split: str | None) -> dict[str, str]:
     # `coco/train2017` beside `gqa/images` is a mix of datasets.
     is_mix = not all(f"{folder}/".startswith(above) for folder in folders)
     return {} if is_mix and set(map(canonical, labels.values())) == {"train"} else labels
+
+
+def _without_concepts(folders: Collection[str]) -> dict[str, str]:
+    """kohya's `10_val kilmer` is no split. `1_train` is one only beside the likes of `2_test`."""
+    steps = {step for folder in folders for step in folder.split("/")}
+    numbered = {step: match[1] for step in steps if (match := _NUMBERED_FOLDER.fullmatch(step))}
+    if len({canonical(name) for name in numbered.values() if is_split(name)}) > 1:
+        numbered = {step: name for step, name in numbered.items() if not is_split(name)}
+    return {
+        folder: "/".join(
+            step.partition("_")[0] if step in numbered else step for step in folder.split("/")
+        )
+        for folder in folders
+    }
 
 
 def by_paths(

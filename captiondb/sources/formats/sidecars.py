@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from captiondb.errors import CaptionDBError
@@ -22,6 +22,7 @@ from captiondb.sources.spec import InputFiles, InputFormat, SourceSpec, Table
 from captiondb.sources.text import decode, loads
 
 _FIELD_SUFFIXES = ("json", "cls", "id", "index", "url")
+_PROBED, _COLOUR_TYPE_AT = 3, 25
 _ELSEWHERE = "\0"  # stands for the source's folder, beside the folders of --images
 _REPEATS = re.compile(r"(?:^|/)([1-9][0-9]{0,2})_[^/]*/")  # kohya's folders, such as `20_ohwx`
 
@@ -101,7 +102,21 @@ class SidecarFolder:
         """A mask is no record, unless it has a caption of its own."""
         masks = names.masks_among(pictures)
         self.masks = {mask: owner for mask, owner in masks.items() if mask not in self.sidecars}
+        twins = names.png_twins(pictures)
+        if twins and all(map(self._is_one_channel, islice(twins, _PROBED))):
+            self.masks |= {
+                twin: owner
+                for twin, owner in twins.items()
+                if self.sidecars.get(twin, {}).items() <= self.sidecars.get(owner, {}).items()
+            }
         self.pictures = [name for name in pictures if name not in self.masks]
+
+    def _is_one_channel(self, name: str) -> bool:
+        """Whether a PNG is grey or has a palette, by the colour type in its header."""
+        with suppress(OSError), (self.root / name).open("rb") as file:
+            start = file.read(_COLOUR_TYPE_AT + 1)
+            return start.startswith(b"\x89PNG") and start[_COLOUR_TYPE_AT:] in (b"\0", b"\3")
+        return False
 
     def _count(self) -> int:
         suffixes = {suffix for own in self.sidecars.values() for suffix in own}
@@ -162,8 +177,8 @@ class _SidecarRows:
         self.masks: dict[str, dict[str, str]] = {}  # that lie beside each picture
         for mask, owner in files.masks.items() if files.options.keeps_columns else ():
             ending = names.MASK_ENDING.search(names.bare(mask))
-            if ending and mask.rpartition("/")[0] == owner.rpartition("/")[0]:
-                self.masks.setdefault(owner, {})[f"{ending[1]}.png"] = mask
+            if mask.rpartition("/")[0] == owner.rpartition("/")[0]:
+                self.masks.setdefault(owner, {})[f"{ending[1] if ending else 'mask'}.png"] = mask
 
     def __call__(self, pictures: Iterable[str], strays: Iterable[str] = ()) -> Iterator[Row | Skip]:
         folder = self._files.folder

@@ -15,18 +15,26 @@ from typing import Any
 import msgspec
 
 from captiondb.errors import CaptionDBError
+from captiondb.fs.path import PARTIAL
 from captiondb.fs.staging import staged, writing
 from captiondb.fs.transfers import unlink_all
 from captiondb.runtime.messages import logger
 from captiondb.runtime.threads import Stopped, Threads
 from captiondb.store.format import version_for
 from captiondb.store.ids import IdSet
-from captiondb.store.manifest import MANIFEST, SHARD_NAME, Manifest, is_manifest, read_manifest
+from captiondb.store.manifest import (
+    MANIFEST,
+    SHARD_NAME,
+    Manifest,
+    Shard,
+    is_manifest,
+    read_manifest,
+)
 from captiondb.store.write.builder import already_exists
 from captiondb.store.write.editor import check_id_type
 from captiondb.store.write.entry import Entry, to_json
 from captiondb.store.write.resume import Job, Note, Progress, ResumeLog, say_kept
-from captiondb.store.write.shard import ShardPlan, ShardWriter, WrittenShard
+from captiondb.store.write.shard import ShardPlan, ShardWriter, WrittenShard, digest_of
 
 _BEGUN = "begun"  # shows that shards without a manifest are a stopped pack's
 _HARMLESS = re.compile(r"\..*|lost\+found|(skipped|unlisted)\.jsonl|.*\.captiondb-partial")
@@ -71,9 +79,9 @@ class ShardSink:
             self._stage = staged(plan.folder / MANIFEST, name=self.name)
         try:
             with writing(self.name):
-                self._take_over(job)
                 if extend:
                     self._extend()
+                self._take_over(job)
             if progress and self.log.numbers:
                 self._resume(progress)
         except BaseException:
@@ -111,13 +119,13 @@ class ShardSink:
         work = self._plan.work_folder
         left = work.file_sizes()
         for name, size in left.items():
-            if size is None and work.local:  # a killed writer's stage
+            if size is None and work.local and name.endswith(PARTIAL):  # a killed writer's stage
                 shutil.rmtree(work.local / name, ignore_errors=True)
         self._was_begun = _BEGUN in left
         # They may be all that is left of a dataset, which `merge` can put together again.
-        self._spares_strays = not (self._replace or self._was_begun) and any(
-            map(SHARD_NAME.fullmatch, self._before)
-        )
+        unlisted = self._before.keys() - {shard.name for shard in self._manifest.shards}
+        may_go = self._was_begun or (self._replace and not self._extends)
+        self._spares_strays = not may_go and any(map(SHARD_NAME.fullmatch, unlisted))
         if self._spares_strays:
             logger.warning("{} holds shards that no manifest lists. They stay.", self.name)
         elif not self._was_begun:
@@ -147,12 +155,19 @@ class ShardSink:
         self.log.add(number, Note(msgspec.to_builtins(shards), report))
 
     def shards_of(self, note: Note) -> list[WrittenShard] | None:
-        """Return the shards of a stopped run's note, or None if they are no longer all there."""
+        """Return the shards of a stopped run's note, or None if they are no longer all intact."""
         with suppress(msgspec.MsgspecError):
             shards = msgspec.convert(note.written, list[WrittenShard])
-            if all(self._before.get(one.shard.name) == one.shard.size for one in shards):
+            if all(self._is_intact(one.shard) for one in shards):
                 return shards
         return None
+
+    def _is_intact(self, shard: Shard) -> bool:
+        """At a URL only the size is compared, as a digest would take the whole download."""
+        file = (self._plan.folder / shard.name).local
+        has_size = self._before.get(shard.name) == shard.size
+        with writing(self.name):
+            return has_size and (file is None or digest_of(file) in shard.name)
 
     def add(self, shards: list[WrittenShard]) -> None:
         """Add shards that lie in the folder, after those that it has."""

@@ -40,6 +40,45 @@ class Failing(list):
             yield record
 
 
+def test_a_shard_that_was_damaged_while_its_pack_was_stopped_is_written_again(tmp_path):
+    source, folder = Failing(make_records(60)), tmp_path / "d"
+    source.at = 50
+    with pytest.raises(RuntimeError, match="the source failed"):
+        captiondb.pack(source, folder, shard_size="120kB", workers=0)
+    first = min(folder.glob("shard-*"))
+    first.write_bytes(bytes(first.stat().st_size))
+    assert captiondb.pack(source, folder, shard_size="120kB").resumed == 0
+    assert captiondb.verify(folder).ok
+
+
+@pytest.mark.parametrize("manifest", ["lost", "older"])
+def test_adding_columns_removes_no_shard_that_the_manifest_has_lost(tmp_path, manifest):
+    def add(image_id):
+        with captiondb.ColumnWriter(tmp_path, "a", shard_size="1MB") as writer:
+            writer.add(image_id, score=1)
+        return contents(tmp_path)
+
+    older, before = add(0), add(1)
+    (tmp_path / "manifest.json").unlink()
+    if manifest == "older":
+        (tmp_path / "manifest.json").write_bytes(older["manifest.json"])
+    assert add(2).keys() > before.keys()
+
+
+def test_shards_inside_their_source_are_packed_again_and_a_users_files_stay(tmp_path):
+    for image_id, data, captions in make_records(3):
+        (tmp_path / f"{image_id}.jpg").write_bytes(data)
+        (tmp_path / f"{image_id}.txt").write_text(captions[0])
+    for output, size in (("d", "1MB"), ("d", "1MB"), ("a.lmdb", None)):
+        name = "d/skipped.jsonl" if size else "a.lmdb.captiondb-partial/mine/notes.md"
+        (mine := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        mine.write_text("")
+        assert (
+            captiondb.pack(tmp_path, tmp_path / output, shard_size=size, overwrite=True).count == 3
+        )
+        assert mine.exists()
+
+
 def test_real_photographs_fill_their_shards_without_passing_the_size(data, coco_file, tmp_path):
     report = captiondb.pack(data / "coco", tmp_path / "d", split="train", shard_size="2MB")
     sizes = [path.stat().st_size for path in sorted((tmp_path / "d").glob("*.lmdb"))]
