@@ -15,10 +15,10 @@ from captiondb.sources import manifests, splits
 from captiondb.sources.base import PREVIEWED, Skip, SourceOptions
 from captiondb.sources.formats import FORMATS, REGISTERED, coco, packed, sidecars
 from captiondb.sources.names import CAPTION_SUFFIXES, is_about_the_dataset, mentions_picture, pair
-from captiondb.sources.roles import ListsUrls, MissingColumn, choose_roles
+from captiondb.sources.roles import SeveralColumns, choose_roles
 from captiondb.sources.spec import InputFiles, InputFormat, SourceSpec, files_text
 from captiondb.sources.splits import Labels
-from captiondb.sources.text import TextFile
+from captiondb.sources.text import TextFile, Undecodable
 from captiondb.store.manifest import MANIFEST, SHARD_NAME
 
 IMAGE_FOLDER = "folder"  # Hugging Face's format, which has a table in each folder of pictures
@@ -210,10 +210,10 @@ class _FolderSearch:
         own = splits.split_in(name, self._options.split)
         if own and covered and covered.isdisjoint([own, None]):
             return True
-        if isinstance(self._refused[name], MissingColumn | ListsUrls):
+        if not isinstance(self._refused[name], SeveralColumns | Undecodable):
             return False
-        start = TextFile(self._folder / name, self._options).first_bytes
-        return "caption" in name.lower() or mentions_picture(start.decode("ascii", "ignore"))
+        head = TextFile(self._folder / name, self._options).head
+        return "caption" in name.lower() or mentions_picture(head.replace("\0", ""))
 
     def _first_refusal(self) -> CaptionDBError:
         name = min(self._refused, key=lambda name: splits.split_in(name) != self._options.split)

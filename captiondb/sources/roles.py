@@ -56,8 +56,8 @@ class MissingColumn(CaptionDBError):
     """The rows seen so far lack a column. Later ones may have it."""
 
 
-class ListsUrls(CaptionDBError):
-    """The table names no files, but only where they can be downloaded."""
+class SeveralColumns(CaptionDBError):
+    """More than one column may have a role."""
 
 
 @dataclass(frozen=True)
@@ -313,7 +313,7 @@ class _Chooser:
             return image
         local = [name for name in self.values if not self._mostly(name, cells.is_link)]
         named = [[name for name in self._called(*group) if name in local] for group in _IMAGES]
-        if any(named):  # A caption may end in the name of a file.
+        if any(named) or not self._with_images:  # A caption may end in the name of a file.
             local = [name for name in local if name not in self._called("caption", "captions")]
         for test in (cells.is_embedded, cells.is_named):
             fitting = [name for name in local if self._mostly(name, test)]
@@ -493,7 +493,7 @@ class _Chooser:
         )
         found = ", ".join(" ".join(name.split())[:40] for name in (names or list(every))[:30])
         other_way = ", or pack the pictures alone with --no-captions" * (problem == _NO_CAPTIONS)
-        raise (CaptionDBError if names else MissingColumn)(
+        raise (SeveralColumns if names else MissingColumn)(
             f"{self.source} {problem} (found: {found}). Name one with --{role}-column{other_way}."
         )
 
@@ -503,7 +503,7 @@ class _Chooser:
 
 
 def urls_refusal(source: str) -> CaptionDBError:
-    return ListsUrls(
+    return CaptionDBError(
         f"{source} lists URLs, not image files. Download them with img2dataset, and pack the "
         "folder that it writes. If you have the files, name the column of their names or ids with "
         "--image-column."

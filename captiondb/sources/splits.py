@@ -181,7 +181,8 @@ def refuse(
     first = "+".join(one for one in ("train", "restval", UNMARKED) if one in names) or names[0]
     raise CaptionDBError(
         f"{source} has the splits {', '.join(counted[:20])}. Choose with --split {first}, or join "
-        f"them with --split {ALL}." + (f" They are marked in {column!r}." if column else "")
+        f"them with --split {ALL}."
+        + (f" They are marked in {column!r}." if column not in (None, "split") else "")
     )
 
 
@@ -331,7 +332,7 @@ class SplitColumns:
             if _FIELD.fullmatch(name.lower())
             or all(is_split(value) or isinstance(value, Mapping) for value in cells)
         }
-        ordinary = (free.keys() - marking - set(flags)) | set(filter(None, taken))
+        ordinary = (free.keys() - marking - {*named, *flags}) | set(filter(None, taken))
         column = max(named, key=lambda name: len(set(map(_text, free[name]))), default=None)
         return cls(column, tuple(flags), frozenset(ordinary))
 

@@ -69,6 +69,10 @@ def is_text(head: str) -> bool:
     return len(_CONTROL.findall(head[:1000])) <= max(3, len(head[:1000]) // 50)
 
 
+class Undecodable(CaptionDBError):
+    """A file is not in the encoding that it was read with."""
+
+
 class TextFile:
     """An annotation file. Every way to read it keeps to the limits."""
 
@@ -87,7 +91,7 @@ class TextFile:
             try:
                 yield unpacked
             except UnicodeError as error:
-                raise CaptionDBError(
+                raise Undecodable(
                     f"{self} cannot be decoded, as {error}. Save it as UTF-8, or {ENCODING_CURE}."
                 ) from None
 

@@ -47,7 +47,8 @@ def test_a_split_that_cannot_be_read_is_not_passed_over(tmp_path, train, cure):
 )
 def test_no_other_text_stands_in_for_captions_that_do_not_decode(tmp_path, others):
     write(tmp_path, PICTURES | others | {"captions.csv": table(range(6)).encode("cp1252")})
-    assert "--encoding" in refusal(tmp_path)
+    assert "captions.csv" in refusal(tmp_path)
+    assert Read(tmp_path / "captions.csv", encoding="cp1252").captions == captions(*range(6))
 
 
 def test_files_that_plainly_hold_no_captions_are_passed_over(tmp_path):
