@@ -32,6 +32,7 @@ _SPELLINGS = {
     "validation": "val",
     "dev": "val",
     "testing": "test",
+    "holdout": "test",
     "evaluation": "eval",
 }
 _FIELD = re.compile(r"(.*[_ -])?(split([_ -]?(id|name))?|(sub)?set|partition|fold|stage|phase)")

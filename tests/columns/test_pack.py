@@ -12,7 +12,7 @@ from captiondb import CaptionDBError, LmdbReader
 from captiondb.cli import app
 from captiondb.packing import prepare
 from tests.columns.support import RECORDS, latent
-from tests.support import image_bytes, make_records, write_coco
+from tests.support import image_bytes, make_records, picture, run_python, write_coco
 
 FEW = RECORDS[:6]
 
@@ -194,3 +194,20 @@ def test_a_joined_reader_packs_with_its_json_and_says_that_arrays_stay(joined, l
     captiondb.pack(joined, "a.lmdb")
     assert LmdbReader("a.lmdb").by_id(105).extra["score"] == 0.105
     assert any("left out (embedding, latent)" in line for line in logs)
+
+
+def test_a_column_file_that_cannot_be_written_leaves_the_old_dataset(small_file, tmp_path):
+    (tmp_path / "in").mkdir(), (tmp_path / "masks").mkdir()
+    (tmp_path / "in/a.jpg").write_bytes(image_bytes(picture()))
+    (tmp_path / "in/a.txt").write_text("A small picture.")
+    (tmp_path / "masks/a.png").write_bytes(image_bytes(picture(600, 800), "PNG"))
+    (output := tmp_path / "a.lmdb").write_bytes(small_file.read_bytes())
+    program = (
+        "import resource, captiondb; resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, -1))\n"
+        "captiondb.pack('in', 'a.lmdb', masks='masks', overwrite=True)"
+    )
+    assert "a.columns.lmdb could not be written" in run_python("-c", program, cwd=tmp_path).stderr
+    assert output.read_bytes() == small_file.read_bytes()
+    assert (
+        captiondb.pack(tmp_path / "in", output, masks=tmp_path / "masks", overwrite=True).count == 1
+    )

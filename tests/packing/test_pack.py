@@ -15,16 +15,7 @@ from captiondb.packing import prepare
 from captiondb.store.read.opening import open_store
 from captiondb.store.write.builder import Builder
 from tests.sources.support import A, B, tar_bytes, write
-from tests.support import (
-    ROOT,
-    image_bytes,
-    make_records,
-    picture,
-    pillow_image,
-    psnr,
-    run_python,
-    write_coco,
-)
+from tests.support import ROOT, image_bytes, make_records, picture, pillow_image, psnr, write_coco
 
 
 @pytest.fixture
@@ -244,18 +235,3 @@ def test_positions_start_at_0_after_a_bad_row(tmp_path, files):
     report = pack(tmp_path / next(iter(files)), tmp_path / "a.lmdb", id_column="@position")
     assert report.skipped == 1
     assert [record.image_id for record in LmdbReader(report.output).records()] == [0, 1]
-
-
-def test_a_column_file_that_cannot_be_written_leaves_the_old_dataset(small_file, tmp_path):
-    (tmp_path / "in").mkdir(), (tmp_path / "masks").mkdir()
-    (tmp_path / "in/a.jpg").write_bytes(image_bytes(picture()))
-    (tmp_path / "in/a.txt").write_text("A small picture.")
-    (tmp_path / "masks/a.png").write_bytes(image_bytes(picture(600, 800), "PNG"))
-    (output := tmp_path / "a.lmdb").write_bytes(small_file.read_bytes())
-    program = (
-        "import resource, captiondb; resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, -1))\n"
-        "captiondb.pack('in', 'a.lmdb', masks='masks', overwrite=True)"
-    )
-    assert "a.columns.lmdb could not be written" in run_python("-c", program, cwd=tmp_path).stderr
-    assert output.read_bytes() == small_file.read_bytes()
-    assert pack(tmp_path / "in", output, masks=tmp_path / "masks", overwrite=True).count == 1

@@ -103,7 +103,7 @@ def in_folders(root, folders):
 
 
 @pytest.mark.parametrize(
-    "folders", [("traindata", "testdata"), ("trainimages", "valimages"), ("1_train", "2_test")]
+    "folders", [("traindata", "testdata"), ("trainimages", "valimages"), ("1_train", "2_holdout")]
 )
 def test_folders_of_splits_are_not_joined(tmp_path, folders):
     assert "has the splits" in refusal(in_folders(tmp_path, folders))
@@ -118,10 +118,10 @@ def test_kohyas_concepts_are_no_splits(tmp_path, concept):
 def test_the_hubs_shards_name_their_splits_in_any_words(tmp_path):
     pandas = pytest.importorskip("pandas")
     pytest.importorskip("pyarrow")
-    for n, split in enumerate(["train", "holdout"]):
+    for n, split in enumerate(["train", "unseen"]):
         frame = pandas.DataFrame({"image": [jpeg(n)], "caption": [caption(n)]})
         frame.to_parquet(tmp_path / f"{split}-00000-of-00001.parquet")
-    assert "has the splits train, holdout" in refusal(tmp_path)
+    assert "has the splits train, unseen" in refusal(tmp_path)
     assert list(Read(tmp_path, split="train").captions.values()) == [[caption(0)]]
 
 
