@@ -252,7 +252,7 @@ def _any_table(inputs: InputFiles, images: Any, annotations: Any) -> Table:
     plain = replace(options, caption_column=None, id_column=None, no_captions=True)
     pictured = choose_roles(name, sample, plain, has_schema=not options.image_column) or Roles()
     try:
-        plain = replace(options, image_column=None, id_column=None)
+        plain = replace(options, image_column="image_id", id_column=None)
         told = choose_roles(name, of_captions(), plain, with_images=False) or Roles()
     except MissingColumn as error:
         raise CaptionDBError(
