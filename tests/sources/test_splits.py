@@ -133,8 +133,8 @@ def test_a_column_with_other_words_for_its_splits_is_noticed(tmp_path, field, va
 
 
 def test_a_key_that_is_passed_over_is_named(tmp_path, logs):
-    records(write(tmp_path, FLAT | {"t.json": {"train": rows("ab"), "holdout": rows("c")}}))
-    assert warned(logs, "not read: holdout")
+    records(write(tmp_path, FLAT | {"t.json": {"train": rows("ab"), "spare": rows("c")}}))
+    assert warned(logs, "not read: spare")
 
 
 def test_eval_is_a_split_and_stands_for_test_only_where_there_is_none(tmp_path):
