@@ -17,6 +17,8 @@ pytest.importorskip("huggingface_hub")
 @pytest.fixture
 def hub(packed, tmp_path, monkeypatch):
     monkeypatch.setenv("CAPTIONDB_RETRY_SECONDS", "5")
+    # Another test may have imported it offline. These reach only their own server.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     with serving({"main": packed, "refs/pr/1": tmp_path, "v1.0": tmp_path}) as hub:
         yield hub
 
