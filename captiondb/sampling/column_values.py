@@ -178,8 +178,7 @@ def _read_into(buffer: Pixels, places: list[int], wanted: Sequence[StoredValue])
         failed = [
             (header, piece, place)
             for (header, piece, place), digest in zip(own, digests, strict=True)
-            if digest != piece.digest
-            and xxh3_64_intdigest(view[place : place + piece.length]) != piece.digest
+            if piece.length and digest != piece.digest
         ]
         if not failed:
             continue

@@ -244,7 +244,7 @@ class Store(ABC):
         """Copy a part of each image's bytes, given as `(start, length, place in out)`.
 
         It goes by hints alone, and may skip a part or give wrong bytes. So it returns the XXH3-64
-        of each part as it now is in `out`, or 0 where it has not worked that out.
+        of each part as it now is in `out`, or 0 where it has skipped one.
         """
         return [0] * len(headers)
 

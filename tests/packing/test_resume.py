@@ -204,7 +204,7 @@ def test_a_pack_into_its_own_source_folder_goes_on(tmp_path):
     assert (report.count, report.skipped) == (40, 0) and report.resumed > 0
 
 
-def leave_a_file_as_release_0_2_did(output):
+def leave_a_file_as_release_0_1_did(output):
     """It built the LMDB file itself under this name."""
     with LmdbWriter(output) as writer:
         writer.add(*make_records(1)[0])
@@ -214,7 +214,7 @@ def leave_a_file_as_release_0_2_did(output):
     output.with_name("out.captiondb-partial").write_bytes(unfinished)
 
 
-def leave_shards_as_release_0_2_did(output):
+def leave_shards_as_release_0_1_did(output):
     pack(make_records(1), output, shard_size="100kB")
     (shard,) = json.loads((output / "manifest.json").read_text())["shards"]
     (output / "manifest.json").unlink()
@@ -226,7 +226,7 @@ def leave_shards_as_release_0_2_did(output):
 
 @pytest.mark.parametrize(
     ("leave", "shard_size"),
-    [(leave_a_file_as_release_0_2_did, None), (leave_shards_as_release_0_2_did, "100kB")],
+    [(leave_a_file_as_release_0_1_did, None), (leave_shards_as_release_0_1_did, "100kB")],
 )
 def test_an_unfinished_pack_of_an_earlier_release_starts_again(
     source, tmp_path, leave, shard_size, logs
