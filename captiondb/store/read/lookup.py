@@ -134,7 +134,8 @@ class Lookup:
         """
 
         def read_pages(numbers: list[int]) -> list[tree.Page]:
-            return list(self._read_pages((shard, number) for number in numbers).values())
+            places = [(shard, number) for number in numbers]
+            return list(self._read_pages(places, remember=False).values())
 
         self.find_values([], shards=[shard])
         count, root = self._shards[shard].count, self._shards[shard].roots[fmt.TABLES.index(IDS)]
@@ -243,7 +244,9 @@ class Lookup:
             pages = self._read_pages(lacking)
         return [tree.DAMAGED if isinstance(step, int) else step for step in steps]
 
-    def _read_pages(self, places: Iterable[InShard]) -> dict[InShard, tree.Page]:
+    def _read_pages(
+        self, places: Iterable[InShard], *, remember: bool = True
+    ) -> dict[InShard, tree.Page]:
         """In the order given. One beyond its shard's end is a damaged page."""
         remembered = self._pages
         found: dict[InShard, Any] = {place: remembered.get(place) for place in places}
@@ -256,7 +259,8 @@ class Lookup:
         for shard, number in missing:
             layout = tree.Layout(self._shards[shard].page_size)
             found[shard, number] = tree.Page(bytes(read.get((shard, number), b"")), number, layout)
-        self._pages = self._kept(remembered, found)
+        if remember:
+            self._pages = self._kept(remembered, found)
         return found
 
     def _kept(self, old: dict[InShard, Kept], new: dict[InShard, Kept]) -> dict[InShard, Kept]:
