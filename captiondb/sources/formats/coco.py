@@ -43,6 +43,7 @@ _NUMBER = re.compile(r"\s*([0-9]{1,40})(\.0)?\s*")
 # Among captions with NULs between them, one that is empty, a list or an object.
 _ODD = re.compile(r"""\0\s*(\0|[\[{]\s*["'\[\]{])""")
 _BATCH = 64  # images
+_NO_ID = -(2**63)  # of an annotation, as many programs write none
 
 _Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
@@ -65,7 +66,7 @@ class _CocoCaption(msgspec.Struct, gc=False, forbid_unknown_fields=True):
 
     image_id: _Int64
     caption: str
-    id: _Int64
+    id: _Int64 = _NO_ID
 
 
 def root_files(root: AnyPath) -> dict[str, AnyPath]:
@@ -189,7 +190,8 @@ def _by_image(captions: Any, ids: Any, starts: Any) -> Iterator[tuple[list[str],
     for first in range(0, len(starts), _BATCH):
         bounds = starts[first : first + _BATCH + 1]
         batch = slice(bounds[0], bounds[-1])
-        texts, notes = captions[batch].tolist(), [{"id": one} for one in ids[batch].tolist()]
+        texts = captions[batch].tolist()
+        notes = [{} if one == _NO_ID else {"id": one} for one in ids[batch].tolist()]
         captions[batch] = None  # They are freed while they are still in the cache.
         for start, stop in pairwise((bounds - bounds[0]).tolist()):
             yield texts[start:stop], notes[start:stop]
@@ -224,7 +226,7 @@ def _read_usual(
                 image_id, image, (captions, notes) = extra["id"], image_of(number), own
                 for name in ("id", "height", "width"):  # The record has its own.
                     extra.pop(name, None)
-                if notes:
+                if any(notes):
                     extra["captions"] = notes
                 yield Item(image_id, image, captions, extra, str(image))
 
