@@ -105,7 +105,7 @@ def _joining(folder: Path, count: int) -> None:
         paths = [folder / f"many-{rank}-of-{ranks}.lmdb" for rank in range(ranks)]
         for rank, path in enumerate(paths):
             if not path.exists():
-                _write_small_values(path, shuffled[rank::ranks], per_caption)
+                _write_small_values(path, reader, shuffled[rank::ranks], per_caption)
         join = partial(reader.join, *paths)
         taken = seconds({name: join}, lambda: None)[name]
         tracemalloc.start()
@@ -118,8 +118,10 @@ def _joining(folder: Path, count: int) -> None:
         )
 
 
-def _write_small_values(path: Path, ids: np.ndarray, per_caption: list[str]) -> None:
-    with ColumnWriter(path, per_caption=per_caption) as writer:
+def _write_small_values(
+    path: Path, reader: LmdbReader, ids: np.ndarray, per_caption: list[str]
+) -> None:
+    with ColumnWriter(path, source=reader, per_caption=per_caption) as writer:
         for batch in np.array_split(ids, len(ids) // 1000 + 1):
             arrays = np.zeros((len(batch), 1, 4), np.float16)
             writer.add_batch(batch, score=batch / 2, latent=arrays, embedding=arrays)

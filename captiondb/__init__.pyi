@@ -1,6 +1,7 @@
 # The public names. `__init__.py` reads this file, so one line here is all that a new name needs.
 
 from .audit.verify import verify as verify
+from .columns.writer import ColumnWriter as ColumnWriter
 from .errors import CaptionDBError as CaptionDBError
 from .exports.raydata import to_ray as to_ray
 from .exports.run import export as export
@@ -20,7 +21,6 @@ from .pipeline.steps import RandomSolarize as RandomSolarize
 from .reader import LmdbReader as LmdbReader
 from .reader import SimpleCocoCaptionsReader as SimpleCocoCaptionsReader
 from .store.base import Record as Record
-from .store.write.column_writer import ColumnWriter as ColumnWriter
 from .store.write.writer import LmdbWriter as LmdbWriter
 from .training.dataset import CaptionDataset as CaptionDataset
 from .training.loader import Loader as Loader

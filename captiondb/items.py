@@ -8,10 +8,10 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from captiondb.columns.format import Array
 from captiondb.images.decode import decode
 from captiondb.images.encoded import Pixels
 from captiondb.store.base import ImageId, Store
-from captiondb.store.columns import Array
 
 ReaderItem = tuple[ImageId, Pixels, list[str]]
 

@@ -16,6 +16,10 @@ from typing import Any, Literal, overload
 import numpy as np
 from torch.utils.data import Dataset
 
+from captiondb.columns import joins
+from captiondb.columns.flags import join_call
+from captiondb.columns.masks import checked_masks, decoded
+from captiondb.columns.reading import ColumnRecords
 from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.fs.path import PathLike
 from captiondb.fs.urls import is_remote, is_web, origin, protocol_of, shown
@@ -29,10 +33,8 @@ from captiondb.runtime.arguments import (
     in_fixed_order,
 )
 from captiondb.runtime.native import compile_kernels
-from captiondb.sampling import captions, frames, joins, keys
-from captiondb.sampling.column_values import ColumnRecords
+from captiondb.sampling import captions, frames, keys
 from captiondb.sampling.epochs import SharedEpoch, Shuffles, locate
-from captiondb.sampling.join_flags import join_call
 from captiondb.sampling.keys import Key
 from captiondb.sampling.order import Indices
 from captiondb.sampling.overrides import Overridden, Row
@@ -45,7 +47,7 @@ from captiondb.sampling.selection import (
     Selection,
     Sliced,
 )
-from captiondb.sampling.subsets import Span, Split, Subset, default_key
+from captiondb.sampling.subsets import Span, Split, Subset, default_key, top_rows
 from captiondb.sampling.weights import Weights, weight_values
 from captiondb.sampling.wrapping import unwrapped
 from captiondb.sources.base import Item as SourceItem
@@ -292,6 +294,22 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         subset = Subset(percentage, count, seed, by, stratify, captions)
         return self._derived_view(f".{subset}", subset.of(self._selection))
 
+    def top(
+        self, key: Key, percentage: float | None = None, *, count: int | None = None
+    ) -> "LmdbReader":
+        """Return a view of the records with the highest values of a key. No image is read.
+
+        The highest comes first, and ties go by the hash of the id, as in `subset`.
+
+        Args:
+            key: The name of an extra field or a joined column, or a function of a `Record`.
+            percentage: The share to keep, from 0 to 100, rounded down. Give this or `count`.
+            count: The number of records to keep.
+        """
+        rows = top_rows(self._selection, key, percentage, count)
+        size = f"count={count}" if percentage is None else percentage
+        return self._view_of_rows(f".top({keys.key_name(key)}, {size})", rows)
+
     def split(
         self,
         fractions: Sequence[float],
@@ -347,18 +365,26 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         """Return a view with an item for each caption. Those of one image get different crops."""
         return self._derived_view(".pairs()", captions.pairs_of(self._selection))
 
-    def join(self, *paths: PathLike, missing: str = "error", **images: PathLike) -> "LmdbReader":
+    def join(
+        self,
+        *paths: PathLike,
+        missing: str = "error",
+        orientation: str | None = None,
+        **images: PathLike,
+    ) -> "LmdbReader":
         """Return a view with the columns of other files, matched by id. No array or image is read.
 
         Args:
             *paths: Column files, on a disk or at URLs. Several may each hold a part of one column.
             missing: What to do about a record that lacks a value: "error", or "drop" it.
+            orientation: How the pictures lie beside images that have an EXIF orientation, where
+                their shapes do not tell: as those are "stored" in their files, or "upright".
             **images: Packed datasets, whose pictures become the columns of these names.
         """
         files = [self._open_joined(path) for path in paths]
         pictures = {name: self._open_joined(path) for name, path in images.items()}
-        selection, rows = joins.join(self._selection, files, pictures, missing)
-        call = join_call(files, pictures, missing)
+        selection, rows = joins.join(self._selection, files, pictures, missing, orientation)
+        call = join_call(files, pictures, missing, orientation)
         if rows is None:
             return self._view(call, selection, self._settled, self._row_weights)
         return self._derived_view(call, Derived(selection.at_rows(rows), rows))
@@ -375,16 +401,18 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
         options = self._storage_options if shares else None
         return open_any(path, options, self._cache)
 
-    def columns(self, index: int) -> dict[str, Any]:
+    def columns(self, index: int, *, masks: Mapping[str, bool] | None = None) -> dict[str, Any]:
         """Return an item's joined arrays and pictures by name. Its own image is not read.
 
         They are NumPy's, but for a type that NumPy lacks, such as bfloat16, which is a tensor.
 
         Args:
             index: Which item, as in `reader[index]`.
+            masks: Whether pictures hold class ids, as `CaptionDataset` takes it.
         """
         store = self._selection.store
-        values = ColumnRecords(store, [store.header(self._position(index))]).decoded(0)
+        records = ColumnRecords(store, [store.header(self._position(index))])
+        values = decoded(records, 0, checked_masks(masks), must_tell=True)
         return {name: as_array(value) for name, value in values.items()}
 
     @property

@@ -46,7 +46,7 @@ def make_unet() -> Any:
 def cache(reader: LmdbReader, path: Path) -> int:
     """Returns how many images were left to do."""
     vae, encoder = make_vae(), text_encoder()
-    with ColumnWriter(path, "a", per_caption=["embedding"]) as writer:
+    with ColumnWriter(path, "a", source=reader, per_caption=["embedding"]) as writer:
         left = [image_id for image_id in reader.ids() if image_id not in writer]
         if not left:
             return 0

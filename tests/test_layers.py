@@ -15,6 +15,7 @@ LAYERS = [
     "images",
     "store",
     "sampling",
+    "columns",
     "pipeline",
     "sources",
     "packing",

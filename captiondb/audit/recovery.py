@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from captiondb.columns.format import copied_entry
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Bytes, Encoded
 from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.format import EXTRAS, IMAGES, META, RECORDS, FileHeader
 from captiondb.store.tree import LEAF, PAGE_SIZES, Layout, LocalTree, Page
-from captiondb.store.write.entry import Entry, plain_entry
+from captiondb.store.write.entry import Entry
 
 _LONGEST = 1 << 30
 
@@ -106,7 +107,7 @@ class PageSearch:
             (extra,) = (
                 self._payloads(EXTRAS, record.key, extra_digest) if extra_digest else (b"{}",)
             )
-            return plain_entry(image_id, Encoded(format, image), captions, fmt.load_extra(extra))
+            return copied_entry(image_id, Encoded(format, image), captions, fmt.load_extra(extra))
         return None
 
 

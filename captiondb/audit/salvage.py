@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from captiondb.audit.local_copies import on_disk
 from captiondb.audit.recovery import PageSearch
+from captiondb.columns.format import copied_entry
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
@@ -20,7 +21,7 @@ from captiondb.store.format import FileHeader
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.opening import open_any
 from captiondb.store.tree import LocalTree
-from captiondb.store.write.entry import Entry, plain_entry
+from captiondb.store.write.entry import Entry
 from captiondb.store.write.outputs import open_output
 
 
@@ -150,7 +151,7 @@ def _description(store: Store, descriptor: int) -> tuple[FileHeader, Any]:
 def _read(store: Store, position: int) -> Entry | None:
     with suppress(DamagedRecord):
         header = store.header(position)
-        return plain_entry(
+        return copied_entry(
             header.image_id, store.image(header), header.captions, store.extra(header)
         )
     return None

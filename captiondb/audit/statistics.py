@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from captiondb.audit.scanning import OnProgress, measure_all
+from captiondb.columns.format import CAPTIONS
+from captiondb.columns.joined import columns_of
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import Encoded, Pixels
@@ -21,9 +23,8 @@ from captiondb.pipeline.tokens import Tokenizer
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.environment import require
 from captiondb.runtime.native import array, kernel
-from captiondb.sampling.joined import columns_of
 from captiondb.store.base import DamagedRecord, RecordHeader, Store, each_or_damage
-from captiondb.store.columns import CAPTIONS, JSON
+from captiondb.store.format import JSON
 
 _THOUSANDTHS = 1000
 

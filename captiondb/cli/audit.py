@@ -48,7 +48,7 @@ def stats(
     """Describe captions and images, or compare two datasets."""
     from captiondb.audit.comparison import compare
     from captiondb.audit.statistics import column_statistics, statistics
-    from captiondb.sampling.join_flags import JoinFlags
+    from captiondb.columns.flags import JoinFlags
 
     if by and against is None:
         raise UsageError("--by compares two datasets. Name the whole with --against.")

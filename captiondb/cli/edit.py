@@ -55,9 +55,9 @@ def subset(
     as_json: flags.JsonOption = False,
 ) -> None:
     """Copy some of a dataset's records into a new one."""
+    from captiondb.columns.flags import JoinFlags
     from captiondb.editing.subset import SubsetFlags
     from captiondb.editing.subset import subset as run
-    from captiondb.sampling.join_flags import JoinFlags
 
     joins = JoinFlags(join or (), where or (), missing)
     chosen = SubsetFlags(

@@ -123,7 +123,7 @@ def view(
     """Browse a dataset on a local page, until Ctrl-C."""
     for module in ("starlette", "uvicorn"):
         require(module, "view")
-    from captiondb.sampling.join_flags import JoinFlags
+    from captiondb.columns.flags import JoinFlags
     from captiondb.store.read.cache_quota import CacheSettings
     from captiondb.store.read.opening import open_store
     from captiondb.viewer.watching import WatchedStore

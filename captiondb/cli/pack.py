@@ -125,8 +125,8 @@ def export(
     as_json: flags.JsonOption = False,
 ) -> None:
     """Write a dataset in another format. Nothing is ever overwritten."""
+    from captiondb.columns.flags import JoinFlags
     from captiondb.exports import run
-    from captiondb.sampling.join_flags import JoinFlags
     from captiondb.sampling.selection import Everything
 
     size = None if max_size is None else check_bytes("--max-size", max_size, 1)

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from captiondb.columns.format import copied_entry
 from captiondb.fs.resolve import as_path
 from captiondb.images.encoded import Encoded
 from captiondb.packing.report import SkipList
 from captiondb.runtime.messages import progress_bar
 from captiondb.sampling.selection import Selection
+from captiondb.sampling.wrapping import per_caption_fields
 from captiondb.store.base import Record, Store, Value, record_of
-from captiondb.store.format import SubsetStep, with_step, without_steps
-from captiondb.store.write.entry import Entry, plain_entry
+from captiondb.store.format import SubsetStep, with_per_caption, with_step, without_steps
+from captiondb.store.write.entry import Entry
 from captiondb.store.write.outputs import Sink, open_output
 
 _RUN, _REMOTE_RUN = 32, 256  # records
@@ -44,7 +46,10 @@ def building(target: Target, stores: list[Store], step: SubsetStep | None = None
         target.output,
         replace=target.overwrite,
         settings=settings[0] if _all_equal(settings) else {},
-        metadata=metadata[0] if _all_equal(metadata) else {"merged": metadata},
+        metadata=with_per_caption(
+            metadata[0] if _all_equal(metadata) else {"merged": metadata},
+            (name for store in stores for name in per_caption_fields(store)),
+        ),
         shard_size=target.shard_size,
     )
     try:
@@ -102,7 +107,7 @@ def read_entries(store: Store, positions: list[int]) -> list[Entry]:
 
 
 def entry_of(record: Record, image: StoredImage) -> Entry:
-    return plain_entry(record.image_id, image.encoded, record.captions, record.extra, image.digest)
+    return copied_entry(record.image_id, image.encoded, record.captions, record.extra, image.digest)
 
 
 def copy_into(builder: Sink, selection: Selection) -> None:

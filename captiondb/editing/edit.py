@@ -15,10 +15,11 @@ from captiondb.sources.base import Item, Skip, SourceOptions
 from captiondb.sources.cells import respelled
 from captiondb.sources.detect import open_captions, open_fields
 from captiondb.sources.spec import Source
+from captiondb.store import caption_fields
 from captiondb.store.base import ImageId, Record, Store
 from captiondb.store.read.opening import open_store
 from captiondb.store.write.editor import CurrentRecord, Editor
-from captiondb.store.write.entry import plain_captions, plain_extra, with_notes
+from captiondb.store.write.entry import plain_captions, plain_extra
 from captiondb.store.write.inplace import InPlace
 
 # Given a record, its new captions, and its extra fields if those change.
@@ -102,9 +103,7 @@ class _NewCaptions:
 
     def change_for(self, item: Item, again: bool) -> Change:
         """`again` says that an earlier item has changed the same record."""
-        notes = _notes(item.extra or {}, len(item.captions))
-        if any(notes):
-            notes = plain_extra({"captions": notes})["captions"]
+        notes = [plain_extra(one) for one in caption_fields.dicts(item.extra, len(item.captions))]
         return _CaptionChange(plain_captions(item.captions), notes, self._append or again)
 
 
@@ -119,14 +118,9 @@ class _CaptionChange:
     def __call__(self, old: CurrentRecord | Record) -> tuple[list[str], dict[str, Any] | None]:
         captions, notes = self.captions, self.notes
         if self.append:
-            captions, notes = old.captions + captions, _notes(old.extra, len(old.captions)) + notes
-        return captions, with_notes(old.extra, notes)
-
-
-def _notes(extra: dict[str, Any], count: int) -> list[Any]:
-    """The fields of each of `count` captions."""
-    notes = extra.get("captions")
-    return notes if isinstance(notes, list) and len(notes) == count else [{}] * count
+            captions = old.captions + captions
+            notes = caption_fields.dicts(old.extra, len(old.captions)) + notes
+        return captions, caption_fields.replaced(old.extra, notes)
 
 
 class _NewFields:

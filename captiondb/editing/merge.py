@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from captiondb.editing.columns import check_mergeable
+from captiondb.columns.copying import check_mergeable, merged_entry
 from captiondb.editing.copying import (
     Target,
     building,
@@ -20,6 +20,7 @@ from captiondb.sampling.selection import Everything
 from captiondb.store.base import ImageId, Store
 from captiondb.store.ids import IdSet
 from captiondb.store.read.opening import open_any
+from captiondb.store.write.entry import Entry
 
 
 def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
     stores = [open_any(file) for file in files]
     check_mergeable(stores, on_clash)
     with building(target, stores) as builder:
-        later, last = ({}, {}) if on_clash == "renumber" else _clashes(stores, on_clash)
+        later, repeats = ({}, {}) if on_clash == "renumber" else _clashes(stores, on_clash)
         for number, store in enumerate(stores):
             if on_clash == "renumber":
                 for record, image in stored(Everything(store)):
@@ -38,18 +39,25 @@ def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
             for position, entry in enumerate(entries(Everything(store))):
                 if position in later.get(number, ()):
                     continue
-                if on_clash == "last" and entry.image_id in last:
-                    entry = read_entries(*last[entry.image_id])[0]
+                if others := repeats.get(entry.image_id):
+                    records = [(store, position), *others][:: 1 if on_clash == "last" else -1]
+                    entry = _winner(records)
                 builder.append(entry)
     return summary(builder) | {"clashes": sum(map(len, later.values()))}
 
 
+def _winner(records: list[tuple[Store, int]]) -> Entry:
+    """The last of several records of one id."""
+    store, position = records[-1]
+    return merged_entry(records) if store.holds_columns else read_entries(store, [position])[0]
+
+
 def _clashes(
     stores: list[Store], on_clash: str
-) -> tuple[dict[int, set[int]], dict[ImageId, tuple[Store, list[int]]]]:
-    """By store, the positions whose id came before; and the last record of each such id."""
+) -> tuple[dict[int, set[int]], dict[ImageId, list[tuple[Store, int]]]]:
+    """By store, the positions whose id came before; and those records by id."""
     _check_id_types(stores)
-    seen, later, last = IdSet(), defaultdict(set), {}
+    seen, later, repeats = IdSet(), defaultdict(set), defaultdict(list)
     for number, store in enumerate(stores):
         start = 0
         for ids in store.ids():
@@ -61,9 +69,9 @@ def _clashes(
                         "with --on-clash first, last or renumber."
                     )
                 later[number].add(start + at)
-                last[ids[at]] = store, [start + at]
+                repeats[ids[at]].append((store, start + at))
             start += len(ids)
-    return later, last
+    return later, repeats
 
 
 def _check_id_types(stores: list[Store]) -> None:

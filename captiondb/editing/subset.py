@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from captiondb.editing.columns import copying_arrays
+from captiondb.columns.copying import copying_arrays
+from captiondb.columns.flags import JoinFlags
 from captiondb.editing.copying import Target, building, copy_into, summary
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath
@@ -16,7 +17,6 @@ from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_int, check_seed
 from captiondb.sampling.captions import with_fewer_captions
-from captiondb.sampling.join_flags import JoinFlags
 from captiondb.sampling.keys import ID, digest_of
 from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Everything, Listed, Selection
@@ -86,7 +86,8 @@ def subset(file: str, target: Target, flags: SubsetFlags) -> dict[str, Any]:
     step = SubsetStep(
         store.name, store.count, store.fingerprint, flags.given(), selection.count, digest
     )
-    with copying_arrays(selection, target) as beside, building(target, [store], step) as builder:
+    arrays = copying_arrays(selection, target.output, target.overwrite, target.shard_size)
+    with arrays as beside, building(target, [store], step) as builder:
         copy_into(builder, selection)
     return summary(builder) | {"digest": digest} | ({"columns": beside} if beside else {})
 

@@ -18,6 +18,7 @@ from captiondb.runtime.messages import logger
 from captiondb.sources.formats.coco import BLANK
 from captiondb.sources.names import is_picture
 from captiondb.sources.splits import canonical, is_split, split_in
+from captiondb.store import caption_fields
 
 _YEAR = "2017"
 _IMAGE_FIELDS = ("id", "file_name", "height", "width", "captions", "split", "extra")
@@ -58,7 +59,7 @@ def _folder_name(records: Records, split: str | None) -> str:
         return canonical(split) + _YEAR if is_split(split) else split
     noted = records.info["metadata"].get("split")
     if noted is None and "split" in records.info["extra_fields"]:
-        found = {canonical(str(extra.get("split"))) for extra in records.extras()}
+        found = {canonical(str(record.extra.get("split"))) for record in records.scanned()}
         noted = found.pop() if len(found) == 1 else None
     own = split_in(str(noted or "")) or split_in(records.store.name.rstrip("/").rpartition("/")[2])
     return canonical(own or "train") + _YEAR
@@ -99,18 +100,14 @@ def _write_annotations(
         out.write("\n]}\n")
 
 
-def _caption_fields(extra: dict[str, Any]) -> list[dict[str, Any]]:
-    notes = extra.get("captions")
-    return notes if isinstance(notes, list) and all(isinstance(n, dict) for n in notes) else []
-
-
 class _AnnotationIds:
     """pycocotools finds captions by id, so one that repeats would hide a caption."""
 
     def __init__(self, records: Records) -> None:
         known = array("q")
-        for extra in records.extras():
-            known.extend(note["id"] for note in _caption_fields(extra) if self._has_id(note))
+        for record in records.scanned():
+            notes = caption_fields.dicts(record.extra, len(record.captions))
+            known.extend(note["id"] for note in notes if self._has_id(note))
         values, counts = np.unique(np.frombuffer(known, np.int64), return_counts=True)
         self._usable = bool((counts == 1).all())
         first = int(values.max(initial=0)) + 1 if self._usable else 1
@@ -129,18 +126,15 @@ def _entries(
     row: ExportRow[Any], name: str, ids: _AnnotationIds
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The image's entry, and its annotations."""
-    notes = _caption_fields(row.extra)
-    if len(notes) != len(row.captions):
-        notes = [{} for _ in row.captions]
     notes = [
         {key: value for key, value in note.items() if key not in ("image_id", "caption")}
         | {"id": ids.for_caption(note)}
-        for note in notes
+        for note in caption_fields.dicts(row.extra, len(row.captions))
     ]
     image = {"id": row.image_id, "file_name": name}
     image |= {"height": row.format.height, "width": row.format.width}
     outer, inner = divided(row.extra, lambda field: field not in _IMAGE_FIELDS)
-    for field, value in (("file_name", name), ("captions", notes)):
+    for field, value in (("file_name", name), (caption_fields.FIELD, notes)):
         if value and inner.get(field) == value:  # It is there already.
             del inner[field]
     return image | outer | ({"extra": inner} if inner else {}), [

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from captiondb.exports.columns import ValueFile, value_files
+from captiondb.columns.exporting import ValueFile, value_files
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import Records, divided, is_reserved, json_text
 
@@ -16,7 +16,7 @@ _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 def write(records: Records, destination: Destination) -> str:
     with destination.folder() as root, (root / "metadata.jsonl").open("w") as out:
-        columns, has_others = _columns(records.extras())
+        columns, has_others = _columns(record.extra for record in records.scanned())
         for row in records.files():
             records.require_unicode(row)
             folder = f"images/{row.number // PER_FOLDER:04d}"

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from captiondb.exports.columns import ValueFile, arrow_type, nested, size_of
+from captiondb.columns.exporting import ValueFile, arrow_type, nested, size_of
+from captiondb.columns.joined import Column
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import Records, json_text
 from captiondb.runtime.environment import require
-from captiondb.sampling.joined import Column
-from captiondb.store.columns import ARRAY
+from captiondb.store.format import ARRAY
 from captiondb.store.write.limits import WriteLimit
 
 # A reader loads a whole row group to get at one row.

@@ -10,8 +10,9 @@ from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from captiondb.columns.exporting import ColumnValue, column_values
+from captiondb.columns.joined import columns_of
 from captiondb.errors import CaptionDBError
-from captiondb.exports.columns import ColumnValue, column_values
 from captiondb.images.decode import decode, orientation_of
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded, ImageFormat, Pixels
@@ -21,10 +22,9 @@ from captiondb.images.settings import ImageSettings
 from captiondb.runtime.environment import THREAD_BYTES, fitting, usable_cores
 from captiondb.runtime.messages import progress_bar
 from captiondb.runtime.threads import map_in_order
-from captiondb.sampling.joined import columns_of
 from captiondb.sampling.order import Indices
-from captiondb.store.base import ImageId, Store
-from captiondb.store.columns import JSON
+from captiondb.store.base import ImageId, Record, Store
+from captiondb.store.format import JSON
 
 Converted = TypeVar("Converted")
 
@@ -97,11 +97,10 @@ class Records:
     def close(self) -> None:
         self._running.close()
 
-    def extras(self) -> Iterator[dict[str, Any]]:
+    def scanned(self) -> Iterable[Record]:
         """A first pass, for a format whose layout depends on every record's fields."""
         runs = self.store.scan(self.store.records, self._positions, size=_SCANNED_TOGETHER)
-        records = chain.from_iterable(runs)
-        return (record.extra for record in self._shown(records, "Scanning"))
+        return self._shown(chain.from_iterable(runs), "Scanning")
 
     def files(self) -> Iterator[ExportRow[ImageFile]]:
         for row in self._rows(image_file):

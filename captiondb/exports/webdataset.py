@@ -6,8 +6,8 @@ import tarfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from captiondb.columns.exporting import value_files
 from captiondb.errors import UsageError
-from captiondb.exports.columns import value_files
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, ImageFile, Records, divided, is_reserved, json_text
 from captiondb.store.write.limits import WriteLimit

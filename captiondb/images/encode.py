@@ -13,10 +13,14 @@ from captiondb.fs.path import stop_if_transient
 from captiondb.images.decode import decode, load_rgb
 from captiondb.images.encoded import Encoded, ImageFormat, Pixels, upright
 from captiondb.images.jpeg import markers, tiles
-from captiondb.images.pillow import check_size
+from captiondb.images.masks import lossless_file
+from captiondb.images.pillow import check_size, open_image
 from captiondb.images.probe import probe
 from captiondb.images.resize import resized
 from captiondb.images.settings import ImageSettings
+from captiondb.runtime.arguments import check_unmasked
+
+TURNED = "exif_orientation"  # the extra field of an image that was turned upright for good
 
 _LONGEST_SIDE = {"jpeg": 65_500, "webp": 16_383, "png": 1_000_000}
 
@@ -27,25 +31,63 @@ def encode(image: Any, settings: ImageSettings) -> Encoded:
     Raises `BadImage` if it is missing or damaged, and `TypeError` or `UsageError` for a
     value that is no image.
     """
+    return _encode(image, settings)[0]
+
+
+def encode_with_fields(image: Any, settings: ImageSettings) -> tuple[Encoded, dict[str, int]]:
+    """`encode`, and the extra fields that its record needs.
+
+    An image that is encoded again is stored upright. Its record keeps the orientation that it had,
+    since a mask of it may still lie that way.
+    """
+    encoded, orientation = _encode(image, settings)
+    return encoded, {} if orientation == encoded.format.orientation else {TURNED: orientation}
+
+
+def _encode(image: Any, settings: ImageSettings) -> tuple[Encoded, int]:
     if isinstance(image, Encoded):
-        return _from_stored(image, settings)
+        return _from_stored(image, settings), image.format.orientation
     if isinstance(image, str | os.PathLike):
         image = read_file(image)
     if not isinstance(image, bytes | bytearray | memoryview):
-        return _from_pixels(_pixels(image, settings), settings)
+        picture = _picture(image, settings)
+        if not isinstance(picture, Image.Image):
+            return _from_pixels(picture, settings), 1
+        pixels, orientation = load_rgb(picture)
+        image = lossless_file(picture, 1) if _keeps_values(picture, settings) else None
+        # A TIFF's own tags may say what its deep values mean, and a new file would lack them.
+        if image is None or (picture.format == "TIFF" and not _shows(image, pixels)):
+            orientation = orientation if settings.exif else 1
+            return _from_pixels(upright(pixels, orientation), settings), orientation
 
     found = probe(bytes(image), exif=settings.exif, max_pixels=settings.max_pixels)
     format = found.plain.format
+    keeps_size = _size(format.height, format.width, settings) == format.original_size
     if format.codec == "ppm":  # It is not compressed, and few programs show it.
-        return _from_pixels(found.upright_pixels(), settings)
-    if settings.codec == "copy":
-        return found.plain
-    if (
-        settings.codec == "auto"
-        and _size(format.height, format.width, settings) == format.original_size
-    ):
-        return found.tiled or found.plain
-    return _from_pixels(found.upright_pixels(), settings)
+        encoded = _from_pixels(found.upright_pixels(), settings)
+    elif settings.codec == "copy":
+        encoded = found.plain
+    elif keeps_size and (settings.codec == "auto" or _is_kept_png(found.plain, settings)):
+        encoded = found.tiled or found.plain
+    else:
+        encoded = _from_pixels(found.upright_pixels(), settings)
+    return encoded, format.orientation
+
+
+def _keeps_values(picture: Image.Image, settings: ImageSettings) -> bool:
+    """Whether it is to be stored in its own mode. It may be a mask, whose values RGB would lose."""
+    size = picture.height, picture.width
+    is_exact = settings.codec in ("auto", "copy", "png") and _size(*size, settings) == size
+    return is_exact and (len(picture.getbands()) == 1 or picture.mode == "LA")
+
+
+def _shows(file: bytes, pixels: Pixels) -> bool:
+    return np.array_equal(load_rgb(open_image(file, pixels.size))[0], pixels)
+
+
+def _is_kept_png(image: Encoded, settings: ImageSettings) -> bool:
+    is_png = settings.codec == image.format.codec == "png"
+    return is_png and _keeps_values(open_image(image.file, settings.max_pixels), settings)
 
 
 def _from_stored(image: Encoded, settings: ImageSettings) -> Encoded:
@@ -56,6 +98,8 @@ def _from_stored(image: Encoded, settings: ImageSettings) -> Encoded:
     size = format.height, format.width
     check_size(*size, settings.max_pixels)
     if settings.codec != "auto" or format.codec == "raw" or _size(*size, settings) != size:
+        if _is_kept_png(image, settings):
+            return image
         made = _from_pixels(decode(image), settings)
         return Encoded(made.format._replace(original_size=format.original_size), made.data)
     if format.codec == "jpeg" and not format.tiles:
@@ -81,16 +125,16 @@ def read_file(path: "str | os.PathLike[str]") -> bytes:
         raise BadImage(f"unreadable file: {getattr(error, 'strerror', error)}") from None
 
 
-def _pixels(image: Any, settings: ImageSettings) -> Pixels:
+def _picture(image: Any, settings: ImageSettings) -> Pixels | Image.Image:
+    """RGB pixels as they are, and anything else as a PIL image."""
     if not isinstance(image, Image.Image):
         array = _array(image)
         check_size(array.shape[0], array.shape[1], settings.max_pixels)
         if array.shape[2] == 3:
             return np.ascontiguousarray(array)
-        image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+        return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
     check_size(image.height, image.width, settings.max_pixels)
-    pixels, orientation = load_rgb(image)
-    return upright(pixels, orientation if settings.exif else 1)
+    return image
 
 
 def _array(image: Any) -> Pixels:
@@ -98,6 +142,7 @@ def _array(image: Any) -> Pixels:
     if not hasattr(image, "__array__"):
         kind = type(image).__name__
         raise TypeError(f"an image is a path, encoded bytes, an array or a PIL image, not {kind}")
+    check_unmasked("an image array", image)
     array = np.asarray(image)
     if array.dtype != np.uint8:
         raise UsageError(f"an image array must be uint8, from 0 to 255, not {array.dtype}")

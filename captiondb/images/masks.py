@@ -1,7 +1,6 @@
 """Pictures whose values are labels: stored, decoded and resized without changing any."""
 
 import io
-import re
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,8 @@ from captiondb.images.encoded import ORIENTATIONS, Encoded, ImageFormat
 from captiondb.images.pillow import open_image
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window
 
-_NAME = re.compile("mask(?!ed)|seg|label", re.IGNORECASE)
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _INVERSE_TURN = {6: 8, 8: 6}
-
-
-def names_a_mask(name: str) -> bool:
-    return _NAME.search(name) is not None
 
 
 def is_crossed(picture: ImageFormat, image: ImageFormat) -> bool:
@@ -28,25 +22,38 @@ def is_crossed(picture: ImageFormat, image: ImageFormat) -> bool:
     return (picture.height - picture.width) * (image.height - image.width) < 0
 
 
-def turned_with(picture: ImageFormat, image: ImageFormat) -> ImageFormat:
-    """A picture that lies on its side, as the image's file does, takes the image's orientation."""
-    if (
-        picture.orientation == 1
-        and ORIENTATIONS[image.orientation][2]
-        and is_crossed(picture, image)
-    ):
-        height, width = picture.width, picture.height
-        return picture._replace(height=height, width=width, orientation=image.orientation)
-    return picture
+def turned_with(
+    picture: ImageFormat, image: ImageFormat, orientation: int, said: str | None
+) -> ImageFormat | None:
+    """The format that makes a picture upright, beside an image whose file had this orientation.
+
+    A picture with no orientation of its own may be upright, or lie as the pixels in that file do.
+    After a quarter turn their shapes tell which, and otherwise only what the user has `said`. None
+    means that nothing does.
+    """
+    if picture.orientation != 1 or orientation == 1:
+        return picture
+    is_sideways = ORIENTATIONS[orientation][2]
+    if is_sideways and picture.height != picture.width and image.height != image.width:
+        said = "stored" if is_crossed(picture, image) else "upright"
+    if said != "stored":
+        return picture if said else None
+    height, width = picture[2:0:-1] if is_sideways else picture[1:3]
+    return picture._replace(height=height, width=width, orientation=orientation)
 
 
-def lossless_file(picture: Image.Image) -> bytes:
+def lossless_file(picture: Image.Image, compress_level: int = 6) -> bytes:
     """The picture in its own mode, with its EXIF orientation."""
     file, exif = io.BytesIO(), Image.Exif()
     picture.load()
     if (orientation := orientation_of(picture)) != 1:
         exif[0x0112] = orientation
-    picture.save(file, "PNG" if picture.mode in _PNG_MODES else "TIFF", exif=exif)
+    picture.save(
+        file,
+        "PNG" if picture.mode in _PNG_MODES else "TIFF",
+        exif=exif,
+        compress_level=compress_level,
+    )
     return file.getvalue()
 
 
@@ -75,9 +82,9 @@ def _turned(values: NDArray[Any], orientation: int) -> NDArray[Any]:
     return values.swapaxes(0, 1) if transposed else values
 
 
-def nearest(values: NDArray[Any], window: Window, target: list[int], flip: bool) -> NDArray[Any]:
+def cropped_mask(image: Encoded, window: Window, target: list[int], flip: bool) -> NDArray[Any]:
     """Channels first: the value under each output pixel's centre, and 0 beyond the mask."""
-    planes = np.atleast_3d(values).transpose(2, 0, 1)
+    planes = np.atleast_3d(mask_values(image)).transpose(2, 0, 1)
     for axis, (edges, count) in enumerate(zip(window, target, strict=True), 1):
         centres = edges[START] + (np.arange(count) + 0.5) * edges[STEP]
         centres = centres[::-1] if flip and axis == 2 else centres

@@ -1,6 +1,8 @@
 """How images are to be stored."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_choice, check_flag, check_int
@@ -28,3 +30,8 @@ class ImageSettings:
                 raise UsageError("codec 'copy' cannot resize: drop it or short_edge_size")
         for name, most in numbers.items():
             object.__setattr__(self, name, check_int(name, getattr(self, name), 1, most))
+
+
+def is_lossy(settings: Mapping[str, Any]) -> bool:
+    """Whether the settings in a dataset's header change the values of pixels."""
+    return settings.get("codec") in ("jpeg", "webp") or bool(settings.get("short_edge_size"))

@@ -10,16 +10,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from captiondb.columns.format import CAPTIONS, RESERVED
+from captiondb.columns.writer import ColumnWriter, columns_beside
 from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath, cause_of, split_name
 from captiondb.fs.resolve import as_path
 from captiondb.fs.zips import unzipped
-from captiondb.images.decode import orientation_of
-from captiondb.images.encode import encode, read_file
-from captiondb.images.encoded import Encoded, ImageFormat
-from captiondb.images.masks import turned_with
-from captiondb.images.pillow import open_image
-from captiondb.images.probe import probe
+from captiondb.images.encode import encode
 from captiondb.images.settings import ImageSettings
 from captiondb.packing.settings import PackSettings
 from captiondb.runtime.messages import count_text, logger
@@ -32,9 +29,6 @@ from captiondb.sources.finder import images_folder
 from captiondb.sources.limits import check_size, read_path
 from captiondb.sources.names import MASK_ENDING, MASK_FOLDERS, bare, is_picture
 from captiondb.sources.spec import Source, SourceSpec
-from captiondb.store.columns import CAPTIONS, RESERVED
-from captiondb.store.write.column_writer import ColumnWriter, columns_beside
-from captiondb.store.write.values import as_picture
 
 
 class KeptColumns:
@@ -90,21 +84,7 @@ class KeptColumns:
                     extra[name] = value
         except BadRow as error:
             return Skip(item.image_id, item.where, str(error)), {}
-        with suppress(BadImage, BadRow):  # Packing or the writer says what is wrong with it.
-            values |= self._turned_pictures(item, values)
         return item._replace(extra=extra), values
-
-    def _turned_pictures(self, item: Item, values: dict[str, Any]) -> dict[str, Encoded]:
-        """An image that is encoded again is stored upright, and no join can tell how it lay."""
-        names = [name for name, one in values.items() if isinstance(one, Encoded | Image.Image)]
-        if not names or (image := _rotated_format(item.image, self._settings)) is None:
-            return {}
-        turned = {}
-        for name in names:
-            value = values[name]
-            format, data = value if isinstance(value, Encoded) else as_picture(value)
-            turned[name] = Encoded(turned_with(format, image), data)
-        return turned
 
     def _add(self, item: Item, values: dict[str, Any], writer: ColumnWriter) -> None:
         try:
@@ -123,24 +103,6 @@ class KeptColumns:
 
     def close(self) -> None:
         self._running.close()
-
-
-def _rotated_format(image: Any, settings: PackSettings) -> ImageFormat | None:
-    """Of a source's image, if it has an EXIF orientation that the dataset may not keep."""
-    stored = settings.image
-    if not stored.exif:
-        return None
-    if isinstance(image, Image.Image):
-        return None if orientation_of(image) == 1 else as_picture(image).format
-    if stored.codec in ("auto", "copy") and not stored.short_edge_size:
-        return None
-    if isinstance(image, AnyPath):
-        image = read_path(image, settings.source)
-    elif isinstance(image, str | os.PathLike):
-        image = read_file(image)
-    if not isinstance(image, bytes) or orientation_of(open_image(image, stored.max_pixels)) == 1:
-        return None
-    return probe(image, exif=True, max_pixels=stored.max_pixels).plain.format
 
 
 def _columns(

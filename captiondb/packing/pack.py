@@ -11,6 +11,7 @@ from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.retries import Unreachable
+from captiondb.images.settings import is_lossy
 from captiondb.packing.checkpoint import Checkpoint
 from captiondb.packing.columns import KeptColumns
 from captiondb.packing.prepare import prepare_all
@@ -179,6 +180,14 @@ def _metadata(spec: SourceSpec) -> dict[str, Any]:
     return {"split": spec.split} | metadata if is_held_out(spec.split or "") else metadata
 
 
+def _settings(spec: SourceSpec, settings: PackSettings) -> dict[str, Any]:
+    """How the images came to be. Those that another dataset hands on still have its losses."""
+    own, earlier = asdict(settings.image), spec.tables[0].image_settings
+    if own["codec"] not in ("auto", "copy") or own["short_edge_size"] or not is_lossy(earlier):
+        return own
+    return own | {name: earlier[name] for name in ("codec", "quality", "short_edge_size")}
+
+
 def _pack_on_ray(
     source: Any, output: PathLike, settings: PackSettings, tally: Tally, kept: KeptColumns
 ) -> tuple[Source | PartitionedSource, Sink]:
@@ -192,7 +201,7 @@ def _pack_on_ray(
             partitioned = divide(source, settings.source, workers, shard_size)
             if not isinstance(partitioned, Source):
                 spec = partitioned.spec
-                plan = ShardPlan(path, shard_size, asdict(settings.image), _metadata(spec))
+                plan = ShardPlan(path, shard_size, _settings(spec, settings), _metadata(spec))
                 resumable = _is_resumable(source, settings)
                 job = RayPack(spec.name, replace(settings, workers=workers.cores), plan, resumable)
                 return partitioned, spread(partitioned, job, workers, tally)
@@ -212,7 +221,7 @@ def _pack_here(
     sink = open_output(
         output,
         replace=settings.overwrite,
-        settings=asdict(settings.image),
+        settings=_settings(opened.spec, settings),
         metadata=_metadata(opened.spec),
         progress=checkpoint if resumable else None,
         shard_size=settings.shard_size,

@@ -12,15 +12,15 @@ from captiondb.errors import BadImage, CaptionDBError, UsageError, naming
 from captiondb.fs.path import stop_if_transient
 from captiondb.fs.transfers import prefetch
 from captiondb.images.decode import decode
-from captiondb.images.encode import encode
+from captiondb.images.encode import encode, encode_with_fields
 from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
 from captiondb.packing.checkpoint import has_remote_image, stamp_of
 from captiondb.packing.settings import PackSettings
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources.base import Item, Skip
-from captiondb.sources.cells import recaptioned
 from captiondb.sources.limits import with_image_read
+from captiondb.store import caption_fields
 from captiondb.store.write.entry import Entry, make_entry, plain_captions, plain_id
 
 _FIELDS = ("image_id", "image", "captions", "extra")
@@ -101,7 +101,8 @@ def _checked(source: str, item: Item, function: Any, *arguments: Any) -> Any:
 
 def _entry(item: Item, settings: ImageSettings) -> Entry:
     extra = None if isinstance(item.extra, dict) and not item.extra else item.extra
-    return make_entry(item.image_id, encode(item.image, settings), item.captions, extra)
+    image, of_image = encode_with_fields(item.image, settings)
+    return make_entry(item.image_id, image, item.captions, extra, of_image)
 
 
 def _transformed(source: str, item: Item, settings: PackSettings) -> Item | None:
@@ -110,7 +111,7 @@ def _transformed(source: str, item: Item, settings: PackSettings) -> Item | None
     stored = _checked(source, item, encode, item.image, raw)
     captions = _checked(source, item, plain_captions, item.captions)
     values = (item.image_id, decode(stored), list(captions), dict(item.extra or {}))
-    old_notes = copy.deepcopy(values[3].get("captions"))
+    old_fields = copy.deepcopy(caption_fields.stored(values[3], len(captions)))
     try:
         result = settings.transform(dict(zip(_FIELDS, values, strict=True)))
     except Exception as error:
@@ -125,7 +126,7 @@ def _transformed(source: str, item: Item, settings: PackSettings) -> Item | None
         )
     extra = dict(result.get("extra") or {}) | {k: v for k, v in result.items() if k not in _FIELDS}
     new_captions = _checked(source, item, plain_captions, result["captions"])
-    extra = recaptioned(extra, old_notes, captions, new_captions)
+    extra = caption_fields.following(extra, old_fields, captions, new_captions)
     return Item(
         result["image_id"], _image(result["image"], stored, item), new_captions, extra, item.where
     )

@@ -14,6 +14,7 @@ from captiondb.errors import naming
 from captiondb.pipeline.recipe import Recipe
 from captiondb.sampling import order
 from captiondb.sampling.order import RandomKeys
+from captiondb.store import caption_fields
 from captiondb.store.base import RecordHeader
 
 _SIDES = re.compile(r"\b(?:left|right)(?=(most|wards?|hand(?:ed)?)?\b)", re.IGNORECASE)
@@ -132,10 +133,7 @@ def swap_prompts(extra: dict[str, Any]) -> dict[str, Any]:
     swapped = {
         name: swap_sides(extra[name]) for name in _PROMPTS if isinstance(extra.get(name), str)
     }
-    if isinstance(notes := extra.get("captions"), list):
-        swapped_notes = [swap_prompts(one) if isinstance(one, dict) else one for one in notes]
-        return extra | swapped | {"captions": swapped_notes}
-    return extra | swapped
+    return caption_fields.mapped(extra | swapped, swap_prompts)
 
 
 def _mirrored(match: re.Match[str]) -> str:
@@ -170,6 +168,14 @@ def caption_numbers(
     return numbers
 
 
+def dropped_captions(recipe: Recipe, keys: RandomKeys) -> list[bool]:
+    """Which samples lose their caption to `caption_dropout`."""
+    dropped: list[bool] = (
+        order.uniform(keys, "caption", 2)[:, 1] < recipe.caption_dropout
+    ).tolist()
+    return dropped
+
+
 def choose_captions(
     recipe: Recipe, headers: Sequence[RecordHeader], keys: RandomKeys, flipped: Sequence[bool]
 ) -> list[str] | list[list[str]]:
@@ -193,10 +199,9 @@ def choose_captions(
             for texts, header, seed in zip(chosen, headers, seeds, strict=True)
         ]
     if recipe.caption_dropout:
-        drops = order.uniform(keys, "caption", 2)[:, 1].tolist()
         chosen = [
-            [""] * len(texts) if drop < recipe.caption_dropout else texts
-            for texts, drop in zip(chosen, drops, strict=True)
+            [""] * len(texts) if is_dropped else texts
+            for texts, is_dropped in zip(chosen, dropped_captions(recipe, keys), strict=True)
         ]
     return chosen if recipe.caption == "all" else [texts[0] for texts in chosen]
 

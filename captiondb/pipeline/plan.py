@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from captiondb.images.masks import names_a_mask
+from captiondb.columns.masks import holds_labels
+from captiondb.columns.reading import StoredValue
 from captiondb.images.operations import program
 from captiondb.images.region import Formats
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window
-from captiondb.pipeline.captions import caption_numbers, choose_captions, swap_prompts
+from captiondb.pipeline.captions import choose_captions, swap_prompts
 from captiondb.pipeline.columns import ColumnPlan, ColumnPlanner, included_columns
 from captiondb.pipeline.crops import Crop, check_windows
 from captiondb.pipeline.recipe import Recipe
 from captiondb.pipeline.steps import programs
 from captiondb.sampling import order
-from captiondb.sampling.column_values import StoredValue
 from captiondb.sampling.order import Indices, RandomKeys
 from captiondb.sampling.population import Population, SampledRecords
 from captiondb.store.base import RecordHeader, Store, by_store
-from captiondb.store.columns import PICTURE
+from captiondb.store.format import PICTURE
 
 OWN = ""  # the source that stands for the records' own images. No column has this name.
 NEAREST = "nearest"  # the interpolation of a mask
@@ -114,7 +114,7 @@ def plan_batch(
         fields["source"] = draws.sources
     joined, columns = included_columns(population.stores, recipe.include), {}
     if joined or "caption_index" in recipe.include:
-        planner = ColumnPlanner(stores, headers, flipped, caption_numbers(recipe, headers, keys))
+        planner = ColumnPlanner(recipe, stores, headers, keys, flipped)
     for name in recipe.include:
         if name == "extra":
             fields[name] = _extras(stores, headers, flipped if recipe.swap_left_right else None)
@@ -152,7 +152,7 @@ def _joined_view(
     windows[..., LOW] = np.floor(windows[..., LOW] + 1e-9)
     windows[..., HIGH] = np.ceil(windows[..., HIGH] - 1e-9).clip(max=sizes)
     view = first._replace(source=name, windows=windows, program=None)
-    if names_a_mask(name):
+    if holds_labels(name, recipe.columns.masks):
         return view._replace(interpolation=NEAREST)
     return _with_program(view, next(iter(recipe.views.values())), sizes, [])
 

@@ -1,7 +1,7 @@
 """The settings that decide what a sample holds."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,16 @@ from captiondb.runtime.arguments import check_choice, check_number
 
 INCLUDABLE = ("extra", "flipped", "original_size", "crop_top_left", "target_size", "caption_index")
 _RESERVED = ("image_id", "caption", "source", "valid", "input_ids", "attention_mask", *INCLUDABLE)
+
+
+@dataclass(frozen=True)
+class ColumnRules:
+    """How the included columns follow a sample. They stay out of checkpoints."""
+
+    masks: Mapping[str, bool] = field(default_factory=dict)  # whether a picture holds class ids
+    dropped: Mapping[str, Any] = field(default_factory=dict)  # the row of a dropped caption
+    invariant: tuple[str, ...] = ()
+    unsigned: frozenset[str] = frozenset()  # the columns of numbers that are too large for int64
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class Recipe:
     caption_transform: Callable[[str, np.random.Generator], str] | None = None
     augment: Mapping[str, tuple[PixelStep, ...]] | None = None  # for the views that have any
     image: bool = True  # If not, the views' boxes and flips are chosen, and no pixel is read.
+    columns: ColumnRules = ColumnRules()
 
     def __post_init__(self) -> None:
         check_choice("caption", self.caption, ("random", "first", "all"))
@@ -78,6 +89,9 @@ class Recipe:
             "swap_left_right": None if self.swap_left_right else False,
             "caption_dropout": self.caption_dropout or None,
             "include": list(self.include) or None,
+            "masks": self.columns.masks or None,
+            "dropped": dict.fromkeys(self.columns.dropped, ...) or None,
+            "invariant": list(self.columns.invariant) or None,
         }
 
     def _bucket_views(self) -> list[AspectBuckets]:

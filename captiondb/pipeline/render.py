@@ -10,25 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 import captiondb.store.read.batches  # noqa: F401  (compiled now, so that forked workers inherit it)
+from captiondb.columns.format import DTYPES, Array
+from captiondb.columns.reading import StoredValue, image_nbytes, new_buffer, read_images
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Blobs, Encoded, Pixels
-from captiondb.images.masks import mask_values, nearest
+from captiondb.images.masks import cropped_mask
 from captiondb.images.operations import program
 from captiondb.images.region import Formats, Regions, Statuses
 from captiondb.pipeline.columns import BatchColumn
 from captiondb.pipeline.plan import NEAREST, OWN, BatchPlan, ViewPlan
-from captiondb.sampling.column_values import StoredValue, image_nbytes, read_images
-from captiondb.store.columns import DTYPES, Array
 
 Allocator = Callable[[int], Pixels]
 
 # A part is what a thread takes at a time. Larger ones cost less Python and more memory.
 PART_IMAGES, _PART_BYTES = 64, 28 << 20
 _SPARE_BLOCKS = 4
-
-
-def _new_buffer(size: int) -> Pixels:
-    return np.empty(size, np.uint8)
 
 
 class Levels(NamedTuple):
@@ -58,13 +54,13 @@ class Renderer:
         levels: If given, the records' own images are normalised as they are drawn.
     """
 
-    def __init__(self, allocate: Allocator = _new_buffer, levels: Levels | None = None) -> None:
+    def __init__(self, allocate: Allocator = new_buffer, levels: Levels | None = None) -> None:
         self.allocate, self.levels = allocate, levels
         self._allocate_levels = BufferPool()  # A pool serves one size of block best.
 
     def staging(self, nbytes: int) -> Pixels:
         """A buffer for encoded images, which is needed only until they are drawn."""
-        return _new_buffer(nbytes)
+        return new_buffer(nbytes)
 
     def canvas(self, view: ViewPlan, formats: Formats) -> Canvas:
         if view.interpolation == NEAREST:
@@ -182,13 +178,12 @@ class _MaskCanvas:
         return [self._draw(number, data) for number, data in enumerate(images.views(), start)]
 
     def _draw(self, number: int, data: memoryview) -> BadImage | None:
+        view, mask = self._view, Encoded(self._formats[number], data)
+        target, flip = view.targets[number].tolist(), bool(view.flipped[number])
         try:
-            values = mask_values(Encoded(self._formats[number], data))
+            self._masks[number] = cropped_mask(mask, view.windows[number], target, flip)
         except BadImage as fault:
             return fault
-        view = self._view
-        target, flip = view.targets[number].tolist(), bool(view.flipped[number])
-        self._masks[number] = nearest(values, view.windows[number], target, flip)
         return None
 
     def result(self) -> Array | list[Array]:

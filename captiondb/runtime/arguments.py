@@ -4,6 +4,7 @@ import math
 import numbers
 import operator
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
@@ -115,3 +116,12 @@ def parse_number(name: str, text: str) -> float:
     except ValueError:
         raise UsageError(f"{name} must be a number, not {text!r}") from None
     return int(value) if value.is_integer() else value
+
+
+def check_unmasked(name: str, array: Any) -> None:
+    """NumPy's conversions of a masked array give the values that lie under its mask."""
+    if (masked := sys.modules.get("numpy.ma")) and masked.is_masked(array):
+        raise UsageError(
+            f"{name} is a NumPy masked array, whose mask cannot be stored. Say what the masked "
+            "places are to hold, as in array.filled(255)"
+        )

@@ -4,6 +4,7 @@ Each is a store over another, so that whatever reads records sees only those cap
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,9 @@ class _PairStore(SharesArrays, WrappingStore):
         numbers: list[list[int]] = self.locate(positions)[1][:, None].tolist()
         return numbers
 
+    def _rows_shown(self, rows: list[Any], numbers: Sequence[int]) -> Any:
+        return rows[numbers[0]]
+
 
 class _ListedCaptions(WrappingStore):
     """The inner store of `pairs`, with only the captions at these sorted positions of `pairs`."""
@@ -72,6 +76,11 @@ class _ListedCaptions(WrappingStore):
 
 def holds_pairs(selection: Selection) -> bool:
     return isinstance(selection.store, _PairStore)
+
+
+def were_pairs(selection: Selection) -> bool:
+    """Whether it is what `reunited` gave."""
+    return isinstance(selection.store, _ListedCaptions)
 
 
 def pairs_of(selection: Selection) -> Derived:

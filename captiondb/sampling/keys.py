@@ -6,6 +6,7 @@ Published subsets are rebuilt from that definition, so no value here may ever ch
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,25 @@ def key_text(store: Store, record: Record, key: Key, role: str) -> str:
     if not text and key != ID:
         raise no_value(store, record, key, role)
     return text
+
+
+def number_of(store: Store, record: Record, key: Key) -> int | float:
+    """A value to rank by. A table's numbers may have been packed as text."""
+    value = value_of(record, key)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    with suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value
+    if value is None or value == "" or value != value:  # NaN
+        raise no_value(store, record, key, "key")
+    if not isinstance(value, int | float):
+        cure = "If it has one for each caption, call pairs() first. Or give" * isinstance(
+            value, list
+        )
+        raise UsageError(
+            f"{store.name}: key={key_name(key)} is {value!r:.80} for image_id {record.image_id!r}, "
+            f"and no number. {cure or 'Give'} a function of a Record that returns one."
+        )
+    return value
 
 
 def no_value(store: Store, record: Record, key: Key, role: str) -> UsageError:

@@ -126,6 +126,23 @@ class Subset:
         return self.count
 
 
+def top_rows(
+    selection: Selection, key: Key, percentage: float | None, count: int | None
+) -> Indices:
+    """The rows with the highest values of a key, the highest first."""
+    keys.check_key("key", key)
+    if (percentage is None) == (count is None):
+        raise UsageError("Give top either a percentage or a count, as in top('score', 30).")
+    size = Subset(percentage, count).size_in(selection)
+    values, digests = [], []
+    for records in selection.record_runs():
+        values += [keys.number_of(selection.store, record, key) for record in records]
+        digests.append(keys.digests_of_ids([record.image_id for record in records]))
+    by_hash = np.argsort(keys.hashes("subset", 0, np.concatenate(digests)), kind="stable")
+    # Python's own comparison is exact for whole numbers of any size, and its sort is stable.
+    return np.array(sorted(by_hash.tolist(), key=values.__getitem__, reverse=True)[:size], np.int64)
+
+
 def _grouping_text(seed: int, by: Key | None, stratify: Key | None) -> str:
     given = {"by": by, "stratify": stratify}
     named = [f"{role}={keys.key_name(key)}" for role, key in given.items() if key is not None]

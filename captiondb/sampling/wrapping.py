@@ -1,6 +1,7 @@
 """The base of stores that show another store's records in a changed form."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Blobs, Encoded
 from captiondb.sampling.order import Indices
+from captiondb.store import caption_fields
 from captiondb.store.base import DamagedRecord, ImageId, RecordHeader, Store
+from captiondb.store.format import per_caption_in
 
 
 class WrappingStore(Store):
@@ -40,10 +43,9 @@ class WrappingStore(Store):
         """Which captions each record keeps, given the inner headers. None if it keeps all."""
         return None
 
-    @property
+    @cached_property
     def per_caption_fields(self) -> list[str]:
-        """Joined extra fields that are lists with a value for each caption."""
-        return self.inner.per_caption_fields if isinstance(self.inner, WrappingStore) else []
+        return per_caption_fields(self.inner)
 
     def _below(self, positions: Sequence[int]) -> list[int]:
         below: list[int] = self.inner_positions(np.array(positions, np.int64)).tolist()
@@ -89,16 +91,24 @@ class WrappingStore(Store):
 
     def extras(self, headers: Sequence[RecordHeader]) -> list[dict[str, Any]]:
         """A field that describes each caption keeps only the parts for those that are shown."""
-        inner, names = self.inner_headers(headers), ["captions", *self.per_caption_fields]
-        extras = self.inner.extras(inner)
-        for header, whole, extra in zip(headers, inner, extras, strict=True):
-            if not extra or header.caption_numbers is None:
-                continue
-            for name in names:
-                notes = extra.get(name)
-                if isinstance(notes, list) and len(notes) == len(whole.captions):
-                    extra[name] = [notes[number] for number in header.caption_numbers]
-        return extras
+        inner = self.inner_headers(headers)
+        return list(map(self._narrowed, headers, inner, self.inner.extras(inner)))
+
+    def _narrowed(
+        self, header: RecordHeader, whole: RecordHeader, extra: dict[str, Any]
+    ) -> dict[str, Any]:
+        if not extra or (numbers := header.caption_numbers) is None:
+            return extra
+        count = len(whole.captions)
+        rows = {
+            name: self._rows_shown(own, numbers)
+            for name in self.per_caption_fields
+            if isinstance(own := extra.get(name), list) and len(own) == count
+        }
+        return caption_fields.selected(extra, count, numbers) | rows
+
+    def _rows_shown(self, rows: list[Any], numbers: Sequence[int]) -> Any:
+        return [rows[number] for number in numbers]
 
     def prefetch(self, positions: Sequence[int], *, extras: bool = False) -> None:
         self.inner.prefetch(self._below(positions), extras=extras)
@@ -120,6 +130,16 @@ class WrappingStore(Store):
         self, position: int, reason: str | BadImage, image_id: ImageId | None = None
     ) -> DamagedRecord:
         return self.inner.damaged(self._below([position])[0], reason, image_id)
+
+
+def per_caption_fields(store: Store) -> list[str]:
+    """The extra fields that are lists with a value for each caption.
+
+    They are joined columns, or those that `captiondb subset` has made a dataset's own.
+    """
+    if isinstance(store, WrappingStore):
+        return store.per_caption_fields
+    return per_caption_in(store.info()["metadata"])
 
 
 def unwrapped(store: Store, positions: Indices) -> tuple[Store, Indices]:

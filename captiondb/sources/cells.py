@@ -21,7 +21,6 @@ from captiondb.sources.names import PICTURE_SUFFIX
 from captiondb.sources.nested import unserialized
 from captiondb.sources.text import loads
 from captiondb.store.base import ImageId
-from captiondb.store.write.entry import with_notes
 
 FIELDS = ("image_id", "image", "captions")  # of a record that a dict gives as it stands
 PICTURE, READY = "picture", "ready"  # kinds of `SecondValue`
@@ -288,26 +287,6 @@ def is_record(row: Mapping[str, Any], options: SourceOptions) -> bool:
     """Whether a dict is a record as it stands, so that no column has to be chosen."""
     is_told = options.image_column or options.caption_column or options.id_column
     return not is_told and all(name in row for name in FIELDS)
-
-
-def recaptioned(
-    extra: dict[str, Any], notes: Any, old: list[str], new: list[str]
-) -> dict[str, Any]:
-    """Each caption's fields follow it, or stay in place with one that was reworded.
-
-    `notes` is what `extra["captions"]` held beside `old`. Whoever has changed that knows better.
-    """
-    now, matched = extra.get("captions"), isinstance(notes, list) and len(notes) == len(old)
-    if new == old or not matched or not isinstance(now, list) or now != notes:
-        return extra
-    following = []
-    for i, text in enumerate(new):
-        if text in old:
-            following.append(notes[old.index(text)])
-        else:
-            reworded = len(new) == len(old) and old[i] not in new
-            following.append(notes[i] if reworded else {})
-    return with_notes(extra, following) or {}
 
 
 def warn_of_mixed_ids(source: str, text: ImageId) -> None:

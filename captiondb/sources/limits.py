@@ -28,6 +28,7 @@ from captiondb.fs.path import (
 from captiondb.runtime.messages import size_text
 from captiondb.sources.base import POSITION, BadRow, Item, Skip, SourceOptions
 from captiondb.sources.spec import Source
+from captiondb.store import caption_fields
 
 _NOT_REGULAR = "unreadable file: it is not a regular file"
 _LINE_END = re.compile(r"[\r\n]")
@@ -142,7 +143,7 @@ def _listable(image_id: Any) -> Any:
 def _without_captions(item: Item) -> Item:
     extra = item.extra
     if isinstance(extra, Mapping):
-        extra = {name: value for name, value in extra.items() if name != "captions"}
+        extra = caption_fields.without(extra)
     return item._replace(captions=[], extra=extra)
 
 
@@ -152,10 +153,8 @@ def _with_a_caption_a_line(item: Item) -> Item:
     if not all(isinstance(text, str) for text in texts):
         return item  # Packing it will say what is wrong.
     lines = [[line for line in _LINE_END.split(text) if line.strip()] for text in texts]
-    extra, notes = item.extra, (item.extra or {}).get("captions")
-    if extra and isinstance(notes, list) and len(notes) == len(texts):
-        notes = [note for note, some in zip(notes, lines, strict=True) for _ in some]
-        extra = extra | {"captions": notes}
+    numbers = [number for number, some in enumerate(lines) for _ in some]
+    extra = item.extra and caption_fields.selected(item.extra, len(texts), numbers)
     return item._replace(captions=list(chain(*lines)), extra=extra)
 
 

@@ -9,6 +9,7 @@ from captiondb.sources.cells import ImageCell
 from captiondb.sources.chat import read_chat, read_history
 from captiondb.sources.roles import SAMPLE, Roles, is_numbered
 from captiondb.sources.splits import SPLIT_CELL
+from captiondb.store import caption_fields
 from captiondb.store.base import ImageId
 
 STATUS = "status"  # the column in which img2dataset marks a failed download
@@ -130,5 +131,5 @@ def joined(
             if name not in own or not row.captions:
                 extra.setdefault(name, value)
     if any(notes):
-        extra["captions"] = notes
+        extra[caption_fields.FIELD] = notes
     return captions, cells.merge_extra(extra)

@@ -54,6 +54,7 @@ class Table:
     roles: Roles | None = None  # Detection chooses them, unless the format has.
     count: int | None = None  # of rows
     metadata: dict[str, Any] = field(default_factory=dict)
+    image_settings: dict[str, Any] = field(default_factory=dict)  # of a packed dataset
     has_schema: bool = False  # whether every row has the same columns
     once: bool = False  # whether it is a stream, which cannot be read again
     filtered: bool = False  # whether its rows are all of the wanted split

@@ -209,7 +209,7 @@ class Store(ABC):
     lookup_cost = 0  # records that a scan reads in the time of one `position_of`
     read_whole = False  # A reader sets this if its epochs take in most of the records.
     has_id_index = True  # If not, listing its ids reads every image.
-    holds_columns = False  # If so, its records are those of `store.columns`, and have no images.
+    holds_columns = False  # If so, its records are those of `columns.format`, and have no images.
     field_counts: Mapping[str, Mapping[str, int]] = {}  # as a header's `extra_fields`
 
     # What a store does. Each read takes any number of records.

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,12 +13,13 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_intdigest
 
 from captiondb.images.encoded import Bytes
 from captiondb.store.base import UnreadableDataset
-from captiondb.store.columns import JSON, common_type, kind_of
 
-VERSION, COLUMNS_VERSION = 1, 2  # of a dataset, and of a column file
-NEWEST_VERSION = COLUMNS_VERSION
+VERSION = 1  # of a dataset
+COLUMNS_VERSIONS = 2, 3  # of a column file, and of one whose records remember their origins
+NEWEST_VERSION = 3
 META, RECORDS, IMAGES, EXTRAS, IDS = TABLES = b"meta", b"records", b"images", b"extras", b"ids"
 HEADER_KEY, METADATA_KEY = b"header", b"metadata"
+JSON, ARRAY, PICTURE = "JSON", "array", "picture"  # the kinds of field. A dataset has only JSON.
 CHECKSUM = 8  # bytes, at the end of every value
 
 
@@ -97,7 +98,7 @@ class FileHeader:
 
 def version_for(settings: Mapping[str, Any]) -> int:
     """Only a column file has these settings, so whatever copies them makes one."""
-    return COLUMNS_VERSION if "per_caption" in settings else VERSION
+    return COLUMNS_VERSIONS["origins" in settings] if "per_caption" in settings else VERSION
 
 
 def count_fields(totals: dict[str, dict[str, int]], changes: Mapping[tuple[str, str], int]) -> None:
@@ -109,6 +110,27 @@ def count_fields(totals: dict[str, dict[str, int]], changes: Mapping[tuple[str, 
             del counts[kind]
         if not counts:
             del totals[name]
+
+
+def kind_of(type_name: str) -> str:
+    return PICTURE if type_name == PICTURE else ARRAY if "[" in type_name else JSON
+
+
+def common_type(type_names: Iterable[str]) -> str:
+    """One text for a column's types. A side that differs between arrays is a star."""
+    distinct = set(type_names)
+    if len(distinct) == 1:
+        return distinct.pop()
+    alike: dict[tuple[str, int], list[list[str]]] = {}
+    for name in distinct:
+        dtype, _, shape = name.partition("[")
+        sides = shape[:-1].split(",")
+        alike.setdefault((dtype, len(sides) if shape else 0), []).append(sides)
+    texts = []
+    for (dtype, rank), shapes in sorted(alike.items()):
+        sides = [axis[0] if len(set(axis)) == 1 else "*" for axis in zip(*shapes, strict=True)]
+        texts.append(f"{dtype}[{','.join(sides)}]" if rank else dtype)
+    return " | ".join(texts)
 
 
 def finished_header(name: str, fields: Any) -> FileHeader:
@@ -138,7 +160,7 @@ def described(name: str, header: Any, size: int, metadata: Any) -> dict[str, Any
         "id_type": header.id_type,
         "settings": dict(header.settings),
         "extra_fields": {name: text for name, text in types.items() if kind_of(text) == JSON},
-        **({"columns": types} if header.version == COLUMNS_VERSION else {}),
+        **({"columns": types} if header.version in COLUMNS_VERSIONS else {}),
         "fingerprint": header.fingerprint,
         "metadata": metadata,
     }
@@ -221,7 +243,7 @@ def changed(fingerprint: str, digests: Mapping[int, int]) -> str:
 
 # How `captiondb subset` made a dataset, as its metadata records it
 
-_SUBSETS = "captiondb.subsets"
+_SUBSETS, _PER_CAPTION = "captiondb.subsets", "captiondb.per_caption"
 
 
 class SubsetStep(msgspec.Struct, frozen=True):
@@ -245,6 +267,16 @@ def steps_in(metadata: dict[str, Any]) -> list[SubsetStep]:
 
 def with_step(metadata: dict[str, Any], step: SubsetStep) -> dict[str, Any]:
     return metadata | {_SUBSETS: msgspec.to_builtins([*steps_in(metadata), step])}
+
+
+def per_caption_in(metadata: dict[str, Any]) -> list[str]:
+    """The extra fields that were joined `per_caption` columns."""
+    names = metadata.get(_PER_CAPTION)
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def with_per_caption(metadata: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return metadata | {_PER_CAPTION: listed} if (listed := sorted(set(names))) else metadata
 
 
 def without_steps(metadata: dict[str, Any]) -> dict[str, Any]:

@@ -9,14 +9,14 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from captiondb.columns.format import Array
 from captiondb.errors import UsageError, naming
 from captiondb.items import as_tensor
-from captiondb.pipeline.columns import BatchColumn, JsonValues
+from captiondb.pipeline.columns import BatchColumn, JsonValues, exact_array
 from captiondb.pipeline.plan import BatchPlan
 from captiondb.pipeline.render import Batch
 from captiondb.pipeline.tokens import Tokenizer
 from captiondb.sampling.epochs import Turn
-from captiondb.store.columns import Array
 
 TOKEN_FIELDS = ("input_ids", "attention_mask")
 
@@ -27,8 +27,8 @@ class Captions(list[str]):
     __slots__ = ()
 
 
-class AllCaptions(dict[str, Any]):
-    """A sample of `caption="all"`, for which the default collate does what `collate` does."""
+class RaggedSample(dict[str, Any]):
+    """A sample with all captions or joined columns. The default collate hands it to `collate`."""
 
     joined: Collection[str] = ()
 
@@ -107,10 +107,8 @@ def _stacked(values: list[Any]) -> Any:
     kinds = set(map(type, values))
     if kinds == {torch.Tensor} and len({(one.dtype, one.shape) for one in values}) == 1:
         return torch.utils.data.default_collate(values)
-    if kinds <= {int, float} or kinds == {bool}:
-        numbers = np.array(values)
-        return torch.from_numpy(numbers) if numbers.dtype != object else values
-    return values
+    numbers = exact_array(values)
+    return values if numbers is None else torch.from_numpy(numbers)
 
 
 def collate(samples: Sequence[Any], joined: Collection[str] = ()) -> Any:
@@ -131,11 +129,11 @@ def collate(samples: Sequence[Any], joined: Collection[str] = ()) -> Any:
             _check_one_shape(name, column)
         is_kept = name in ragged and not isinstance(column[0], Captions)
         batch[name] = column if is_kept else default_collate(column)
-    return batch if type(first) in (dict, AllCaptions) else _same_kind(first, batch)
+    return batch if type(first) in (dict, RaggedSample) else _same_kind(first, batch)
 
 
 default_collate_fn_map[Captions] = lambda captions, **_: [list(own) for own in captions]
-default_collate_fn_map[AllCaptions] = lambda samples, **_: collate(samples, samples[0].joined)
+default_collate_fn_map[RaggedSample] = lambda samples, **_: collate(samples, samples[0].joined)
 
 
 def with_valid(sample: Any, turn: Turn) -> Any:

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from captiondb.errors import UsageError
 from captiondb.images.operations.program import compile_program
-from captiondb.pipeline.columns import checked_columns
+from captiondb.pipeline.columns import column_rules, included_columns, with_checked_columns
 from captiondb.pipeline.crops import Crop
 from captiondb.pipeline.recipe import Recipe, as_names, as_steps, as_views
 from captiondb.pipeline.steps import PixelStep
@@ -52,7 +52,9 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         caption_transform: `(caption, rng)` to a new caption.
         caption_dropout: The chance that the caption becomes "".
         include: More fields, such as "extra", and the joined columns to read.
-        invariant: The included arrays that a crop or a flip does not affect.
+        masks: For each joined picture whose name does not say so, whether it holds class ids.
+        dropped: For each included `per_caption` column, its value for a dropped caption.
+        invariant: The included columns that a flip or a change of the caption does not affect.
         image: If False, none is read. The crop still decides buckets, and joined pictures' boxes.
         transform: A function of each image tensor, or an albumentations `Compose`.
         process: `(sample, rng)` to anything. It runs after all else but the tokenizer.
@@ -80,6 +82,8 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         caption_transform: Callable[[str, np.random.Generator], str] | None = None,
         caption_dropout: float = 0.0,
         include: Iterable[str] = (),
+        masks: Mapping[str, bool] | None = None,
+        dropped: Mapping[str, Any] | None = None,
         invariant: Iterable[str] = (),
         image: bool = True,
         transform: Callable[[torch.Tensor], Any] | None = None,
@@ -113,13 +117,14 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
             caption_transform,
             as_steps(augment, views),
             image,
+            column_rules(masks, dropped, invariant),
         )
         self._shared = reader.__captiondb_epoch__().follower()
-        self._invariant = as_names(invariant)
         joined: tuple[str, ...] = ()
-        if recipe.include or self._invariant:
+        if recipe.include or masks or dropped or recipe.columns.invariant:
             tokens = () if tokenizer is None else TOKEN_FIELDS
-            joined = tuple(checked_columns(recipe, self._population(), tokens, self._invariant))
+            recipe = with_checked_columns(recipe, self._population(), tokens)
+            joined = tuple(included_columns(self._population().stores, recipe.include))
         wrapped = None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id, padding)
         self._maker = SampleMaker(recipe, joined, transform, process, wrapped)
         self._unshuffled = Once()
@@ -134,8 +139,7 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
     def __repr__(self) -> str:
         maker = self._maker
         tokens = {} if maker.tokenizer is None else maker.tokenizer.arguments()
-        settings = maker.recipe.arguments() | {"invariant": list(self._invariant) or None}
-        settings |= maker.functions() | tokens
+        settings = maker.recipe.arguments() | maker.functions() | tokens
         return call_text(type(self).__name__, self.reader, **settings)
 
     def __getitem__(self, index: int) -> Any:

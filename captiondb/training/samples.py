@@ -21,7 +21,7 @@ from captiondb.sampling.order import Indices
 from captiondb.sampling.population import Population
 from captiondb.training import hooks
 from captiondb.training.collate import (
-    AllCaptions,
+    RaggedSample,
     batch_tokens,
     collate,
     collate_padded,
@@ -93,11 +93,12 @@ class SampleMaker:
             has_epoch = turns[0].epoch is not None
             with hooks.globals_restored() if has_epoch else hooks.pipelines_following_torch():
                 made = self._hooked(made, plan, turns)
-        return list(map(self._marked, made)) if self.recipe.caption == "all" else made
+        is_ragged = self.recipe.caption == "all" or self.joined
+        return list(map(self._marked, made)) if is_ragged else made
 
     def _marked(self, sample: Any) -> Any:
         if type(sample) is dict:
-            sample = AllCaptions(sample)
+            sample = RaggedSample(sample)
             sample.joined = self.joined
         return sample
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from captiondb.columns.joined import Column, columns_of
 from captiondb.errors import UsageError
 from captiondb.pipeline.columns import FLIPPED
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.environment import require
-from captiondb.sampling.joined import Column, columns_of
-from captiondb.store.columns import JSON, PICTURE, common_type
+from captiondb.store.format import JSON, PICTURE, common_type
 from captiondb.training.collate import TOKEN_FIELDS
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.loader import Loader

@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from captiondb.images.masks import names_a_mask
+from captiondb.columns.format import Array
+from captiondb.columns.masks import decoded, holds_labels
+from captiondb.columns.reading import ColumnRecords
 from captiondb.runtime.messages import size_text
-from captiondb.sampling.column_values import ColumnRecords
+from captiondb.store import caption_fields
 from captiondb.store.base import DamagedRecord, LostShard, Record, RecordHeader, Store
-from captiondb.store.columns import PICTURE, Array
+from captiondb.store.format import PICTURE
 from captiondb.store.read.captions import Texts
 from captiondb.viewer.matching import Query, fold
 from captiondb.viewer.records import data_url, png, previews, without_images
@@ -98,14 +100,10 @@ def _description(header: RecordHeader) -> Json:
 
 
 def _extras(extra: Json, caption_count: int) -> Json:
-    notes = extra.get("captions")
-    if not (
-        isinstance(notes, list)
-        and len(notes) == caption_count
-        and all(isinstance(note, dict | None) for note in notes)
-    ):
+    notes = caption_fields.stored(extra, caption_count)
+    if notes is None or not all(isinstance(note, dict | None) for note in notes):
         return {"extra": _fields(extra)}
-    others = {name: value for name, value in extra.items() if name != "captions"}
+    others = caption_fields.without(extra)
     return {"extra": _fields(others), "notes": [_fields(note or {}) for note in notes]}
 
 
@@ -119,11 +117,11 @@ def _fields(fields: Json) -> list[tuple[str, str]]:
 def _joined_columns(store: Store, header: RecordHeader) -> list[dict[str, Any]]:
     """Each has its `name` and a `text`, and a picture also has a preview."""
     records, shown = ColumnRecords(store, [header]), []
-    for name, value in records.decoded(0).items():
+    for name, value in decoded(records, 0, {}, must_tell=False).items():
         rows = value if isinstance(value, list) else [value]
         shown.append({"name": name, "text": "; ".join(map(_summary, rows)) or "no rows"})
         if records.columns[name].kind == PICTURE:
-            shown[-1]["picture"] = _preview(rows[0].bits, names_a_mask(name))
+            shown[-1]["picture"] = _preview(rows[0].bits, holds_labels(name))
     return shown
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from captiondb.columns.flags import ChosenStore
 from captiondb.pipeline.plan import plan_batch
 from captiondb.pipeline.recipe import Recipe, as_steps, as_views
 from captiondb.pipeline.render import Batch, Renderer
@@ -19,7 +20,6 @@ from captiondb.runtime.arguments import (
     parse_number,
 )
 from captiondb.sampling import keys
-from captiondb.sampling.join_flags import ChosenStore
 from captiondb.sampling.population import Ordered, SampledRecords
 from captiondb.sampling.selection import Everything, Selection
 from captiondb.sampling.subsets import POSITION, Subset, default_key

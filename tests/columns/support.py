@@ -1,8 +1,15 @@
 """Column files for the `small_file` dataset, whose values can be worked out from the id."""
 
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import numpy as np
 
+import captiondb
 from captiondb import ColumnWriter
+from captiondb.columns.format import settings_for
+from captiondb.store.write.outputs import open_output
 from tests.support import make_records
 
 RECORDS = make_records(40)
@@ -19,9 +26,23 @@ def embeddings(image_id):
     return np.array([[image_id, number, 7] for number in range(len(CAPTIONS[image_id]))], np.int32)
 
 
+@cache
+def _packed():
+    folder = TemporaryDirectory()
+    captiondb.pack(RECORDS, Path(folder.name, "source.lmdb"))
+    return folder
+
+
+def source():
+    """A reader of the records of `small_file`."""
+    return captiondb.LmdbReader(Path(_packed().name, "source.lmdb"))
+
+
 def write_columns(path, ids=IDS, mode="x", **options):
     """In another order than the dataset's."""
-    with ColumnWriter(path, mode, per_caption=["embedding", "match"], **options) as writer:
+    with ColumnWriter(
+        path, mode, source=source(), per_caption=["embedding", "match"], **options
+    ) as writer:
         for image_id in sorted(ids, key=lambda number: number * 17 % 41):
             writer.add(
                 image_id,
@@ -34,7 +55,10 @@ def write_columns(path, ids=IDS, mode="x", **options):
 
 
 def write(path, per_caption=(), ids=IDS, **functions):
-    with ColumnWriter(path, per_caption=per_caption) as writer:
+    """A file of version 2, whose values do not remember their records."""
+    if per_caption:
+        open_output(path, replace=False, settings=settings_for(per_caption, False)).finish()
+    with ColumnWriter(path, "a" if per_caption else "x") as writer:
         for image_id in ids:
             writer.add(image_id, **{name: of(image_id) for name, of in functions.items()})
     return path

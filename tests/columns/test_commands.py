@@ -11,7 +11,7 @@ from PIL import Image
 import captiondb
 from captiondb import CaptionDBError, LmdbReader
 from captiondb.cli import app
-from captiondb.sampling.join_flags import JoinFlags
+from captiondb.columns.flags import JoinFlags
 from tests.columns.support import CAPTIONS, IDS, embeddings, latent, write, write_columns
 from tests.columns.test_join import damage
 

@@ -112,7 +112,8 @@ def test_rows_that_a_large_join_does_not_count_are_counted_when_read(
     def rows(wrong):
         return lambda image_id: [row] * (len(CAPTIONS[image_id]) + (image_id == wrong))
 
-    monkeypatch.setattr("captiondb.sampling.joins.CHECKED_RUN", 1)
+    monkeypatch.setattr("captiondb.columns.joins.CHECKED", 10)
+    monkeypatch.setattr("captiondb.columns.joins.CHECKED_RUN", 1)
     reader = LmdbReader(small_file, shuffle=False)
     with pytest.raises(CaptionDBError, match="rows for image_id 139"):
         reader.join(write(tmp_path / "last.lmdb", ["rows"], rows=rows(139)))
@@ -133,7 +134,7 @@ def test_joined_captions_stand_in_for_the_records_own(labelled_file, column_file
     assert [joined.pairs()[i][2] for i in range(3)] == [["new 100"], ["another"], ["new 101"]]
     with pytest.raises(ValueError, match="join them first"):
         reader.pairs().join(path)
-    with pytest.raises(CaptionDBError, match="has 1 row for image_id 100, which has 2 captions"):
+    with pytest.raises(CaptionDBError, match="made from other captions than image_id 100"):
         reader.join(column_file).join(path)
 
 
@@ -143,7 +144,8 @@ def test_a_view_of_fewer_captions_has_only_their_rows(joined):
             record = view.record(index)
             numbers = [CAPTIONS[record.image_id].index(caption) for caption in record.captions]
             assert view.columns(index)["embedding"][:, 1].tolist() == numbers
-            assert record.extra["match"] == [f"of {caption}" for caption in record.captions]
+            due = [f"of {caption}" for caption in record.captions]
+            assert record.extra["match"] == (due[0] if "pairs" in repr(view) else due)
 
 
 def test_each_kind_of_file_is_refused_in_the_others_place(reader, column_file, small_file):

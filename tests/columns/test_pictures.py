@@ -54,8 +54,12 @@ def batches(joined, name, crop, **options):
 
 @pytest.mark.parametrize("crop", CROPS, ids=lambda crop: type(crop).__name__)
 def test_a_joined_picture_gets_the_images_box_and_flip_to_the_pixel(reader, tmp_path, crop):
-    as_dataset = reader.join(control=pack(tmp_path / "upright.lmdb", upright))
-    as_column = reader.join(write(tmp_path / "column.lmdb", ids=TURNS, control=upright))
+    as_dataset = reader.join(
+        control=pack(tmp_path / "upright.lmdb", upright), orientation="upright"
+    )
+    as_column = reader.join(
+        write(tmp_path / "column.lmdb", ids=TURNS, control=upright), orientation="upright"
+    )
     tagged = reader.join(control=reader.lmdb_path)
     for joined in (as_dataset, as_column, tagged, Mix([as_dataset, as_column, tagged], [1, 1, 1])):
         dataset = CaptionDataset(joined, crop=crop, flip=0.5, include=["control"])
@@ -68,7 +72,8 @@ def test_a_picture_without_a_tag_that_lies_as_the_image_is_stored_is_turned_too(
     def as_stored(turn):
         return pillow_pixels(image_bytes(picture(48, 80, turn), quality=95))
 
-    joined = reader[4:].join(control=(path := pack(tmp_path / "stored.lmdb", as_stored)), mask=path)
+    path = pack(tmp_path / "stored.lmdb", as_stored)
+    joined = reader[4:].join(control=path, mask=path)
     for batch in batches(joined, "control", RandomResizedCrop(24)):
         assert torch.equal(batch["control"], batch["image"])
     assert np.array_equal(joined.columns(1)["mask"], upright(6))
@@ -108,7 +113,8 @@ def test_a_mask_that_is_an_array_is_refused_beside_a_crop(reader, tmp_path):
 
 def test_a_picture_of_another_size_is_cut_in_proportion_and_not_augmented(reader, tmp_path):
     path = pack(tmp_path / "large.lmdb", lambda turn: ImageOps.scale(upright(turn), 2))
-    joined, crop = reader.join(control=path), {"image": RandomResizedCrop(16), "b": CenterCrop(8)}
+    joined = reader.join(control=path, orientation="upright")
+    crop = {"image": RandomResizedCrop(16), "b": CenterCrop(8)}
     due = batches(joined, "control", crop)
     changed = batches(joined, "control", crop, augment=[RandomSolarize(0, p=1)])
     alone = batches(joined, "control", crop, image=False)
@@ -147,11 +153,11 @@ def test_a_mask_keeps_its_values_as_pillows_nearest_filter_does(reader, tmp_path
 
 
 def test_a_mask_follows_a_random_crop_and_is_padded_with_zero(reader, tmp_path):
-    joined = reader.join(segments=pack(tmp_path / "masks.lmdb", upright))
-    for batch in batches(joined, "segments", RandomCrop(48)):
-        assert torch.equal(batch["segments"], batch["image"])
-    for batch in batches(joined, "segments", ResizeAndPad(80)):
-        assert torch.equal(batch["segments"], batch["image"])
+    joined = reader.join(seg=pack(tmp_path / "masks.lmdb", upright), orientation="upright")
+    for batch in batches(joined, "seg", RandomCrop(48)):
+        assert torch.equal(batch["seg"], batch["image"])
+    for batch in batches(joined, "seg", ResizeAndPad(80)):
+        assert torch.equal(batch["seg"], batch["image"])
 
 
 @pytest.mark.parametrize("options", [{"codec": "jpeg"}, {"short_edge_size": 20}])

@@ -251,7 +251,8 @@ def test_a_flip_that_changes_no_array_is_refused_until_that_is_declared(joined):
         latents_of(joined, flip=0.5)
     with pytest.raises(ValueError, match="invariant must be one of"):
         latents_of(joined, flip=0.5, invariant=["latnet"])
-    assert "invariant=['latent']" in repr(latents_of(joined, flip=0.5, invariant=["latent"]))
+    dataset = latents_of(joined, flip=0.5, swap_left_right=False, invariant=["latent"])
+    assert "invariant=['latent']" in repr(dataset)
 
 
 @pytest.mark.parametrize("shard_size", [None, "150kB"])

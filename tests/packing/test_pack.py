@@ -211,7 +211,7 @@ def test_a_users_value_is_a_fault_of_the_source_and_a_bug_is_not(tmp_path, monke
     for record in ((1, np.zeros((4, 4, 3)), []), (2**70, A, [])):
         with pytest.raises(CaptionDBError, match="item 0"):
             pack([record], tmp_path / "a.lmdb")
-    monkeypatch.setattr(prepare, "encode", lambda *arguments: int("a bug"))
+    monkeypatch.setattr(prepare, "encode_with_fields", lambda *arguments: int("a bug"))
     with pytest.raises(ValueError, match="a bug"):
         pack(make_records(1), tmp_path / "a.lmdb")
 

@@ -33,7 +33,8 @@ def test_a_file_repacks_over_itself_upright_and_with_its_first_size(tmp_path):
     for settings in ({"short_edge_size": 60}, {"codec": "raw"}):
         pack(path, path, overwrite=True, **settings)
     record, image = LmdbReader(path).record(0), LmdbReader(path)[0][1]
-    assert (record.original_size, record.extra, image.shape) == ((200, 120), {"x": 1}, (100, 60, 3))
+    assert (record.original_size, image.shape) == ((200, 120), (100, 60, 3))
+    assert record.extra == {"x": 1, "exif_orientation": 6}
     assert psnr(image, pillow_pixels(source)[::2, ::2]) > 25
 
 

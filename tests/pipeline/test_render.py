@@ -3,9 +3,9 @@ import sys
 import numpy as np
 
 from captiondb import CaptionDataset, LmdbReader, pack
+from captiondb.columns.reading import image_nbytes, read_images
 from captiondb.pipeline.plan import OWN
 from captiondb.pipeline.render import BufferPool, Renderer
-from captiondb.sampling.column_values import image_nbytes, read_images
 from captiondb.sampling.epochs import Turn
 from tests.support import image_bytes, picture
 

@@ -82,8 +82,9 @@ def _augmented():
     return _crops(_reader(), ResizeAndPad(24, fill=9), augment=[*steps, RandAugment()])
 
 
-def _joined():
-    return _crops(_reader().join(COLUMNS), include=["latent", "embedding", "mask", "score"])
+def _joined(invariant=None):
+    include = ["latent", "embedding", "mask", "score"]
+    return _crops(_reader().join(COLUMNS), include=include, **invariant or {})
 
 
 VIEWS = {"a": RandomCrop(16, 20), "b": CenterCrop(16), "c": Resize(8, interpolation="bicubic")}

@@ -15,7 +15,8 @@ RELEASED = {
 }
 # The changelog's steps, by the keyword of a job that needs one.
 UPGRADES = {"by": {"by": "@position"}, "shuffle": {"shuffle": True}}
-CURES = {"by": 'by="@position"', "shuffle": "shuffle=True"}
+UPGRADES["invariant"] = {"invariant": ["embedding"]}
+CURES = {"by": 'by="@position"', "shuffle": "shuffle=True", "invariant": r"invariant=\['embedding"}
 
 
 def upgrades_of(name):

@@ -15,7 +15,7 @@ import pytest
 import captiondb
 from captiondb import CaptionDataset, CaptionDBError, LmdbReader, RandomResizedCrop
 from captiondb.cli import app
-from captiondb.sampling.join_flags import JoinFlags
+from captiondb.columns.flags import JoinFlags
 from tests.audit.datasets import halved, packed
 from tests.columns.support import write
 from tests.support import image_bytes, make_records, picture, pillow_pixels

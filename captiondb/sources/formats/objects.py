@@ -22,6 +22,7 @@ from captiondb.sources.formats import arrow, packed, ray_dataset
 from captiondb.sources.roles import Roles
 from captiondb.sources.spec import Source, SourceSpec, Table
 from captiondb.sources.splits import SplitColumns, SplitFilter
+from captiondb.store import caption_fields
 
 Values = Callable[[], Iterable[Any]]
 
@@ -267,7 +268,7 @@ def _element(element: Any) -> Any:
         value = {renamed.get(name, name): item for name, item in value.items()}
         if isinstance(value.get("captions"), dict) and "text" in value["captions"]:
             value["captions"], notes = captions_of(value["captions"])
-            value["extra"] = {"captions": notes} if any(notes) else None
+            value["extra"] = caption_fields.replaced({}, notes) or None
     return value
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from captiondb.columns.joined import columns_of
 from captiondb.fs.path import AnyPath
 from captiondb.runtime.messages import logger
-from captiondb.sampling.joined import columns_of
 from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.selection import Everything, HasSelection, Selection
 from captiondb.sources import splits
@@ -16,8 +16,7 @@ from captiondb.sources.spec import InputFiles, InputFormat, Source, SourceSpec, 
 from captiondb.sources.splits import SplitColumns, SplitFilter
 from captiondb.sources.text import TextFile
 from captiondb.store.base import DamagedRecord, Store
-from captiondb.store.columns import JSON
-from captiondb.store.format import without_steps
+from captiondb.store.format import JSON, without_steps
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, is_manifest
 from captiondb.store.read.opening import open_store
 from captiondb.store.tree import is_lmdb
@@ -50,6 +49,7 @@ def table_of(origin: HasSelection | Selection, options: SourceOptions) -> Table:
         info["format"],
         count=count,
         metadata=metadata,
+        image_settings=info["settings"],
         filtered=not by_split,
         read=partial(read, selection),
         origin=origin,

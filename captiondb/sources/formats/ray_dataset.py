@@ -13,7 +13,8 @@ from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Encoded, ImageFormat, Pixels
 from captiondb.runtime.environment import require
 from captiondb.sources.base import SourceOptions
-from captiondb.sources.cells import FIELDS, is_record, merge_extra, recaptioned
+from captiondb.sources.cells import FIELDS, is_record, merge_extra
+from captiondb.store import caption_fields
 
 NAME = "the Ray Dataset"
 STORED = "stored"  # the column that carries each image as its dataset holds it
@@ -92,7 +93,7 @@ def _object_or(text: str, value: Any) -> Any:
 
 def carried(image: Encoded, pixels: Pixels, captions: list[str], extra: dict[str, Any]) -> bytes:
     """A value for the `STORED` column. It tells later what the steps in between have changed."""
-    before = [image.format, _digest(pixels), captions, extra.get("captions")]
+    before = [image.format, _digest(pixels), captions, caption_fields.stored(extra, len(captions))]
     body = json.dumps(before).encode() + b"\n" + image.data
     return xxh3_64_digest(body) + body
 
@@ -108,10 +109,11 @@ def _restore(row: dict[str, Any], stored: Any) -> None:
             "to_ray(reader, stored=True) made it. Pass it on unchanged, or rename or drop it."
         )
     head, _, data = stored[_CHECKSUM:].partition(b"\n")
-    (codec, height, width, original, *rest), digest, old, notes = json.loads(head)
+    (codec, height, width, original, *rest), digest, old, fields = json.loads(head)
     image = row.get("image")
     if "image" not in row or (isinstance(image, np.ndarray) and _digest(image) == digest):
         row["image"] = Encoded(ImageFormat(codec, height, width, tuple(original), *rest), data)
     extra, new = row.get("extra"), row.get("captions")
     if isinstance(extra, dict) and new is not None:
-        row["extra"] = recaptioned(extra, notes, old, [new] if isinstance(new, str) else list(new))
+        captions = [new] if isinstance(new, str) else list(new)
+        row["extra"] = caption_fields.following(extra, fields, old, captions)

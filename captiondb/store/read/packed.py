@@ -70,7 +70,7 @@ class PackedStore(Store):
     def __init__(self, name: str, path: str, manifest: Manifest, backend: Backend) -> None:
         self.name, self.path, self.manifest, self._backend = name, path, manifest, backend
         self.count, self.fingerprint = manifest.count, manifest.fingerprint
-        self.holds_columns = manifest.version == fmt.COLUMNS_VERSION
+        self.holds_columns = manifest.version in fmt.COLUMNS_VERSIONS
         self.field_counts, self.is_remote = manifest.extra_fields, backend.is_remote
         self.lookup_cost = len(manifest.shards) + backend.wait
         self._lookup = Lookup(backend)

@@ -5,7 +5,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -17,12 +17,12 @@ from xxhash import xxh3_64_intdigest
 from captiondb.errors import CaptionDBError
 from captiondb.fs.staging import write_failure
 from captiondb.images.encoded import Bytes, Encoded, ImageFormat
+from captiondb.store import caption_fields, pickles
 from captiondb.store import format as fmt
-from captiondb.store import pickles
 from captiondb.store.base import ImageId, UnknownId
 from captiondb.store.format import EXTRAS, IDS, IMAGES, META, RECORDS
 from captiondb.store.ids import id_key
-from captiondb.store.write.entry import Entry, types_of, with_notes
+from captiondb.store.write.entry import Entry, types_of
 from captiondb.store.write.limits import WriteLimit
 from captiondb.store.write.tables import DamagedIndex, IndexWriter, Tables
 
@@ -89,7 +89,7 @@ class Editor(ABC):
     def _open(self, path: Path, *, sync: bool) -> None:
         self._tables = Tables(path, sync=sync)
         self._index, self.closed = IndexWriter(self._tables), False
-        self._appended = 0  # since the last commit
+        self._changed = 0  # records, since the last commit
         self._digest_changes: dict[int, int] = defaultdict(int)
         self._field_changes: Counter[tuple[str, str]] = Counter()
         self._new_captions: dict[int, tuple[list[str], list[Any] | None]] = {}
@@ -109,7 +109,7 @@ class Editor(ABC):
 
     def _reserve(self, size: int) -> None:
         """See that a transaction is open, and can take this many more bytes."""
-        if not self._limit.allows(self._appended, self._tables.written, size):
+        if not self._limit.allows(self._changed, self._tables.written, size):
             self.commit()
         if not self._tables.in_transaction:
             self._tables.begin(self._map_space(size))
@@ -202,8 +202,17 @@ class Editor(ABC):
             self._digest_changes[position] += fmt.record_digest(entry.record)
             self._field_changes.update(entry.extra_types)
             self.header.count += 1
-            self._appended += 1
+            self._changed += 1
             self.header.id_type = type(entry.image_id).__name__
+
+    def extend(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self.append(entry)
+
+    def image_bytes(self, record: CurrentRecord) -> Bytes:
+        """Of what `find` just gave."""
+        with self._guard:
+            return self._payload(IMAGES, record.position, record.image_digest)
 
     def _check_new(self, image_id: ImageId) -> None:
         check_id_type(self.name, image_id, self.header.id_type)
@@ -225,6 +234,7 @@ class Editor(ABC):
         with self._guard:
             self._reserve(len(image.data) if image else 0)
             self.header.edited = True
+            self._changed += 1
             key, put = fmt.position_key(old.position), self._tables.put
             row = self._index.row(old.position)
             format, image_digest, extra_digest = old.format, old.image_digest, old.extra_digest
@@ -237,7 +247,7 @@ class Editor(ABC):
                 row[6:8] = 0, put(EXTRAS, key, text, extra_digest) if text else 0
                 if not text:
                     self._tables.delete(EXTRAS, key)
-                self._count_fields(old.extra, extra)
+                self.count_types(types_of(old.extra), types_of(extra))
             record = pickles.dump(old.image_id, captions, format, image_digest, extra_digest)
             row[2:4] = 0, put(RECORDS, key, record)
             self._index.set(old.position, row)
@@ -248,7 +258,7 @@ class Editor(ABC):
     ) -> None:
         """At what `position_of` just gave. It is quicker than `update`, as it writes in batches.
 
-        `notes` become `extra["captions"]`. With None, the old ones stay if the captions do.
+        `notes` are each caption's fields. With None, the old ones stay if the captions do.
         """
         if position in self._new_captions or len(self._new_captions) >= _CAPTIONS_TOGETHER:
             with self._guard:
@@ -266,7 +276,9 @@ class Editor(ABC):
         except pickles.InvalidRecord:
             raise self.damaged("a record") from None
         texts = [pickles.dump_captions(waiting[position][0]) for position in positions]
-        has_notes = "captions" in self.header.extra_fields or any(self._field_changes.values())
+        has_notes = caption_fields.are_among(
+            [*self.header.extra_fields, *(name for name, _ in self._field_changes)]
+        )
         notes = {
             position: new or []
             for position, old_text, text in zip(positions, old_texts, texts, strict=True)
@@ -288,8 +300,8 @@ class Editor(ABC):
             if fmt.extra_digest(payload := olds.get(position, b"")) != digests[position]:
                 raise self.damaged(f"record {position}")
             old = fmt.load_extra(payload) if payload else {}
-            if (new := with_notes(old, own)) is not None:
-                self._count_fields(old, new)
+            if (new := caption_fields.replaced(old, own)) != old:
+                self.count_types(types_of(old), types_of(new))
                 texts[position] = fmt.dump_extra(new)
         kept = {position: text for position, text in texts.items() if text}
         self._put_many(EXTRAS, list(kept), list(kept.values()))
@@ -306,11 +318,10 @@ class Editor(ABC):
         self._tables.put_many(table, positions, payloads)
         self._index.set_lengths(table, positions, [len(one) + fmt.CHECKSUM for one in payloads])
 
-    def _count_fields(self, old: dict[str, Any], new: dict[str, Any]) -> None:
-        for field in types_of(old):
-            self._field_changes[field] -= 1
-        for field in types_of(new):
-            self._field_changes[field] += 1
+    def count_types(self, old: Iterable[tuple[str, str]], new: Iterable[tuple[str, str]]) -> None:
+        """For the header: a record's fields had the `old` names and types, and have the `new`."""
+        self._field_changes.subtract(old)
+        self._field_changes.update(new)
 
     def remove(self, old: CurrentRecord) -> None:
         """The last record moves into the gap."""
@@ -357,7 +368,7 @@ class Editor(ABC):
             self._tables.put(META, fmt.HEADER_KEY, self.header.to_json())
             self._tables.commit()
             self._note_offsets()
-            self._appended, self.size = 0, self._tables.size
+            self._changed, self.size = 0, self._tables.size
 
     def _note_offsets(self) -> None:
         self._index.note_offsets()

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import UsageError
 from captiondb.images.encoded import Encoded
-from captiondb.store import columns, pickles
+from captiondb.store import pickles
 from captiondb.store.base import ImageId
 from captiondb.store.format import dump_extra, extra_digest, load_extra
 
@@ -29,9 +29,15 @@ class Entry(NamedTuple):
     caption_count: int
 
 
-def make_entry(image_id: Any, image: Encoded, captions: Any, extra: Any = None) -> Entry:
-    """Raises `TypeError` or `UsageError` for a field of the wrong kind."""
-    return plain_entry(plain_id(image_id), image, plain_captions(captions), plain_extra(extra))
+def make_entry(
+    image_id: Any, image: Encoded, captions: Any, extra: Any = None, of_image: Any = None
+) -> Entry:
+    """Raises `TypeError` or `UsageError` for a field of the wrong kind.
+
+    `of_image` are the extra fields that `encode_with_fields` gave.
+    """
+    fields = plain_extra(extra) | (of_image or {})
+    return plain_entry(plain_id(image_id), image, plain_captions(captions), fields)
 
 
 def plain_entry(
@@ -44,27 +50,13 @@ def plain_entry(
     """From fields that are known to be plain, as those of a stored record are."""
     text, image_digest = dump_extra(extra), image_digest or xxh3_64_intdigest(image.data)
     record = pickles.dump(image_id, captions, image.format, image_digest, extra_digest(text))
-    types = types_of(extra)
-    if image.format.codec == columns.COLUMN_FORMAT.codec:
-        types += columns.types_in(columns.load_directory(captions))
-    return Entry(image_id, image, image_digest, record, text, types, len(captions))
+    return Entry(image_id, image, image_digest, record, text, types_of(extra), len(captions))
 
 
 def types_of(extra: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         (name, "null" if value is None else type(value).__name__) for name, value in extra.items()
     ]
-
-
-def with_notes(extra: dict[str, Any], notes: list[Any]) -> dict[str, Any] | None:
-    """`extra` with these fields of each caption in place of its own. None if that is no change."""
-    if any(notes):
-        return extra | {"captions": notes}
-    if "captions" not in extra:
-        return None
-    extra = extra.copy()
-    del extra["captions"]
-    return extra
 
 
 def plain_extra(extra: Any, name: str = "extra") -> dict[str, Any]:

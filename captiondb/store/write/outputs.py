@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
 from captiondb.fs.path import PathLike, StorageOptions
@@ -35,6 +36,9 @@ class Sink(Protocol):
 
     def append(self, entry: Entry) -> None:
         """Add a record. A full commit or shard is ended first."""
+
+    def extend(self, entries: Sequence[Entry]) -> None:
+        """Add records whose ids are known to be new, and of the right type."""
 
     def commit(self) -> None:
         """End the commit or shard under way. An existing dataset then has its records for good."""

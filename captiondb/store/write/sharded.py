@@ -7,7 +7,7 @@ names.
 import json
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -205,6 +205,10 @@ class ShardSink:
             self.commit()
         self._shard_writer.append(entry)
         self._count += 1
+
+    def extend(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self.append(entry)
 
     def commit(self) -> None:
         self._end_shard(noted=self._progress is not None)

@@ -7,10 +7,11 @@ from typing import Any
 
 from captiondb.errors import BadImage, CaptionDBError, UsageError
 from captiondb.fs.path import PathLike
-from captiondb.images.encode import encode
+from captiondb.images.encode import TURNED, encode_with_fields
 from captiondb.images.encoded import Encoded
 from captiondb.images.settings import ImageSettings
 from captiondb.runtime.arguments import check_choice
+from captiondb.store import caption_fields
 from captiondb.store.base import ImageId, UnknownId
 from captiondb.store.write.builder import FileSink
 from captiondb.store.write.editor import Editor
@@ -19,7 +20,6 @@ from captiondb.store.write.entry import (
     plain_captions,
     plain_extra,
     plain_id,
-    with_notes,
 )
 from captiondb.store.write.inplace import InPlace
 from captiondb.store.write.outputs import Writer
@@ -78,7 +78,8 @@ class LmdbWriter(Writer):
             captions: The record's captions. A lone string is one caption.
             extra: Other fields, as JSON.
         """
-        entry = make_entry(image_id, self._encode(image_id, image), captions, extra)
+        encoded, of_image = self._encode(image_id, image)
+        entry = make_entry(image_id, encoded, captions, extra, of_image)
         with self._lock:
             self._editor.append(entry)
 
@@ -102,12 +103,14 @@ class LmdbWriter(Writer):
             fields: The same as `extra`.
             remove: The names of extra fields to take out. The record need not have them.
         """
-        encoded = None if image is None else self._encode(image_id, image)
+        encoded, of_image = (None, {}) if image is None else self._encode(image_id, image)
         texts = None if captions is None else plain_captions(captions)
         given = plain_extra(extra) | plain_extra(fields, "fields")
         removed = {remove} if isinstance(remove, str) else set(remove)
         if both := sorted(removed & given.keys()):
             raise UsageError(f"update cannot both set and remove the field {both[0]!r}.")
+        if encoded is not None:
+            given, removed = given | of_image, removed | {TURNED}
         with self._lock:
             if texts is not None and encoded is None and not given and not removed:
                 if (position := self._editor.position_of(plain_id(image_id))) is None:
@@ -116,7 +119,7 @@ class LmdbWriter(Writer):
                 return
             old = self._editor.find(plain_id(image_id))
             texts = old.captions if texts is None else texts
-            changed = with_notes(old.extra, []) if texts != old.captions else None
+            changed = caption_fields.without(old.extra) if texts != old.captions else None
             if given or removed:
                 before = old.extra if changed is None else changed
                 changed = {name: before[name] for name in before if name not in removed} | given
@@ -136,9 +139,9 @@ class LmdbWriter(Writer):
         with self._lock:
             self._editor.commit()
 
-    def _encode(self, image_id: ImageId, image: Any) -> Encoded:
+    def _encode(self, image_id: ImageId, image: Any) -> tuple[Encoded, dict[str, int]]:
         try:
-            return encode(image, self._settings)
+            return encode_with_fields(image, self._settings)
         except BadImage as error:
             source = f" ({image})" if isinstance(image, str | os.PathLike) else ""
             raise CaptionDBError(

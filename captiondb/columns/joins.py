@@ -3,30 +3,36 @@
 import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from captiondb.columns import format as stored
+from captiondb.columns.format import CAPTIONS, directory_of
+from captiondb.columns.joined import Column, JoinedStore, Placement, columns_of, spread
+from captiondb.columns.masks import holds_labels
+from captiondb.columns.origins import foreign, origin_from
+from captiondb.columns.reading import ColumnRecords, blended
+from captiondb.columns.values import check_name
 from captiondb.errors import CaptionDBError, UsageError
-from captiondb.images.masks import names_a_mask
+from captiondb.images.settings import is_lossy
 from captiondb.runtime.arguments import check_choice
 from captiondb.runtime.messages import count_text, logger
 from captiondb.sampling.captions import holds_pairs
-from captiondb.sampling.joined import Column, JoinedStore, Placement, columns_of
 from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Everything, SelectedRecords, Selection
 from captiondb.sampling.wrapping import WrappingStore, unwrapped
-from captiondb.store import columns as stored
 from captiondb.store.base import Store
-from captiondb.store.columns import CAPTIONS, JSON, PICTURE, directory_of
+from captiondb.store.format import JSON, PICTURE, common_type, kind_of
 from captiondb.store.ids import IdTable
-from captiondb.store.write.values import check_name
 
 _ID_WORDS = {"int": "numbers", "str": "text"}
-_CHECKED_RUNS, CHECKED_RUN = 10, 1000  # of records, whose rows a join counts
+_PROBED = 2000  # records, by which a dataset judges a column when it is made
+CHECKED, CHECKED_RUN = 10_000, 1000  # records that a join compares with their values' origins
 
 
 class InOtherStore(Selection):
@@ -47,13 +53,19 @@ class InOtherStore(Selection):
 
 
 def join(
-    selection: Selection, files: Sequence[Store], pictures: Mapping[str, Store], missing: str
+    selection: Selection,
+    files: Sequence[Store],
+    pictures: Mapping[str, Store],
+    missing: str,
+    orientation: str | None = None,
 ) -> tuple[Selection, Indices | None]:
     """The selection with the files' columns, and the rows that have them all, unless all do.
 
     It reads no array and no image.
     """
     check_choice("missing", missing, ("error", "drop"))
+    if orientation is not None:
+        check_choice("orientation", orientation, ("stored", "upright"))
     if not files and not pictures:
         raise UsageError("join needs a column file, or a dataset of pictures as name=path")
     dataset, positions = unwrapped(selection.store, selection.positions())
@@ -67,11 +79,12 @@ def join(
         raise UsageError("new captions make other pairs: join them first, and then call pairs()")
 
     whole = _have_values(dataset, positions, new, missing)
+    sample = spread(np.unique(positions[whole]), _PROBED)
+    new = {name: replace(one, sample=sample, orientation=orientation) for name, one in new.items()}
     joined = JoinedStore(dataset, old | new)
-    unchecked = joined.columns if CAPTIONS in new else new
-    if per_caption := [column for column in unchecked.values() if column.per_caption]:
-        _check_rows(joined, np.unique(positions[whole]), per_caption)
     store = _over(selection.store, joined)
+    unchecked = joined.columns if CAPTIONS in new else new
+    _check_sample(store, selection.positions()[whole], list(unchecked.values()))
     rebound = Everything(store) if type(selection) is Everything else InOtherStore(selection, store)
     return rebound, None if whole.all() else np.flatnonzero(whole)
 
@@ -114,7 +127,7 @@ class _Ids:
         rows: NDArray[Any] = np.full(
             self.dataset.count, -1, np.int32 if ends[-1] < 2**31 else np.int64
         )
-        placement = Placement(parts, rows)
+        placement = Placement(self.dataset.name, parts, rows)
         if not (ends[-1] and self.dataset.count):
             return placement
         keys = np.concatenate([table.keys for table in tables if len(table.keys)])
@@ -228,7 +241,7 @@ def _file_column(name: str, placement: Placement) -> Column:
             f"{', '.join(part.name for part in parts)} disagree on the column {name!r}: on its "
             "kind, or on whether it is per_caption. Give the columns different names."
         )
-    shown = stored.common_type(one for one in types if stored.kind_of(one) == kind)
+    shown = common_type(one for one in types if kind_of(one) == kind)
     return Column(name, kind, shown, all(per_caption), placement)
 
 
@@ -241,14 +254,8 @@ def _picture_column(ids: _Ids, name: str, store: Store, taken: dict[str, Store])
             f"as in join({store.name!r})."
         )
     ids.check_type(store)
-    settings = store.info()["settings"]
-    if names_a_mask(name) and (
-        settings.get("codec") in ("jpeg", "webp") or settings.get("short_edge_size")
-    ):
-        raise CaptionDBError(
-            f"{store.name} was resized or compressed as it was packed, which blends a mask's "
-            "values. Pack the masks again without --codec and --short-edge-size."
-        )
+    if holds_labels(name) and is_lossy(store.info()["settings"]):
+        raise blended(store.name)
     return Column(name, PICTURE, PICTURE, False, ids.placement([name], [store], [store.id_table()]))
 
 
@@ -280,19 +287,35 @@ def _have_values(
     return whole
 
 
-def _check_rows(joined: JoinedStore, positions: Indices, columns: list[Column]) -> None:
+def _check_sample(store: Store, positions: Indices, columns: list[Column]) -> None:
     """In a large dataset only of some records, since each is checked again when it is read."""
-
-    def check(run: list[int]) -> None:
-        headers = joined.headers(run, images=False)
-        for column in columns:
-            for part, numbers, found in column.placement.records(headers, column.name):
-                for number, header, extra in zip(numbers, found, part.extras(found), strict=True):
-                    held = extra if column.kind == JSON else directory_of(part, header)
-                    column.check_rows(headers[number], len(held.get(column.name, ())))
-
-    if len(positions) > _CHECKED_RUNS * CHECKED_RUN:
-        starts = np.linspace(0, len(positions) - CHECKED_RUN, _CHECKED_RUNS, dtype=np.int64)
-        positions = positions[(starts[:, None] + np.arange(CHECKED_RUN)).ravel()]
-    for _ in joined.scan(check, positions):
-        pass
+    per_caption = [column for column in columns if column.per_caption]
+    remembering = {
+        column.placement: column.name
+        for column in columns
+        if any(map(stored.has_origins, column.placement.parts))
+    }
+    if not per_caption and not remembering:
+        return
+    seen, moved = (
+        set(),
+        {},
+    )  # digests of images: the dataset's, and others that values were made from
+    for headers in store.scan(
+        partial(store.headers, images=False), spread(np.unique(positions), CHECKED, CHECKED_RUN)
+    ):
+        records = ColumnRecords(store, headers)
+        for column, number in product(per_caption, range(len(headers))):
+            (records.json if column.kind == JSON else records.pieces)(column.name, number)
+        digests = [origin_from(header).image_digest for header in records.headers]
+        seen.update(digests)
+        for placement, name in remembering.items():
+            for part, numbers, found in placement.records(records.headers, name, extras=False):
+                for number, own in zip(numbers, found, strict=True):
+                    made = stored.origin_of(part, own)
+                    if made and made.image_digest not in (0, digests[number]):
+                        moved[made.image_digest] = part, own.image_id
+    # Records with one size and one caption pass for each other, unless their pictures are found.
+    for digest in sorted(moved.keys() & seen):
+        part, image_id = moved[digest]
+        raise foreign(part.name, store.name, image_id)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from captiondb.columns.format import DTYPES, Array
+from captiondb.columns.joined import Column
+from captiondb.columns.reading import ColumnRecords
 from captiondb.errors import CaptionDBError
 from captiondb.images.encoded import Encoded
-from captiondb.sampling.column_values import ColumnRecords, decoding
-from captiondb.sampling.joined import Column
 from captiondb.store.base import RecordHeader, Store
-from captiondb.store.columns import ARRAY, DTYPES, PICTURE, Array
+from captiondb.store.format import ARRAY, PICTURE
 
 
 class ValueFile(NamedTuple):
@@ -34,7 +35,7 @@ def column_values(
     values: dict[str, ColumnValue] = {}
     for name, column in records.columns.items():
         if column.kind == PICTURE:
-            with decoding(records.pieces(name, 0)[0]):
+            with records.decoding(name, 0):
                 values[name] = ValueFile(*as_file(records.picture(name, 0))[:2])
         elif column.kind == ARRAY:
             arrays = records.arrays(name, 0)

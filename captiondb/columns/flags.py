@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from captiondb.columns.joins import join
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.urls import shown
-from captiondb.sampling.joins import join
+from captiondb.sampling.captions import pairs_of, reunited
 from captiondb.sampling.order import Indices
-from captiondb.sampling.selection import Everything, array_hash
-from captiondb.sampling.wrapping import WrappingStore
+from captiondb.sampling.selection import Everything, Listed, Selection, array_hash
+from captiondb.sampling.wrapping import WrappingStore, per_caption_fields
+from captiondb.store import caption_fields
 from captiondb.store.base import ImageId, Record, Store
 from captiondb.store.read.cache_quota import CacheSettings
 from captiondb.store.read.opening import open_any, open_store
@@ -51,9 +53,12 @@ class Condition(NamedTuple):
 
     def holds(self, record: Record) -> bool:
         """Not for a record without the field. For a list, if it holds for any item."""
-        if self.name not in record.extra:
+        fields = record.extra
+        if self.name not in fields and len(record.captions) == 1:
+            (fields,) = caption_fields.dicts(fields, 1)
+        if self.name not in fields:
             return False
-        found = record.extra[self.name]
+        found = fields[self.name]
         return any(map(self._holds_for, found if isinstance(found, list) else [found]))
 
     def _holds_for(self, found: Any) -> bool:
@@ -128,31 +133,56 @@ class JoinFlags:
             store, positions = selection.store, positions if rows is None else rows
             calls = join_call(files, named, self.missing)
         if conditions:
-            positions = _passing(store, positions, conditions)
+            selection = Listed(store, positions)
+            if _are_of_captions(selection, conditions):
+                selection = reunited(_passing(pairs_of(selection).selection, conditions))
+                calls += ".pairs()"
+            else:
+                selection = _passing(selection, conditions)
+            store, positions = selection.store, selection.positions()
             tests = (f"r.extra[{name!r}] {sign} {value!r}" for name, sign, value in conditions)
             calls += f".filter(lambda r: {' and '.join(tests)})"
         return ChosenStore(store, positions, calls)
 
 
-def join_call(files: Sequence[Store], pictures: dict[str, Store], missing: str) -> str:
+def join_call(
+    files: Sequence[Store], pictures: dict[str, Store], missing: str, orientation: str | None = None
+) -> str:
     """As Python."""
     given = [repr(store.name) for store in files]
     given += [f"{name}={store.name!r}" for name, store in pictures.items()]
-    return f".join({', '.join(given + [f'missing={missing!r}'] * (missing != 'error'))})"
+    given += [f"missing={missing!r}"] * (missing != "error")
+    given += [f"orientation={orientation!r}"] * (orientation is not None)
+    return f".join({', '.join(given)})"
 
 
-def _passing(store: Store, positions: Indices, conditions: list[Condition]) -> Indices:
+def _are_of_captions(selection: Selection, conditions: list[Condition]) -> bool:
+    """Whether any tests a value that each caption has, so that it keeps only some captions."""
+    store, names = selection.store, {one.name for one in conditions}
     fields = store.info()["extra_fields"]
-    if unknown := [one.name for one in conditions if one.name not in fields]:
+    unknown, of_captions = names - fields.keys(), names & {*per_caption_fields(store)}
+    if unknown and caption_fields.are_among(fields):
+        for record in selection.records():
+            of_captions.update(*caption_fields.dicts(record.extra, len(record.captions)))
+            if of_captions >= unknown:
+                break
+    if unknown - of_captions:
+        found = ", ".join(map(repr, [*fields, *sorted(of_captions - {*fields})]))
         raise UsageError(
-            f"{store.name} has no extra field or JSON column {unknown[0]!r} (found: "
-            f"{', '.join(map(repr, fields)) or 'none'}). Check --where and --join."
+            f"{store.name} has no extra field or JSON column {min(unknown - of_captions)!r} "
+            f"(found: {found or 'none'}). Check --where and --join."
         )
-    records = (record for run in store.scan(store.records, positions) for record in run)
+    return bool(of_captions)
+
+
+def _passing(selection: Selection, conditions: list[Condition]) -> Selection:
+    records = selection.records()
     passed = np.fromiter((all(one.holds(record) for one in conditions) for record in records), bool)
     if not passed.any():
-        raise CaptionDBError(f"No record of {store.name} passes --where. Check its values.")
-    return positions.compress(passed)
+        raise CaptionDBError(
+            f"No record of {selection.store.name} passes --where. Check its values."
+        )
+    return selection.at_rows(np.flatnonzero(passed))
 
 
 class ChosenStore(WrappingStore):

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +11,28 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
+from captiondb.columns.format import CAPTIONS, captions_digest, origin_of
+from captiondb.columns.origins import foreign, is_same_record, origin_from
 from captiondb.errors import CaptionDBError
+from captiondb.images.encode import TURNED
 from captiondb.runtime.messages import count_text
 from captiondb.runtime.shared_memory import SharesArrays
+from captiondb.sampling.order import Indices
 from captiondb.sampling.overrides import OverriddenStore
-from captiondb.sampling.wrapping import WrappingStore
+from captiondb.sampling.wrapping import WrappingStore, per_caption_fields
+from captiondb.store import caption_fields
 from captiondb.store.base import RecordHeader, Store
-from captiondb.store.columns import CAPTIONS, JSON
-from captiondb.store.write.entry import with_notes
+from captiondb.store.format import JSON
+
+NO_ROW: Any = object()  # stands for the row of a caption that has none
+
+
+def spread(positions: Indices, count: int, run: int = 100) -> Indices:
+    """About `count` of these, from all over them, in runs of neighbours that are quick to read."""
+    if len(positions) <= count:
+        return positions
+    starts = np.linspace(0, len(positions) - run, max(count // run, 1), dtype=np.int64)
+    return positions.take((starts[:, None] + np.arange(run)).ravel())
 
 
 class Placement(SharesArrays):
@@ -26,8 +41,8 @@ class Placement(SharesArrays):
     Rows count through `parts`, one after another.
     """
 
-    def __init__(self, parts: list[Store], rows: NDArray[np.signedinteger]) -> None:
-        self.parts, self.rows = parts, rows
+    def __init__(self, dataset: str, parts: list[Store], rows: NDArray[np.signedinteger]) -> None:
+        self.dataset, self.parts, self.rows = dataset, parts, rows
         self.starts = np.cumsum([0, *(part.count for part in parts[:-1])])
 
     def records(
@@ -44,17 +59,21 @@ class Placement(SharesArrays):
         owners = self.starts.searchsorted(rows, "right") - 1
         for owner in set(owners.tolist()):
             part, numbers = self.parts[owner], np.flatnonzero(owners == owner).tolist()
-            own = (rows[numbers] - self.starts[owner]).tolist()
-            found = part.headers(own, images=not part.holds_columns, extras=extras)
+            positions = (rows[numbers] - self.starts[owner]).tolist()
+            found = part.headers(positions, images=not part.holds_columns, extras=extras)
             if [header.image_id for header in found] != [headers[n].image_id for n in numbers]:
                 raise CaptionDBError(
                     f"{part.name} does not hold the ids that its index and the dataset's say. Run "
                     "`captiondb verify` on both."
                 )
+            for number, own in zip(numbers, found, strict=True):
+                made = origin_of(part, own)
+                if made and not is_same_record(made, origin_from(headers[number])):
+                    raise foreign(part.name, self.dataset, own.image_id)
             yield part, numbers, found
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Column:
     """`type` is as `info` shows it. The parts of a `per_caption` column have a row for each."""
 
@@ -63,16 +82,31 @@ class Column:
     type: str
     per_caption: bool
     placement: Placement
+    sample: Indices = field(default_factory=lambda: np.empty(0, np.int64))  # joined positions
+    orientation: str | None = None  # how the user says that its pictures lie
 
-    def check_rows(self, header: RecordHeader, count: int) -> None:
-        """Of a `per_caption` column, which has `count` rows for that record of the join."""
-        if count != len(header.captions):
-            ((part, _, _),) = self.placement.records([header], self.name)
+    def by_caption(
+        self, header: RecordHeader, part: Store, own: RecordHeader, rows: list[Any]
+    ) -> list[Any]:
+        """A row or `NO_ROW` for each caption of a record of the join, from those that `own` has."""
+        origin, count = origin_of(part, own), len(header.captions)
+        made = origin.rows.get(self.name) if origin else None
+        if made is None and len(rows) != count:
             raise CaptionDBError(
-                f"{part.name}: the per_caption column {self.name!r} has {count_text(count, 'row')} "
-                f"for image_id {header.image_id!r}, which has "
-                f"{count_text(len(header.captions), 'caption')}. Write it again from those."
+                f"{part.name}: the per_caption column {self.name!r} has "
+                f"{count_text(len(rows), 'row')} for image_id {header.image_id!r}, which has "
+                f"{count_text(count, 'caption')}. Write it again from those."
             )
+        if made is not None and made.digest != captions_digest(header.captions):
+            raise CaptionDBError(
+                f"{part.name}: the per_caption column {self.name!r} was made from other captions "
+                f"than image_id {header.image_id!r} has now, or from another order of them. Write "
+                "it again from these. If it is of a captions column, join both in one call."
+            )
+        if made is None or len(rows) == count:
+            return rows
+        held = dict(zip(made.numbers, rows, strict=True))
+        return [held.get(number, NO_ROW) for number in range(count)]
 
 
 class JoinedStore(WrappingStore):
@@ -89,14 +123,19 @@ class JoinedStore(WrappingStore):
         digest = xxh3_64_hexdigest(repr(content).encode())
         super().__init__(inner, f"with the columns {', '.join(sorted(columns))} ({digest})")
         self.columns = columns
+        self.mask_likeness: dict[str, str | None] = {}  # of the pictures that have been probed
         self._parts = list({part for one in columns.values() for part in one.placement.parts})
         self.is_remote = any(store.is_remote for store in (inner, *self._parts))
         self._fields = [name for name in columns if columns[name].kind == JSON and name != CAPTIONS]
         self._per_caption_fields = [name for name in self._fields if columns[name].per_caption]
 
-    @property
+    @cached_property
+    def has_turned_images(self) -> bool:
+        return TURNED in self.inner.info()["extra_fields"]
+
+    @cached_property
     def per_caption_fields(self) -> list[str]:
-        return self._per_caption_fields
+        return [*per_caption_fields(self.inner), *self._per_caption_fields]
 
     @property
     def read_whole(self) -> bool:
@@ -106,6 +145,13 @@ class JoinedStore(WrappingStore):
     def read_whole(self, whole: bool) -> None:
         for store in (self.inner, *self._parts):
             store.read_whole = whole
+
+    def sample(self, name: str, count: int, run: int = 100) -> list[RecordHeader]:
+        """Up to `count` of the records that a column was joined to, from all over them."""
+        positions = self.columns[name].sample
+        if CAPTIONS in self.columns:  # A later join may have left some out.
+            positions = positions[self.columns[CAPTIONS].placement.rows[positions] >= 0]
+        return self.headers(spread(positions, count, run).tolist(), images=False)
 
     def json_values(
         self, names: Sequence[str], headers: Sequence[RecordHeader]
@@ -117,8 +163,12 @@ class JoinedStore(WrappingStore):
             alike[self.columns[name].placement].append(name)
         for placement, own in alike.items():
             for part, numbers, found in placement.records(headers, own[0]):
-                for number, fields in zip(numbers, part.extras(found), strict=True):
-                    values[number].update({name: fields[name] for name in own})
+                for number, header, fields in zip(numbers, found, part.extras(found), strict=True):
+                    for name in own:
+                        column, value = self.columns[name], fields[name]
+                        if column.per_caption:
+                            value = column.by_caption(headers[number], part, header, value)
+                        values[number][name] = value
         return values
 
     def _wrapped(self, positions: Sequence[int], inner: list[RecordHeader]) -> list[RecordHeader]:
@@ -133,16 +183,14 @@ class JoinedStore(WrappingStore):
 
     def extras(self, headers: Sequence[RecordHeader]) -> list[dict[str, Any]]:
         values = self.json_values(self._fields, headers)
-        return list(map(self._with_values, headers, super().extras(headers), values))
+        return list(map(self._with_values, super().extras(headers), values))
 
-    def _with_values(
-        self, header: RecordHeader, extra: dict[str, Any], values: dict[str, Any]
-    ) -> dict[str, Any]:
+    def _with_values(self, extra: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
         for name in self._per_caption_fields:
-            self.columns[name].check_rows(header, len(values[name]))
+            values[name] = [None if row is NO_ROW else row for row in values[name]]
         # The fields of each old caption say nothing of the new ones.
-        if CAPTIONS in self.columns and (without := with_notes(extra, [])) is not None:
-            extra = without
+        if CAPTIONS in self.columns:
+            extra = caption_fields.without(extra)
         return extra | values
 
     def info(self) -> dict[str, Any]:
@@ -168,7 +216,7 @@ def columns_of(store: Store) -> dict[str, Column]:
     return {} if joined is None else joined.columns
 
 
-class Origins(NamedTuple):
+class JoinedRecords(NamedTuple):
     """Some records of a view, as they are in the dataset or the join under it."""
 
     store: Store
@@ -176,7 +224,7 @@ class Origins(NamedTuple):
     caption_numbers: list[Sequence[int]]  # what the view's captions are there
 
 
-def origins(store: Store, headers: Sequence[RecordHeader]) -> Origins:
+def joined_records(store: Store, headers: Sequence[RecordHeader]) -> JoinedRecords:
     numbers: list[Sequence[int]] = [range(len(header.captions)) for header in headers]
     while not isinstance(store, JoinedStore):
         if not isinstance(store, WrappingStore | OverriddenStore):
@@ -184,7 +232,7 @@ def origins(store: Store, headers: Sequence[RecordHeader]) -> Origins:
         if isinstance(store, WrappingStore):
             numbers = list(map(_numbers_below, headers, numbers))
         headers, store = store.inner_headers(headers), store.inner
-    return Origins(store, list(headers), numbers)
+    return JoinedRecords(store, list(headers), numbers)
 
 
 def _numbers_below(header: RecordHeader, numbers: Sequence[int]) -> list[int]:

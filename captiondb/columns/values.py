@@ -6,19 +6,21 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import Image
-from xxhash import xxh3_64_intdigest
 
+from captiondb.columns import format as columns
+from captiondb.columns.format import CAPTIONS, DTYPES, Array, Values
+from captiondb.columns.joined import Column
 from captiondb.errors import UsageError
 from captiondb.images.encode import encode
-from captiondb.images.encoded import Bytes, Encoded
+from captiondb.images.encoded import Encoded
 from captiondb.images.masks import lossless_file
 from captiondb.images.settings import ImageSettings
+from captiondb.runtime.arguments import check_unmasked
 from captiondb.runtime.messages import size_text
-from captiondb.store import columns
-from captiondb.store.base import ImageId
-from captiondb.store.columns import CAPTIONS, DTYPES, PICTURE, Array, Directory, Piece
-from captiondb.store.write.entry import Entry, plain_captions, plain_entry, plain_extra
+from captiondb.store.format import JSON
+from captiondb.store.write.entry import plain_captions, plain_extra
 
 _LARGEST = 1 << 30  # bytes of one record's arrays
 _PLAIN = frozenset([str, int, float, bool, type(None)])
@@ -44,6 +46,7 @@ def as_array(name: str, value: Any) -> Array | None:
         _check_type(name, type_name)
         tensor = value.detach().cpu().resolve_conj().resolve_neg()
         return Array(tensor.view(getattr(torch, DTYPES[type_name].name)).numpy(), type_name)
+    check_unmasked(name, value)
     array = np.asarray(value)
     if array.dtype.kind in "OUT":
         return None
@@ -77,27 +80,77 @@ def as_picture(picture: Image.Image) -> Encoded:
     return encode(lossless_file(picture), ImageSettings())
 
 
-def column_entry(
-    image_id: ImageId, values: Mapping[str, Any], per_caption: Collection[str]
-) -> Entry:
+def values_of(given: Mapping[str, Any], per_caption: Collection[str]) -> Values:
     """Raises `TypeError` or `UsageError` for a value that cannot be stored, or `BadImage`."""
-    fields, parts, start = {}, [], 0
-    directory: Directory = {}
-    for name in sorted(values):
-        stored = _stored(name, values[name], name in per_caption)
+    fields, pieces, size = {}, {}, 0
+    for name, value in given.items():
+        stored = _stored(name, value, name in per_caption)
         if isinstance(stored, dict):
             fields.update(stored)
             continue
-        directory[name] = []
-        for value in stored:
-            piece, data = _piece(name, value, start)
-            directory[name].append(piece)
-            parts.append(data)
-            start += piece.length
-    # A store takes an empty payload for a lost one.
-    payload = Encoded(columns.COLUMN_FORMAT, b"".join(parts) or b"\0")
-    extra = plain_extra(fields) if fields else {}
-    return plain_entry(image_id, payload, columns.dump_directory(directory), extra)
+        pieces[name] = stored
+        size += sum([one.bits.nbytes for one in stored if isinstance(one, Array)])
+        if size > _LARGEST:
+            raise UsageError(
+                f"{name} brings one record's arrays to {size_text(size)}, and the limit is 1 GiB. "
+                "Put them in several files."
+            )
+    return Values(plain_extra(fields) if fields else {}, pieces)
+
+
+def rows_in(values: Values, name: str) -> list[Any]:
+    """Of a `per_caption` column."""
+    return values.pieces[name] if name in values.pieces else values.fields[name]
+
+
+def combined(old: Values, new: Values) -> Values:
+    """The new values, and the old ones that they do not replace: other columns, and other rows."""
+    fields = {name: value for name, value in old.fields.items() if name not in new.pieces}
+    pieces = {name: value for name, value in old.pieces.items() if name not in new.fields}
+    both = Values(fields | new.fields, pieces | new.pieces, new.origin)
+    if old.origin is None or new.origin is None:
+        return both
+    made = old.origin.rows | new.origin.rows
+    for name, rows in new.origin.rows.items():
+        if (earlier := old.origin.rows.get(name)) and earlier.digest == rows.digest:
+            held = dict(zip(earlier.numbers, rows_in(old, name), strict=True))
+            held |= zip(rows.numbers, rows_in(new, name), strict=True)
+            made[name] = replace(rows, numbers=tuple(sorted(held)))
+            (both.pieces if name in new.pieces else both.fields)[name] = [
+                held[number] for number in sorted(held)
+            ]
+    return both._replace(origin=replace(new.origin, rows=made))
+
+
+def as_row(column: Column, value: Any) -> Any:
+    """A value of `dropped`, in the type and shape of the column's own rows."""
+    name = f"dropped[{column.name!r}]"
+    if column.kind == JSON:
+        return plain_extra({name: value}, "dropped")[name]
+    array = as_array(name, np.array(value) if isinstance(value, int | float | list) else value)
+    if array is None:
+        raise TypeError(f"{name} must be an array, a tensor or a number, not {value!r:.80}")
+    type_name, _, sides = column.type.partition("[")
+    shape, given = sides[:-1].split(","), array.bits.shape
+    if "|" in column.type:
+        return Array(array.bits.copy(), array.type)
+    if not given and "*" not in shape:
+        given = tuple(map(int, shape))
+    elif len(given) == len(shape) + 1 and given[0] == 1:  # an encoder's batch of one
+        given = given[1:]
+    if len(given) != len(shape) or any(
+        a not in ("*", str(b)) for a, b in zip(shape, given, strict=True)
+    ):
+        raise UsageError(
+            f"{name} has the shape {array.bits.shape}, and a row of that column is {column.type}. "
+            "Give the row that an empty caption has."
+        )
+    import torch  # Only a dataset asks for this, and only torch has every type.
+
+    tensor = torch.tensor(array.widened()).to(getattr(torch, type_name))
+    return as_array(
+        name, (tensor.reshape(given) if tensor.ndim else tensor.expand(given)).contiguous()
+    )
 
 
 def _stored(name: str, value: Any, per_caption: bool) -> list[Array | Encoded] | dict[str, Any]:
@@ -144,16 +197,3 @@ def _arrays_in(name: str, value: Any) -> list[Array | None]:
     """For each item of a list: its array, unless it is anything else or a single number."""
     arrays = [as_array(name, item) for item in value] if isinstance(value, list | tuple) else []
     return [array if array and array.bits.ndim else None for array in arrays]
-
-
-def _piece(name: str, value: Array | Encoded, start: int) -> tuple[Piece, Bytes]:
-    if (end := start + (value.bits.nbytes if isinstance(value, Array) else 0)) > _LARGEST:
-        raise UsageError(
-            f"{name} brings one record's arrays to {size_text(end)}, and the limit is 1 GiB. Put "
-            "them in several files."
-        )
-    if isinstance(value, Encoded):
-        data = value.data
-        return Piece(PICTURE, (), start, len(data), xxh3_64_intdigest(data), value.format), data
-    data = value.bits.ravel().view(np.uint8).data
-    return Piece(value.type, value.bits.shape, start, len(data), xxh3_64_intdigest(data)), data

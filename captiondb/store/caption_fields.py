@@ -1,0 +1,69 @@
+"""The fields of each caption, such as its id or its prompt.
+
+They lie among a record's extra fields, as a list with a dict for each caption. Whatever replaces,
+reorders or narrows a record's captions gets its new extra fields from here.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+FIELD = "captions"
+
+Extra = dict[str, Any]
+
+
+def are_among(names: Iterable[str]) -> bool:
+    """Whether a dataset with extra fields of these names has any that go with the captions."""
+    return FIELD in names
+
+
+def stored(extra: Mapping[str, Any] | None, count: int) -> list[Any] | None:
+    """Those of a record that has `count` captions. None if it has none, or they do not fit."""
+    fields = extra.get(FIELD) if extra else None
+    return fields if isinstance(fields, list) and len(fields) == count else None
+
+
+def dicts(extra: Mapping[str, Any] | None, count: int) -> list[Extra]:
+    """A dict for each of `count` captions, which is empty for one that has no fields."""
+    return [one if isinstance(one, dict) else {} for one in stored(extra, count) or [{}] * count]
+
+
+def without(extra: Mapping[str, Any]) -> Extra:
+    """What is left of the extra fields once the captions are gone."""
+    return {name: value for name, value in extra.items() if name != FIELD}
+
+
+def replaced(extra: Mapping[str, Any], fields: list[Any]) -> Extra:
+    """The extra fields beside new captions, which have these fields."""
+    return without(extra) | ({FIELD: fields} if any(fields) else {})
+
+
+def selected(extra: Extra, count: int, numbers: Iterable[int]) -> Extra:
+    """The extra fields beside the captions of these numbers, out of `count`."""
+    fields = stored(extra, count)
+    return extra if fields is None else without(extra) | {FIELD: [fields[n] for n in numbers]}
+
+
+def mapped(extra: Extra, change: Callable[[Extra], Extra]) -> Extra:
+    """The extra fields, with each caption's changed."""
+    if not isinstance(fields := extra.get(FIELD), list):
+        return extra
+    return extra | {FIELD: [change(one) if isinstance(one, dict) else one for one in fields]}
+
+
+def following(extra: Extra, before: list[Any] | None, old: list[str], new: list[str]) -> Extra:
+    """The extra fields after a user's function has changed the captions from `old` to `new`.
+
+    Each caption's fields follow it, or stay in place with one that was reworded. `before` is what
+    `stored` gave beside `old`. A function that has changed that too knows better.
+    """
+    if new == old or before is None or stored(extra, len(old)) != before:
+        return extra
+    fields = []
+    for number, text in enumerate(new):
+        if text in old:
+            fields.append(before[old.index(text)])
+        else:
+            is_reworded = len(new) == len(old) and old[number] not in new
+            fields.append(before[number] if is_reworded else {})
+    return replaced(extra, fields)
