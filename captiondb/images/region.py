@@ -214,5 +214,5 @@ def _render(
             pixels = _turned(pixels, turn)
         rows, columns = targets[i, 0], targets[i, 1]
         result = out[ends[i] - 3 * rows * columns : ends[i]].reshape(3, rows, columns)
-        resize(pixels, top, left, windows[i], flips[i], radius, result)
+        resize(pixels, False, top, left, windows[i], flips[i], radius, result)
     return left_over[:count]

@@ -4,14 +4,16 @@ The filters, and the order of the two passes, are Pillow's. Only a vertical pass
 instructions, so the horizontal one runs on strips of 32 rows that are turned on their side.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numba import types
 from numpy.typing import NDArray
 
 from captiondb.images.encoded import Pixels
 from captiondb.runtime import simd
-from captiondb.runtime.native import array, helper, kernel, leaf
+from captiondb.runtime.native import INT, array, helper, kernel, leaf
 from captiondb.runtime.simd import HALF, VECTOR, Memory, Register
 
 # The columns of a window, which has one row for y and one for x. Output pixel `i` covers
@@ -123,15 +125,14 @@ def _taps(axis: Window, count: int, radius: int) -> tuple[Any, Any, Any, int]:
 
 
 @helper
-def _roomy(pixels: Pixels) -> tuple[Any, int]:
+def _roomy(pixels: Pixels, height: int, stride: int) -> tuple[Any, int]:
     """The pixels, flat, in rows that are long and many enough for one strip; and the stride."""
-    height, stride = pixels.shape[0], pixels.shape[1] * 3
-    flat = pixels.reshape(height * stride)
+    flat = pixels.reshape(pixels.size)
     if height >= VECTOR and stride >= HALF:
         return flat, stride
-    wider = max(stride, HALF)
-    padded = np.zeros(max(height, VECTOR) * wider, np.uint8)
-    for y in range(height):
+    wider, rows = max(stride, HALF), pixels.size // stride
+    padded = np.zeros((rows + VECTOR) * wider, np.uint8)
+    for y in range(rows):
         for x in range(stride):
             padded[y * wider + x] = flat[y * stride + x]
     return padded, wider
@@ -139,42 +140,55 @@ def _roomy(pixels: Pixels) -> tuple[Any, int]:
 
 @helper
 def resize(
-    pixels: Pixels, top: int, left: int, window: Window, flip: bool, radius: int, out: Pixels
+    pixels: Pixels,
+    planar: bool,
+    top: int,
+    left: int,
+    window: Window,
+    flip: bool,
+    radius: int,
+    out: Pixels,
 ) -> None:
     """Fill `out` (3 x height x width) with a window of an image.
 
     `pixels` is any part of the image that holds the window, and starts at `(top, left)`. The
-    result is the same for every such part.
+    result is the same for every such part. Its channels come first if it is `planar`, else last.
     """
     y0, y1 = int(window[0, LOW]) - top, int(window[0, HIGH]) - top
     x0, x1 = int(window[1, LOW]) - left, int(window[1, HIGH]) - left
-    if not (0 <= y0 < y1 <= pixels.shape[0] and 0 <= x0 < x1 <= pixels.shape[1]):
+    all_rows, all_columns, channels = pixels.shape
+    if planar:
+        channels, all_rows, all_columns = pixels.shape
+    if not (0 <= y0 < y1 <= all_rows and 0 <= x0 < x1 <= all_columns):
         raise ValueError("the window lies outside the pixels")
-    if pixels.shape[2] != 3 or out.shape[0] != 3:
+    if channels != 3 or out.shape[0] != 3:
         raise ValueError("resizing needs three channels")
-    source, stride = _roomy(pixels)
+    layers, depth = (3, 1) if planar else (1, 3)  # A layer has `depth` bytes of each pixel.
+    source, stride = _roomy(pixels, all_rows, depth * all_columns)
     height, width = out.shape[1], out.shape[2]
 
     # Strips and blocks that would overhang are moved back to overlap their neighbours.
-    row0, byte0 = min(y0, max(y1 - VECTOR, 0)), min(3 * x0, max(3 * x1 - HALF, 0))
-    rows, length = max(y1 - row0, VECTOR), max(3 * x1 - byte0, HALF)
+    row0, byte0 = min(y0, max(y1 - VECTOR, 0)), min(depth * x0, max(depth * x1 - HALF, 0))
+    rows, length = max(y1 - row0, VECTOR), max(depth * x1 - byte0, HALF)
     pitch = -(-width // VECTOR) * VECTOR
     plane = (rows + 1) * pitch  # An odd number of taps reads one more row or pixel, weighted 0.
-    strip = np.empty((length + 3) * VECTOR, np.uint8)
+    strip = np.empty((layers * length + 3) * VECTOR, np.uint8)
     block = np.empty(3 * HALF * VECTOR, np.uint8)
     middle = np.empty(3 * plane, np.uint8)
 
     firsts, pairs, weights, most = _taps(window[1], width, radius)
     for next_row in range(0, rows, VECTOR):
         row = min(next_row, rows - VECTOR)
-        for next_byte in range(0, length, HALF):
-            byte = min(next_byte, length - HALF)
-            at = (row0 + row) * stride + byte0 + byte
-            transpose(strip, byte * VECTOR, VECTOR, HALF, source, at, stride, HALF * stride)
+        for layer in range(layers):
+            for next_byte in range(0, length, HALF):
+                byte = min(next_byte, length - HALF)
+                at = (layer * all_rows + row0 + row) * stride + byte0 + byte
+                to = (layers * byte + layer) * VECTOR
+                transpose(strip, to, layers * VECTOR, HALF, source, at, stride, HALF * stride)
         for x in range(0, width, HALF):
             for i in range(min(HALF, width - x)):
                 j = np.uint64(width - 1 - x - i if flip else x + i)
-                at = (3 * (x0 + firsts[j]) - byte0) * VECTOR
+                at = (3 * (x0 + firsts[j]) - layers * byte0) * VECTOR
                 by, count = np.int64(j) * most, pairs[j]
                 for channel in range(3):
                     to = (channel * HALF + i) * VECTOR
@@ -200,15 +214,39 @@ def resize(
                     target[to + whole + x] = block[x]
 
 
-@kernel(array("uint8", 3), array("float64", 2), array("uint8", 3, writable=True))
-def _resize_whole(pixels: Pixels, window: Window, out: Pixels) -> None:
-    resize(pixels, 0, 0, window, False, _BICUBIC, out)
+@kernel(
+    array("uint8", 3), types.boolean, array("float64", 2), INT, array("uint8", 3, writable=True)
+)
+def _resize(pixels: Pixels, planar: bool, window: Window, radius: int, out: Pixels) -> None:
+    resize(pixels, planar, 0, 0, window, False, radius, out)
+
+
+def whole_window(old: Sequence[int], new: Sequence[int]) -> Window:
+    """All of an image, from one height and width to another."""
+    return np.array([[0, a, 0, a / b] for a, b in zip(old, new, strict=True)])
+
+
+def mirrored(window: Window, old_width: int, new_width: int) -> Window:
+    """The window that, once flipped, shows what this one shows of the flipped image."""
+    low, high, start, step = window[1].tolist()
+    start = old_width - start - step * new_width
+    return np.array([window[0], [old_width - high, old_width - low, start, step]])
 
 
 def resized(pixels: Pixels, height: int, width: int) -> Pixels:
     """A whole image (height x width x 3) at another size, with the bicubic filter."""
-    sides = zip(pixels.shape, (height, width), strict=False)
-    window = np.array([[0, old, 0, old / new] for old, new in sides])
+    window = whole_window(pixels.shape[:2], (height, width))
     planes = np.empty((3, height, width), np.uint8)
-    _resize_whole(np.ascontiguousarray(pixels), window, planes)
+    _resize(np.ascontiguousarray(pixels), False, window, _BICUBIC, planes)
     return np.stack(list(planes), axis=-1)
+
+
+def resized_planes(
+    planes: Pixels, window: Window, size: tuple[int, int], interpolation: str
+) -> Pixels:
+    """A window of an image, at this height and width. Both have their channels first."""
+    if planes.shape[1:] == size and (window[:, STEP] == 1).all():
+        return planes
+    result = np.empty((3, *size), np.uint8)
+    _resize(planes, True, window, FILTERS[interpolation], result)
+    return result

@@ -55,16 +55,6 @@ class Crop(Described):
         arguments = sorted(f"{key}={value!r}" for key, value in settings.items())
         return f"{name}({', '.join(arguments)})"
 
-    def _scaled(
-        self, sizes: Indices, scaled: Indices, corners: Indices, targets: Indices
-    ) -> Window:
-        """Resize the whole, then crop: the filter reaches past the box."""
-        step = sizes / scaled
-        reach = np.maximum(step, 1) * FILTERS[self.interpolation]
-        low = np.floor((corners + 0.5) * step - reach).clip(0)
-        high = np.minimum(np.ceil((corners + targets - 0.5) * step + reach), sizes)
-        return np.stack([low, high, corners * step, step], axis=-1)
-
 
 class Whole(Crop, known_as="Whole"):
     """The image as it is, which `crop=None` stands for."""
@@ -235,7 +225,7 @@ class RandomCrop(_ResizeThenCrop, known_as="RandomCrop"):
     def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         scaled, targets = self._scaled_sizes(sizes), self.targets(sizes)
         corners = _random_corners(scaled - targets, order.uniform(keys, "crop", 2))
-        return self._scaled(sizes, scaled, corners, targets)
+        return scaled_windows(sizes, scaled, corners, targets, self.interpolation)
 
 
 class CenterCrop(_ResizeThenCrop, known_as="CenterCrop"):
@@ -253,7 +243,7 @@ class CenterCrop(_ResizeThenCrop, known_as="CenterCrop"):
     def windows(self, sizes: Indices, keys: RandomKeys) -> Window:
         scaled, targets = self._scaled_sizes(sizes), self.targets(sizes)
         corners = _centred_corners(scaled - targets)
-        return self._scaled(sizes, scaled, corners, targets)
+        return scaled_windows(sizes, scaled, corners, targets, self.interpolation)
 
 
 class AspectBuckets(Crop, known_as="AspectBuckets"):
@@ -358,7 +348,7 @@ class AspectBuckets(Crop, known_as="AspectBuckets"):
             corners = _centred_corners(scaled - targets)
         else:
             corners = _random_corners(scaled - targets, order.uniform(keys, "crop", 2))
-        return self._scaled(sizes, scaled, corners, targets)
+        return scaled_windows(sizes, scaled, corners, targets, self.interpolation)
 
 
 def check_windows(crop: Crop, sizes: Indices, windows: Window) -> None:
@@ -379,6 +369,17 @@ def public_crops() -> dict[str, type[Crop]]:
         if type(kind) is ABCMeta and issubclass(kind, Crop)
         if not (inspect.isabstract(kind) or kind is Whole)
     }
+
+
+def scaled_windows(
+    sizes: Indices, scaled: Indices, corners: Indices, targets: Indices, interpolation: str
+) -> Window:
+    """Resize the whole, then crop: the filter reaches past the box."""
+    step = sizes / scaled
+    reach = np.maximum(step, 1) * FILTERS[interpolation]
+    low = np.floor((corners + 0.5) * step - reach).clip(0)
+    high = np.minimum(np.ceil((corners + targets - 0.5) * step + reach), sizes)
+    return np.stack([low, high, corners * step, step], axis=-1)
 
 
 def _whole(sizes: Indices, targets: Indices) -> Window:

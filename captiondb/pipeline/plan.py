@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 
 from captiondb.columns.masks import holds_labels
 from captiondb.columns.reading import StoredValue
+from captiondb.errors import naming
 from captiondb.images.operations import program
 from captiondb.images.region import Formats
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window
 from captiondb.pipeline.captions import choose_captions, swap_prompts
 from captiondb.pipeline.columns import ColumnPlan, ColumnPlanner, included_columns
 from captiondb.pipeline.crops import Crop, check_windows
+from captiondb.pipeline.processors import ImageProcessor
+from captiondb.pipeline.processors.layout import Layout
 from captiondb.pipeline.recipe import Recipe
 from captiondb.pipeline.steps import programs
 from captiondb.sampling import order
@@ -49,6 +52,8 @@ class ViewPlan(NamedTuple):
     interpolation: str
     exact: bool  # If so, the decoder may not shrink an image.
     program: program.Program | None  # what is done to the pixels after that
+    processor: ImageProcessor | None = None  # what is then given the picture
+    layouts: Sequence[Layout] = ()  # what that makes of each, if it is compiled
 
 
 class BatchPlan(NamedTuple):
@@ -97,6 +102,8 @@ def plan_batch(
         name: _own_view(recipe, name, formats.sizes, order.keys(keys, number))
         for number, name in enumerate(recipe.views)
     }
+    if recipe.image_processor is not None:
+        views["image"] = _processed_view(views["image"], recipe.image_processor, headers)
     first = next(iter(views.values()))  # The caption, the fields and the columns go by this one.
     flipped = first.flipped.tolist()
     images = {}
@@ -142,6 +149,19 @@ def _own_view(recipe: Recipe, name: str, sizes: Indices, keys: RandomKeys) -> Vi
     flipped = order.uniform(keys, "flip", 1)[:, 0] < recipe.flip_of(name)
     view = ViewPlan(OWN, windows, targets, flipped, crop.interpolation, crop.exact, None)
     return _with_program(view, crop, sizes, programs(recipe.steps_of(name), keys))
+
+
+def _processed_view(
+    view: ViewPlan, processor: ImageProcessor, headers: list[RecordHeader]
+) -> ViewPlan:
+    processor.check_unchanged()
+    layouts = []
+    for header in headers if processor.is_compiled else ():
+        try:
+            layouts.append(processor.layout(header.format.height, header.format.width))
+        except ValueError as error:  # Qwen's refuses proportions over 200:1.
+            raise naming(error, header.image_id) from error
+    return view._replace(processor=processor, layouts=layouts)
 
 
 def _joined_view(

@@ -8,6 +8,7 @@ import numpy as np
 
 from captiondb.errors import UsageError
 from captiondb.pipeline.crops import AspectBuckets, Crop, Whole
+from captiondb.pipeline.processors import ImageProcessor
 from captiondb.pipeline.steps import PixelStep
 from captiondb.runtime.arguments import check_choice, check_number
 
@@ -42,6 +43,7 @@ class Recipe:
     augment: Mapping[str, tuple[PixelStep, ...]] | None = None  # for the views that have any
     image: bool = True  # If not, the views' boxes and flips are chosen, and no pixel is read.
     columns: ColumnRules = ColumnRules()
+    image_processor: ImageProcessor | None = None  # It is given the one view, which is `Whole`.
 
     def __post_init__(self) -> None:
         check_choice("caption", self.caption, ("random", "first", "all"))
@@ -49,12 +51,24 @@ class Recipe:
             raise UsageError("caption='all' chooses no caption, so there is no caption_index")
         if self.augment and not self.image:
             raise UsageError("augment changes the image, which image=False leaves out")
+        if self.image_processor is not None:
+            self._check_processor_has_the_image()
         dropout = check_number("caption_dropout", self.caption_dropout, 0, 1)
         object.__setattr__(self, "caption_dropout", dropout)
         object.__setattr__(self, "flip", self._checked_flip())
         if len({crop.layout for crop in self._bucket_views()}) > 1:
             raise UsageError(
                 "views with AspectBuckets must all have one resolution, step and limits"
+            )
+
+    def _check_processor_has_the_image(self) -> None:
+        if not self.image:
+            raise UsageError("image_processor needs the image, which image=False leaves out")
+        if list(self.views) != ["image"] or type(self.views["image"]) is not Whole:
+            raise UsageError("image_processor resizes and crops by its own settings: drop crop")
+        for name in {"crop_top_left", "target_size"}.intersection(self.include):
+            raise UsageError(
+                f"{name} describes a crop, and image_processor has none: drop it from include"
             )
 
     def _checked_flip(self) -> float | dict[str, float]:
@@ -83,6 +97,7 @@ class Recipe:
         return {
             "image": None if self.image else False,
             "crop": crops["image"] if one_view else crops,
+            "image_processor": self.image_processor,
             "flip": self.flip or None,
             "augment": steps.get("image") if one_view else steps or None,
             "caption": None if self.caption == "random" else self.caption,
@@ -107,13 +122,17 @@ class Recipe:
             f"{name}: [{', '.join(step.describe() for step in own)}]"
             for name, own in (self.augment or {}).items()
         )
+        later = {
+            "augment": steps,
+            "image_processor": self.image_processor and self.image_processor.describe(),
+        }
         return {
             "crop": ", ".join(f"{name}: {crop.describe()}" for name, crop in self.views.items()),
             "flip": self.flip,
             "caption": self.caption,
             "swap_left_right": self.swap_left_right,
             "caption_dropout": self.caption_dropout,
-        } | ({"augment": steps} if steps else {})
+        } | {name: text for name, text in later.items() if text}
 
 
 def as_views(crop: Any) -> dict[str, Crop]:

@@ -1,13 +1,12 @@
 """From a plan to pixels: the images are read into a buffer, and a renderer draws them."""
 
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 import captiondb.store.read.batches  # noqa: F401  (compiled now, so that forked workers inherit it)
 from captiondb.columns.format import DTYPES, Array
@@ -16,22 +15,18 @@ from captiondb.errors import BadImage
 from captiondb.images.encoded import Blobs, Encoded, Pixels
 from captiondb.images.masks import cropped_mask
 from captiondb.images.operations import program
+from captiondb.images.operations.cells import Levels
 from captiondb.images.region import Formats, Regions, Statuses
 from captiondb.pipeline.columns import BatchColumn
 from captiondb.pipeline.plan import NEAREST, OWN, BatchPlan, ViewPlan
+from captiondb.pipeline.processors.canvas import ProcessorCanvas
 
 Allocator = Callable[[int], Pixels]
 
 # A part is what a thread takes at a time. Larger ones cost less Python and more memory.
 PART_IMAGES, _PART_BYTES = 64, 28 << 20
+PROCESSED_PARTS = 16  # in a batch of an image processor's, whose images are few and much work
 _SPARE_BLOCKS = 4
-
-
-class Levels(NamedTuple):
-    """Normalisation as a table, by which images are given in a wider type than bytes."""
-
-    table: NDArray[Any]  # 3 x 256 integers, which hold the bits of what each level becomes
-    type: str  # of those bits, as a key of `DTYPES`
 
 
 class Canvas(Protocol):
@@ -56,7 +51,7 @@ class Renderer:
 
     def __init__(self, allocate: Allocator = new_buffer, levels: Levels | None = None) -> None:
         self.allocate, self.levels = allocate, levels
-        self._allocate_levels = BufferPool()  # A pool serves one size of block best.
+        self._pools: dict[str, Allocator] = defaultdict(BufferPool)  # Each serves one size best.
 
     def staging(self, nbytes: int) -> Pixels:
         """A buffer for encoded images, which is needed only until they are drawn."""
@@ -66,7 +61,20 @@ class Renderer:
         if view.interpolation == NEAREST:
             return _MaskCanvas(view, formats)
         levels = self.levels if view.source == OWN else None
-        return _ImageCanvas(view, formats, self.allocate, levels, self._allocate_levels)
+        return _ImageCanvas(view, formats, self.allocate, levels, self._pools[OWN])
+
+    def processor_canvas(self, view: ViewPlan, formats: Formats) -> ProcessorCanvas:
+        assert view.processor is not None and view.processor.family is not None
+        family, steps = view.processor.family, view.program
+        return ProcessorCanvas(
+            family, view.layouts, formats, view.flipped, steps, self.levels, self._allocate_output
+        )
+
+    def _allocate_output(self, name: str, size: int) -> Pixels:
+        if not isinstance(self.allocate, BufferPool):
+            return self.allocate(size)
+        # Sizes differ from batch to batch. Pages that are never touched take no memory.
+        return self._pools[name](1 << (size - 1).bit_length())[:size]
 
 
 class Batch:
@@ -74,16 +82,22 @@ class Batch:
 
     def __init__(self, plan: BatchPlan, renderer: Renderer) -> None:
         self.plan, self._renderer = plan, renderer
-        self._canvases = {
-            name: renderer.canvas(view, plan.images[view.source].formats)
-            for name, view in plan.views.items()
-        }
+        self._canvases: dict[str, Canvas] = {}
+        self.processed: ProcessorCanvas | None = None  # in place of the canvas of the one view
+        for name, view in plan.views.items():
+            formats = plan.images[view.source].formats
+            if view.layouts:
+                self.processed = renderer.processor_canvas(view, formats)
+            else:
+                self._canvases[name] = renderer.canvas(view, formats)
         self._values = {name: one.read(renderer.allocate) for name, one in plan.columns.items()}
 
     def parts(self) -> list[slice]:
         """Runs of samples to render together."""
         count, parts = len(self.plan.headers), 1
-        if self._canvases:
+        if self.processed is not None:
+            parts = min(max(-(-count // PART_IMAGES), PROCESSED_PARTS), count)
+        elif self._canvases:
             memory = max(canvas.memory for canvas in self._canvases.values())
             parts = min(max(-(-count // PART_IMAGES), -(-memory // _PART_BYTES)), count)
         edges = (count * part // parts for part in range(parts + 1))
@@ -96,7 +110,8 @@ class Batch:
             data = read_images(locations, into=self._renderer.staging(image_nbytes(locations)))
             for name, view in self.plan.views.items():
                 if view.source == source:
-                    _raise_damage(self._canvases[name].draw(part.start, data), locations)
+                    canvas = self.processed or self._canvases[name]
+                    _raise_damage(canvas.draw(part.start, data), locations)
 
     def render_all(self) -> "Batch":
         for part in self.parts():

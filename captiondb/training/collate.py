@@ -1,7 +1,7 @@
 """The two ways from a rendered batch to tensors, at once or by its rows, which give the same."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,12 @@ from captiondb.errors import UsageError, naming
 from captiondb.items import as_tensor
 from captiondb.pipeline.columns import BatchColumn, JsonValues, exact_array
 from captiondb.pipeline.plan import BatchPlan
+from captiondb.pipeline.processors import ImageProcessor
 from captiondb.pipeline.render import Batch
 from captiondb.pipeline.tokens import Tokenizer
 from captiondb.sampling.epochs import Turn
+
+Collate = Callable[[Sequence[Any]], Any]
 
 TOKEN_FIELDS = ("input_ids", "attention_mask")
 
@@ -27,10 +30,17 @@ class Captions(list[str]):
     __slots__ = ()
 
 
-class RaggedSample(dict[str, Any]):
-    """A sample with all captions or joined columns. The default collate hands it to `collate`."""
+class Marked(dict[str, Any]):
+    """A sample that tells the default collate how to make a batch of its like."""
 
-    joined: Collection[str] = ()
+    collate_fn: Collate
+
+
+def marked(sample: Any, collate_fn: Collate) -> Any:
+    if type(sample) is dict:
+        sample = Marked(sample)
+        sample.collate_fn = collate_fn
+    return sample
 
 
 def batch_tokens(plan: BatchPlan, tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -60,10 +70,7 @@ def token_columns(tokenizer: Tokenizer, captions: list[Any]) -> dict[str, Any]:
 
 def as_batch(batch: Batch, tokens: dict[str, Any]) -> Any:
     """`collate(rows(batch, tokens))`, without copying the pixels."""
-    images, joined = batch.images(), batch.columns()
-    if any(isinstance(pixels, list) for pixels in images.values()):
-        return collate(rows(batch, tokens), joined)
-    result = {name: _as_column(pixels) for name, pixels in images.items()}
+    result, joined = image_fields(batch), batch.columns()
     for name, column in {**batch.plan.fields, **tokens}.items():
         result[name] = torch.from_numpy(column) if isinstance(column, np.ndarray) else column
     if isinstance(result["image_id"][0], int):
@@ -73,7 +80,7 @@ def as_batch(batch: Batch, tokens: dict[str, Any]) -> Any:
 
 def rows(batch: Batch, tokens: dict[str, Any]) -> list[dict[str, Any]]:
     """A dict for each sample."""
-    columns = {name: _as_rows(pixels) for name, pixels in batch.images().items()}
+    columns = {}
     for name, column in {**batch.plan.fields, **tokens}.items():
         if isinstance(column, np.ndarray):
             column = column.tolist() if column.ndim == 1 else list(torch.from_numpy(column))
@@ -81,7 +88,41 @@ def rows(batch: Batch, tokens: dict[str, Any]) -> list[dict[str, Any]]:
             column = list(map(Captions, column))
         columns[name] = column
     columns |= {name: _as_rows(column) for name, column in batch.columns().items()}
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    pairs = zip(image_rows(batch), zip(*columns.values(), strict=True), strict=True)
+    return [images | dict(zip(columns, row, strict=True)) for images, row in pairs]
+
+
+def image_fields(batch: Batch) -> dict[str, Any]:
+    """The views of the records' own images, or else what a compiled image processor gives."""
+    if batch.processed is not None:
+        return _as_outputs(batch.processed.outputs())
+    images = batch.images()
+    if any(isinstance(pixels, list) for pixels in images.values()):
+        return dict(collate(image_rows(batch)))
+    return {name: _as_column(pixels) for name, pixels in images.items()}
+
+
+def image_rows(batch: Batch) -> list[dict[str, Any]]:
+    """Those fields for each sample. An image processor that is not compiled is called here."""
+    headers, view = batch.plan.headers, batch.plan.views.get("image")
+    processor = view and view.processor
+    if processor and batch.processed is not None:
+        each = map(batch.processed.outputs_of, range(len(headers)))
+        return [processor.sample(_as_outputs(outputs)) for outputs in each]
+    samples: list[dict[str, Any]] = [{} for _ in headers]
+    for name, pixels in batch.images().items():
+        for sample, header, image in zip(samples, headers, _as_rows(pixels), strict=True):
+            try:
+                sample.update(processor.processed(image) if processor else {name: image})
+            except Exception as error:
+                raise naming(error, header.image_id) from error
+    return samples
+
+
+def _as_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: as_tensor(one) if isinstance(one, Array) else one for name, one in outputs.items()
+    }
 
 
 def _as_rows(column: BatchColumn) -> list[Any]:
@@ -111,7 +152,9 @@ def _stacked(values: list[Any]) -> Any:
     return values if numbers is None else torch.from_numpy(numbers)
 
 
-def collate(samples: Sequence[Any], joined: Collection[str] = ()) -> Any:
+def collate(
+    samples: Sequence[Any], joined: Collection[str] = (), processor: ImageProcessor | None = None
+) -> Any:
     """PyTorch's default, except for what differs in length or keys from sample to sample."""
     first = samples[0]
     if not isinstance(first, Mapping):
@@ -119,8 +162,10 @@ def collate(samples: Sequence[Any], joined: Collection[str] = ()) -> Any:
     ragged = ["extra"]
     if isinstance(first.get("caption"), list):
         ragged += ["caption", *TOKEN_FIELDS]
-    batch = {}
+    batch = {} if processor is None else processor.collate(samples)
     for name in first:
+        if processor is not None and name in processor.fields:
+            continue
         column = [sample[name] for sample in samples]
         if name in joined:
             batch[name] = _stacked(column)
@@ -129,11 +174,11 @@ def collate(samples: Sequence[Any], joined: Collection[str] = ()) -> Any:
             _check_one_shape(name, column)
         is_kept = name in ragged and not isinstance(column[0], Captions)
         batch[name] = column if is_kept else default_collate(column)
-    return batch if type(first) in (dict, RaggedSample) else _same_kind(first, batch)
+    return batch if type(first) in (dict, Marked) else _same_kind(first, batch)
 
 
 default_collate_fn_map[Captions] = lambda captions, **_: [list(own) for own in captions]
-default_collate_fn_map[RaggedSample] = lambda samples, **_: collate(samples, samples[0].joined)
+default_collate_fn_map[Marked] = lambda samples, **_: samples[0].collate_fn(samples)
 
 
 def with_valid(sample: Any, turn: Turn) -> Any:
@@ -177,10 +222,8 @@ def padded_alike(tokenizer: Tokenizer, samples: Sequence[Any]) -> list[Any]:
     return padded
 
 
-def collate_padded(
-    tokenizer: Tokenizer, samples: Sequence[Any], joined: Collection[str] = ()
-) -> Any:
-    return collate(padded_alike(tokenizer, samples), joined)
+def collate_padded(tokenizer: Tokenizer, collate_fn: Collate, samples: Sequence[Any]) -> Any:
+    return collate_fn(padded_alike(tokenizer, samples))
 
 
 def _check_one_shape(name: str, tensors: list[torch.Tensor]) -> None:

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from captiondb.columns.joined import Column
 from captiondb.errors import UsageError
 from captiondb.images.operations.program import compile_program
 from captiondb.pipeline.columns import column_rules, included_columns, with_checked_columns
 from captiondb.pipeline.crops import Crop
+from captiondb.pipeline.processors import ImageProcessor
 from captiondb.pipeline.recipe import Recipe, as_names, as_steps, as_views
 from captiondb.pipeline.steps import PixelStep
 from captiondb.pipeline.tokens import Tokenizer
@@ -23,6 +25,7 @@ from captiondb.runtime.shared_memory import Once
 from captiondb.sampling import epochs
 from captiondb.sampling.epochs import HasEpoch
 from captiondb.sampling.population import Population
+from captiondb.store.format import PICTURE
 from captiondb.training import hooks
 from captiondb.training.collate import (
     TOKEN_FIELDS,
@@ -45,6 +48,8 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
     Args:
         reader: An `LmdbReader`, a view of one, or a `Mix`.
         crop: One of captiondb's crops, or a dict of named ones. By default, the whole image.
+        image_processor: One of transformers', in place of `crop`. Samples then have its fields,
+            such as "pixel_values", in place of "image". It follows `flip` and `augment`.
         flip: The chance of a horizontal flip, or a dict of those by view.
         augment: Compiled steps that follow the flip, or a dict of those by view.
         caption: "random", "first" or "all".
@@ -75,6 +80,7 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         reader: LmdbReader | Mix,
         *,
         crop: Crop | Mapping[str, Crop | None] | None = None,
+        image_processor: Any = None,
         flip: float | Mapping[str, float] = 0.0,
         augment: Sequence[PixelStep] | Mapping[str, Sequence[PixelStep]] | None = None,
         caption: str = "random",
@@ -106,6 +112,12 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         check_flag("image", image)
         if transform is not None and not image:
             raise UsageError("transform is given the image, which image=False leaves out")
+        if transform is not None and image_processor is not None:
+            raise UsageError(
+                "transform is given the image, which image_processor replaces. Use augment, or "
+                "change the processor's fields in process."
+            )
+        processor = None if image_processor is None else ImageProcessor(image_processor)
         self.reader, views = reader, as_views(crop)
         recipe = Recipe(
             views,
@@ -118,13 +130,17 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
             as_steps(augment, views),
             image,
             column_rules(masks, dropped, invariant),
+            processor,
         )
         self._shared = reader.__captiondb_epoch__().follower()
         joined: tuple[str, ...] = ()
         if recipe.include or masks or dropped or recipe.columns.invariant:
-            tokens = () if tokenizer is None else TOKEN_FIELDS
-            recipe = with_checked_columns(recipe, self._population(), tokens)
-            joined = tuple(included_columns(self._population().stores, recipe.include))
+            columns = included_columns(self._population().stores, recipe.include)
+            joined, taken = tuple(columns), [] if tokenizer is None else list(TOKEN_FIELDS)
+            if processor is not None:
+                _refuse_pictures(columns)
+                taken += processor.fields
+            recipe = with_checked_columns(recipe, self._population(), taken)
         wrapped = None if tokenizer is None else Tokenizer(tokenizer, max_length, pad_id, padding)
         self._maker = SampleMaker(recipe, joined, transform, process, wrapped)
         self._unshuffled = Once()
@@ -188,7 +204,7 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
 
     def _runs_user_code(self, population: Population) -> bool:
         return (
-            self._maker.has_hooks
+            self._maker.runs_user_code
             or self._is_overridden
             or type(self).__getitems__ is not CaptionDataset.__getitems__
             or population.runs_user_code
@@ -217,6 +233,15 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
                 "{}: this DataLoader reads in stored order. To train, give it or its sampler "
                 "shuffle=True, or use a Loader. With no sampler, dataset.set_epoch shuffles too.",
                 population.stores[0].name,
+            )
+
+
+def _refuse_pictures(columns: Mapping[str, Column]) -> None:
+    for name, column in columns.items():
+        if column.kind == PICTURE:
+            raise UsageError(
+                f"The joined picture {name} cannot follow an image_processor's patches or tiles. "
+                "Drop it from include, or give a crop in place of image_processor."
             )
 
 

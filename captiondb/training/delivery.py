@@ -3,7 +3,7 @@
 import copy
 import copyreg
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -13,8 +13,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from captiondb.errors import UsageError
 from captiondb.images.encoded import Pixels
+from captiondb.images.operations.cells import Levels
 from captiondb.images.operations.program import compile_program
-from captiondb.pipeline.render import BufferPool, Levels, Renderer
+from captiondb.pipeline.processors import ImageProcessor
+from captiondb.pipeline.recipe import Recipe
+from captiondb.pipeline.render import BufferPool, Renderer
 from captiondb.runtime.arguments import check_choice
 from captiondb.training.collate import leaves
 
@@ -29,7 +32,7 @@ class Delivery:
 
     def __init__(
         self,
-        views: Iterable[str],
+        recipe: Recipe,
         device: torch.device | str | int | None,
         mean: Channels | None,
         std: Channels | None,
@@ -40,7 +43,12 @@ class Delivery:
         self._to_numpy = output == "numpy"
         if self._to_numpy and (str(device) not in ("None", "cpu") or dtype == torch.bfloat16):
             raise UsageError("NumPy has no devices and no bfloat16: drop output='numpy', or them")
-        self._views = list(views)
+        self._processor = recipe.image_processor
+        self._views = list(recipe.views)
+        if self._processor is not None and (mean is not None or std is not None):
+            raise UsageError(
+                "image_processor normalises by its own image_mean and image_std: drop mean and std"
+            )
         self._device = None if device is None else torch.device(device)
         self.pins = self._device is not None and self._device.type == "cuda"
         # `is_available` starts the driver, after which a forked rank cannot use CUDA.
@@ -61,22 +69,29 @@ class Delivery:
         """For a repr. Those left at their defaults are None."""
         shown: dict[str, Any] = {"device": self._device and str(self._device)}
         if self._normalises:
-            for name, values in (("mean", self._mean), ("std", self._std)):
+            for name, values in (
+                () if self._processor else (("mean", self._mean), ("std", self._std))
+            ):
                 shown[name] = [round(value, 6) for value in values.flatten().tolist()]
             shown["dtype"] = self._dtype
         return shown | {"output": "numpy" if self._to_numpy else None}
 
     def renderer(self, *, may_normalise: bool) -> Renderer:
         """One that draws into pinned memory for a GPU, and for the CPU normalises if it can."""
-        if device := self.pinned_for():
-            return Renderer(partial(_pinned, device))
+        device = self.pinned_for()
+        allocate = BufferPool() if device is None else partial(_pinned, device)
+        may_normalise = may_normalise and self._normalises and self._dtype.itemsize in _BITS
+        if self._processor is not None:
+            family = self._processor.family
+            if family is None or not may_normalise:
+                return Renderer(allocate)
+            return Renderer(allocate, _levels(torch.from_numpy(family.levels).to(self._dtype)))
         on_cpu = self._device is None or self._device.type == "cpu"
-        if not (may_normalise and self._normalises and on_cpu and self._dtype.itemsize in _BITS):
-            return Renderer(BufferPool())
+        if not (may_normalise and on_cpu):
+            return Renderer(allocate)
         compile_program()
         table = self._normalised(torch.arange(256, dtype=torch.uint8, device="cpu").repeat(3, 1, 1))
-        bits = table.view(_BITS[self._dtype.itemsize])[:, 0].numpy()
-        return Renderer(BufferPool(), Levels(bits, str(self._dtype).removeprefix("torch.")))
+        return Renderer(allocate, _levels(table[:, 0]))
 
     def pinned_for(self) -> torch.device | None:
         """The GPU that batches go to, by its number."""
@@ -130,7 +145,9 @@ class Delivery:
             batch = map_tensors(
                 batch, lambda tensor: tensor.to(self._device, non_blocking=self.pins)
             )
-        if self._normalises:
+        if self._normalises and self._processor is not None:
+            batch = self._processed_in_dtype(batch, self._processor)
+        elif self._normalises:
             views = [name for name in self._views if isinstance(batch, Mapping) and name in batch]
             if not views:
                 raise TypeError(
@@ -143,6 +160,18 @@ class Delivery:
                     batch[name] = map_tensors(batch[name], self._normalised)
         return map_tensors(batch, _as_numpy) if self._to_numpy else batch
 
+    def _processed_in_dtype(self, batch: Any, processor: ImageProcessor) -> Any:
+        """Joined columns keep their types, as they do beside any image."""
+        if not isinstance(batch, MutableMapping):
+            return map_tensors(batch, self._in_dtype)
+        for name in list(batch):
+            if name in processor.names or name.startswith("pixel_values"):
+                batch[name] = map_tensors(batch[name], self._in_dtype)
+        return batch
+
+    def _in_dtype(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+
     def _normalised(self, images: torch.Tensor) -> torch.Tensor:
         """As torchvision's ToTensor and Normalize do it, in at least 32 bits."""
         if self._mean.device != images.device:
@@ -154,6 +183,12 @@ class Delivery:
                 raise UsageError("mean and std are on a scale of 0 to 1: divide them by 255")
             values /= 255
         return values.sub_(self._mean).div_(self._std).to(self._dtype)
+
+
+def _levels(table: torch.Tensor) -> Levels:
+    return Levels(
+        table.view(_BITS[table.itemsize]).numpy(), str(table.dtype).removeprefix("torch.")
+    )
 
 
 def _pinned(device: torch.device, size: int) -> Pixels:

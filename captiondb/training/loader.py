@@ -10,6 +10,7 @@ import torch
 from captiondb.pipeline.render import Renderer
 from captiondb.runtime.arguments import check_int
 from captiondb.runtime.messages import call_text, logger
+from captiondb.training.collate import Collate
 from captiondb.training.dataset import CaptionDataset
 from captiondb.training.delivery import Channels, Delivery
 from captiondb.training.hooks import expect_new_pipelines
@@ -18,7 +19,7 @@ from captiondb.training.processes import WorkerProcesses
 from captiondb.training.ranks import Ranks
 from captiondb.training.sampler import Scheduled
 from captiondb.training.schedule import Pass, Schedule
-from captiondb.training.workers import Batches, Collate, default_workers, on_threads
+from captiondb.training.workers import Batches, default_workers, on_threads
 
 
 class Loader(Scheduled):
@@ -84,8 +85,8 @@ class Loader(Scheduled):
         self._collate_fn = collate_fn
         if collate_fn is not None:
             expect_new_pipelines()
-        views = dataset.__captiondb_feed__().maker.recipe.views
-        self._delivery = Delivery(views, device, mean, std, dtype, output)
+        recipe = dataset.__captiondb_feed__().maker.recipe
+        self._delivery = Delivery(recipe, device, mean, std, dtype, output)
         self._processes = WorkerProcesses(multiprocessing_context, persistent_workers)
 
     @property

@@ -7,12 +7,12 @@ import multiprocessing
 import os
 import pickle
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from itertools import tee
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -21,9 +21,20 @@ from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_choice, check_flag
 from captiondb.store.read.handle import on_close
 from captiondb.training.batching import Step
-from captiondb.training.dataset import CaptionDataset
+from captiondb.training.collate import Collate
+from captiondb.training.samples import Feed
 from captiondb.training.schedule import Pass
-from captiondb.training.workers import Batches, Collate, check_not_forked, seeded
+from captiondb.training.workers import Batches, check_not_forked, seeded
+
+
+class Served(Protocol):
+    """What worker processes need of a dataset."""
+
+    reader: Any
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]: ...
+
+    def __captiondb_feed__(self) -> Feed: ...
 
 
 class WorkerProcesses:
@@ -45,7 +56,7 @@ class WorkerProcesses:
 
     def batches(
         self,
-        dataset: CaptionDataset,
+        dataset: Served,
         current: Pass,
         collate_fn: Collate,
         count: int,
@@ -161,7 +172,7 @@ class _StepDataset(Dataset[Any]):
 
     serves_a_loader = True  # If a hook indexes a reader, `callers` takes that for the user's own.
 
-    def __init__(self, dataset: CaptionDataset, collate_fn: Collate, seed: int) -> None:
+    def __init__(self, dataset: Served, collate_fn: Collate, seed: int) -> None:
         self._dataset, self._collate, self._seed = dataset, collate_fn, seed
 
     def __getitem__(self, step: Any) -> Any:

@@ -1,6 +1,6 @@
 """Making a dataset's samples: its recipe, and then the user's own functions and tokenizer."""
 
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,10 +21,12 @@ from captiondb.sampling.order import Indices
 from captiondb.sampling.population import Population
 from captiondb.training import hooks
 from captiondb.training.collate import (
-    RaggedSample,
+    Collate,
+    as_batch,
     batch_tokens,
     collate,
     collate_padded,
+    marked,
     rows,
     token_columns,
     with_valid,
@@ -35,18 +37,31 @@ _RENDERER = Renderer()
 
 @dataclass(frozen=True, eq=False)
 class SampleMaker:
-    """All the settings of a `CaptionDataset`, and the steps that apply them to rows."""
+    """All the settings of a `CaptionDataset`, and the steps that apply them to rows.
+
+    Another kind of dataset overrides the methods for its text, its batches and its rows.
+    """
 
     recipe: Recipe
-    joined: tuple[str, ...]  # the names of the included columns
-    transform: Callable[[torch.Tensor], Any] | None
-    process: Callable[[dict[str, Any], np.random.Generator], Any] | None
-    tokenizer: Tokenizer | None
+    joined: tuple[str, ...] = ()  # the names of the included columns
+    transform: Callable[[torch.Tensor], Any] | None = None
+    process: Callable[[dict[str, Any], np.random.Generator], Any] | None = None
+    tokenizer: Tokenizer | None = None
     _uncaptioned: Once = field(default_factory=Once)
 
     @property
     def has_hooks(self) -> bool:
         return self.transform is not None or self.process is not None
+
+    @property
+    def runs_user_code(self) -> bool:
+        processor = self.recipe.image_processor
+        return self.has_hooks or not (processor is None or processor.is_compiled)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the default collate has to hand the samples to `collate_fn`."""
+        return self.recipe.caption == "all" or bool(self.joined or self.recipe.image_processor)
 
     @property
     def pads_to_longest(self) -> bool:
@@ -56,15 +71,35 @@ class SampleMaker:
         """The user's, by the names of their arguments."""
         return {
             "caption_transform": self.recipe.caption_transform,
+            "image_processor": self.recipe.image_processor,
             "transform": self.transform,
             "process": self.process,
             "tokenizer": None if self.tokenizer is None else self.tokenizer.wrapped,
         }
 
-    def collate_fn(self) -> Callable[[Sequence[Any]], Any]:
+    def collate_fn(self) -> Collate:
         if self.tokenizer is not None and self.pads_to_longest:
-            return partial(collate_padded, self.tokenizer, joined=self.joined)
-        return partial(collate, joined=self.joined) if self.joined else collate
+            return partial(collate_padded, self.tokenizer, self._collate_unpadded())
+        return self._collate_unpadded()
+
+    def _collate_unpadded(self) -> Collate:
+        return partial(collate, joined=self.joined, processor=self.recipe.image_processor)
+
+    def texts(self, plan: BatchPlan) -> Any:
+        """The fields that are made from the plan's text."""
+        return batch_tokens(plan, self.tokenizer)
+
+    def texts_for_threads(self) -> Callable[[BatchPlan], Any] | None:
+        """`texts` in a form that may run beside the user's loop, if there is one."""
+        tokenizer = None if self.tokenizer is None else self.tokenizer.for_threads()
+        return None if tokenizer is None else partial(batch_tokens, tokenizer=tokenizer)
+
+    def batch(self, batch: Batch, texts: Any) -> Any:
+        """What `collate_fn` would make of `rows`."""
+        return as_batch(batch, texts)
+
+    def rows(self, batch: Batch, texts: Any) -> list[dict[str, Any]]:
+        return rows(batch, texts)
 
     def plan(self, population: Population, numbers: Indices, turns: list[Turn]) -> BatchPlan:
         """Plan the rows of these numbers. Any thread may call it."""
@@ -88,19 +123,16 @@ class SampleMaker:
         """The finished samples of these rows."""
         plan = self.plan(population, numbers, turns)
         batch = Batch(plan, _RENDERER).render_all()
-        made = rows(batch, batch_tokens(plan, self.tokenizer if self.process is None else None))
+        made = self.rows(batch, self.texts(plan) if self.process is None else {})
         if self.has_hooks:
             has_epoch = turns[0].epoch is not None
             with hooks.globals_restored() if has_epoch else hooks.pipelines_following_torch():
                 made = self._hooked(made, plan, turns)
-        is_ragged = self.recipe.caption == "all" or self.joined
-        return list(map(self._marked, made)) if is_ragged else made
-
-    def _marked(self, sample: Any) -> Any:
-        if type(sample) is dict:
-            sample = RaggedSample(sample)
-            sample.joined = self.joined
-        return sample
+        if not self.is_ragged:
+            return made
+        # A dataset pads the samples that it gives together, so they need not carry its tokenizer.
+        collate_fn = self._collate_unpadded() if self.pads_to_longest else self.collate_fn()
+        return [marked(sample, collate_fn) for sample in made]
 
     def _hooked(self, made: list[dict[str, Any]], plan: BatchPlan, turns: list[Turn]) -> list[Any]:
         seed = hooks.seed_globals if turns[0].epoch is not None else lambda key: None

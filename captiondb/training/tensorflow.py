@@ -53,6 +53,11 @@ def to_tensorflow(
     passes = _Passes(dataset, batch_size, epochs, drop_last=drop_last, **options)
     loader, feed = passes.loader(), dataset.__captiondb_feed__()
     recipe = feed.maker.recipe
+    if recipe.image_processor is not None:
+        raise UsageError(
+            "to_tensorflow cannot tell the shapes of an image_processor's batches. Give the "
+            "dataset a crop, or use Loader(..., output='numpy')."
+        )
     if not len(loader):
         raise UsageError(f"{len(dataset)} records make no batch of {batch_size}")
 

@@ -2,25 +2,24 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
 
-from captiondb.pipeline.render import PART_IMAGES, Batch, Renderer
+from captiondb.pipeline.render import PART_IMAGES, PROCESSED_PARTS, Batch, Renderer
 from captiondb.runtime.environment import allowed_cores, cpu_quota
 from captiondb.runtime.threads import Threads
 from captiondb.sampling import order
 from captiondb.training.batching import Step
-from captiondb.training.collate import as_batch, batch_tokens, rows
+from captiondb.training.collate import Collate
 from captiondb.training.hooks import globals_restored
 from captiondb.training.ranks import is_distributed
 from captiondb.training.schedule import Pass
 
-Collate = Callable[[Sequence[Any]], Any]
 Batches = Generator[tuple[Step, Any], None, None]
 
 _SPARE_BATCHES = 2  # begun ahead, beyond those that give every thread a part
@@ -33,45 +32,50 @@ def on_threads(
     """Threads write straight into the batch. With none, the caller's own thread does."""
     maker, population = current.feed.maker, current.feed.population
     # A tokenizer that cannot run beside the user's loop runs in it.
-    early = maker.tokenizer.for_threads() if maker.tokenizer and threads else None
+    early = maker.texts_for_threads() if threads else None
 
     def begun(step: Step) -> Batch:
         return Batch(maker.plan(population, step.rows, step.share.turns), renderer)
 
-    def finished(step: Step, batch: Batch, tokens: dict[str, Any]) -> tuple[Step, Any]:
-        tokens = tokens or batch_tokens(batch.plan, maker.tokenizer)
+    def finished(step: Step, batch: Batch, texts: Any) -> tuple[Step, Any]:
+        texts = maker.texts(batch.plan) if early is None else texts
         if collate_fn is None:
-            return step, as_batch(batch, tokens)
+            return step, maker.batch(batch, texts)
         with seeded(population.seed, step):
-            return step, collate_fn(rows(batch, tokens))
+            return step, collate_fn(maker.rows(batch, texts))
 
     if threads == 0:
         for step in current.steps:
-            yield finished(step, begun(step).render_all(), {})
+            yield finished(step, begun(step).render_all(), None)
         return
 
-    def start(step: Step) -> tuple[Batch, dict[str, Any], list[Future[None]]]:
+    def start(step: Step) -> tuple[Batch, Any, list[Future[None]]]:
         batch = begun(step)
-        tokens = batch_tokens(batch.plan, early)
-        return batch, tokens, [pool.submit(batch.render, part) for part in batch.parts()]
+        parts = [pool.submit(batch.render, part) for part in batch.parts()]
+        return batch, early and early(batch.plan), parts
 
-    prefetch = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES
+    ahead = list(islice(current.steps, 1))
+    if maker.recipe.image_processor is None:
+        prefetch = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES
+    else:  # Such a batch has many parts, and may take a gigabyte.
+        parts_each = min([PROCESSED_PARTS, *(len(step.rows) for step in ahead)])
+        prefetch = -(-threads // parts_each) + 1
     remote = any(store.is_remote for store in population.stores)
     pool, owner = Threads(threads), os.getpid()
     planners = Threads(_FETCHED_AT_ONCE) if remote else pool
     try:
-        started = ((step, planners.submit(start, step)) for step in current.steps)
+        started = ((step, planners.submit(start, step)) for step in chain(ahead, current.steps))
         # The first batch has the network to itself, and finds parts of the index for the others.
         waiting = deque(islice(started, 1 if remote else prefetch))
         while waiting:
             step, planned = waiting.popleft()
-            batch, tokens, parts = planned.result()
+            batch, texts, parts = planned.result()
             waiting.extend(islice(started, prefetch - 1 - len(waiting)))
             parts[-1].exception()  # Waiting for the last first saves waking for each.
             for part in parts:
                 part.result()
             waiting.extend(islice(started, 1))
-            yield finished(step, batch, tokens)
+            yield finished(step, batch, texts)
             check_not_forked(owner)
     finally:
         if os.getpid() == owner:  # In a child, threads that are gone may hold the pools' locks.
