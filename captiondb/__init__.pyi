@@ -3,6 +3,7 @@
 from .audit.verify import verify as verify
 from .columns.writer import ColumnWriter as ColumnWriter
 from .errors import CaptionDBError as CaptionDBError
+from .exports.huggingface import to_huggingface as to_huggingface
 from .exports.raydata import to_ray as to_ray
 from .exports.run import export as export
 from .packing.pack import pack as pack

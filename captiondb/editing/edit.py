@@ -15,7 +15,7 @@ from captiondb.sources.base import Item, Skip, SourceOptions
 from captiondb.sources.cells import respelled
 from captiondb.sources.detect import open_captions, open_fields
 from captiondb.sources.spec import Source
-from captiondb.store import caption_fields
+from captiondb.store import caption_fields, conversations
 from captiondb.store.base import ImageId, Record, Store
 from captiondb.store.read.opening import open_store
 from captiondb.store.write.editor import CurrentRecord, Editor
@@ -26,7 +26,9 @@ from captiondb.store.write.inplace import InPlace
 Change = Callable[[CurrentRecord | Record], tuple[list[str], dict[str, Any] | None]]
 
 # `to_dataframe` has these columns beside the extra fields.
-_NOT_FIELDS = frozenset(["captions", "width", "height", "original_size", "extra.captions"])
+_NOT_FIELDS = frozenset(
+    ["captions", "width", "height", "original_size", "extra.captions", conversations.FIELD]
+)
 
 
 class KnownId(NamedTuple):
@@ -57,7 +59,7 @@ class InPlaceEdits:
         return self._editor if field in self._editor.header.extra_fields else ()
 
     def change(self, old: KnownId, change: Change) -> None:
-        if isinstance(change, _CaptionChange) and not change.append:
+        if isinstance(change, _CaptionChange) and not (change.append or change.chats):
             self._editor.set_captions(old.position, change.captions, change.notes)
         else:
             record = self._editor.find(old.image_id)
@@ -104,7 +106,9 @@ class _NewCaptions:
     def change_for(self, item: Item, again: bool) -> Change:
         """`again` says that an earlier item has changed the same record."""
         notes = [plain_extra(one) for one in caption_fields.dicts(item.extra, len(item.captions))]
-        return _CaptionChange(plain_captions(item.captions), notes, self._append or again)
+        captions = plain_captions(item.captions)
+        chats = conversations.held(captions, item.extra or {})
+        return _CaptionChange(captions, notes, chats, self._append or again)
 
 
 @dataclass(slots=True)
@@ -113,14 +117,20 @@ class _CaptionChange:
 
     captions: list[str]
     notes: list[Any]
+    chats: str  # their conversations, as a record stores them
     append: bool
 
     def __call__(self, old: CurrentRecord | Record) -> tuple[list[str], dict[str, Any] | None]:
-        captions, notes = self.captions, self.notes
+        captions, notes, chats = self.captions, self.notes, self.chats
         if self.append:
+            before = conversations.held(old.captions, old.extra)
+            if before or chats:
+                new = captions, caption_fields.replaced({}, notes), chats
+                chats = conversations.combined([(old.captions, old.extra, before), new])
             captions = old.captions + captions
             notes = caption_fields.dicts(old.extra, len(old.captions)) + notes
-        return captions, caption_fields.replaced(old.extra, notes)
+        extra = caption_fields.replaced(old.extra, notes)
+        return captions, extra | ({conversations.FIELD: chats} if chats else {})
 
 
 class _NewFields:

@@ -21,7 +21,16 @@ from captiondb.sources.splits import canonical, is_split, split_in
 from captiondb.store import caption_fields
 
 _YEAR = "2017"
-_IMAGE_FIELDS = ("id", "file_name", "height", "width", "captions", "split", "extra")
+_IMAGE_FIELDS = (
+    "id",
+    "file_name",
+    "height",
+    "width",
+    "captions",
+    "split",
+    "extra",
+    caption_fields.CONVERSATIONS,
+)
 
 
 def write(

@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from captiondb.columns.exporting import ValueFile, value_files
 from captiondb.exports.destination import Destination
-from captiondb.exports.records import Records, divided, is_reserved, json_text
+from captiondb.exports.records import ExportRow, ImageFile, Records, divided, is_reserved, json_text
 
 PER_FOLDER = 10_000  # The Hugging Face Hub takes no more.
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
@@ -19,12 +20,7 @@ def write(records: Records, destination: Destination) -> str:
         columns, has_others = _columns(record.extra for record in records.scanned())
         for row in records.files():
             records.require_unicode(row)
-            folder = f"images/{row.number // PER_FOLDER:04d}"
-            if row.number % PER_FOLDER == 0:
-                (root / folder).mkdir(parents=True)
-            name = f"{folder}/{row.stem}.{row.image.suffix}"
-            (root / name).write_bytes(row.image.data)
-            destination.done(root / name)
+            name = write_image(row, root, destination)
             outer, inner = divided(row.extra, columns.__contains__)
             line: dict[str, Any] = {"file_name": name, "image_id": row.image_id}
             line |= {"text": "".join(row.captions[:1]), "captions": row.captions, **outer}
@@ -38,6 +34,17 @@ def write(records: Records, destination: Destination) -> str:
                 destination.done(path)
             out.write(json_text(line | ({"extra": json_text(inner)} if has_others else {})) + "\n")
     return destination.name
+
+
+def write_image(row: ExportRow[ImageFile], root: Path, destination: Destination) -> str:
+    """Returns its path from `root`."""
+    folder = f"images/{row.number // PER_FOLDER:04d}"
+    if row.number % PER_FOLDER == 0:
+        (root / folder).mkdir(parents=True)
+    name = f"{folder}/{row.stem}.{row.image.suffix}"
+    (root / name).write_bytes(row.image.data)
+    destination.done(root / name)
+    return name
 
 
 def _columns(extras: Iterable[dict[str, Any]]) -> tuple[set[str], bool]:

@@ -24,6 +24,7 @@ from captiondb.runtime.messages import progress_bar
 from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.order import Indices
 from captiondb.store.base import ImageId, Record, Store
+from captiondb.store.caption_fields import CONVERSATIONS
 from captiondb.store.format import JSON
 
 Converted = TypeVar("Converted")
@@ -205,7 +206,9 @@ def _unturned_jpeg(data: bytes) -> bytes:
 
 
 def is_reserved(name: str) -> bool:
-    return bool(_MEANINGFUL.fullmatch(re.sub(r"[\W_]+", "", name.casefold())))
+    return name == CONVERSATIONS or bool(
+        _MEANINGFUL.fullmatch(re.sub(r"[\W_]+", "", name.casefold()))
+    )
 
 
 def divided(

@@ -64,7 +64,7 @@ def export(
         source: The path or URL of a dataset, or a reader. A reader gives the records that it has
             selected, in their order before the shuffle.
         output: A path or a URL. For `webdataset` it may be a pattern such as `train-%06d.tar`.
-        format: `coco`, `folder`, `webdataset`, `parquet` or `virtex`.
+        format: `coco`, `folder`, `webdataset`, `parquet`, `messages` or `virtex`.
         max_count: For `webdataset`, the most records of a shard.
         max_size: For `webdataset`, the most bytes of a shard.
         split: For `coco`, the name of the image folder and of the captions file.

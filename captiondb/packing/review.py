@@ -22,11 +22,12 @@ from captiondb.packing.checkpoint import has_remote_image
 from captiondb.packing.report import Report, described
 from captiondb.runtime.messages import count_text, logger
 from captiondb.sources.base import PREVIEWED, Item, Skip
-from captiondb.sources.cells import is_question, is_url, names_picture
+from captiondb.sources.cells import is_url, names_picture
 from captiondb.sources.names import bare
 from captiondb.sources.nested import unserialized
 from captiondb.sources.roles import plain
 from captiondb.sources.spec import Source, SourceSpec, files_text
+from captiondb.store.conversations import is_question
 
 _NUMBERS = re.compile(r"(?=.*\d)[-+\d\s.,;:/eE%()\[\]]+", re.DOTALL)
 _CAMERA_NAME = re.compile(r"[A-Za-z]{1,6}[_-]?\d{3,9}")

@@ -16,6 +16,7 @@ from captiondb.sampling import order
 from captiondb.sampling.order import RandomKeys
 from captiondb.store import caption_fields
 from captiondb.store.base import RecordHeader
+from captiondb.store.conversations import QUESTIONS
 
 _SIDES = re.compile(r"\b(?:left|right)(?=(most|wards?|hand(?:ed)?)?\b)", re.IGNORECASE)
 # Words in quotation marks are a sign's or a speaker's. An apostrophe has a letter on both sides.
@@ -23,7 +24,6 @@ _QUOTED = re.compile(
     r"""(?<!\w)(?:"[^"]*"|``.*?''|['\u2018](?!\d\ds)(?:[^'\u2019]|(?<=\w)['\u2019](?=\w))*['\u2019](?!\w))"""
     r"|\u201c[^\u201d]*\u201d|\u00ab[^\u00bb]*\u00bb"
 )
-_PROMPTS = "prompt", "question", "instruction"  # the fields that a caption may be an answer to
 _LONGEST_SIGN = 3  # words
 _CONTEXT = 48  # characters on each side of a word
 
@@ -129,11 +129,16 @@ def swap_sides(caption: str) -> str:
 
 
 def swap_prompts(extra: dict[str, Any]) -> dict[str, Any]:
-    """Swap them in the questions among a record's extra fields, and among each caption's."""
+    """Swap them in the questions among a record's extra fields, and among each caption's.
+
+    Its conversations are left out, as their answers are no longer the captions.
+    """
     swapped = {
-        name: swap_sides(extra[name]) for name in _PROMPTS if isinstance(extra.get(name), str)
+        name: swap_sides(extra[name]) for name in QUESTIONS if isinstance(extra.get(name), str)
     }
-    return caption_fields.mapped(extra | swapped, swap_prompts)
+    return caption_fields.mapped(
+        caption_fields.without_conversations(extra) | swapped, swap_prompts
+    )
 
 
 def _mirrored(match: re.Match[str]) -> str:

@@ -4,7 +4,7 @@ import base64
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from captiondb.sources.names import PICTURE_SUFFIX
 from captiondb.sources.nested import unserialized
 from captiondb.sources.text import loads
 from captiondb.store.base import ImageId
+from captiondb.store.conversations import Conversation
 
 FIELDS = ("image_id", "image", "captions")  # of a record that a dict gives as it stands
 PICTURE, READY = "picture", "ready"  # kinds of `SecondValue`
@@ -35,14 +36,6 @@ _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?"
 _URL = re.compile(r"(https?|ftp)://", re.IGNORECASE)
 _PICTURE_NAME = re.compile(rf"{PICTURE_SUFFIX}(\.\d+)?(#[a-z#]*\d+)?\s*$", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+\d\s.,:/eE%]*")
-_QUESTION = re.compile(
-    r"<image>|[?\uff1f]\s*$"
-    r"|^\s*(please )?(tell me|(describe|caption|explain|summari[sz]e) (the|this|these|what|in|it)"
-    r"|(write|provide|generate|give) (an?|me|the))\b"
-    r"|^\s*((what|which|where|who|why|how) (is|are|do|does|can|many|colou?r|kind)|can you) "
-    r"|<\|\w+\|>|<start_of_turn>|\[INST\]|^\W*(user|human|question) ?:",  # a chat template
-    re.IGNORECASE,
-)
 
 
 class ImageCell(NamedTuple):
@@ -57,6 +50,8 @@ class Captions(NamedTuple):
 
     texts: list[str]
     notes: list[dict[str, Any]]
+    conversations: Sequence[Conversation] = ()  # whose answers they are
+    images: Sequence[Any] = ()  # that those show
 
 
 @dataclass(frozen=True)
@@ -215,7 +210,9 @@ def captions_of(value: Any) -> Captions:
     if isinstance(value, str):
         return Captions([value], [{}])
     if chat := read_chat(value):
-        return Captions(chat.answers, chat.notes)
+        answers = chat.answers
+        texts, fields = [text for text, _ in answers], [note for _, note in answers]
+        return Captions(texts, fields, chat.conversations, chat.images)
     value = value.tolist() if hasattr(value, "tolist") else value
     captions, notes = [], []
     for entry in value if isinstance(value, list | tuple) else [value]:
@@ -305,10 +302,6 @@ def is_other_json(value: Any) -> bool:
     return isinstance(parsed, dict)
 
 
-def is_question(value: Any) -> bool:
-    return isinstance(value, str) and bool(_QUESTION.search(value))
-
-
 def names_picture(value: Any) -> bool:
     return isinstance(value, str) and bool(_PICTURE_NAME.search(value[-32:]))
 
@@ -338,6 +331,11 @@ def has_picture(value: Any) -> bool:
 
 def has_answers(value: Any) -> bool:
     return bool((chat := chat_in(value)) and chat.answers)
+
+
+def ends_with_question(value: Any) -> bool:
+    chat = chat_in(value)
+    return chat is not None and chat.conversations[-1][-1]["role"] == "user"
 
 
 def may_answer(value: Any) -> bool:

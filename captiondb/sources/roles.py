@@ -18,10 +18,14 @@ from captiondb.sources import cells, nested
 from captiondb.sources.base import POSITION, PREVIEWED, REMARK, Row, Skip, SourceOptions
 from captiondb.sources.names import CAPTION_SUFFIXES, LESSER_SUFFIXES
 from captiondb.sources.splits import SPLIT_CELL, SplitColumns
+from captiondb.store.conversations import is_question
 
 # A sample is a picture with files beside it. As a row, it has the picture in this cell, the fields
 # of its JSON, and a cell such as `.txt` for each other text.
 SAMPLE = "@image"
+# An export as `messages` has these columns: the fields of each answer, as JSON, and whether the
+# messages were only made up around a caption.
+ANSWER_FIELDS, IS_CAPTION = "answer_fields", "is_caption"
 
 # Names without case, spaces or punctuation. Earlier groups win; two of one group are ambiguous.
 _IMAGES = (
@@ -33,6 +37,7 @@ _IMAGES = (
 _CAPTIONS = (("captions",), ("caption",), ("text", "txt"), ("sentences", "conversations"))
 _LESSER_CAPTIONS = ("comment", "sentence", "sentencesraw", "raw", "messages")
 _ANSWERS = ("response", "completion", "answer", "answers", "output", "chosen", "assistant", "gpt")
+_QUESTIONS = ("question", "questions", "query", "problem", "prompt", "user", "human", "input")
 _DESCRIPTIONS = ("description", "descriptions")
 _TITLES = ("title", "alttext", "alt", "prompt")  # These may stand beside the real captions.
 _TEXTS = (*chain(*_CAPTIONS), *_LESSER_CAPTIONS, *_DESCRIPTIONS, *_TITLES)
@@ -78,6 +83,7 @@ class Roles:
     dotted: tuple[str, ...] = ()  # the columns that lie inside others
     verbatim: tuple[str, ...] = ()  # caption columns whose texts are themselves JSON
     answers: bool = False  # whether the captions answer questions
+    questions: tuple[str, ...] = ()  # the columns that together ask them
     exported: bool = False  # whether the rows are records as `export` writes them
     guessed: bool = False  # whether only a name or a layout says that the captions are captions
     other_texts: tuple[str, ...] = ()  # the columns that might have been the captions
@@ -242,6 +248,8 @@ class _Chooser:
             self._refuse(_NO_CAPTIONS, "caption", [*other_texts, *self._unread])
 
         is_chat = any(self._mostly(name, cells.has_answers) for name in captions)
+        is_chat = is_chat or (captions == ("messages",) and ANSWER_FIELDS in self.values)
+        answers = is_chat or any(plain(name) in _ANSWERS for name in captions)
         columns = self.values.keys()
         exported = captions == ("captions",) and "image_id" in columns
         exported = exported and not columns.isdisjoint(("extra", "text", ".txt"))
@@ -262,7 +270,8 @@ class _Chooser:
             uses_spares=not columns.isdisjoint(spare),
             dotted=tuple(self._dotted),
             verbatim=tuple(name for name in captions if self._mostly(name, cells.is_other_json)),
-            answers=is_chat or any(plain(name) in _ANSWERS for name in captions),
+            answers=answers,
+            questions=self._questions(captions) if answers else (),
             exported=exported,
             guessed=not (options.caption_column or options.no_captions or exported or is_chat),
             other_texts=() if exported else other_texts,
@@ -349,6 +358,8 @@ class _Chooser:
         if told := self.options.caption_column:
             names = [told] if told in self.values else told.split(",")
             return tuple(self._told(name.strip(), "caption") for name in names)
+        if {"messages", ANSWER_FIELDS} <= {*free}:  # It may have no answers at all.
+            return ("messages",)
         files = [name for name in free if self._is_sample and name.startswith(".")]
         # An export's `.txt` has only the first of the captions in its JSON.
         if not any(isinstance(row.get("captions"), list) for row in self._sample):
@@ -386,7 +397,7 @@ class _Chooser:
         numbered = [name for name in free if _NUMBERED.fullmatch(plain(name))]
         for group in _CAPTIONS:
             if names := called(*group):
-                if self._mostly(names[0], cells.is_question):
+                if self._mostly(names[0], is_question):
                     names += [n for n in free if n not in names and self._has_prose(n)]
                 first = self._only(names, "caption")
                 return first, *(name for name in numbered if is_numbered(name, first))
@@ -410,6 +421,17 @@ class _Chooser:
             if names:
                 return (self._only(list(dict.fromkeys(names)), "caption"),)
         return ()
+
+    def _questions(self, captions: tuple[str, ...]) -> tuple[str, ...]:
+        """Turns that end with a question, or else an instruction and then a question."""
+        free = [name for name in self.values if name not in (*captions, "history")]
+        if chats := [name for name in free if self._mostly(name, cells.ends_with_question)]:
+            return (chats[0],)
+        texts = [name for name in free if self._mostly(name, cells.may_answer)]
+        named = [name for known in _QUESTIONS for name in texts if plain(name) == known]
+        instructions = [name for name in texts if plain(name) == "instruction"]
+        asking = [name for name in texts if self._mostly(name, is_question)]
+        return tuple(instructions[:1] + named[:1] or asking[:1])
 
     def _spare(self, captions: tuple[str, ...]) -> tuple[str, ...]:
         """Other names for the captions, but none that any row gives another text beside them."""
@@ -439,7 +461,7 @@ class _Chooser:
     def _asks(self, name: str, is_answered: bool) -> bool:
         if self._mostly(name, cells.chat_in):
             return True
-        return is_answered and (plain(name) == "prompt" or self._mostly(name, cells.is_question))
+        return is_answered and (plain(name) == "prompt" or self._mostly(name, is_question))
 
     def _may_be_captions(self, name: str) -> bool:
         is_called_so = "caption" in plain(name) and not _ABOUT_CAPTIONS.search(plain(name))

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from captiondb.sources import cells, nested
 from captiondb.sources.base import NO_RECORD, BadRow, Row
 from captiondb.sources.cells import ImageCell
-from captiondb.sources.chat import read_chat, read_history
+from captiondb.sources.chat import read_chat
+from captiondb.sources.dialogues import whole
 from captiondb.sources.roles import SAMPLE, Roles, is_numbered
 from captiondb.sources.splits import SPLIT_CELL
-from captiondb.store import caption_fields
+from captiondb.store import caption_fields, conversations
 from captiondb.store.base import ImageId
 
 STATUS = "status"  # the column in which img2dataset marks a failed download
@@ -24,6 +25,7 @@ class ParsedRow(NamedTuple):
     captions: list[str]
     notes: list[dict[str, Any]]  # each caption's fields
     fields: dict[str, Any]
+    conversations: str = ""  # as a record stores them
 
 
 def parse_row(row: Row, roles: Roles) -> ParsedRow:
@@ -36,10 +38,11 @@ def parse_row(row: Row, roles: Roles) -> ParsedRow:
     picture = _take_picture(fields, roles)
     if roles.image_id and not roles.id_may_be_per_row:
         fields.pop(roles.image_id, None)
-    captions, notes = _take_captions(fields, roles)
+    found = _take_captions(fields, roles)
+    captions, notes, stored = whole(row[1], fields, found, roles)
     if roles.image == SAMPLE:
         fields = {name.removeprefix("."): value for name, value in fields.items()}
-    return ParsedRow(where, image_id, picture, captions, notes, fields)
+    return ParsedRow(where, image_id, picture, captions, notes, fields, stored)
 
 
 def _take_picture(fields: dict[str, Any], roles: Roles) -> ImageCell:
@@ -66,35 +69,39 @@ def _take_picture(fields: dict[str, Any], roles: Roles) -> ImageCell:
     return picture
 
 
-def _take_captions(fields: dict[str, Any], roles: Roles) -> tuple[list[str], list[dict[str, Any]]]:
+def _take_captions(fields: dict[str, Any], roles: Roles) -> list[cells.Captions]:
+    """Those of each caption column."""
     columns = [name for name in roles.captions if name in fields]
     columns = columns or [name for name in roles.spare_captions if name in fields][:1]
     if roles.guessed and columns:  # A `caption_2` may first appear late.
         columns += [
             name for name in fields if name not in columns and is_numbered(name, columns[0])
         ]
-    found: list[tuple[str, dict[str, Any]]] = []
-    if roles.answers and (history := read_history(fields.get("history"))):
-        found += zip(history.answers, history.notes, strict=True)
-        del fields["history"]
+    found: list[cells.Captions] = []
     for name in columns:
         value = fields.pop(name)
         if isinstance(value, cells.Captions):  # The format has read them already.
-            return value
+            return [value]
         if not (name in roles.verbatim or (roles.answers and cells.is_other_json(value))):
             value = nested.unserialized(value)
-        more = list(zip(*cells.captions_of(value), strict=True))
-        if not (name.startswith(".") and more == found):  # `a.caption` may be a copy of `a.txt`.
-            found += more
+        more = cells.captions_of(value)
+        if not (name.startswith(".") and [more] == found):  # `a.caption` may be a copy of `a.txt`.
+            found.append(more)
     if not roles.exported:
-        found = [(caption, note) for caption, note in found if caption.strip()]
-    captions = [caption for caption, _ in found]
+        found = list(map(_without_blanks, found))
     # These repeat the first caption, for tools that take only one.
     for name in ("text", ".txt") if "captions" in columns else ():
-        is_copy = str(fields.get(name) or "") == "".join(captions[:1])
-        if is_copy or (roles.exported and name == ".txt"):
+        first = next((text for one in found for text in one.texts), "")
+        if str(fields.get(name) or "") == first or (roles.exported and name == ".txt"):
             fields.pop(name, None)
-    return captions, [note for _, note in found]
+    return found
+
+
+def _without_blanks(found: cells.Captions) -> cells.Captions:
+    if all(map(str.strip, found.texts)):
+        return found
+    kept = [number for number, text in enumerate(found.texts) if text.strip()]
+    return cells.Captions([found.texts[n] for n in kept], [found.notes[n] for n in kept])
 
 
 def differing(rows: list[ParsedRow]) -> set[str]:
@@ -119,11 +126,12 @@ def joined(
     per_caption = per_caption | differing(rows)
     captions: list[str] = []
     extra: dict[str, Any] = {}
-    notes, lists = [], set()
+    notes, lists, taken = [], set(), []
     for row in rows:
         repeats = len(row.captions) > 1 and not roles.answers and tuple(row.captions) in lists
         own = {name: value for name, value in row.fields.items() if name in per_caption}
-        if not repeats:
+        if row.conversations or not repeats:
+            taken.append(row)
             lists.add(tuple(row.captions))
             captions += row.captions
             notes += [own | note for note in row.notes]
@@ -132,4 +140,9 @@ def joined(
                 extra.setdefault(name, value)
     if any(notes):
         extra[caption_fields.FIELD] = notes
+    if any(row.conversations for row in taken):
+        extra[conversations.FIELD] = conversations.combined(
+            (row.captions, caption_fields.replaced(row.fields, row.notes), row.conversations)
+            for row in taken
+        )
     return captions, cells.merge_extra(extra)

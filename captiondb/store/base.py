@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.encoded import Blobs, Bytes, Encoded, ImageFormat, Pixels
 from captiondb.runtime.threads import map_in_order
-from captiondb.store import pickles
+from captiondb.store import conversations, pickles
 from captiondb.store.ids import IdIndex, IdTable, scanned_id_table
 
 ImageId = int | str
@@ -55,6 +55,14 @@ class Record:
     height: int
     original_size: tuple[int, int]
     extra: dict[str, Any]
+
+    @property
+    def conversations(self) -> list[list[dict[str, Any]]]:
+        """Each conversation about the picture, as transformers writes messages.
+
+        Their answers are the captions. A record that has only captions has none.
+        """
+        return conversations.of(self.captions, self.extra)
 
 
 class Location(msgspec.Struct, frozen=True, gc=False):

@@ -1,20 +1,22 @@
 """The fields of each caption, such as its id or its prompt.
 
 They lie among a record's extra fields, as a list with a dict for each caption. Whatever replaces,
-reorders or narrows a record's captions gets its new extra fields from here.
+reorders or narrows a record's captions gets its new extra fields from here. Those are without its
+conversations, whose answers the old captions were.
 """
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 FIELD = "captions"
+CONVERSATIONS = "@conversations"  # A field called `conversations` is the user's own.
 
 Extra = dict[str, Any]
 
 
 def are_among(names: Iterable[str]) -> bool:
     """Whether a dataset with extra fields of these names has any that go with the captions."""
-    return FIELD in names
+    return not {FIELD, CONVERSATIONS}.isdisjoint(names)
 
 
 def stored(extra: Mapping[str, Any] | None, count: int) -> list[Any] | None:
@@ -30,7 +32,11 @@ def dicts(extra: Mapping[str, Any] | None, count: int) -> list[Extra]:
 
 def without(extra: Mapping[str, Any]) -> Extra:
     """What is left of the extra fields once the captions are gone."""
-    return {name: value for name, value in extra.items() if name != FIELD}
+    return {name: value for name, value in extra.items() if name not in (FIELD, CONVERSATIONS)}
+
+
+def without_conversations(extra: Mapping[str, Any]) -> Extra:
+    return {name: value for name, value in extra.items() if name != CONVERSATIONS}
 
 
 def replaced(extra: Mapping[str, Any], fields: list[Any]) -> Extra:
@@ -40,8 +46,9 @@ def replaced(extra: Mapping[str, Any], fields: list[Any]) -> Extra:
 
 def selected(extra: Extra, count: int, numbers: Iterable[int]) -> Extra:
     """The extra fields beside the captions of these numbers, out of `count`."""
-    fields = stored(extra, count)
-    return extra if fields is None else without(extra) | {FIELD: [fields[n] for n in numbers]}
+    if (fields := stored(extra, count)) is None:
+        return without_conversations(extra)
+    return without(extra) | {FIELD: [fields[n] for n in numbers]}
 
 
 def mapped(extra: Extra, change: Callable[[Extra], Extra]) -> Extra:
@@ -57,8 +64,10 @@ def following(extra: Extra, before: list[Any] | None, old: list[str], new: list[
     Each caption's fields follow it, or stay in place with one that was reworded. `before` is what
     `stored` gave beside `old`. A function that has changed that too knows better.
     """
-    if new == old or before is None or stored(extra, len(old)) != before:
+    if new == old:
         return extra
+    if before is None or stored(extra, len(old)) != before:
+        return without_conversations(extra)
     fields = []
     for number, text in enumerate(new):
         if text in old:

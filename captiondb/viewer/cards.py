@@ -102,7 +102,7 @@ def _description(header: RecordHeader) -> Json:
 def _extras(extra: Json, caption_count: int) -> Json:
     notes = caption_fields.stored(extra, caption_count)
     if notes is None or not all(isinstance(note, dict | None) for note in notes):
-        return {"extra": _fields(extra)}
+        return {"extra": _fields(caption_fields.without_conversations(extra))}
     others = caption_fields.without(extra)
     return {"extra": _fields(others), "notes": [_fields(note or {}) for note in notes]}
 

@@ -129,7 +129,7 @@ def test_each_answer_keeps_its_own_question(root):
     chat = [*turns("x", ask="One?"), {"role": "tool", "content": "7"}, *turns("y", ask="Two?")]
     read = Read(write(root, {"rows.json": [{"image": "a.jpg", "messages": chat}]}))
     assert read.captions == {"a.jpg": ["x", "y"]}
-    assert read.extras["a.jpg"] == {"captions": [{"prompt": "One?"}, {"prompt": "Two?"}]}
+    assert read.extras["a.jpg"]["captions"] == [{"prompt": "One?"}, {"prompt": "Two?"}]
 
 
 @pytest.mark.parametrize("speakers", [("ann", "bo"), ("A", "B")])
@@ -179,7 +179,8 @@ def test_the_turns_under_history_come_first(root, history):
     rows += [{"images": ["a.jpg"], "query": "Two?", "response": "y", "history": history}]
     read = Read(write(root, {"rows.json": rows}))
     assert read.captions["a.jpg"] == ["x", "y"]
-    assert read.extras["a.jpg"] == {"query": "Two?", "captions": [{"prompt": "One?"}, {}]}
+    assert read.extras["a.jpg"]["captions"] == [{"prompt": "One?"}, {"prompt": "Two?"}]
+    assert read.extras["a.jpg"].keys() == {"query", "captions", "@conversations"}
 
 
 def test_a_row_may_name_its_picture_twice(root):

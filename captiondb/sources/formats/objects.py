@@ -267,7 +267,7 @@ def _element(element: Any) -> Any:
         renamed = {old: new for old, new in _RENAMED.items() if new not in value}
         value = {renamed.get(name, name): item for name, item in value.items()}
         if isinstance(value.get("captions"), dict) and "text" in value["captions"]:
-            value["captions"], notes = captions_of(value["captions"])
+            value["captions"], notes, *_ = captions_of(value["captions"])
             value["extra"] = caption_fields.replaced({}, notes) or None
     return value
 

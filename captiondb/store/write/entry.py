@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import UsageError
 from captiondb.images.encoded import Encoded
-from captiondb.store import pickles
+from captiondb.store import conversations, pickles
 from captiondb.store.base import ImageId
 from captiondb.store.format import dump_extra, extra_digest, load_extra
 
@@ -57,6 +57,23 @@ def types_of(extra: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         (name, "null" if value is None else type(value).__name__) for name, value in extra.items()
     ]
+
+
+def with_conversations(captions: Any, extra: Any, given: Any) -> tuple[Any, Any]:
+    """The captions and extra fields of a record that a user gives with conversations, or none."""
+    if given is None or not (checked := conversations.checked(given)):
+        return captions, extra
+    try:
+        answers, fields = conversations.stored(checked, (extra or {}).get("tools"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TypeError(f"conversations must hold only what JSON can: {error}") from None
+    if captions is not None and plain_captions(captions) not in ([], answers):
+        raise UsageError(
+            f"The captions {captions!r:.80} are not the conversations' answers, {answers!r:.80}. "
+            "Leave the captions out, or keep them in a field of extra."
+        )
+    held = {conversations.FIELD: fields.pop(conversations.FIELD)}
+    return answers, fields | plain_extra(extra) | held
 
 
 def plain_extra(extra: Any, name: str = "extra") -> dict[str, Any]:

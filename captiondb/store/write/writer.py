@@ -1,7 +1,7 @@
 """`LmdbWriter`: a dataset written record by record."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -20,6 +20,7 @@ from captiondb.store.write.entry import (
     plain_captions,
     plain_extra,
     plain_id,
+    with_conversations,
 )
 from captiondb.store.write.inplace import InPlace
 from captiondb.store.write.outputs import Writer
@@ -67,8 +68,10 @@ class LmdbWriter(Writer):
         self,
         image_id: ImageId,
         image: Any,
-        captions: Iterable[str],
+        captions: Iterable[str] | None = None,
         extra: Mapping[str, Any] | None = None,
+        *,
+        conversations: Sequence[Any] = (),
     ) -> None:
         """Add a record after the last one.
 
@@ -77,7 +80,10 @@ class LmdbWriter(Writer):
             image: A path, an image file's bytes, a PIL image, or a uint8 array or tensor.
             captions: The record's captions. A lone string is one caption.
             extra: Other fields, as JSON.
+            conversations: Lists of messages about the picture, as transformers writes them. Their
+                answers become the captions, so give no others.
         """
+        captions, extra = with_conversations(captions, extra, conversations)
         encoded, of_image = self._encode(image_id, image)
         entry = make_entry(image_id, encoded, captions, extra, of_image)
         with self._lock:
@@ -98,7 +104,7 @@ class LmdbWriter(Writer):
         Args:
             image_id: The record to change.
             image: A new picture, in any form that `add` takes.
-            captions: New captions. They drop the old ones' `extra["captions"]`.
+            captions: New captions. They drop the conversations, and the old `extra["captions"]`.
             extra: Extra fields to set. The record keeps its others.
             fields: The same as `extra`.
             remove: The names of extra fields to take out. The record need not have them.
