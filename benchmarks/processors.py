@@ -85,8 +85,8 @@ def measure(model: str, workload: str, arguments: Any) -> None:
     (rows, path), (build, count) = _sources(workload, arguments), MODELS[model]
     processor, pairs = build(), max(round(count * _TURN[workload] / BATCH / WORKERS), 1)
     count = pairs * BATCH * WORKERS
-    # Ours goes through the same images, several times over.
-    reader = captiondb.LmdbReader(path).select(list(range(count)) * 3)
+    # A `Loader` goes through the same images eight times over, so that its turn is as long.
+    reader = captiondb.LmdbReader(path).select(list(range(count)) * 8)
     dataset = captiondb.CaptionDataset(reader, image_processor=processor)
     stock = {"num_workers": WORKERS, "persistent_workers": True, "shuffle": True}
     files = partial(_from_files, processor)

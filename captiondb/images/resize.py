@@ -12,6 +12,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from captiondb.images.encoded import Pixels
+from captiondb.images.operations.planes import copy
 from captiondb.runtime import simd
 from captiondb.runtime.native import INT, array, helper, kernel, leaf
 from captiondb.runtime.simd import HALF, VECTOR, Memory, Register
@@ -97,13 +98,19 @@ def _filter(distance: float, radius: int) -> float:
     return -0.5 * (((x - 5.0) * x + 8.0) * x - 4.0) if x < 2.0 else 0.0
 
 
+@leaf
+def _is_kept(axis: Window) -> bool:
+    """Whether the pixels stay as they are along this axis, whatever the filter."""
+    return bool(axis[STEP] == 1 and axis[START] == int(axis[START]))
+
+
 @helper
 def _taps(axis: Window, count: int, radius: int) -> tuple[Any, Any, Any, int]:
     """For each output pixel: its first source pixel, its pairs of taps, and their weights."""
     low, high = int(axis[LOW]), int(axis[HIGH])
     stretch = max(axis[STEP], 1.0)
     shrink = 1.0 / stretch
-    reach = stretch * radius
+    reach = 0.5 if _is_kept(axis) else stretch * radius
     most = 2 * int(reach) + 4
     firsts, pairs = np.empty(count, np.int64), np.empty(count, np.int64)
     weights, exact = np.zeros(count * most, np.int16), np.empty(most)
@@ -176,8 +183,19 @@ def resize(
     block = np.empty(3 * HALF * VECTOR, np.uint8)
     middle = np.empty(3 * plane, np.uint8)
 
+    keeps_rows = planar and not flip and width == all_columns and _is_kept(window[1])
+    for line in range(3 * rows if keeps_rows else 0):
+        layer, row = divmod(line, rows)
+        copy(
+            middle,
+            layer * plane + row * pitch,
+            source,
+            (layer * all_rows + row0 + row) * stride,
+            width,
+        )
+
     firsts, pairs, weights, most = _taps(window[1], width, radius)
-    for next_row in range(0, rows, VECTOR):
+    for next_row in range(0, 0 if keeps_rows else rows, VECTOR):
         row = min(next_row, rows - VECTOR)
         for layer in range(layers):
             for next_byte in range(0, length, HALF):
@@ -250,3 +268,15 @@ def resized_planes(
     result = np.empty((3, *size), np.uint8)
     _resize(planes, True, window, FILTERS[interpolation], result)
     return result
+
+
+@kernel(array("uint8", 3))
+def roughness(planes: Pixels) -> float:
+    """The root mean square of the gradient, in levels for each pixel."""
+    flat, total = planes.reshape(planes.size), 0
+    for gap in (1, planes.shape[2]):
+        later = flat[gap:]
+        for at in range(len(later)):
+            step = np.int32(np.int32(later[at]) - np.int32(flat[at]))
+            total += np.int32(step * step)
+    return float(np.sqrt(total / len(flat)))

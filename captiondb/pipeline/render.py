@@ -25,7 +25,6 @@ Allocator = Callable[[int], Pixels]
 
 # A part is what a thread takes at a time. Larger ones cost less Python and more memory.
 PART_IMAGES, _PART_BYTES = 64, 28 << 20
-PROCESSED_PARTS = 16  # in a batch of an image processor's, whose images are few and much work
 _SPARE_BLOCKS = 4
 
 
@@ -95,10 +94,10 @@ class Batch:
     def parts(self) -> list[slice]:
         """Runs of samples to render together."""
         count, parts = len(self.plan.headers), 1
-        if self.processed is not None:
-            parts = min(max(-(-count // PART_IMAGES), PROCESSED_PARTS), count)
-        elif self._canvases:
-            memory = max(canvas.memory for canvas in self._canvases.values())
+        if self.plan.views:
+            memory = max(
+                (self.processed or self._canvases[name]).memory for name in self.plan.views
+            )
             parts = min(max(-(-count // PART_IMAGES), -(-memory // _PART_BYTES)), count)
         edges = (count * part // parts for part in range(parts + 1))
         return [slice(start, stop) for start, stop in pairwise(edges)]

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import torch
 
-from captiondb.pipeline.render import PART_IMAGES, PROCESSED_PARTS, Batch, Renderer
+from captiondb.pipeline.render import PART_IMAGES, Batch, Renderer
 from captiondb.runtime.environment import allowed_cores, cpu_quota
 from captiondb.runtime.threads import Threads
 from captiondb.sampling import order
@@ -54,27 +54,27 @@ def on_threads(
         parts = [pool.submit(batch.render, part) for part in batch.parts()]
         return batch, early and early(batch.plan), parts
 
-    ahead = list(islice(current.steps, 1))
-    if maker.recipe.image_processor is None:
-        prefetch = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES
-    else:  # Such a batch has many parts, and may take a gigabyte.
-        parts_each = min([PROCESSED_PARTS, *(len(step.rows) for step in ahead)])
-        prefetch = -(-threads // parts_each) + 1
+    prefetch = -(-threads * PART_IMAGES // max(batch_size, PART_IMAGES)) + _SPARE_BATCHES
+    is_processed = maker.recipe.image_processor is not None
     remote = any(store.is_remote for store in population.stores)
     pool, owner = Threads(threads), os.getpid()
     planners = Threads(_FETCHED_AT_ONCE) if remote else pool
     try:
-        started = ((step, planners.submit(start, step)) for step in chain(ahead, current.steps))
+        started = ((step, planners.submit(start, step)) for step in current.steps)
         # The first batch has the network to itself, and finds parts of the index for the others.
-        waiting = deque(islice(started, 1 if remote else prefetch))
+        waiting = deque(islice(started, 1 if remote or is_processed else prefetch))
         while waiting:
             step, planned = waiting.popleft()
             batch, texts, parts = planned.result()
-            waiting.extend(islice(started, prefetch - 1 - len(waiting)))
+            if (
+                is_processed
+            ):  # Such a batch may take a gigabyte, and then has a part for each image.
+                prefetch = -(-threads // len(parts)) + 1
+            waiting.extend(islice(started, max(prefetch - 1 - len(waiting), 0)))
             parts[-1].exception()  # Waiting for the last first saves waking for each.
             for part in parts:
                 part.result()
-            waiting.extend(islice(started, 1))
+            waiting.extend(islice(started, int(len(waiting) < prefetch)))
             yield finished(step, batch, texts)
             check_not_forked(owner)
     finally:

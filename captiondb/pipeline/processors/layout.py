@@ -32,6 +32,7 @@ class Layout(NamedTuple):
 
     pictures: Sequence[Picture]  # Their cells, and then zeros, fill `PIXELS`.
     outputs: Outputs  # for a batch of this image alone. `PIXELS` has only its shape.
+    shortcut: Sequence[Picture] = ()  # less work for the same cells, unless the image is very rough
 
 
 class Unsupported(Exception):

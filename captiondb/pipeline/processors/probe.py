@@ -11,7 +11,7 @@ from captiondb.images.region import Formats
 from captiondb.pipeline.processors.canvas import ProcessorCanvas
 from captiondb.pipeline.processors.layout import PIXELS, Family, Outputs
 
-SIZES = (75, 301), (487, 190), (867, 1213)
+SIZES = (75, 301), (487, 110), (641, 1733)
 _LEAST_DECIBELS = 45
 
 

@@ -236,7 +236,11 @@ def _joined(parts: Sequence[Any]) -> Any:
     """Tensors or lists, each for a batch of one image."""
     if isinstance(parts[0], list):
         return [row for part in parts for row in part]
-    batch, start = parts[0].new_zeros(batch_shape([part.shape for part in parts])), 0
+    from torch.utils.data import default_collate
+
+    # In a worker, the default collate gives shared memory, which saves a copy on the way out.
+    zeros = parts[0].new_zeros(()).expand(batch_shape([part.shape for part in parts]))
+    batch, start = default_collate([zeros])[0], 0
     for part in parts:
         batch[(slice(start, start + len(part)), *map(slice, part.shape[1:]))] = part
         start += len(part)

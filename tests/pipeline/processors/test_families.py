@@ -1,9 +1,10 @@
 """Each family against the real processor, with either of its backends."""
 
+import numpy as np
 import pytest
-from PIL import ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
-from captiondb import CaptionDataset, Loader
+from captiondb import CaptionDataset, LmdbReader, Loader, pack
 from captiondb.pipeline.processors import ImageProcessor
 from tests.pipeline.processors.support import SMOL, TILE, assert_agrees, called
 
@@ -78,3 +79,24 @@ def test_a_size_alone_gives_the_shapes_and_whole_numbers(transformers, photograp
             assert outline.pop("pixel_values").shape == expected.pop("pixel_values").shape
             assert outline.keys() == expected.keys()
             assert all(outline[name].tolist() == expected[name].tolist() for name in outline)
+
+
+@pytest.mark.parametrize("spacing", [12, 120])
+def test_sharp_text_agrees_where_one_resize_would_not_stand_for_two(
+    transformers, tmp_path, spacing
+):
+    page = Image.new("1", (155, 250), 1)
+    for top in range(0, page.height, spacing):
+        ImageDraw.Draw(page).text((2, top), "The quick brown fox jumps over it", fill=0)
+    images = [page.convert("RGB"), page.convert("RGB").rotate(90, expand=True)]
+    pack(
+        [(n, np.asarray(image), ["a"]) for n, image in enumerate(images)],
+        tmp_path / "a.lmdb",
+        codec="png",
+    )
+    sizes = {"size": {"longest_edge": 512}, "max_image_size": {"longest_edge": 128}}
+    processor = transformers.SmolVLMImageProcessor(**sizes)
+    dataset = CaptionDataset(
+        LmdbReader(tmp_path / "a.lmdb", shuffle=False), image_processor=processor
+    )
+    assert_agrees(next(iter(Loader(dataset, 2))), called(processor, images), processor)
