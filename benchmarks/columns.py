@@ -1,31 +1,38 @@
 """Column files: an epoch of latents against peers, writing, size, a large join, and a new score.
 
-python -m benchmarks.columns --peers .venv-peers/bin/python
+python -m benchmarks.columns --photographs COCO/val2017 --peers .venv-peers/bin/python
 """
 
 import argparse
+import io
 import os
+import pickle
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import tracemalloc
+from collections import deque
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import cv2
+import lmdb
 import numpy as np
 from loguru import logger
+from PIL import Image
 
 from benchmarks.contenders.latents import BATCH, SHAPES, values
 from benchmarks.measuring import seconds
-from captiondb import ColumnWriter, LmdbReader
+from captiondb import CaptionDataset, ColumnWriter, LmdbReader, Loader, RandomResizedCrop, pack
 from captiondb.images.encoded import Encoded, ImageFormat
 from captiondb.store.write.entry import plain_entry
 from captiondb.store.write.outputs import open_output
 
 _ROUNDS = 5
+_MASKS = 256
 _SIDE = 192  # of a raw picture, which is then about as large as one of COCO's JPEGs
 
 
@@ -71,6 +78,67 @@ def _writing(folder: Path, count: int) -> None:
         ratio = taken / times["a plain write, synced"]
         print(f"Writing {raw / 1e6:,.0f} MB, {name}: {taken:.2f} s, {ratio:.2f}x the synced write")
     print(f"File size: {path.stat().st_size / raw:.3f}x the raw bytes")
+
+
+def _small_values(folder: Path, count: int) -> None:
+    """Embeddings of 1 kB, where the work for each record is all that counts. Both sides sync."""
+    path, reader = folder / "small.lmdb", LmdbReader(_dataset(folder / "tiny.lmdb", count, 1))
+    batches = np.array_split(np.arange(count), count // 256)
+    arrays = np.random.default_rng(0).standard_normal((len(batches[0]), 512)).astype(np.float16)
+
+    def write_columns(mode: str, source: LmdbReader | None = None) -> None:
+        with ColumnWriter(path, mode, source=source) as writer:
+            for ids in batches:
+                writer.add_batch(ids, embedding=arrays[: len(ids)])
+
+    def write_plainly() -> None:
+        with lmdb.open(str(path), 1 << 34, subdir=False, lock=False, sync=False) as file:
+            for ids in batches:
+                with file.begin(write=True) as transaction:
+                    for image_id, array in zip(ids.tolist(), arrays, strict=False):
+                        transaction.put(b"%d" % image_id, pickle.dumps(array))
+            file.sync(True)
+
+    jobs = {
+        "lmdb and pickle": write_plainly,
+        "add_batch": lambda: write_columns("x"),
+        "add_batch, mode a": lambda: write_columns("a"),
+        "add_batch with source=": lambda: write_columns("x", reader),
+    }
+    times = seconds(jobs, lambda: path.unlink(missing_ok=True), _ROUNDS)
+    for name, taken in times.items():
+        ratio = taken / times["lmdb and pickle"]
+        print(f"A 1 kB embedding, {name}: {taken / count * 1e6:.1f} us, {ratio:.2f}x")
+
+
+def _masks(folder: Path, photographs: Path) -> None:
+    """On one thread. A mask has a photograph's size, and follows its outlines in 12 classes."""
+    paths, files = sorted(photographs.glob("*.jpg"))[:_MASKS], {}
+    for number, path in enumerate(paths):
+        blurred = cv2.GaussianBlur(cv2.imread(str(path), cv2.IMREAD_GRAYSCALE), (0, 0), 4)
+        Image.fromarray(blurred // 22).save(file := io.BytesIO(), "PNG")
+        files[number] = file.getvalue()
+    for name, images in ("photographs", dict(enumerate(paths))), ("masks", files):
+        records = [(number, image, ["A caption."]) for number, image in images.items()]
+        pack(records, folder / f"{name}.lmdb", overwrite=True)
+    reader = LmdbReader(folder / "photographs.lmdb").join(mask=folder / "masks.lmdb")
+
+    def epoch(include: list[str]) -> None:
+        dataset = CaptionDataset(reader, crop=RandomResizedCrop(224), flip=0.5, include=include)
+        deque(Loader(dataset, BATCH, num_workers=0), 0)
+
+    def with_opencv() -> None:
+        for data in files.values():
+            mask = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+            cv2.resize(mask, (224, 224), interpolation=cv2.INTER_NEAREST)
+
+    jobs = {"with": lambda: epoch(["mask"]), "without": lambda: epoch([]), "cv2": with_opencv}
+    times = {name: taken / len(paths) * 1e3 for name, taken in seconds(jobs, tuple, 9).items()}
+    added = times["with"] - times["without"]
+    print(
+        f"A joined mask adds {added:.2f} ms to a sample; OpenCV decodes and resizes it in "
+        f"{times['cv2']:.2f} ms, which is {times['cv2'] / added:.1f}x that"
+    )
 
 
 def _epochs(folder: Path, count: int, peers: str | None) -> None:
@@ -163,6 +231,7 @@ def main() -> None:
     parser.add_argument("--peers", help="a Python that has LitData")
     parser.add_argument("--count", type=int, default=3200, help="samples in an epoch")
     parser.add_argument("--joined", type=int, default=1_000_000, help="records in the large join")
+    parser.add_argument("--photographs", type=Path, help="a folder of JPEGs, to time masks")
     parser.add_argument("--work", type=Path, help="keep the files here for the next run")
     options = parser.parse_args()
     logger.disable("captiondb")
@@ -172,6 +241,9 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         dataset = _dataset(folder / "images.lmdb", count, _SIDE)
         _writing(folder, count)
+        _small_values(folder, max(options.joined // 10, 256))
+        if options.photographs:
+            _masks(folder, options.photographs)
         _epochs(folder, count, options.peers)
         _joining(folder, options.joined)
         _scoring(dataset)

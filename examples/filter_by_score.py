@@ -18,7 +18,7 @@ from captiondb import CaptionDataset, CenterCrop, ColumnWriter, LmdbReader, Load
 def score(reader: LmdbReader, path: Path) -> None:
     model = clip().eval()
     dataset = CaptionDataset(reader, crop=CenterCrop(SIZE), caption="first")
-    with ColumnWriter(path) as writer:
+    with ColumnWriter(path, source=reader) as writer:
         for batch in Loader(dataset, 64, mean=0.5, std=0.25):
             found = model(token_ids(batch["caption"]), batch["image"])
             similarities = (found.image_embeds * found.text_embeds).sum(1)
@@ -37,11 +37,9 @@ def main() -> None:
     if not options.scores.exists():
         score(reader, options.scores)
 
-    scored = reader.join(options.scores)
-    ranked = sorted(scored.records(), key=lambda record: -record.extra["clip_score"])
-    kept = ranked[: int(len(ranked) * options.percentage / 100)]
-    best = scored.select_ids(record.image_id for record in kept)
-    print(f"kept {len(best)} of {len(reader)} pairs, from {kept[-1].extra['clip_score']:.4f} up")
+    best = reader.join(options.scores).top("clip_score", options.percentage)
+    least = best.record(-1).extra["clip_score"]
+    print(f"kept {len(best)} of {len(reader)} pairs, from {least:.4f} up")
 
     dataset = CaptionDataset(best, crop=CenterCrop(SIZE), caption="first")
     loader = Loader(dataset, 32, steps=options.steps, mean=0.5, std=0.25)

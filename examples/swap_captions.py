@@ -35,7 +35,7 @@ def make_captioner() -> Any:
 @torch.no_grad()
 def recaption(reader: LmdbReader, path: Path) -> None:
     model = make_captioner()
-    with ColumnWriter(path) as writer:
+    with ColumnWriter(path, source=reader) as writer:
         for batch in Loader(CaptionDataset(reader, crop=CenterCrop(SIZE)), 64, mean=0.5, std=0.25):
             rows = model.generate(batch["image"], max_new_tokens=5, do_sample=True).tolist()
             texts = [" ".join(["Seen:", *filter(None, (WORDS[i] for i in row))]) for row in rows]

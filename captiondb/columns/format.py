@@ -7,7 +7,9 @@ directory of those and, from version 3 on, the record's origin.
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import repeat
+from operator import itemgetter
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -16,14 +18,15 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from captiondb.images.encoded import Bytes, Encoded, ImageFormat
+from captiondb.store import pickles
 from captiondb.store.base import ImageId, RecordHeader, Store
-from captiondb.store.format import PICTURE, common_type, kind_of
-from captiondb.store.pickles import dump_captions
-from captiondb.store.write.entry import Entry, plain_entry
+from captiondb.store.format import PICTURE, common_type, dump_extra, extra_digest, kind_of
+from captiondb.store.write.entry import Entry, plain_entry, types_of
 
 CAPTIONS = "captions"  # A column of this name stands in for the records' own.
 RESERVED = ("image", "image_id", "caption", "caption_index", "extra", "flipped", "valid")
 
+_QUICKER_COPIED = 1 << 14  # bytes of an array, which take less time to copy than to lend
 _FORMAT = ImageFormat("columns", 1, 1, (1, 1))
 _WHOLE = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NUMPY = ["bool", *_WHOLE, "float16", "float32", "float64", "complex64", "complex128"]
@@ -50,7 +53,9 @@ class Array(NamedTuple):
         return self.type in _NUMPY
 
     def rows(self) -> list["Array"]:
-        return [Array(self.bits[number, ...], self.type) for number in range(len(self.bits))]
+        bits = self.bits
+        rows = bits if bits.ndim > 1 else [bits[number, ...] for number in range(len(bits))]
+        return list(map(partial(tuple.__new__, Array), zip(rows, repeat(self.type))))
 
     def widened(self) -> NDArray[Any]:
         """As float32 if NumPy lacks the type, which changes no value."""
@@ -118,10 +123,10 @@ class Origin(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 def captions_digest(captions: list[str]) -> int:
     """0 if there are none."""
-    return xxh3_64_intdigest(dump_captions(captions)) if captions else 0
+    return xxh3_64_intdigest(pickles.dump_captions(captions)) if captions else 0
 
 
-class Values(NamedTuple):
+class Values(msgspec.Struct, frozen=True, gc=False):
     """One record's values, in memory."""
 
     fields: dict[str, Any]  # JSON
@@ -129,43 +134,52 @@ class Values(NamedTuple):
     origin: Origin | None = None
 
 
+# A named tuple's own constructor is Python code.
+_entry, _encoded = partial(tuple.__new__, Entry), partial(tuple.__new__, Encoded)
+_type_and_shape = itemgetter(0, 1)
 _encode = msgspec.json.Encoder().encode
 _decode_directory = msgspec.json.Decoder(Directory).decode
 _decode_origin = msgspec.json.Decoder(Origin).decode
 
 
-def dump(values: Values) -> tuple[list[str], Encoded, list[tuple[str, str]]]:
-    """A record's texts and payload, and the types of its pieces, which a header counts."""
-    directory: Directory = {}
-    parts, start = [], 0
-    for name in sorted(values.pieces):
-        directory[name] = []
-        for value in values.pieces[name]:
-            if isinstance(value, Array):
-                data: Bytes = value.bits.ravel().view(np.uint8).data
-                kind, shape, format = value.type, value.bits.shape, None
-            else:
-                data, kind, shape, format = value.data, PICTURE, (), value.format
-            digest = xxh3_64_intdigest(data)
-            directory[name].append(Piece(kind, shape, start, len(data), digest, format))
-            parts.append(data)
-            start += len(data)
-    texts = [_encode(directory).decode()]
-    if values.origin is not None:
-        texts.append(_encode(values.origin).decode())
-    # A store takes an empty payload for a lost one.
-    return texts, Encoded(_FORMAT, b"".join(parts) or b"\0"), _types_in(directory)
-
-
 def entry_of(image_id: ImageId, values: Values) -> Entry:
-    texts, payload, types = dump(values)
-    entry = plain_entry(image_id, payload, texts, values.fields)
-    entry.extra_types.extend(types)
-    return entry
+    """The record. It is made for each of millions, so it spares itself every object that it can."""
+    fields, pieces, origin = values.fields, values.pieces, values.origin
+    directory: dict[str, list[tuple[Any, ...]]] = {}
+    types = types_of(fields) if fields else []
+    parts: list[Any] = []
+    start = digest = 0
+    for name in sorted(pieces):
+        directory[name] = listed = []
+        for value in pieces[name]:
+            data: Any
+            format: Any
+            if isinstance(value, Array):
+                bits, kind = value
+                shape, size, format = bits.shape, bits.nbytes, None
+                data = bits.tobytes() if size < _QUICKER_COPIED else np.ascontiguousarray(bits)
+            else:
+                data, kind, shape, size, format = value[1], PICTURE, (), len(value[1]), value[0]
+            digest = xxh3_64_intdigest(data)
+            listed.append((kind, shape, start, size, digest, format))  # as `Piece`
+            parts.append(data)
+            start += size
+        types.append((name, _column_type(*map(_type_and_shape, listed))))
+    texts = [_encode(directory).decode()]
+    if origin is not None:
+        texts.append(_encode(origin).decode())
+    payload = b"".join(parts) or b"\0"  # A store takes an empty payload for a lost one.
+    if len(parts) != 1 or not start:
+        digest = xxh3_64_intdigest(payload)
+    extra = dump_extra(fields)
+    record = pickles.dump(image_id, texts, _FORMAT, digest, extra_digest(extra))
+    return _entry(
+        (image_id, _encoded((_FORMAT, payload)), digest, record, extra, types, len(texts))
+    )
 
 
 def load(texts: Sequence[str], payload: Bytes, fields: dict[str, Any]) -> Values:
-    """The inverse of `dump`."""
+    """The inverse of `entry_of`."""
     pieces = {
         name: [one.value(payload[one.start : one.start + one.length]) for one in own]
         for name, own in _decode_directory(texts[0]).items()
@@ -211,13 +225,9 @@ def copied_entry(
 
 def types_in(texts: Sequence[str]) -> list[tuple[str, str]]:
     """Of a stored record's pieces. Raises `ValueError` if these are not its texts."""
-    return _types_in(_decode_directory("".join(texts[:1])))
-
-
-def _types_in(directory: Directory) -> list[tuple[str, str]]:
     return [
         (name, _column_type(*[(piece.type, piece.shape) for piece in pieces]))
-        for name, pieces in directory.items()
+        for name, pieces in _decode_directory("".join(texts[:1])).items()
     ]
 
 

@@ -15,6 +15,7 @@ from captiondb.columns.format import CAPTIONS, captions_digest, origin_of
 from captiondb.columns.origins import foreign, is_same_record, origin_from
 from captiondb.errors import CaptionDBError
 from captiondb.images.encode import TURNED
+from captiondb.images.settings import is_lossy
 from captiondb.runtime.messages import count_text
 from captiondb.runtime.shared_memory import SharesArrays
 from captiondb.sampling.order import Indices
@@ -44,6 +45,12 @@ class Placement(SharesArrays):
     def __init__(self, dataset: str, parts: list[Store], rows: NDArray[np.signedinteger]) -> None:
         self.dataset, self.parts, self.rows = dataset, parts, rows
         self.starts = np.cumsum([0, *(part.count for part in parts[:-1])])
+
+    @cached_property
+    def encoded_again(self) -> set[Store]:
+        """The datasets whose JPEGs may be of our own making. A merge of unlike ones cannot say."""
+        settings = {part: part.info()["settings"] for part in self.parts}
+        return {part for part, own in settings.items() if is_lossy(own) or not own}
 
     def records(
         self, headers: Sequence[RecordHeader], name: str, *, extras: bool = True
@@ -190,7 +197,8 @@ class JoinedStore(WrappingStore):
             values[name] = [None if row is NO_ROW else row for row in values[name]]
         # The fields of each old caption say nothing of the new ones.
         if CAPTIONS in self.columns:
-            extra = caption_fields.without(extra)
+            stale = self.per_caption_fields
+            extra = caption_fields.without({k: extra[k] for k in extra if k not in stale})
         return extra | values
 
     def info(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from captiondb.columns import format as stored
 from captiondb.columns.format import CAPTIONS, directory_of
 from captiondb.columns.joined import Column, JoinedStore, Placement, columns_of, spread
 from captiondb.columns.masks import holds_labels
-from captiondb.columns.origins import foreign, origin_from
+from captiondb.columns.origins import foreign
 from captiondb.columns.reading import ColumnRecords, blended
 from captiondb.columns.values import check_name
 from captiondb.errors import CaptionDBError, UsageError
@@ -26,7 +26,7 @@ from captiondb.sampling.captions import holds_pairs
 from captiondb.sampling.order import Indices
 from captiondb.sampling.selection import Everything, SelectedRecords, Selection
 from captiondb.sampling.wrapping import WrappingStore, unwrapped
-from captiondb.store.base import Store
+from captiondb.store.base import ImageId, Store
 from captiondb.store.format import JSON, PICTURE, common_type, kind_of
 from captiondb.store.ids import IdTable
 
@@ -95,6 +95,7 @@ def _over(store: Store, joined: JoinedStore) -> Store:
         return joined
     moved, inner = copy.copy(store), _over(store.inner, joined)
     moved.fingerprint = inner.fingerprint + store.fingerprint.removeprefix(store.inner.fingerprint)
+    vars(moved).pop("per_caption_fields", None)
     moved.inner, moved.is_remote = inner, inner.is_remote
     return moved
 
@@ -297,25 +298,25 @@ def _check_sample(store: Store, positions: Indices, columns: list[Column]) -> No
     }
     if not per_caption and not remembering:
         return
-    seen, moved = (
-        set(),
-        {},
-    )  # digests of images: the dataset's, and others that values were made from
-    for headers in store.scan(
-        partial(store.headers, images=False), spread(np.unique(positions), CHECKED, CHECKED_RUN)
-    ):
+    changed = {}  # by the digest of a picture that values were made from, and that is not there
+    sample = spread(np.unique(positions), CHECKED, CHECKED_RUN)
+    for headers in store.scan(partial(store.headers, images=False), sample):
         records = ColumnRecords(store, headers)
-        for column, number in product(per_caption, range(len(headers))):
-            (records.json if column.kind == JSON else records.pieces)(column.name, number)
-        digests = [origin_from(header).image_digest for header in records.headers]
-        seen.update(digests)
         for placement, name in remembering.items():
             for part, numbers, found in placement.records(records.headers, name, extras=False):
                 for number, own in zip(numbers, found, strict=True):
                     made = stored.origin_of(part, own)
-                    if made and made.image_digest not in (0, digests[number]):
-                        moved[made.image_digest] = part, own.image_id
-    # Records with one size and one caption pass for each other, unless their pictures are found.
-    for digest in sorted(moved.keys() & seen):
-        part, image_id = moved[digest]
-        raise foreign(part.name, store.name, image_id)
+                    if made and made.image_digest != headers[number].location.image_digest:
+                        changed[made.image_digest] = part.name, own.image_id
+        for column, number in product(per_caption, range(len(headers))):
+            (records.json if column.kind == JSON else records.pieces)(column.name, number)
+    if changed:
+        _check_not_moved(unwrapped(store, sample)[0], changed)
+
+
+def _check_not_moved(dataset: Store, changed: dict[int, tuple[str, ImageId]]) -> None:
+    """Records of one size and caption pass for resized ones, unless their pictures are found."""
+    searched = spread(np.arange(dataset.count), 2 * CHECKED, CHECKED_RUN)
+    for header in dataset.many_headers(searched):
+        if found := changed.get(header.location.image_digest or -1):
+            raise foreign(found[0], dataset.name, found[1])

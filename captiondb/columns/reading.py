@@ -105,10 +105,11 @@ class ColumnRecords:
         One that could lie either way stays as it is, or with `must_tell` is an error.
         """
         ((part, own, piece),), header = self.pieces(name, number), self.headers[number]
+        column = self.columns[name]
         format = own.format if piece is None else ImageFormat(*piece.format or ())
-        if is_mask and format.original_size not in (format[1:3], format.stored_size):
+        if is_mask and not _is_exact(format, part in column.placement.encoded_again):
             raise blended(part.name)
-        turn, said = self._orientations[number], self.columns[name].orientation
+        turn, said = self._orientations[number], column.orientation
         turned = turned_with(format, header.format, turn, said)
         if turned is None and must_tell:
             raise UsageError(
@@ -147,10 +148,17 @@ class ColumnRecords:
         return rows if self.columns[name].per_caption else rows[0]
 
 
+def _is_exact(format: ImageFormat, is_encoded_again: bool) -> bool:
+    """Whether a picture has its file's values. Raw pixels have lost any palette or depth."""
+    is_compressed = is_encoded_again and format.codec in ("jpeg", "webp")
+    has_size = format.original_size in (format[1:3], format.stored_size)
+    return has_size and not is_compressed and format.codec != "raw"
+
+
 def blended(name: str) -> CaptionDBError:
     return CaptionDBError(
-        f"{name} was resized or compressed as it was packed, which blends a mask's values. Pack "
-        "the masks again from their files, without --codec and --short-edge-size."
+        f"{name} was resized or encoded again as it was packed, which blends a mask's values. "
+        "Pack the masks again from their files, without --codec and --short-edge-size."
     )
 
 

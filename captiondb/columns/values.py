@@ -12,7 +12,7 @@ from PIL import Image
 from captiondb.columns import format as columns
 from captiondb.columns.format import CAPTIONS, DTYPES, Array, Values
 from captiondb.columns.joined import Column
-from captiondb.errors import UsageError
+from captiondb.errors import BadImage, UsageError
 from captiondb.images.encode import encode
 from captiondb.images.encoded import Encoded
 from captiondb.images.masks import lossless_file
@@ -24,6 +24,10 @@ from captiondb.store.write.entry import plain_captions, plain_extra
 
 _LARGEST = 1 << 30  # bytes of one record's arrays
 _PLAIN = frozenset([str, int, float, bool, type(None)])
+
+
+class BadPicture(Exception):
+    """Its arguments are the number of a record in its batch, and the `BadImage`."""
 
 
 def check_name(name: Any) -> None:
@@ -61,41 +65,63 @@ def _check_type(name: str, type_name: str) -> None:
         raise TypeError(f"{name} is of type {type_name}. Convert it to one of {', '.join(DTYPES)}.")
 
 
-def rows_of(name: str, values: Any, count: int) -> list[Any]:
-    """One value for each of a batch's `count` ids."""
-    if (array := as_array(name, values)) is not None:
-        rows = array.rows() if array.bits.ndim else None
-    elif isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | set):
-        rows = list(values)
-    else:
-        rows = None
-    if rows is None or len(rows) != count:
-        found = "is a single value" if rows is None else f"has {len(rows):,} values"
-        raise UsageError(f"{name} {found} for {count:,} ids. Give one value for each id.")
-    return rows
-
-
 def as_picture(picture: Image.Image) -> Encoded:
     """In its own mode, without loss. Raises `BadImage`."""
     return encode(lossless_file(picture), ImageSettings())
 
 
-def values_of(given: Mapping[str, Any], per_caption: Collection[str]) -> Values:
-    """Raises `TypeError` or `UsageError` for a value that cannot be stored, or `BadImage`."""
-    fields, pieces, size = {}, {}, 0
-    for name, value in given.items():
-        stored = _stored(name, value, name in per_caption)
-        if isinstance(stored, dict):
-            fields.update(stored)
-            continue
-        pieces[name] = stored
-        size += sum([one.bits.nbytes for one in stored if isinstance(one, Array)])
-        if size > _LARGEST:
+def rows_of(name: str, values: Any, count: int) -> Array | list[Any]:
+    """One value for each of a batch's `count` ids."""
+    rows: Array | list[Any] | None = as_array(name, values)
+    if isinstance(rows, Array):
+        found = len(rows.bits) if rows.bits.ndim else None
+    elif isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | set):
+        found = len(rows := list(values))
+    else:
+        found = None
+    if rows is None or found != count:
+        text = "is a single value" if found is None else f"has {found:,} values"
+        raise UsageError(f"{name} {text} for {count:,} ids. Give one value for each id.")
+    return rows
+
+
+def listed(rows: Array | list[Any]) -> list[Any]:
+    return rows.rows() if isinstance(rows, Array) else rows
+
+
+def values_of(
+    columns: Mapping[str, Array | list[Any]], count: int, per_caption: Collection[str]
+) -> list[Values]:
+    """Of each of `count` records, from what `rows_of` gave for each column.
+
+    Raises `TypeError` or `UsageError` for a value that cannot be stored, or `BadPicture`.
+    """
+    records = [Values({}, {}) for _ in range(count)]
+    sizes = [0] * count  # of each one's arrays
+    for name, rows in columns.items():
+        is_plain = name != CAPTIONS and name not in per_caption
+        if is_plain and isinstance(rows, Array) and rows.bits.ndim > 1:
+            for record, row in zip(records, rows.rows(), strict=True):
+                record.pieces[name] = [row]
+            row_size = rows.bits.nbytes // count
+            sizes = [size + row_size for size in sizes]
+        else:
+            for number, (record, value) in enumerate(zip(records, listed(rows), strict=True)):
+                try:
+                    stored = _stored(name, value, name in per_caption)
+                except BadImage as error:
+                    raise BadPicture(number, error) from None
+                if isinstance(stored, dict):
+                    record.fields.update(plain_extra(stored))
+                else:
+                    record.pieces[name] = stored
+                    sizes[number] += sum(one.bits.nbytes for one in stored if type(one) is Array)
+        if (largest := max(sizes)) > _LARGEST:
             raise UsageError(
-                f"{name} brings one record's arrays to {size_text(size)}, and the limit is 1 GiB. "
-                "Put them in several files."
+                f"{name} brings one record's arrays to {size_text(largest)}, and the limit is 1 "
+                "GiB. Put them in several files."
             )
-    return Values(plain_extra(fields) if fields else {}, pieces)
+    return records
 
 
 def rows_in(values: Values, name: str) -> list[Any]:
@@ -119,7 +145,7 @@ def combined(old: Values, new: Values) -> Values:
             (both.pieces if name in new.pieces else both.fields)[name] = [
                 held[number] for number in sorted(held)
             ]
-    return both._replace(origin=replace(new.origin, rows=made))
+    return replace(both, origin=replace(new.origin, rows=made))
 
 
 def as_row(column: Column, value: Any) -> Any:
@@ -157,8 +183,6 @@ def _stored(name: str, value: Any, per_caption: bool) -> list[Array | Encoded] |
     """The value's pieces, or else the value as a JSON field."""
     if name == CAPTIONS:
         return {name: plain_captions(value)}
-    if type(value) is Array and value.bits.ndim and not per_caption:  # a row of a batch
-        return [value]
     if isinstance(value, Image.Image):
         value = as_picture(value)
     array = as_array(name, value)
@@ -190,7 +214,9 @@ def _for_each_caption(
             "a row for each caption."
         )
     rows = _arrays_in(name, value)
-    return [row for row in rows if row] if rows and all(rows) else {name: value}
+    if rows and all(rows):
+        return [row for row in rows if row]
+    return {name: [one.widened() if isinstance(one, Array) else one for one in value]}
 
 
 def _arrays_in(name: str, value: Any) -> list[Array | None]:

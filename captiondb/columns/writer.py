@@ -3,23 +3,32 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any
 
-import numpy as np
+import msgspec
 from msgspec.structs import replace
 
 from captiondb.columns import format as columns
-from captiondb.columns.format import CAPTIONS, CaptionRows, Values, captions_digest, entry_of
+from captiondb.columns.format import CAPTIONS, Array, CaptionRows, Values, captions_digest, entry_of
 from captiondb.columns.origins import Source, SourceRecord, foreign, is_same_record
-from captiondb.columns.values import as_array, check_name, combined, rows_in, rows_of, values_of
-from captiondb.errors import BadImage, CaptionDBError, UsageError
+from captiondb.columns.values import (
+    BadPicture,
+    check_name,
+    combined,
+    listed,
+    rows_in,
+    rows_of,
+    values_of,
+)
+from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
 from captiondb.fs.urls import shown
 from captiondb.runtime.arguments import check_bytes, check_choice, check_int
 from captiondb.runtime.messages import count_text, logger
+from captiondb.store import pickles
 from captiondb.store.base import ImageId, Store
-from captiondb.store.format import record_digest
 from captiondb.store.ids import id_key, key_array
 from captiondb.store.manifest import MANIFEST
 from captiondb.store.read.opening import open_any
@@ -33,7 +42,7 @@ from captiondb.store.write.sharded import ShardSink
 _INDEX = "caption_index"
 
 
-class _Given(NamedTuple):
+class _Given(msgspec.Struct, frozen=True, gc=False):
     """The values that a call gives for a record, or for one of its pairs."""
 
     key: ImageId | tuple[ImageId, int]  # the id, with the number of a pair's caption
@@ -79,7 +88,8 @@ class ColumnWriter(Writer):
         self._kinds: dict[str, str] = {}  # of each column
         self._earlier = key_array(b"", "int")  # the sorted keys of the ids of earlier runs
         self._earlier_shards: Store | None = None
-        self._added: dict[Any, tuple[int, Any]] = {}  # by key: the values' digest, and their names
+        self._added: dict[Any, int] = {}  # by key, with a hash of the values
+        self._columns_of: dict[Any, frozenset[str]] = {}  # likewise
         self._was_padded = self._warned = False
         self._source = None if source is None else Source.of(source)
         self._has_origins = source is not None
@@ -179,7 +189,8 @@ class ColumnWriter(Writer):
             **values: A value for each column: an array, a tensor, a PIL image or JSON. With
                 `caption_index`, a `per_caption` column takes that caption's row alone.
         """
-        self._put([plain_id(image_id)], [values], may_be_padded=False)
+        columns = {name: [value] for name, value in values.items()}
+        self._put([plain_id(image_id)], columns, may_be_padded=False)
 
     def add_batch(self, image_ids: Iterable[ImageId], **columns: Any) -> None:
         """Add the values of several records, as `add` does. The batch may end with padding.
@@ -192,9 +203,8 @@ class ColumnWriter(Writer):
         if isinstance(image_ids, str | bytes) or not isinstance(image_ids, Iterable):
             raise TypeError(f"image_ids must be a list or a tensor of ids, not {image_ids!r:.80}")
         ids = list(map(plain_id, image_ids.tolist() if hasattr(image_ids, "tolist") else image_ids))
-        rows = [rows_of(name, values, len(ids)) for name, values in columns.items()]
-        each = [dict(zip(columns, row, strict=True)) for row in zip(*rows, strict=True)]
-        self._put(ids, each or [{}] * len(ids), may_be_padded=True)
+        rows = {name: rows_of(name, values, len(ids)) for name, values in columns.items()}
+        self._put(ids, rows, may_be_padded=True)
 
     def __contains__(self, image_id: ImageId) -> bool:
         """Whether it is done. One that lacks rows for the source's present captions is not."""
@@ -242,81 +252,81 @@ class ColumnWriter(Writer):
             self._end(finish=False)
             raise
 
-    def _put(self, ids: list[ImageId], each: list[dict[str, Any]], *, may_be_padded: bool) -> None:
+    def _put(self, ids: list[ImageId], rows: dict[str, Any], *, may_be_padded: bool) -> None:
         """All is checked before anything is written."""
         if not ids:
             return
-        for image_id in ids:
-            check_id_type(self._name, image_id, self._id_type or type(ids[0]).__name__)
-        for name in each[0].keys() - self._kinds.keys() - {_INDEX}:
-            check_name(name)
-        records = [None] * len(ids) if self._source is None else self._source.records(ids)
         with self._calling():
-            given = list(map(self._given, ids, each, records))
+            for image_id in {type(image_id): image_id for image_id in ids}.values():
+                check_id_type(self._name, image_id, self._id_type or type(ids[0]).__name__)
+            given, names = self._given(ids, rows), frozenset(rows)
             kinds = self._checked([one.entry for one in given])
-            given, differing = self._without_repeats(given, may_be_padded)
+            given, differing = self._without_repeats(given, names, may_be_padded)
             new, replacing = self._changes(given)
             with self._writing():
                 self._sink.extend(new)
                 for image_id, values in replacing.items():
                     self._replace(image_id, values)
-            names = frozenset(each[0])
-            for key, _, entry in given:
-                self._added[entry.image_id] = self._added[key] = record_digest(entry.record), names
+            for one in given:
+                self._added[one.entry.image_id] = self._added[one.key] = hash(one.entry.record)
+            self._columns_of.update(dict.fromkeys([one.key for one in given], names))
             self._id_type, self._kinds = type(ids[0]).__name__, kinds
             self._note_padding(differing)
 
-    def _given(
-        self, image_id: ImageId, given: dict[str, Any], record: SourceRecord | None
-    ) -> _Given:
-        number = None
-        if _INDEX in given:
-            number, given = self._of_pair(given)
-        if not given:
+    def _given(self, ids: list[ImageId], rows: dict[str, Any]) -> list[_Given]:
+        if not rows.keys() - {_INDEX}:
             raise UsageError("Give at least one column by name, as in add(image_id, score=0.3).")
-        if self._source and self._source.holds_pairs and number is None:
-            self._check_has_rows(given)
+        for name in rows.keys() - self._kinds.keys() - {_INDEX}:
+            check_name(name)
+        numbers, rows = self._of_pairs(rows)
         try:
-            values = values_of(given, self._per_caption)
-        except BadImage as error:
+            each = values_of(rows, len(ids), self._per_caption)
+        except BadPicture as error:
+            number, reason = error.args
             raise CaptionDBError(
-                f"{self._name}: a picture of image_id {image_id!r} cannot be stored: {error}. "
+                f"{self._name}: a picture of image_id {ids[number]!r} cannot be stored: {reason}. "
                 "Replace it or leave it out."
             ) from None
-        if record is not None:
-            rows = self._caption_rows(image_id, values, record, number)
-            origin = replace(record.origin, rows=rows) if rows else record.origin
-            values = Values(values.fields, values.pieces, origin if self._has_origins else None)
-        key = image_id if number is None else (image_id, number)
-        return _Given(key, values, entry_of(image_id, values))
+        if self._source is not None:
+            records = self._source.records(ids)
+            each = list(map(self._with_origin, ids, each, records, numbers or repeat(None)))
+        keys: Iterable[Any] = zip(ids, numbers, strict=True) if numbers else ids
+        return list(map(_Given, keys, each, map(entry_of, ids, each)))
 
-    def _of_pair(self, given: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-        """The number of its caption, and its values, with a list of one row where that is due."""
+    def _of_pairs(self, rows: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
+        """If they are pairs: the numbers of their captions, and each row as a list of one."""
+        if _INDEX not in rows:
+            if self._source and self._source.holds_pairs and self._per_caption & rows.keys():
+                raise UsageError(
+                    f"{self._name}: the source is of pairs, so each row needs the number of its "
+                    "caption. Give the dataset include=['caption_index'], and add_batch "
+                    "caption_index=batch['caption_index']."
+                )
+            return [], rows
         if not (self._has_origins and self._per_caption and isinstance(self._sink, Editor)):
             raise UsageError(
                 f"{self._name}: caption_index places a row in a per_caption column. That takes one "
                 "file, without shard_size, which was begun with source= and per_caption=."
             )
-        index = given[_INDEX]
-        index = array.bits[()] if (array := as_array(_INDEX, index)) else index
-        return check_int(_INDEX, index, 0), {
-            name: [value] if name in self._per_caption else value
-            for name, value in given.items()
+        indices = rows[_INDEX].bits.tolist() if isinstance(rows[_INDEX], Array) else rows[_INDEX]
+        return [check_int(_INDEX, index, 0) for index in indices], {
+            name: [[row] for row in listed(own)] if name in self._per_caption else own
+            for name, own in rows.items()
             if name != _INDEX
         }
 
-    def _check_has_rows(self, given: dict[str, Any]) -> None:
-        if names := self._per_caption & given.keys():
-            raise UsageError(
-                f"{self._name}: the source is of pairs, so each row of {min(names)} needs the "
-                "number of its caption. Give the dataset include=['caption_index'], and add_batch "
-                "caption_index=batch['caption_index']."
-            )
+    def _with_origin(
+        self, image_id: ImageId, values: Values, record: SourceRecord, number: int | None
+    ) -> Values:
+        origin = record.origin
+        if self._per_caption:
+            origin = replace(origin, rows=self._caption_rows(image_id, values, record, number))
+        return Values(values.fields, values.pieces, origin if self._has_origins else None)
 
     def _caption_rows(
         self, image_id: ImageId, values: Values, record: SourceRecord, number: int | None
     ) -> dict[str, CaptionRows]:
-        names = sorted(self._per_caption & _names(values))
+        names = sorted(self._per_caption & {*values.fields, *values.pieces})
         if not names:
             return {}
         may_have_captions = CAPTIONS in self._kinds and CAPTIONS not in values.fields
@@ -357,7 +367,7 @@ class ColumnWriter(Writer):
         return kinds
 
     def _without_repeats(
-        self, given: list[_Given], may_be_padded: bool
+        self, given: list[_Given], names: frozenset[str], may_be_padded: bool
     ) -> tuple[list[_Given], _Given | None]:
         """Those that this writer has not been given yet, and a repeat that has other values.
 
@@ -367,17 +377,17 @@ class ColumnWriter(Writer):
         differing = None
         for one in given:
             if one.key in new:
-                digest, names = record_digest(new[one.key].entry.record), None
+                digest = hash(new[one.key].entry.record)
             elif one.key in self._added:
-                digest, names = self._added[one.key]
+                digest = self._added[one.key]
             elif differing is None:
                 new[one.key] = one
                 continue
             else:
                 raise self._duplicate(differing)
-            if not may_be_padded or (names and names - {_INDEX} != _names(one.values)):
+            if not may_be_padded or self._columns_of.get(one.key, names) != names:
                 raise self._duplicate(one)
-            if digest != record_digest(one.entry.record):
+            if digest != hash(one.entry.record):
                 differing = one
         if differing is not None and self._was_padded and not new:
             raise self._duplicate(differing)
@@ -403,13 +413,12 @@ class ColumnWriter(Writer):
 
     def _hold(self, ids: list[ImageId]) -> list[bool]:
         """Whether the file has a record of each of these."""
-        held = np.array([image_id in self._added for image_id in ids], bool)
+        held = list(map(self._added.__contains__, ids))
         if len(self._earlier) and ids:
             keys = key_array(b"".join(map(id_key, ids)), type(ids[0]).__name__)
             at = self._earlier.searchsorted(keys).clip(max=len(self._earlier) - 1)
-            held |= self._earlier[at] == keys
-        found: list[bool] = held.tolist()
-        return found
+            held = ((self._earlier[at] == keys) | held).tolist()
+        return held
 
     def _stored(self, image_id: ImageId) -> Values | None:
         """What the file has for an id. None if that is nothing, or lies in this run's shards."""
@@ -424,11 +433,12 @@ class ColumnWriter(Writer):
 
     def _changes(self, given: list[_Given]) -> tuple[list[Entry], dict[ImageId, Values]]:
         """The records to append, and then the values that records are to have from now on."""
+        held = self._hold(ids := [one.entry.image_id for one in given])
+        if not any(held) and len(set(ids)) == len(ids):
+            return [one.entry for one in given], {}
         new: dict[ImageId, _Given] = {}
         replacing: dict[ImageId, Values] = {}
-        for one, is_held in zip(
-            given, self._hold([one.entry.image_id for one in given]), strict=True
-        ):
+        for one, is_held in zip(given, held, strict=True):
             image_id = one.entry.image_id
             if not is_held and image_id not in new:
                 new[image_id] = one
@@ -455,13 +465,10 @@ class ColumnWriter(Writer):
     def _replace(self, image_id: ImageId, values: Values) -> None:
         assert isinstance(self._sink, Editor)
         old = self._sink.find(image_id)
-        texts, payload, types = columns.dump(values)
-        self._sink.update(old, texts, values.fields, payload)
-        self._sink.count_types(columns.types_in(old.captions), types)
-
-
-def _names(values: Values) -> set[str]:
-    return {*values.fields, *values.pieces}
+        entry = entry_of(image_id, values)
+        texts = pickles.load(entry.record)[1]
+        self._sink.update(old, texts, values.fields, entry.image)
+        self._sink.count_types(columns.types_in(old.captions), columns.types_in(texts))
 
 
 def _captions_for(record: SourceRecord, values: Values) -> tuple[list[str], Sequence[int]]:

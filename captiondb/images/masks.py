@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from captiondb.errors import BadImage
-from captiondb.images.decode import decode, orientation_of
+from captiondb.images import png
+from captiondb.images.decode import decode_stored, orientation_of
 from captiondb.images.encoded import ORIENTATIONS, Encoded, ImageFormat
 from captiondb.images.pillow import open_image
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window
@@ -60,8 +61,24 @@ def lossless_file(picture: Image.Image, compress_level: int = 6) -> bytes:
 def mask_values(image: Encoded) -> NDArray[Any]:
     """Upright, in the file's own channels and depth. A palette gives its indices."""
     format = image.format
+    values = _top_left(image, *format.stored_size)
+    values = values[..., 0] if values.ndim == 3 and values.shape[2] == 1 else values
+    return np.ascontiguousarray(_turned(values, format.orientation), _native(values))
+
+
+def _native(values: NDArray[Any]) -> Any:
+    return np.uint8 if values.dtype == bool else values.dtype.newbyteorder("=")
+
+
+def _top_left(image: Encoded, height: int, width: int) -> NDArray[Any]:
+    """At least so many rows and columns, as they are stored."""
+    format = image.format
     if format.codec == "raw":
-        return decode(image)
+        return decode_stored(image)
+    if format.codec == "png":
+        found = png.top_left(image.file, format.stored_size, height, width)
+        if found is not None:
+            return found
     picture = open_image(image.file, format.height * format.width)
     try:
         before = orientation_of(picture) if picture.format == "TIFF" else 1
@@ -72,8 +89,7 @@ def mask_values(image: Encoded) -> NDArray[Any]:
         values = _turned(values, _INVERSE_TURN.get(before, before))
     if values.shape[:2] != format.stored_size:
         raise BadImage(f"it has {picture.width} x {picture.height} pixels")
-    dtype = np.uint8 if values.dtype == bool else values.dtype.newbyteorder("=")
-    return np.ascontiguousarray(_turned(values, format.orientation), dtype)
+    return values
 
 
 def _turned(values: NDArray[Any], orientation: int) -> NDArray[Any]:
@@ -84,11 +100,12 @@ def _turned(values: NDArray[Any], orientation: int) -> NDArray[Any]:
 
 def cropped_mask(image: Encoded, window: Window, target: list[int], flip: bool) -> NDArray[Any]:
     """Channels first: the value under each output pixel's centre, and 0 beyond the mask."""
-    planes = np.atleast_3d(mask_values(image)).transpose(2, 0, 1)
-    for axis, (edges, count) in enumerate(zip(window, target, strict=True), 1):
+    format = image.format
+    needed = window[:, HIGH].astype(int).tolist() if format.orientation == 1 else format.stored_size
+    values = _turned(np.atleast_3d(_top_left(image, *needed)), format.orientation)
+    for axis, (edges, count) in enumerate(zip(window.tolist(), target, strict=True)):
         centres = edges[START] + (np.arange(count) + 0.5) * edges[STEP]
-        centres = centres[::-1] if flip and axis == 2 else centres
-        outside = (centres < 0) | (centres >= planes.shape[axis])
-        planes = planes.take(centres.clip(edges[LOW], edges[HIGH] - 1).astype(np.int64), axis)
-        planes.swapaxes(0, axis)[outside] = 0
-    return planes
+        centres = centres[::-1] if flip and axis else centres
+        values = values.take(centres.clip(edges[LOW], edges[HIGH] - 1).astype(np.int64), axis)
+        values.swapaxes(0, axis)[(centres < 0) | (centres >= format[1 + axis])] = 0
+    return np.ascontiguousarray(values.transpose(2, 0, 1), _native(values))

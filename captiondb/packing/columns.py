@@ -2,9 +2,11 @@
 
 import io
 import os
+import re
 import zipfile
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,12 +25,21 @@ from captiondb.runtime.messages import count_text, logger
 from captiondb.runtime.threads import map_in_order
 from captiondb.sources import records
 from captiondb.sources.base import BadRow, Item, Skip, SourceOptions
-from captiondb.sources.cells import PICTURE, READY, SecondValue, picture_of, with_files
+from captiondb.sources.cells import (
+    PICTURE,
+    READY,
+    SecondValue,
+    is_array_file,
+    picture_of,
+    with_files,
+)
 from captiondb.sources.detect import detect
 from captiondb.sources.finder import images_folder
 from captiondb.sources.limits import check_size, read_path
 from captiondb.sources.names import MASK_ENDING, MASK_FOLDERS, bare, is_picture
 from captiondb.sources.spec import Source, SourceSpec
+
+_EXPORTED = re.compile("_(array|file_name)$")  # how a folder export names the field of a column
 
 
 class KeptColumns:
@@ -166,6 +177,7 @@ def _mark_second_values(source: Source) -> None:
     if not spec.options.keeps_columns:
         if folder is not None:
             logger.warning("{} is not kept as the images' masks. See --keep-columns.", folder)
+        source.items = _noting_arrays(spec.name, source.items)
         return
     roots = list(filter(None, (images_folder(spec.options), base and base.parent)))
     source.items = (_marked(item, spec, roots) for item in source.items)
@@ -182,7 +194,9 @@ def _marked(item: Item | Skip, spec: SourceSpec, roots: list[AnyPath]) -> Item |
     for name, value in item.extra.items():
         try:
             if value is not None or name not in seconds:
-                extra[name] = _second_value(name, value, spec, roots) or value
+                second = _second_value(name, value, spec, roots)
+                is_exported = second and isinstance(value, str) and value.startswith("columns/")
+                extra[_EXPORTED.sub("", name) if is_exported else name] = second or value
         except BadRow as error:
             return Skip(item.image_id, item.where, f"its {name} cannot be kept: {error}")
     return item._replace(extra=extra)
@@ -199,10 +213,36 @@ def _second_value(
     elif name in spec.roles.other_pictures:
         path, content = picture_of(value)
         if content is None and path and roots:
-            places = [root / path for root in roots]
-            content = next((place for place in places if place.is_file()), places[0])
+            content = _file_in(roots, path)
         return None if content is None else SecondValue(PICTURE, content)
+    elif _names_an_array(value) and roots:
+        file = _file_in(roots, value)
+        if file.is_file() or _EXPORTED.search(name):  # Any other may only say where it came from.
+            return SecondValue(value[-3:].lower(), file)
     return None
+
+
+def _names_an_array(value: Any) -> bool:
+    return isinstance(value, str) and "." in value and is_array_file(value)
+
+
+def _file_in(roots: list[AnyPath], path: str) -> AnyPath:
+    places = [root / path for root in roots]
+    return next((place for place in places if place.is_file()), places[0])
+
+
+def _noting_arrays(name: str, items: Iterable[Item | Skip]) -> Iterator[Item | Skip]:
+    """Say so if the first record names files of arrays, which are being left out."""
+    items = iter(items)
+    for item in islice(items, 1):
+        fields = item.extra if isinstance(item, Item) and isinstance(item.extra, Mapping) else {}
+        if names := [repr(field) for field, value in fields.items() if _names_an_array(value)]:
+            logger.warning(
+                "{} names files of arrays in {}, which are left out. See --keep-columns.",
+                *(name, ", ".join(names)),
+            )
+        yield item
+    yield from items
 
 
 class _MaskFolder:

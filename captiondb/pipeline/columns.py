@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from captiondb.columns.format import CAPTIONS, Array
 from captiondb.columns.joined import Column, JoinedStore, columns_of, joined_store
 from captiondb.columns.masks import check_declared, checked_masks, holds_labels
-from captiondb.columns.reading import ColumnRecords, StoredValue, blended, read_arrays
+from captiondb.columns.reading import ColumnRecords, StoredValue, read_arrays
 from captiondb.columns.values import as_row
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.images.encoded import ImageFormat, Pixels
-from captiondb.images.settings import is_lossy
+from captiondb.images.png import compile_png
 from captiondb.pipeline.captions import caption_numbers, dropped_captions
 from captiondb.pipeline.crops import Whole
 from captiondb.pipeline.recipe import INCLUDABLE, ColumnRules, Recipe, as_names
@@ -29,7 +29,7 @@ from captiondb.store.read.batches import compile_read_slices
 FLIPPED = "_flipped"
 
 _CHECKED_PICTURES, _CHECKED_AT_A_URL = 2000, 200  # The others are checked as they are read.
-_PROBED_NUMBERS = 200
+_PROBED_NUMBERS, _PROBED_ARRAYS = 200, 6
 
 
 class JsonValues(NamedTuple):
@@ -142,7 +142,7 @@ def with_checked_columns(recipe: Recipe, population: Population, others: Sequenc
         elif column.per_caption and name not in rules.invariant:
             _check_follows_caption(recipe, name, has_flipped)
         elif column.kind == ARRAY and name not in rules.invariant:
-            _check_follows_image(recipe, column, has_flipped, columns)
+            _check_follows_image(recipe, stores[0], column, has_flipped, columns)
     dropped = {name: as_row(joined[name], value) for name, value in rules.dropped.items()}
     unsigned = frozenset(name for name in columns if any(_is_unsigned(s, name) for s in stores))
     return replace(recipe, columns=replace(rules, dropped=dropped, unsigned=unsigned))
@@ -158,11 +158,9 @@ def _check_names(argument: str, names: Collection[str], known: Collection[str], 
 
 def _check_pictures(store: JoinedStore, name: str, masks: Mapping[str, bool]) -> None:
     """Say now, and not hours into training, what is wrong with any of a sample of them."""
+    compile_png()
     check_declared(store, name, masks)
     is_mask = holds_labels(name, masks)
-    for part in store.columns[name].placement.parts:
-        if is_mask and is_lossy(part.info()["settings"]):
-            raise blended(part.name)
     count = _CHECKED_AT_A_URL if store.is_remote else _CHECKED_PICTURES
     records = ColumnRecords(store, store.sample(name, count))
     for number in range(len(records.headers)):
@@ -190,14 +188,19 @@ def _check_follows_caption(recipe: Recipe, name: str, has_flipped: bool) -> None
 
 
 def _check_follows_image(
-    recipe: Recipe, column: Column, has_flipped: bool, included: dict[str, Column]
+    recipe: Recipe,
+    store: JoinedStore,
+    column: Column,
+    has_flipped: bool,
+    included: dict[str, Column],
 ) -> None:
     """An array is never cropped or flipped, so it must not seem to be."""
     name, (first, crop) = column.name, next(iter(recipe.views.items()))
     flips = recipe.flip_of(first) > 0
     if recipe.image:
         moves = flips or not isinstance(crop, Whole)
-        if moves and "," in column.type and holds_labels(name, recipe.columns.masks):
+        is_mask = holds_labels(name, recipe.columns.masks)
+        if moves and "," in column.type and (is_mask or _has_image_size(store, name)):
             raise UsageError(
                 f"{name} is an array, so it cannot be cropped or flipped with the image. Give a "
                 "mask to ColumnWriter as a picture: PIL.Image.fromarray(mask). If it is no mask of "
@@ -217,6 +220,16 @@ def _check_follows_image(
             "fixed crop that it was made with, such as CenterCrop or AspectBuckets(..., "
             f"center=True), or store {of_crop[0]} beside it as an array."
         )
+
+
+def _has_image_size(store: JoinedStore, name: str) -> bool:
+    """Whether arrays have a value for each pixel, as a depth map has."""
+    records = ColumnRecords(store, store.sample(name, _PROBED_ARRAYS, run=1))
+    for number, header in enumerate(records.headers):
+        piece = records.pieces(name, number)[0].piece
+        if not piece or header.format[1:3] not in (piece.shape[:2], piece.shape[-2:]):
+            return False
+    return bool(records.headers)
 
 
 def _is_unsigned(store: JoinedStore, name: str) -> bool:
@@ -279,8 +292,10 @@ class ColumnPlanner:
         name, rules = column.name, self._recipe.columns
 
         values: list[Any] = []
+        # A caption's row changes with a flip only if the caption does.
+        mirrors = self._recipe.swap_left_right or not column.per_caption
         for (records, number), flipped in zip(self._samples, self._flipped, strict=True):
-            is_mirrored = flipped and name + FLIPPED in records.columns
+            is_mirrored = flipped and mirrors and name + FLIPPED in records.columns
             find = records.json if column.kind == JSON else records.pieces
             values.append(find(name + FLIPPED if is_mirrored else name, number))
         if column.per_caption:

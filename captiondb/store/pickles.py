@@ -9,6 +9,7 @@ import pickle
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import repeat
 from pickle import APPENDS, BININT, BINUNICODE, EMPTY_LIST, LONG1, MARK, STOP, TUPLE, TUPLE2, TUPLE3
 from typing import Annotated, Any
@@ -39,12 +40,12 @@ _TEXT_FIRST = np.dtype([("opcodes", "S3"), ("length", "<u4"), ("rest", "S5")])
 _TEXT = struct.Struct("<cI").pack
 _NUMBERS = struct.Struct("<cicicicic" + "cici").pack
 _DIGESTS = struct.Struct("<cBQxcBQx").pack
-_BUFFER = pickle.NEXT_BUFFER + pickle.READONLY_BUFFER
+_AFTER_DIGESTS = pickle.NEXT_BUFFER + pickle.READONLY_BUFFER + TUPLE
 _LIST, _END = EMPTY_LIST + MARK, APPENDS + TUPLE3 + STOP
 
 _LENGTH = struct.Struct("<I").unpack_from
 _AFTER_CODEC = 31 + 1 + 11 + 2  # the format's numbers, its end, the image's digest, the next opcode
-_AFTER_DIGEST = b"\0" + _BUFFER + TUPLE
+_AFTER_DIGEST = b"\0" + _AFTER_DIGESTS
 _FROM_DIGEST = struct.Struct("<Q4s")
 BETWEEN_CODEC_AND_CAPTIONS = _AFTER_CODEC + _FROM_DIGEST.size + len(_LIST)  # bytes
 
@@ -73,17 +74,17 @@ def dump(
     image_digest: int,
     extra_digest: int,
 ) -> bytes:
+    digests = _DIGESTS(LONG1, 9, image_digest, LONG1, 9, extra_digest)
+    parts = _start(image_id), _format(format), digests, _AFTER_DIGESTS, dump_captions(captions)
+    return b"".join(parts)
+
+
+@lru_cache(maxsize=1024)
+def _format(format: _FormFields) -> bytes:
     codec, height, width, (old_height, old_width), orientation, tiles = format
     sizes = (BININT, height, BININT, width, BININT, old_height, BININT, old_width, TUPLE2)
-    return b"".join(
-        [
-            _start(image_id),
-            MARK + MARK + _text(codec),
-            _NUMBERS(*sizes, BININT, orientation, BININT, tiles) + TUPLE,
-            _DIGESTS(LONG1, 9, image_digest, LONG1, 9, extra_digest) + _BUFFER + TUPLE,
-            dump_captions(captions),
-        ]
-    )
+    numbers = _NUMBERS(*sizes, BININT, orientation, BININT, tiles)
+    return MARK + MARK + _text(codec) + numbers + TUPLE
 
 
 def dump_captions(captions: list[str]) -> bytes:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from captiondb.images.encoded import Bytes
 from captiondb.store import format as fmt
@@ -34,6 +35,9 @@ PAGE = struct.Struct("<QxxHHH")  # its number, its flags, and the ends of its fr
 _PAGE_BY_SIZE = {PAGE.size: PAGE, 24: struct.Struct("<Q10xHHH")}
 _OVERFLOW_PAGE = struct.Struct("<QxxHI")  # its number, its flags, the pages that its value takes
 _NODE = struct.Struct("<IHH")  # the value's length, flags, the key's length
+_POSITION_NODE = np.dtype(
+    [("length", "<u4"), ("flags", "<u2"), ("key_length", "<u2"), ("key", ">i8"), ("page", "<i8")]
+)
 _TABLE = struct.Struct("<4xHHQQQQq")
 TABLE_SIZE = _TABLE.size
 # The magic number; the free list, which starts with the size of a page; `MAIN`; the last page; and
@@ -249,6 +253,26 @@ def id_node(key_length: int) -> np.dtype[np.void]:
         "checksum": ">u8",
     }
     return np.dtype(list(fields.items()))
+
+
+def value_offsets(
+    data: bytes, numbers: NDArray[np.int64], page_size: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """`Page.node` for many of captiondb's leaves, whose keys are positions: those, and the offsets.
+
+    `data` holds the pages of these numbers. Damage gives wrong values, which serve only as hints.
+    """
+    halves = np.frombuffer(data, "<u2").reshape(len(numbers), -1)  # Nodes lie at even places.
+    first = HEADER_SIZE // 2
+    counts = (halves[:, first - 2].astype(np.int64) // 2 - first).clip(0, page_size // 2 - first)
+    pages, nodes = np.nonzero(np.arange(counts.max(initial=0)) < counts[:, None])
+    places = halves[pages, first + nodes].astype(np.int64) & ~1
+    taken = halves.take((pages * page_size + places)[:, None] // 2 + np.arange(12), mode="clip")
+    fields = taken.view(_POSITION_NODE)[:, 0]
+    in_page = numbers[pages] * page_size + places + _POSITION_NODE.itemsize - 8
+    own_pages = fields["page"] * page_size + HEADER_SIZE
+    offsets = np.where(fields["flags"] & OWN_PAGES, own_pages, in_page)
+    return fields["key"].astype(np.int64), offsets
 
 
 def leaves(root: int, read_pages: Callable[[list[int]], list[Page]]) -> Iterator[Page]:

@@ -10,22 +10,9 @@ from PIL import Image
 
 import captiondb
 from captiondb import CaptionDBError, LmdbReader
-from captiondb.cli import app
 from captiondb.columns.flags import JoinFlags
 from tests.columns.support import CAPTIONS, IDS, embeddings, latent, write, write_columns
 from tests.columns.test_join import damage
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, text=False):
-        app([*map(str, arguments), *["--json"] * (not text)], standalone_mode=False)
-        printed = capsys.readouterr().out
-        return printed if text else json.loads(printed)
-
-    return run
 
 
 def mask(image_id):
@@ -173,3 +160,37 @@ def test_the_viewer_shows_joined_values(small_file, column_file, more):
     columns = {one["name"]: one for one in record["columns"]}
     assert columns["narrow"]["text"] == "bfloat16[2, 2] from 103 to 103, mean 103"
     assert columns["mask"]["picture"].startswith("data:image/png")
+
+
+def test_where_keeps_only_the_captions_that_pass_also_in_what_it_wrote(cli, small_file):
+    write("each.lmdb", ["n"], n=lambda i: list(range(len(CAPTIONS[i]))), parity=lambda i: i % 2)
+    tests = "--where", "n>=1", "--where", "parity=0"
+    cli("subset", small_file, "--join", "each.lmdb", *tests, "-o", "first.lmdb")
+    cli("subset", "first.lmdb", "--where", "n>=2", "-o", "second.lmdb")
+    for path, least in ("first.lmdb", 1), ("second.lmdb", 2):
+        pairs = LmdbReader(path).pairs().records()
+        assert {(one.image_id, one.extra["n"], *one.captions) for one in pairs} == {
+            (i, n, caption) for i in IDS[::2] for n, caption in enumerate(CAPTIONS[i]) if n >= least
+        }
+
+
+def test_where_tests_the_fields_of_each_caption(cli):
+    Image.new("RGB", (8, 8)).save("a.png")
+    Path("a.csv").write_text("image,caption,score\na.png,poor,1\na.png,good,70\n")
+    captiondb.pack("a.csv", "a.lmdb")
+    cli("subset", "a.lmdb", "--where", "score>=65", "-o", "best.lmdb")
+    assert LmdbReader("best.lmdb").record(0).captions == ["good"]
+
+
+def test_a_folder_export_packs_again_with_its_columns(reader, column_file, tmp_path, logs):
+    joined = reader.join(column_file, write(tmp_path / "masks.lmdb", mask=mask))
+    captiondb.export(joined, tmp_path / "out", format="folder")
+    captiondb.pack(tmp_path / "out", tmp_path / "bare.lmdb")
+    assert any("'latent_array', which are left out" in message for message in logs)
+    report = captiondb.pack(tmp_path / "out", tmp_path / "again.lmdb", keep_columns=True)
+    again = LmdbReader(report.output).join(report.columns)
+    for index in range(len(reader)):
+        assert again.record(index).extra == joined.record(index).extra
+        due, found = joined.columns(index), again.columns(index)
+        assert found.keys() == due.keys()
+        assert all(np.array_equal(found[name], due[name]) for name in due)

@@ -111,6 +111,19 @@ def test_a_mask_that_is_an_array_is_refused_beside_a_crop(reader, tmp_path):
     assert np.array_equal(kept[0]["mask"], np.eye(4))
 
 
+def test_an_array_with_a_value_for_each_pixel_is_refused_beside_a_crop_by_any_name(
+    reader, tmp_path
+):
+    values = {
+        "depth": lambda turn: np.ones(upright(turn).size[::-1]),
+        "box": lambda turn: np.eye(4),
+    }
+    joined = reader.join(write(tmp_path / "a.lmdb", ids=TURNS, **values))
+    assert CaptionDataset(joined, flip=1, include=["box"])[0]["box"].shape == (4, 4)
+    with pytest.raises(ValueError, match="depth is an array"):
+        CaptionDataset(joined, flip=1, include=["depth"])
+
+
 def test_a_picture_of_another_size_is_cut_in_proportion_and_not_augmented(reader, tmp_path):
     path = pack(tmp_path / "large.lmdb", lambda turn: ImageOps.scale(upright(turn), 2))
     joined = reader.join(control=path, orientation="upright")

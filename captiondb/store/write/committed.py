@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 import lmdb
 import numpy as np
+from numpy.typing import NDArray
 
+from captiondb.store.format import position_key
 from captiondb.store.tree import (
     BRANCH,
     DEEPEST,
@@ -29,6 +31,7 @@ from captiondb.store.tree import (
     Table,
     last_commit,
     overflow_pages,
+    value_offsets,
 )
 
 _TABLE_FLAGS = 0x7E
@@ -133,24 +136,48 @@ class CommittedTree:
         if key and not bisect_left(self._checked[table], key) & 1:
             self._check_path(table, self._path(table, key, before=True))
 
-    def offsets(self, table: bytes, keys: list[bytes], earlier: list[int]) -> list[int]:
-        """Where the values of these ascending keys lie. 0 for one that is absent.
+    def offsets(
+        self, table: bytes, positions: NDArray[np.int64], earlier: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """Where the values at these ascending positions lie. 0 for one that is absent.
 
         `earlier` is where they lay one commit ago. A commit moves each page that it changes, so
         a page that is still in its place need not be read.
         """
-        offsets: list[int] = []
-        while (start := len(offsets)) < len(keys):
-            if not (path := self._path(table, keys[start])):
-                return [0] * len(keys)
-            stop = bisect_left(keys, path.high, start)
-            if all(offset // self._page_size == path.leaf for offset in earlier[start:stop]):
-                offsets += earlier[start:stop]
-            else:
-                leaf = self._leaf(path)
-                found = dict(zip(leaf.keys, leaf.targets, strict=True))
-                offsets += [found.get(key, 0) for key in keys[start:stop]]
+        size, leaves = self._page_size, self._leaves_of(table, positions)
+        moved = np.unique(leaves[(earlier // size != leaves) & (leaves > 0)])
+        offsets = np.where(np.isin(leaves, moved) | (leaves == 0), 0, earlier)
+        if len(moved):
+            _require(moved[-1] <= self._last_page)
+            data = b"".join([os.pread(self._descriptor, size, at * size) for at in moved.tolist()])
+            _require(len(data) == size * len(moved))
+            keys, found = value_offsets(data, moved, size)
+            at = positions.searchsorted(keys).clip(max=len(positions) - 1)
+            is_wanted = positions[at] == keys
+            offsets[at[is_wanted]] = found[is_wanted]
         return offsets
+
+    def _leaves_of(self, table: bytes, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The page of each of these ascending positions, a branch at a time. 0 if there is none."""
+        leaves, done = np.zeros_like(positions), 0
+        while done < len(positions) and (
+            path := self._path(table, position_key(int(positions[done])))
+        ):
+            rest = positions[done:]
+            if not path.branches:
+                return leaves + path.leaf
+            branch = path.branches[-1][0]
+            _require({len(key) for key in branch.keys[1:]} == {8})
+            firsts = np.frombuffer(b"".join(branch.keys[1:]), ">i8")
+            if rest[0] >= firsts[-1]:  # Only the path to a last child shows where that ends.
+                count = rest.searchsorted(min(int.from_bytes(path.high[:8], "big"), 2**63 - 1))
+            else:
+                count = rest.searchsorted(firsts[-1])
+            _require(count)
+            children = firsts.searchsorted(rest[:count], "right")
+            leaves[done : done + count] = np.array(branch.targets)[children]
+            done += int(count)
+        return leaves
 
     def _check_path(self, table: bytes, path: _Path | None) -> None:
         checked = self._checked[table]

@@ -4,9 +4,11 @@ import json
 import os
 import weakref
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, chain, compress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -52,6 +54,10 @@ def check_id_type(name: str, image_id: ImageId, earlier: str | None) -> None:
             f"{name}: image_id {image_id!r} is of type {id_type}, and the ids before it of type "
             f"{earlier}. Use one type throughout."
         )
+
+
+def _size(entry: Entry) -> int:
+    return len(entry.image.data) + len(entry.record) + len(entry.extra)
 
 
 class Editor(ABC):
@@ -190,24 +196,47 @@ class Editor(ABC):
 
     def append(self, entry: Entry) -> None:
         with self._guard:
-            self._reserve(len(entry.image.data) + len(entry.record) + len(entry.extra))
+            self._reserve(_size(entry))
             self._check_new(entry.image_id)
-            position, put = len(self), self._tables.put
-            key, (format, data) = fmt.position_key(position), entry.image
-            put(IDS, id_key(entry.image_id), key)
-            record = put(RECORDS, key, entry.record, last=True)
-            image = put(IMAGES, key, data, entry.image_digest, last=True)
-            extra = put(EXTRAS, key, entry.extra, last=True) if entry.extra else 0
-            self._index.set(position, (format.height, format.width, 0, record, 0, image, 0, extra))
-            self._digest_changes[position] += fmt.record_digest(entry.record)
-            self._field_changes.update(entry.extra_types)
-            self.header.count += 1
-            self._changed += 1
-            self.header.id_type = type(entry.image_id).__name__
+            self._put_new([entry])
 
     def extend(self, entries: Sequence[Entry]) -> None:
-        for entry in entries:
-            self.append(entry)
+        """`append` for records whose ids are known to be new. It is several times quicker."""
+        ends, done = list(accumulate(map(_size, entries), initial=0)), 0
+        with self._guard:
+            while done < len(entries):
+                self._reserve(ends[done + 1] - ends[done])
+                room = self._limit.max_size - self._tables.written
+                count = min(
+                    bisect_right(ends, ends[done] + room) - 1 - done,
+                    self._limit.max_count - self._changed,
+                )
+                self._put_new(run := entries[done : done + max(int(count), 1)])
+                done += len(run)
+
+    def _put_new(self, entries: Sequence[Entry]) -> None:
+        ids, images, image_digests, records, extras, types, _ = zip(*entries, strict=True)
+        positions, put = range(len(self), len(self) + len(ids)), self._tables.put_many
+        keys = list(map(fmt.position_key, positions))
+        put(IDS, list(map(id_key, ids)), keys)
+        lengths = (
+            put(RECORDS, keys, records, last=True),
+            put(IMAGES, keys, [image.data for image in images], image_digests, last=True),
+            [len(extra) and len(extra) + fmt.CHECKSUM for extra in extras],
+        )
+        if any(extras):
+            put(EXTRAS, list(compress(keys, extras)), list(filter(None, extras)), last=True)
+        rows = [
+            fmt.ROW.pack(format.height, format.width, 0, record, 0, image, 0, extra)
+            for (format, _), record, image, extra in zip(images, *lengths, strict=True)
+        ]
+        self._index.extend(positions[0], rows)
+        for position, digest in zip(positions, map(fmt.record_digest, records), strict=True):
+            self._digest_changes[position] += digest
+        self._field_changes.update(chain.from_iterable(types))
+        self.header.count += len(ids)
+        self._changed += len(ids)
+        self.header.id_type = type(ids[0]).__name__
 
     def image_bytes(self, record: CurrentRecord) -> Bytes:
         """Of what `find` just gave."""
@@ -315,8 +344,8 @@ class Editor(ABC):
         return found or [bytes(self._payload(table, position)) for position in positions]
 
     def _put_many(self, table: bytes, positions: list[int], payloads: list[bytes]) -> None:
-        self._tables.put_many(table, positions, payloads)
-        self._index.set_lengths(table, positions, [len(one) + fmt.CHECKSUM for one in payloads])
+        lengths = self._tables.put_many(table, fmt.position_keys(positions), payloads)
+        self._index.set_lengths(table, positions, lengths)
 
     def count_types(self, old: Iterable[tuple[str, str]], new: Iterable[tuple[str, str]]) -> None:
         """For the header: a record's fields had the `old` names and types, and have the `new`."""

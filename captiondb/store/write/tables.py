@@ -3,9 +3,10 @@
 import io
 import os
 import resource
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from itertools import repeat
+from itertools import compress, repeat
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,9 @@ class Tables:
         opened.enter_context(self.environment)
         self._transaction: Any = None
         self.written = self._changes = 0
-        self._large: set[tuple[bytes, bytes]] = set()  # put in this transaction
+        self._large: dict[bytes, set[bytes]] = defaultdict(
+            set
+        )  # by table: keys put in this transaction
         self._removed_ids: set[bytes] = set()  # in this transaction
         self._tree: tree.LocalTree | None = None
         self.page: int = self.environment.stat()["psize"]
@@ -115,52 +118,42 @@ class Tables:
 
     def get_many(self, table: bytes, positions: list[int]) -> list[bytes] | None:
         """`get` for ascending positions. None unless all are valid."""
-        keys = self._checked_keys(table, positions)
+        keys = fmt.position_keys(positions)
+        if self._checks_pages:
+            self.committed.check_all(table, keys)
         values = list(map(self._transaction.cursor(self.handles[table]).get, keys, repeat(b"")))
         payloads = [value[: -fmt.CHECKSUM] for value in values]
         checksums = b"".join([value[-fmt.CHECKSUM :] for value in values])
         return None if fmt.failed_checksums(table, positions, payloads, checksums) else payloads
 
-    def _checked_keys(self, table: bytes, positions: list[int]) -> list[bytes]:
-        keys = fmt.position_keys(positions)
-        if self._checks_pages:
-            self.committed.check_all(table, keys)
-        return keys
+    def put(self, table: bytes, key: bytes, payload: Bytes, digest: int | None = None) -> int:
+        """Returns the value's length."""
+        return self.put_many(table, [key], [payload], [digest])[0]
 
-    def put_many(self, table: bytes, positions: list[int], payloads: list[bytes]) -> None:
-        """`put` for ascending positions."""
-        keys = self._checked_keys(table, positions)
-        if self._large or max(map(len, payloads), default=0) + fmt.CHECKSUM > self.page // 4:
-            for key, payload in zip(keys, payloads, strict=True):
-                self.put(table, key, payload)
-            return
-        values = list(map(fmt.add_checksum, repeat(table), keys, payloads))
-        self._transaction.cursor(self.handles[table]).putmulti(zip(keys, values, strict=True))
-        self.written += sum(map(len, values))
-        self._changes += len(values)
-
-    def put(
+    def put_many(
         self,
         table: bytes,
-        key: bytes,
-        payload: Bytes,
-        digest: int | None = None,
+        keys: list[bytes],
+        payloads: Sequence[Bytes],
+        digests: Iterable[int | None] = repeat(None),
+        *,
         last: bool = False,
-    ) -> int:
-        """Returns the value's length. `last` promises the highest key, which fills pages fully."""
-        value = fmt.add_checksum(table, key, payload, digest)
+    ) -> list[int]:
+        """Returns the values' lengths. `last` promises the highest keys, which fills pages up."""
+        values = list(map(fmt.add_checksum, repeat(table), keys, payloads, digests))
+        lengths, large = list(map(len, values)), self._large[table]
         if self._checks_pages:
-            self.committed.check(table, key)
+            self.committed.check_all(table, sorted(keys))
         # LMDB would keep the longer run of pages, which py-lmdb's verifier takes for damage.
-        if (table, key) in self._large:
+        for key in sorted(large.intersection(keys)):
             self.delete(table, key)
-        if len(value) > self.page // 4:
-            self._large.add((table, key))
-        if not self._transaction.put(key, value, append=last, db=self.handles[table]):
-            raise lmdb.Error(f"LMDB refused the key {key!r}")
-        self.written += len(value)
-        self._changes += 1
-        return len(value)
+        large.update(compress(keys, map((self.page // 4).__lt__, lengths)))
+        cursor = self._transaction.cursor(self.handles[table])
+        if cursor.putmulti(zip(keys, values, strict=True), append=last)[1] != len(keys):
+            raise lmdb.Error(f"LMDB refused one of the keys from {keys[0]!r} on")
+        self.written += sum(lengths)
+        self._changes += len(keys)
+        return lengths
 
     def delete(self, table: bytes, key: bytes) -> None:
         if self._checks_pages:
@@ -236,6 +229,15 @@ class IndexWriter:
             ROW.pack(*row) if row else b""
         )
 
+    def extend(self, position: int, rows: list[bytes]) -> None:
+        """Add packed rows after the last, from this position on."""
+        done = 0
+        while done < len(rows):
+            number, line = divmod(position + done, ROWS_PER_CHUNK)
+            own = rows[done : done + ROWS_PER_CHUNK - line]
+            self._chunk(number)[line * ROW.size :] = b"".join(own)
+            done += len(own)
+
     def set_lengths(self, table: bytes, positions: list[int], lengths: list[int]) -> None:
         """Of values that were just put."""
         for position, length in zip(positions, lengths, strict=True):
@@ -297,8 +299,8 @@ class IndexWriter:
             offsets, lengths = rows[f"{column}_offset"], rows[f"{column}_length"]
             # A value with pages of its own never moves.
             unsure = (lengths > 0) & ((offsets == 0) | (lengths < tables.page // 2))
-            keys = fmt.position_keys(positions[unsure])
-            offsets[unsure] = tables.committed.offsets(table, keys, offsets[unsure].tolist())
+            earlier = offsets[unsure].astype(np.int64)
+            offsets[unsure] = tables.committed.offsets(table, positions[unsure], earlier)
         corrected = io.BytesIO(rows.tobytes())
         for number, old in chunks.items():
             if (new := corrected.read(len(old))) != bytes(old):

@@ -88,8 +88,8 @@ def test_an_unfinished_file_says_so(tmp_path):
 
 
 def test_a_newer_format_says_to_upgrade(path):
-    change_header(path, version=3, unheard_of=True)
-    with pytest.raises(CaptionDBError, match=r"version 3.*Upgrade"):
+    change_header(path, version=99, unheard_of=True)
+    with pytest.raises(CaptionDBError, match=r"version 99.*Upgrade"):
         LmdbReader(path)
 
 

@@ -190,7 +190,7 @@ def test_changed_bytes_anywhere_give_the_right_record_or_an_error(records, shard
         (lambda text: text.replace('"count": 200', '"count": 199'), "is damaged"),
         (lambda text: text[: len(text) // 2], "is damaged"),
         (lambda text: text.replace("shard-00001", "../shard-00001"), "is damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "Upgrade captiondb"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "Upgrade captiondb"),
         (lambda text: json.dumps({"name": "a web app"}), "is not captiondb's"),
     ],
 )
