@@ -23,6 +23,7 @@ from .reader import LmdbReader as LmdbReader
 from .reader import SimpleCocoCaptionsReader as SimpleCocoCaptionsReader
 from .store.base import Record as Record
 from .store.write.writer import LmdbWriter as LmdbWriter
+from .training.chat import ChatDataset as ChatDataset
 from .training.dataset import CaptionDataset as CaptionDataset
 from .training.loader import Loader as Loader
 from .training.mix import Mix as Mix

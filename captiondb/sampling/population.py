@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 from captiondb.sampling import order
 from captiondb.sampling.order import Indices
 from captiondb.sampling.overrides import Overridden
-from captiondb.sampling.selection import Blocked, Permuted, Selection, occurrences
+from captiondb.sampling.selection import Blocked, Derived, Permuted, Selection, occurrences
 from captiondb.sampling.weights import Drawn, Weights
 from captiondb.store.base import Store
 
@@ -24,6 +24,9 @@ class SampledRecords(NamedTuple):
     repeats: Indices
 
 
+Expand = Callable[[Selection], Derived | None]  # None leaves a selection as it is.
+
+
 def is_shuffled(shuffle: bool | None) -> bool:
     """Whether a loader shuffles a reader that has this setting."""
     return shuffle is None or bool(shuffle)
@@ -33,6 +36,7 @@ class Population(ABC):
     """What a reader or a mix offers to training: a row at each index, and a record at each row."""
 
     stores: list[Store]
+    selections: list[Selection]  # of each store, all that any epoch may draw
     count: int
     seed: int
     shuffle: bool | None  # as a reader takes it
@@ -61,6 +65,10 @@ class Population(ABC):
     def describe(self) -> dict[str, Any]:
         """Everything that decides the draws, as JSON, for a checkpoint to be checked against."""
 
+    @abstractmethod
+    def expanded(self, expand: Expand) -> "Population":
+        """With several rows for some records. An epoch that was as long as the records grows."""
+
 
 class Ordered(Population):
     """A selection, shuffled or not.
@@ -81,6 +89,7 @@ class Ordered(Population):
     ) -> None:
         self.selection, self.shuffle, self.seed, self._settled = selection, shuffle, seed, settled
         self.stores, self._weights, self.varies = [selection.store], weights, weights is not None
+        self.selections = [selection]
         self.count = selection.count if weights is None else weights.epoch_size
         self._block = block if self.shuffled and weights is None else 1
         self.runs_user_code = isinstance(selection, Overridden)
@@ -121,6 +130,19 @@ class Ordered(Population):
             "seed": self.seed,
         } | ({"shuffle_block": self._block} if self._block > 1 else {})
 
+    def expanded(self, expand: Expand) -> "Ordered":
+        derived, weights = expand(self.selection), self._weights
+        if derived is None:
+            return self
+        if weights is not None and derived.rows is not None:
+            weights = weights.at_rows(derived.rows)
+            if self.count != self.selection.count:
+                weights = weights.resized(self.count)
+        settings = self.shuffle, self.seed, self._settled, self._block, weights
+        expanded = Ordered(derived.selection, *settings)
+        expanded.runs_user_code = self.runs_user_code
+        return expanded
+
 
 _BLOCK = 1024  # Each block of draws has the right share of every source, in random order.
 _WEIGHT_UNITS = 2**40
@@ -144,8 +166,15 @@ class Mixture(Population):
     ) -> None:
         self._parts, self._weights = parts, weights
         self.stores = [part.selection.store for part in parts]
+        self.selections = [part.selection for part in parts]
         self.count, self.seed, self.mixed_id_types = count, seed, mixed_id_types
         self.runs_user_code = any(part.runs_user_code for part in parts)
+
+    def expanded(self, expand: Expand) -> "Mixture":
+        parts, count = [part.expanded(expand) for part in self._parts], self.count
+        if count == sum(part.count for part in self._parts):
+            count = sum(part.count for part in parts)
+        return Mixture(parts, self._weights, count, self.seed, self.mixed_id_types)
 
     def _taken(self, draws: int) -> list[int]:
         """How many of the stream's first `draws` each source gave. None ever goes down."""

@@ -23,14 +23,16 @@ from captiondb.training.workers import Batches, default_workers, on_threads
 
 
 class Loader(Scheduled):
-    """Batches of a `CaptionDataset`. Every loop is a whole new epoch, from the dataset's or 0.
+    """Batches of a `CaptionDataset` or a `ChatDataset`. Every loop is a whole new epoch.
 
-    Every rank takes the same steps, with batches of the same size. With several ranks,
-    `batch["valid"]` is false for padding.
+    The first is the dataset's epoch, or 0. Every rank takes the same steps, with batches of
+    `batch_size` or `max_tokens`. With several ranks, `batch["valid"]` is false for padding.
 
     Args:
         dataset: Its `set_epoch` chooses the next loop, as the loader's does.
         batch_size: The samples in a batch, on each rank.
+        max_tokens: For a `ChatDataset`, in place of `batch_size`. Samples of like length share a
+            batch, which has at most this many tokens with its padding.
         num_workers: Threads, or processes if the dataset has a `transform` or a `process`. The
             batches are the same for any number. By default, this rank's share of the cores.
         rank: Which share of the data to give. By default, that of `group`.
@@ -57,8 +59,9 @@ class Loader(Scheduled):
     def __init__(
         self,
         dataset: CaptionDataset,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
+        max_tokens: int | None = None,
         num_workers: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -79,7 +82,10 @@ class Loader(Scheduled):
             cure = " Wrap a reader as CaptionDataset(reader, crop=...)."
             raise wrong_kind("dataset must be a CaptionDataset", dataset, cure)
         ranks = Ranks(rank, world_size, group)
-        super().__init__(Schedule(dataset, batch_size, ranks, drop_last, pad, steps))
+        if (batch_size is None) == (max_tokens is None):
+            raise TypeError("Loader takes either batch_size or, for a ChatDataset, max_tokens")
+        size = 1 if batch_size is None else batch_size
+        super().__init__(Schedule(dataset, size, ranks, drop_last, pad, steps, max_tokens))
         self.dataset = dataset
         self._workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
         self._collate_fn = collate_fn
@@ -125,7 +131,7 @@ class Loader(Scheduled):
                 dataset, current, collate_fn, count, delivery.pinned_for()
             )
         count = self._count("threads")
-        return on_threads(current, self._collate_fn, count, self.batch_size, renderer)
+        return on_threads(current, self._collate_fn, count, self._schedule.batch_size, renderer)
 
     def _count(self, kind: str) -> int:
         """The default is found on use: a trainer may start its ranks after the loader is made."""

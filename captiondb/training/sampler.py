@@ -21,8 +21,8 @@ class Scheduled:
         return len(self._schedule)
 
     @property
-    def batch_size(self) -> int:
-        return self._schedule.batch_size
+    def batch_size(self) -> int | None:
+        return None if self._schedule.max_tokens else self._schedule.batch_size
 
     @property
     def sampler(self) -> "Scheduled":

@@ -1,5 +1,6 @@
 """Which records form each batch, and the checkpoint that resumes it. Both loaders run this."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol
@@ -7,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from captiondb.errors import Mismatch, UsageError, differences
+from captiondb.pipeline.chat import ChatRecipe
 from captiondb.pipeline.crops import AspectBuckets
 from captiondb.runtime.arguments import check_int, check_seed
 from captiondb.runtime.messages import logger
@@ -26,6 +28,7 @@ from captiondb.training.batching import (
     rank_shares,
     stream_share,
 )
+from captiondb.training.budget import TokenBudget
 from captiondb.training.ranks import Ranks
 from captiondb.training.samples import Feed
 
@@ -99,6 +102,8 @@ class Schedule:
 
     All ranks take as many steps, of equal size. A checkpoint goes on exactly with any number of
     ranks (with buckets, of the same global batch size), and is refused for other data or settings.
+
+    With `max_tokens`, a whole batch of the budget's stands for a sample, and `batch_size` is 1.
     """
 
     def __init__(
@@ -109,6 +114,7 @@ class Schedule:
         drop_last: bool,
         pad: bool = False,
         steps: int | None = None,
+        max_tokens: int | None = None,
     ) -> None:
         if pad and drop_last:
             raise UsageError("pad fills the last batch and drop_last drops it: choose one")
@@ -129,11 +135,15 @@ class Schedule:
         self._bucketed: tuple[Any, Batching] | None = None
         self._bucket_stream: tuple[Any, BucketStream] | None = None
         self._buckets: dict[str, Indices] = {}
+        self.max_tokens = None if max_tokens is None else check_int("max_tokens", max_tokens, 1)
+        self._budgeted: tuple[Any, TokenBudget] | None = None
+        self._budget(self._population())  # A sample that cannot fit is an error now.
 
     def arguments(self) -> dict[str, Any]:
         """For a repr. Those left at their defaults are None."""
         return {
-            "batch_size": self.batch_size,
+            "batch_size": None if self.max_tokens else self.batch_size,
+            "max_tokens": self.max_tokens,
             **self._ranks.arguments(),
             "drop_last": self._drop_last or None,
             "pad": self._pad or None,
@@ -164,6 +174,29 @@ class Schedule:
     def _population(self) -> Population:
         return self._dataset.__captiondb_feed__().population
 
+    def _budget(self, population: Population) -> TokenBudget | None:
+        if self.max_tokens is None:
+            return None
+        if not isinstance(self._recipe, ChatRecipe):
+            raise UsageError("max_tokens needs a ChatDataset: give other datasets a batch_size")
+        if len(self._dataset) != population.count:
+            raise UsageError("max_tokens cannot follow an overridden __len__: use a view instead")
+        if population.varies and self._steps is None:
+            raise UsageError(
+                "The epochs of a Mix or a weighted view differ in their number of batches under "
+                "max_tokens. Give the Loader steps=N, the number of batches in each loop."
+            )
+        if self._budgeted is None or self._budgeted[0] != population.describe():
+            budget = TokenBudget(population, self._recipe, self.max_tokens)
+            self._budgeted = population.describe(), budget
+        return self._budgeted[1]
+
+    def _budget_settings(self, population: Population) -> dict[str, Any]:
+        budget = self._budget(population)
+        return (
+            {"max_tokens": self.max_tokens, "the samples' lengths": budget.digest} if budget else {}
+        )
+
     def begin(self, *, skip_finished_epoch: bool) -> "Pass":
         """`skip_finished_epoch` goes on to the next epoch after a state saved at the last batch."""
         self._ranks.check_started()
@@ -183,8 +216,9 @@ class Schedule:
         if world_size > 1 and self._logged != (rank, world_size):
             self._logged = rank, world_size
             logger.info(
-                "Rank {} of {} takes {} of every {} records: {:,} steps for {:,} records.",
+                "Rank {} of {} takes {} of every {} {}: {:,} steps for {:,} records.",
                 *(rank, world_size, self.batch_size, self.global_size),
+                "batches" if self.max_tokens else "records",
                 *(len(self), len(self._dataset)),
             )
         if self._steps is None:
@@ -193,6 +227,8 @@ class Schedule:
             shares = rank_shares(
                 batching, progress.epoch, progress.consumed, rank, world_size, size
             )
+            if budget := self._budget(population):
+                shares = map(budget.filled, shares)
         else:
             shares = self._streamed_shares(population, self._steps)
         steps = Step.each(shares, population, feed.index_count)
@@ -213,6 +249,7 @@ class Schedule:
             "epoch": self.progress.epoch,
             "consumed": self.progress.consumed,
         }
+        settings |= self._budget_settings(population)
         if self._steps is not None:
             settings["offset"] = self._offset(self._steps)
         elif not (population.shuffled or population.varies):
@@ -227,7 +264,11 @@ class Schedule:
     def _streamed_shares(self, population: Population, steps: int) -> Iterator[Share]:
         (rank, world_size), buckets = self._ranks.share(), self._recipe.buckets
         number, done, count = self.progress.epoch, self.progress.consumed, len(self._dataset)
-        size = self.global_size
+        size, valid = self.global_size, True if world_size > 1 or self._pad else None
+        progress = ((number, step) for step in range(done + 1, steps + 1))
+        if budget := self._budget(population):
+            offsets = itertools.count(self._offset(steps) + rank, world_size)
+            return map(partial(budget.streamed, valid), progress, offsets)
         if buckets is None:
             batches = consecutive_stream(self._offset(steps), count, size)
         else:
@@ -236,10 +277,9 @@ class Schedule:
                 self._bucket_stream = identity, BucketStream(size)
             buckets_in = partial(self._bucket_of_each, population, buckets=buckets)
             batches = self._bucket_stream[1].batches(number * steps + done, buckets_in)
-        valid = True if world_size > 1 or self._pad else None
         return (
-            Share(*stream_share(batch, count, rank, world_size, valid), (number, step))
-            for step, batch in zip(range(done + 1, steps + 1), batches, strict=False)
+            Share(*stream_share(batch, count, rank, world_size, valid), after)
+            for after, batch in zip(progress, batches, strict=False)
         )
 
     def _offset(self, steps: int) -> int:
@@ -250,6 +290,10 @@ class Schedule:
 
     def _batching(self, population: Population, epoch: int) -> Batching:
         size, buckets, count = self.global_size, self._recipe.buckets, len(self._dataset)
+        if budget := self._budget(population):
+            batches = len(budget.batches(epoch))
+            self._check_unseen(count if batches < size else 0, "make too few batches for a step")
+            return Consecutive(batches, size, self._drop_last)
         if buckets is None:
             self._check_unseen(count if count < size else 0, "fill no batch")
             return Consecutive(count, size, self._drop_last)
@@ -305,7 +349,7 @@ class Schedule:
             settings["steps"] = self._steps
         if self._recipe.buckets:
             settings["batch_size * world_size"] = self.global_size
-        return settings
+        return settings | self._budget_settings(self._population())
 
     def state_dict(self) -> dict[str, Any]:
         progress = {"epoch": self.progress.epoch, "consumed": self.progress.consumed}

@@ -107,6 +107,14 @@ def _saved_tokenizer(session, name):
     _bert_tokenizer().save_pretrained(name)
 
 
+@_prop("HuggingFaceTB/SmolVLM-256M-Instruct")
+def _saved_smolvlm(session, name):
+    from tests.training.chat_models import model_of, processor_of
+
+    for part in processor_of("smolvlm"), model_of("smolvlm", processor_of("smolvlm")):
+        part.save_pretrained(name)
+
+
 @_prop("tokenizer=tokenizer")
 def _tokenizer(session, name):
     session.names["tokenizer"] = _bert_tokenizer()

@@ -26,7 +26,7 @@ from tests.support import ROOT
 
 # What a page needs if its examples match.
 MODULES = {
-    "accelerate": "accelerate",
+    "accelerate": "accelerate|TrainingArguments",
     "lightning": "lightning",
     "open_clip": "open_clip",
     "pyarrow": "parquet",
@@ -34,7 +34,8 @@ MODULES = {
     "s3fs": "s3://|https://",
     "tensorflow": "tensorflow",
     "torchdata": "torchdata",
-    "transformers": "tokenizer",
+    "transformers": "tokenizer|transformers",
+    "trl": r"\btrl\b",
     "uvicorn": "captiondb view",
 }
 PROGRAMS = {"rclone": "s3://"}

@@ -1,0 +1,92 @@
+"""A conversation's text by the processor's own template, and where in it the answers lie.
+
+Few templates mark the answers, so they are found by what the template writes for other
+conversations: those that stop before and after an answer, or that have a mark in its place.
+"""
+
+import re
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from captiondb.store import conversations
+from captiondb.store.conversations import Conversation, Message
+
+_MARK = "\ue000"  # a character for private use, with which no answer starts or ends
+_MARKED: Message = {"role": "assistant", "content": [conversations.text_part(_MARK)]}
+
+
+class Chat(NamedTuple):
+    """A conversation about a picture of this height and width."""
+
+    messages: Conversation
+    size: tuple[int, int]
+    tools: Any = None
+
+
+class ChatTemplate:
+    """Applies a processor's template. `end` is its text from an answer through its end tokens."""
+
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+        asked = Chat([*conversations.for_caption([], {}, -1), _MARKED], (1, 1))
+        self.sample = self.text(asked)
+        after = self.sample.partition(_MARK)[2]
+        added = (re.escape(token.content) for token in added_tokens(processor).values())
+        found = re.search(f"({'|'.join(added) or '(?!)'})+", after)
+        self.end = after[: found.end()] if found else ""
+        self._surplus = after[len(self.end) :]  # such as a line break, which no model has to write
+
+    def text(self, chat: Chat, turns: int | None = None, *, to_answer: bool = False) -> str:
+        """Of the first `turns` messages. With `to_answer`, it ends where an answer would start."""
+        messages = chat.messages[:turns]
+        options = {"tools": chat.tools, "add_generation_prompt": to_answer, "tokenize": False}
+        try:
+            return str(self._processor.apply_chat_template(messages, **options))
+        except Exception:
+            if all(message["content"] for message in messages):
+                raise
+        # A turn that only calls a tool has no parts, and some templates look at the first.
+        blank = [conversations.text_part("")]
+        filled = [message | {"content": message["content"] or blank} for message in messages]
+        return str(self._processor.apply_chat_template(filled, **options))
+
+    def answers(self, chat: Chat, text: str) -> list[range]:
+        """The characters of `text`, which is all of `chat`, that the model is to learn."""
+        spans = [
+            self.answer(chat, text, turn)
+            for turn, message in enumerate(chat.messages)
+            if message["role"] == "assistant" and message.get("weight", message.get("loss")) != 0
+        ]
+        # A template that knows no tools writes nothing for a call, and silence is no answer.
+        return [span for span in spans if text[span.start : span.stop].strip() != self.end.strip()]
+
+    def answer(self, chat: Chat, text: str, turn: int) -> range:
+        """From where the model would start to write this turn, through its end token."""
+        before = self.text(chat, turn, to_answer=True) if turn else None
+        through = text if turn == len(chat.messages) - 1 else self.text(chat, turn + 1)
+        through = through.removesuffix(self._surplus)
+        start = len(before) if before and text.startswith(before) else None
+        stop = len(through) if text.startswith(through) else None
+        if start is not None and stop is not None:
+            return range(start, stop)
+        # This template writes a turn in another way once more follow, as to drop its reasoning.
+        marked = self.text(chat._replace(messages=_replaced(chat.messages, turn)))
+        if start is None:
+            start = _in_common(text, marked)
+        if stop is None:
+            stop = len(text) - _in_common(text[::-1], marked[::-1])
+            stop += len(self.end) if text.startswith(self.end, stop) else 0
+        return range(start, stop)
+
+
+def _replaced(messages: Conversation, turn: int) -> Conversation:
+    return [*messages[:turn], _MARKED, *messages[turn + 1 :]]
+
+
+def _in_common(one: str, other: str) -> int:
+    return len(commonprefix([one, other]))  # noqa: RUF071  (These are no paths.)
+
+
+def added_tokens(processor: Any) -> dict[int, Any]:
+    """By their ids. The text on each side of one is tokenized without regard to the other."""
+    return dict(processor.tokenizer.backend_tokenizer.get_added_tokens_decoder())
