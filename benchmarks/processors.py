@@ -34,7 +34,7 @@ MODELS = {
             size={"longest_edge": 2048},
             max_image_size={"longest_edge": 512},
         ),
-        48,
+        32,
     ),
     "InternVL": (
         partial(transformers.GotOcr2ImageProcessor, size=448, crop_to_patches=True),

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from captiondb.images.encoded import Pixels
 from captiondb.images.operations.planes import copy
 from captiondb.runtime import simd
-from captiondb.runtime.native import INT, array, helper, kernel, leaf
+from captiondb.runtime.native import INT, array, helper, kernel, leaf, signed
 from captiondb.runtime.simd import HALF, VECTOR, Memory, Register
 
 # The columns of a window, which has one row for y and one for x. Output pixel `i` covers
@@ -278,5 +278,5 @@ def roughness(planes: Pixels) -> float:
         later = flat[gap:]
         for at in range(len(later)):
             step = np.int32(np.int32(later[at]) - np.int32(flat[at]))
-            total += np.int32(step * step)
+            total += signed(np.int32(step * step))
     return float(np.sqrt(total / len(flat)))

@@ -118,6 +118,11 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
                 "change the processor's fields in process."
             )
         processor = None if image_processor is None else ImageProcessor(image_processor)
+        if process is not None and processor is not None and not processor.joins:
+            raise UsageError(
+                f"{processor!r} has to make each batch itself, which would undo what process does. "
+                "Call it in process, in place of image_processor."
+            )
         self.reader, views = reader, as_views(crop)
         recipe = Recipe(
             views,

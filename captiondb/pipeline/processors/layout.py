@@ -103,3 +103,18 @@ def batch_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     """Images' arrays are joined along their first axis, and padded to the longest on the others."""
     first, *others = zip(*shapes, strict=True)
     return sum(first), *map(max, others)
+
+
+def concatenated(tensors: Sequence[Any], fill: int = 0, *, left: bool = False) -> Any:
+    """In one of `batch_shape`. The padding is `fill`, and with `left` comes before the values."""
+    from torch.utils.data import default_collate
+
+    # In a worker, the default collate gives shared memory, which saves a copy on the way out.
+    if len({tensor.shape for tensor in tensors}) == 1:
+        return default_collate(list(tensors)).flatten(0, 1)
+    shape = batch_shape([tensor.shape for tensor in tensors])
+    batch = default_collate([tensors[0].new_full((), fill).expand(shape)])[0]
+    for rows, tensor in zip(batch.split(list(map(len, tensors))), tensors, strict=True):
+        used = (slice(-size, None) if left else slice(size) for size in tensor.shape)
+        rows[tuple(used)] = tensor
+    return batch

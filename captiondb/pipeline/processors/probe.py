@@ -51,11 +51,13 @@ def are_alike(ours: Outputs, theirs: Outputs, peak: float = 0) -> bool:
 def _is_alike(ours: Any, theirs: Any, most: float) -> bool:
     if isinstance(ours, list) or isinstance(theirs, list):
         return type(ours) is type(theirs) and repr(ours) == repr(theirs)
-    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    import torch
+
+    ours = torch.as_tensor(ours)
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False
     if not most:
-        return np.array_equal(ours, theirs)
+        return torch.equal(ours, theirs)
     # In short runs, so that one wrong tile does not drown among the right ones.
-    runs = zip(*(np.array_split(one.reshape(-1), 64) for one in (ours, theirs)), strict=True)
+    runs = zip(*(np.array_split(one.numpy().ravel(), 64) for one in (ours, theirs)), strict=True)
     return all(np.square(a - b).mean() <= most for a, b in runs)

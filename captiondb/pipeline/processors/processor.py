@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ from captiondb.pipeline.processors import probe
 from captiondb.pipeline.processors.fixed import FixedSize
 from captiondb.pipeline.processors.internvl import InternVL
 from captiondb.pipeline.processors.layout import (
+    PIXELS,
     Family,
     Layout,
     Outputs,
     Unsupported,
-    batch_shape,
+    concatenated,
     constant,
 )
 from captiondb.pipeline.processors.llava_next import LlavaNext
@@ -84,7 +86,8 @@ class ImageProcessor:
             for name in self.names
             if all(getattr(one.get(name), "shape", ())[:1] == (1,) for one in singles)
         }
-        self._joins = self.is_compiled or self._batch_is_joined(singles)
+        # If not, the processor has to make each batch itself.
+        self.joins = self.is_compiled or self._batch_is_joined(singles)
 
     @property
     def is_compiled(self) -> bool:
@@ -103,8 +106,12 @@ class ImageProcessor:
         if len(images) > 1:
             # Some take a flat list for the pictures of one sample, and some take no other list.
             with suppress(ValueError, TypeError):
-                return dict(self.wrapped([[image] for image in images], **self._options))
-        return dict(self.wrapped(images, **self._options))
+                return self._called([[image] for image in images])
+        return self._called(images)
+
+    def _called(self, images: list[Any]) -> Outputs:
+        outputs = self.wrapped(images, **self._options)
+        return dict(outputs) if isinstance(outputs, Mapping) else {PIXELS: outputs}
 
     def layout(self, height: int, width: int) -> Layout:
         """For an image of this size. Any thread may call it."""
@@ -134,11 +141,16 @@ class ImageProcessor:
     def processed(self, planes: Any) -> Outputs:
         """A sample's fields, by a call of the processor on a tensor of 3 x height x width."""
         outputs = self.sample(self([_interleaved(planes)])) if self.names else {}
-        return outputs if self._joins else outputs | {PICTURE: planes}
+        return outputs if self.joins else outputs | {PICTURE: planes}
 
     def collate(self, samples: Sequence[Mapping[str, Any]]) -> Outputs:
         """The processor's outputs for a batch, from those of these fields that the samples have."""
-        if not self._joins and PICTURE in samples[0]:
+        if not self.joins:
+            if PICTURE not in samples[0]:
+                raise UsageError(
+                    f"{self!r} has to make each batch itself, from the samples' {PICTURE!r}. Keep "
+                    "that field, which in the Trainer takes remove_unused_columns=False."
+                )
             return self([_interleaved(sample[PICTURE]) for sample in samples])
         batch = {}
         for name in filter(samples[0].__contains__, self.names):
@@ -151,7 +163,7 @@ class ImageProcessor:
     @property
     def fields(self) -> tuple[str, ...]:
         """The names that it takes in a sample."""
-        return self.names if self._joins else (*self.names, PICTURE)
+        return self.names if self.joins else (*self.names, PICTURE)
 
     def describe(self) -> str:
         """For a checkpoint. It is the same for both backends."""
@@ -224,24 +236,15 @@ def _interleaved(planes: Any) -> Pixels:
 
 
 def _outline(value: Any) -> Any:
+    """Large arrays of floats, and arrays of one value, need not take memory."""
     if not hasattr(value, "numpy"):
         return value
+    if value.is_floating_point() and value.numel() > 1024:
+        return constant(np.float32(0), *value.shape)
     array = value.numpy()
-    if array.dtype.kind == "f" and array.size > 1024:
-        return constant(array.dtype.type(0), *array.shape)
     return constant(array.max(), *array.shape) if len(np.unique(array)) == 1 else array
 
 
 def _joined(parts: Sequence[Any]) -> Any:
     """Tensors or lists, each for a batch of one image."""
-    if isinstance(parts[0], list):
-        return [row for part in parts for row in part]
-    from torch.utils.data import default_collate
-
-    # In a worker, the default collate gives shared memory, which saves a copy on the way out.
-    zeros = parts[0].new_zeros(()).expand(batch_shape([part.shape for part in parts]))
-    batch, start = default_collate([zeros])[0], 0
-    for part in parts:
-        batch[(slice(start, start + len(part)), *map(slice, part.shape[1:]))] = part
-        start += len(part)
-    return batch
+    return list(chain(*parts)) if isinstance(parts[0], list) else concatenated(parts)

@@ -228,6 +228,26 @@ def test_a_processor_that_refuses_the_probes_serves_the_sizes_that_it_takes(tran
     assert_agrees(batch, called(processor, [few[1][2]] * 2), processor)
 
 
+@pytest.mark.parametrize("name", ["Aria", "Detr", "Idefics", "Llama4", "Mllama"])
+def test_processors_with_odd_outputs_give_their_own_batches(transformers, few, name):
+    processor = getattr(transformers, f"{name}ImageProcessor")()
+    (batch,) = DataLoader(CaptionDataset(few[0][:2], image_processor=processor), 2)
+    if name == "Idefics":  # It returns a bare tensor.
+        expected = {"pixel_values": processor(few[1][:2], return_tensors="pt")}
+    else:
+        expected = called(processor, few[1][:2])
+    del batch["image_id"], batch["caption"]
+    torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+
+
+def test_a_processor_that_makes_whole_batches_needs_its_pictures_untouched(transformers, few):
+    processor = transformers.Qwen2VLImageProcessor(do_resize=False)
+    with pytest.raises(UsageError, match="would undo what process does"):
+        CaptionDataset(few[0], image_processor=processor, process=lambda sample, rng: sample)
+    with pytest.raises(UsageError, match="remove_unused_columns=False"):
+        CaptionDataset(few[0], image_processor=processor).collate([{"caption": "a"}])
+
+
 @pytest.mark.filterwarnings("ignore:Passing `min_pixels`")
 def test_a_change_of_the_processor_does_not_pass_in_silence(qwen, few):
     own, dataset = (CaptionDataset(few[0], image_processor=p) for p in (copy.deepcopy(qwen), qwen))
