@@ -8,6 +8,7 @@ import pytest
 
 import captiondb
 from captiondb import CaptionDBError, LmdbReader
+from tests.conversations import CONVERSATIONS, conversations_in, write_chats
 from tests.packing.ray.support import SHARD, assert_same_as_here
 from tests.sources.support import hashed
 from tests.support import ROOT, image_bytes, make_records, picture, pillow_pixels, run_python
@@ -144,3 +145,14 @@ def test_the_example_adds_each_images_own_caption_and_keeps_its_bytes(cluster, t
     wanted = [(*r[:2], [*r[2], text]) for r, text in zip(RECORDS, texts, strict=False)]
     fingerprint = captiondb.pack(wanted, tmp_path / "wanted.lmdb").fingerprint
     assert LmdbReader(tmp_path / "b").info["fingerprint"] == fingerprint
+
+
+def test_conversations_survive_the_cluster_unless_a_step_changes_the_captions(cluster, tmp_path):
+    first = captiondb.pack(write_chats(tmp_path / "in"), tmp_path / "a", ray=cluster.address)
+    assert conversations_in(reader := LmdbReader(first.output)) == CONVERSATIONS
+
+    def step(row):
+        return row | {"captions": ["New."]} if row["image_id"] == "b.jpg" else row
+
+    captiondb.pack(captiondb.to_ray(reader, stored=True).map(step), tmp_path / "b", ray="auto")
+    assert conversations_in(LmdbReader(tmp_path / "b")) == CONVERSATIONS | {"b.jpg": []}
