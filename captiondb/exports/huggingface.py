@@ -1,7 +1,7 @@
 """A reader's conversations as a Hugging Face dataset, which reads a record when it is asked for.
 
-Its Arrow table holds only references, such as `{"captiondb.messages": 7}`, and its transform looks
-them up. Each names its own column, so that `map`, `rename_column` and their kin keep working.
+Its Arrow table holds only references, such as `{"captiondb.messages": [7]}`, which its transform
+looks up. Each names its own column, so that `map`, `rename_column` and their kin keep working.
 """
 
 import copy
@@ -43,7 +43,8 @@ def to_huggingface(reader: HasSelection, *, prompt: str = conversations.PROMPT) 
         raise TypeError(f"prompt must be a str, not {prompt!r:.80}")
     datasets, arrow = require("datasets", "datasets"), require("pyarrow", "datasets")
     rows = _Rows(copy.copy(reader), prompt)
-    numbers = arrow.array(np.arange(len(rows.positions)))
+    # Arrow cannot order lists, so `sort` fails, where it would otherwise sort by the row's number.
+    numbers = arrow.FixedSizeListArray.from_arrays(np.arange(len(rows.positions)), 1)
     table = arrow.table(
         {name: arrow.StructArray.from_arrays([numbers], [_PREFIX + name]) for name in rows.columns}
     )
@@ -113,7 +114,7 @@ class _Rows:
 def _reference(cell: Any) -> tuple[str, int] | None:
     """Its column and row. None for a value that `map` has put there."""
     key = next(iter(cell), "") if isinstance(cell, dict) else ""
-    return (key.removeprefix(_PREFIX), cell[key]) if key.startswith(_PREFIX) else None
+    return (key.removeprefix(_PREFIX), cell[key][0]) if key.startswith(_PREFIX) else None
 
 
 def _pictures(store: Store, positions: list[int]) -> dict[int, Image.Image]:

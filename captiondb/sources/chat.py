@@ -227,7 +227,7 @@ def _is_text(value: Any) -> bool:
 
 def _parts_of(part: Mapping[str, Any], images: list[Any]) -> Iterator[dict[str, Any]]:
     """A part without a type may hold both a picture and text. It adds to `images`."""
-    kind = "thinking" if part.get("thought") else str(part.get("type") or "")
+    kind = "thinking" if part.get("thought") else str(part.get("type") or "").strip().lower()
     others = without_nulls(part, "type", *_TEXT_KEYS, *IMAGE_KEYS)
     found = _images_in(part) if not kind or "image" in kind else []
     if found or "image" in kind:

@@ -7,11 +7,9 @@ from captiondb.sources import cells
 from captiondb.sources.base import BadRow
 from captiondb.sources.chat import read_history, read_turn
 from captiondb.sources.nested import unserialized
-from captiondb.sources.roles import ANSWER_FIELDS, IS_CAPTION, Roles
+from captiondb.sources.roles import ANSWER_FIELDS, IS_CAPTION, SYSTEM, Roles, plain
 from captiondb.store import caption_fields, conversations
 from captiondb.store.conversations import Conversation, text_of, text_part, without_nulls
-
-_SYSTEM = ("system", "system_prompt", "system_instruction", "systemInstruction")
 
 
 def whole(
@@ -25,25 +23,31 @@ def whole(
         found: What its caption columns hold.
         roles: Which columns hold what.
     """
-    history = read_history(fields.get("history")) if roles.answers and "history" in fields else None
-    if not (history or roles.questions or any(one.conversations for one in found)):
+    is_chat = any(one.conversations for one in found)
+    names = {plain(name): name for name in fields} if roles.answers or is_chat else {}
+    history = read_history(fields[names["history"]]) if "history" in names else None
+    if not (history or roles.questions or is_chat):
         if len(found) == 1:
             return found[0].texts, found[0].notes, ""
         texts = [text for one in found for text in one.texts]
         return texts, [note for one in found for note in one.notes], ""
     if history:
-        del fields["history"]
+        del fields[names["history"]]
     for one in found if roles.image not in roles.dotted else ():
         if len(one.images) > 1:
             cells.picture_of(list(one.images))  # It refuses different ones.
     endings = [messages for one in found for messages in one.conversations or _answers(one)] or [[]]
     opening = history.conversations[0] if history else []
     questions = _questions(row, roles, len(endings))
-    chats = [_joined(row, opening, *pair) for pair in zip(questions, endings, strict=True)]
+    systems = [fields[names[name]] for name in SYSTEM if name in names]
+    system = next((read_turn("system", one) for one in systems if not cells.is_blank(one)), [])
+    chats = [_joined(system, opening, *pair) for pair in zip(questions, endings, strict=True)]
     if not (chats := list(filter(None, chats))):
         return [], [], ""
     try:
-        captions, extra = conversations.stored(chats, unserialized(row.get("tools")))
+        captions, extra = conversations.stored(
+            chats, unserialized(row.get(names.get("tools", "tools")))
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise BadRow(f"its conversation holds what JSON cannot: {error}") from None
     notes, stored = caption_fields.dicts(extra, len(captions)), extra[conversations.FIELD]
@@ -82,12 +86,10 @@ def _questions(row: Mapping[str, Any], roles: Roles, count: int) -> list[Convers
 
 
 def _joined(
-    row: Mapping[str, Any], opening: Conversation, question: Conversation, ending: Conversation
+    system: Conversation, opening: Conversation, question: Conversation, ending: Conversation
 ) -> Conversation:
     """A column adds only what the turns lack."""
     is_asked = any(message["role"] == "user" for message in ending)
     messages = opening + ([] if is_asked else question) + ending
-    if not messages or any(message["role"] == "system" for message in messages):
-        return messages
-    system = next((row[name] for name in _SYSTEM if not cells.is_blank(row.get(name))), None)
-    return messages if system is None else read_turn("system", system) + messages
+    is_told = any(message["role"] == "system" for message in messages)
+    return system + messages if messages and not is_told else messages

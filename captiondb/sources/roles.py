@@ -28,6 +28,7 @@ SAMPLE = "@image"
 ANSWER_FIELDS, IS_CAPTION = "answer_fields", "is_caption"
 
 # Names without case, spaces or punctuation. Earlier groups win; two of one group are ambiguous.
+SYSTEM = ("system", "systemprompt", "systeminstruction")
 _IMAGES = (
     ("image",),
     ("filename",),
@@ -102,6 +103,7 @@ class Roles:
         return {role: name for role, name in chosen.items() if name}
 
 
+@lru_cache(4096)
 def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
@@ -424,7 +426,8 @@ class _Chooser:
 
     def _questions(self, captions: tuple[str, ...]) -> tuple[str, ...]:
         """Turns that end with a question, or else an instruction and then a question."""
-        free = [name for name in self.values if name not in (*captions, "history")]
+        taken = (*captions, *self._called("history", *SYSTEM))
+        free = [name for name in self.values if name not in taken]
         if chats := [name for name in free if self._mostly(name, cells.ends_with_question)]:
             return (chats[0],)
         texts = [name for name in free if self._mostly(name, cells.may_answer)]

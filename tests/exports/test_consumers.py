@@ -11,6 +11,7 @@ import pytest
 
 import captiondb
 from captiondb import export
+from tests.conversations import CONVERSATIONS, conversations_in, write_chats
 from tests.support import image_bytes, make_records, picture, pillow_pixels
 
 
@@ -146,3 +147,14 @@ def test_plain_lmdb_and_pickle_read_the_virtex_file(awkward, awkward_file, tmp_p
         assert np.array_equal(pixels, pillow_pixels(file)) and pixels.flags.writeable
     names = [name for opcode, name, _ in pickletools.genops(values[0]) if opcode.name == "GLOBAL"]
     assert names == ["numpy.core.multiarray _reconstruct", "numpy ndarray", "numpy dtype"]
+
+
+def test_hugging_face_loads_messages_and_they_pack_again(load_dataset, tmp_path):
+    first = captiondb.pack(write_chats(tmp_path / "in"), tmp_path / "a.lmdb")
+    export(first.output, tmp_path / "out", format="messages")
+    dataset = load_dataset("json", data_files=str(tmp_path / "out/messages.jsonl"))["train"]
+    assert dataset[0]["messages"] == CONVERSATIONS["a.jpg"][0]
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    for source in dataset, tmp_path / "rows.parquet":
+        captiondb.pack(source, tmp_path / "b.lmdb", images=tmp_path / "out", overwrite=True)
+        assert conversations_in(captiondb.LmdbReader(tmp_path / "b.lmdb")) == CONVERSATIONS

@@ -18,8 +18,10 @@ IDS = ["a.jpg", "a.jpg", "b.jpg", "c.jpg"]
 
 
 @pytest.fixture
-def reader(tmp_path):
+def reader(tmp_path, monkeypatch):
     pytest.importorskip("datasets")
+    for name in ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):  # TRL would report its use.
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", True)
     return LmdbReader(pack(write_chats(tmp_path / "in"), tmp_path / "chats.lmdb").output)
 
 
@@ -39,7 +41,11 @@ def test_each_conversation_is_a_row(reader):
 
 
 def test_views_pairs_and_joins_give_their_own_rows(reader, tmp_path):
-    assert list(to_huggingface(reader.select([2, 0, 2]))["image_id"]) == ["c.jpg", *IDS[:2], "c.jpg"]
+    assert list(to_huggingface(reader.select([2, 0, 2]))["image_id"]) == [
+        "c.jpg",
+        *IDS[:2],
+        "c.jpg",
+    ]
     assert len(to_huggingface(reader[:0])) == 0
     pairs = to_huggingface(reader.pairs())
     assert pairs.column_names == ["image_id", "images", "messages", "captions"]
@@ -84,10 +90,17 @@ def test_its_own_methods_keep_reading_records(reader):
     parts = dataset.shuffle(seed=0).train_test_split(0.25, seed=0)
     assert sorted([*parts["train"]["image_id"], *parts["test"]["image_id"]]) == IDS
     assert list(dataset.filter(lambda row: len(row["images"]) == 2)["image_id"]) == ["b.jpg"]
-    mapped = dataset.map(lambda row: {"messages": [says("user", row["image_id"])], "more": {"n": 1}})
+    mapped = dataset.map(
+        lambda row: {"messages": [says("user", row["image_id"])], "more": {"n": 1}}
+    )
     row = mapped.rename_column("captions", "texts").remove_columns("images")[2]
     assert row["messages"] == [says("user", "b.jpg")]
     assert (row["texts"], row["more"]) == (CAPTIONS["b.jpg"], {"n": 1})
+
+
+def test_it_refuses_to_sort_by_what_it_has_not_read(reader):
+    with pytest.raises(TypeError, match="sort"):
+        to_huggingface(reader[::-1]).sort("image_id")
 
 
 def test_an_image_is_read_only_when_it_is_asked_for(reader, tmp_path):
@@ -149,7 +162,9 @@ def test_trls_trainer_learns_from_it(reader, tmp_path, name, workers):
 
     batch = trainer.data_collator([dataset[3]])
     text = processor.apply_chat_template(rows[3])
-    expected = processor(text=text, images=[picture(seed=3)], add_special_tokens=False, return_tensors="pt")
+    expected = processor(
+        text=text, images=[picture(seed=3)], add_special_tokens=False, return_tensors="pt"
+    )
     assert all(torch.equal(batch[key], expected[key]) for key in ("input_ids", "pixel_values"))
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

@@ -83,7 +83,7 @@ ROWS = {
         [SYSTEM, ASKS, says("assistant", "A", source="x")],
     ),
     "ms-swift": (
-        {"system": "S", "history": [["Q?", "A"]], "query": "More?", "response": "B"},
+        {"System": "S", "History": [["Q?", "A"]], "Query": "More?", "Response": "B"},
         [SYSTEM, ASKS, ANSWERS, says("user", "More?"), says("assistant", "B")],
     ),
     "alpaca": (

@@ -16,6 +16,7 @@ from captiondb.sources.text import loads
 _FILE_MARK = b"ARROW1"  # A stream has none.
 _BATCH_BYTES = 16 << 20  # that are made into Python objects at once
 _MOST_ROWS = 1024
+_JSON = "extension<arrow.json>"
 
 
 @contextmanager
@@ -96,12 +97,28 @@ def cells_of(
                 column in told or may_mark_splits(column) or all(map(is_split, names))
             ):
                 labels[column] = dict(enumerate(names))
+    having_json = [column for column in schema if _JSON in str(column.type)]
     for batch in batches:
         rows = batch.to_pylist()
+        for column in having_json:
+            for cells in rows:
+                cells[column.name] = _parsed(cells[column.name], column.type)
         for column, names in labels.items():
             for cells in rows:
                 cells[column] = names.get(cells[column])
         yield from rows
+
+
+def _parsed(value: Any, kind: Any) -> Any:
+    """Hugging Face stores objects of differing keys, such as messages, as Arrow's type for JSON."""
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_parsed(entry, kind.value_type) for entry in value]
+    if isinstance(value, dict):
+        return {field.name: _parsed(value[field.name], field.type) for field in kind}
+    if isinstance(value, str) and str(kind) == _JSON:
+        with suppress(ValueError, RecursionError):
+            return loads(value)
+    return value
 
 
 def _array_types(schema: Any) -> dict[str, Any]:

@@ -149,7 +149,8 @@ def test_the_example_adds_each_images_own_caption_and_keeps_its_bytes(cluster, t
 
 def test_conversations_survive_the_cluster_unless_a_step_changes_the_captions(cluster, tmp_path):
     first = captiondb.pack(write_chats(tmp_path / "in"), tmp_path / "a", ray=cluster.address)
-    assert conversations_in(reader := LmdbReader(first.output)) == CONVERSATIONS
+    reader = LmdbReader(first.output)
+    assert conversations_in(reader) == CONVERSATIONS
 
     def step(row):
         return row | {"captions": ["New."]} if row["image_id"] == "b.jpg" else row
