@@ -47,7 +47,10 @@ JoinOption = Annotated[
 ]
 WhereOption = Annotated[
     list[str] | None,
-    Option(metavar="TEST", help="Only the records that pass, as in 'score>0.3'. May repeat."),
+    Option(
+        metavar="TEST",
+        help="Only the records or captions that pass, as in 'score>0.3'. May repeat.",
+    ),
 ]
 MissingOption = Annotated[
     str, Option(help="For a record that lacks a joined value: error or drop.")

@@ -28,6 +28,8 @@ IMAGE_KEYS = (  # where a part of a message may name its picture
 Message = dict[str, Any]
 Conversation = list[Message]
 
+_ASKING = "question", "instruction"
+_ANSWERS = frozenset(["answer", "answers", "response", "completion", "output"])
 _ROLES = "system", "developer", "user", "assistant", "tool"
 # Where the picture stands in a text, for LLaVA, Qwen-VL, DeepSeek-VL, MiniCPM-V, Phi, Llama and
 # MiniGPT-4. The line break beside it is the chat template's business.
@@ -87,14 +89,23 @@ def for_caption(
     With -1 for a number, the conversation has only the question.
     """
     own = caption_fields.dicts(extra, len(captions))[number] if number >= 0 else {}
-    # A whole record's `prompt` may be the text that its picture was generated from.
-    shared = [name for name in QUESTIONS if name != "prompt" or is_question(extra.get(name))]
-    asked = [*map(own.get, QUESTIONS), *map(extra.get, shared)]
-    question = next((one for one in asked if isinstance(one, str) and one), prompt)
+    question = _question_of(own, extra) or prompt
     messages = [{"role": "user", "content": [text_part(question)]}]
     if number >= 0:
         messages.append({"role": "assistant", "content": [text_part(captions[number])]})
     return with_picture(messages)
+
+
+def _question_of(own: Mapping[str, Any], extra: Mapping[str, Any]) -> str | None:
+    """Earlier releases left a question that had a column of its own among the other fields."""
+    if isinstance(own.get("prompt"), str) and own["prompt"]:
+        return str(own["prompt"])
+    fields = {**extra, **own}
+    if not _ANSWERS.isdisjoint(fields):  # Then the caption is not the answer.
+        return None
+    # A `prompt` may be what a picture was generated from, and a `query` what found it.
+    sure = [name for name in QUESTIONS if name in _ASKING or is_question(fields.get(name))]
+    return next((one for one in map(fields.get, sure) if isinstance(one, str) and one), None)
 
 
 def for_template(messages: Conversation) -> Conversation:

@@ -65,7 +65,9 @@ def test_views_pairs_and_joins_give_their_own_rows(reader, tmp_path):
     ("extra", "question"),
     [
         ({"captions": [{"prompt": "Why?\n<image>"}]}, ["Why?", IMAGE]),
-        ({"query": "Say why", "captions": [{}]}, [IMAGE, "Say why"]),
+        ({"query": "Why?", "captions": [{}]}, [IMAGE, "Why?"]),
+        ({"captions": [{"instruction": "Say why"}]}, [IMAGE, "Say why"]),
+        ({"question": "Why?", "answer": "Because"}, [IMAGE, "Describe this image."]),
         ({"prompt": "<image>\nSay why"}, [IMAGE, "Say why"]),
         ({"prompt": "a fox, oil on canvas"}, [IMAGE, "Describe this image."]),
     ],
