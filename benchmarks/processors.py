@@ -43,6 +43,7 @@ MODELS = {
     "LLaVA-NeXT": (partial(transformers.LlavaNextImageProcessor, size=336, crop_size=336), 192),
     "CLIP": (transformers.CLIPImageProcessor, 512),
 }
+_OURS = "Loader", "bfloat16", "DataLoader"
 _TURN = {"original": 1, "png": 1 / 2, "large": 1 / 4}  # of that many
 
 
@@ -93,16 +94,15 @@ def measure(model: str, workload: str, arguments: Any) -> None:
     loaders = {
         "Files": DataLoader(rows[:count], BATCH, collate_fn=files, **stock),
         "Loader": captiondb.Loader(dataset, BATCH, num_workers=WORKERS),
-        "Loader, bfloat16": captiondb.Loader(
-            dataset, BATCH, num_workers=WORKERS, dtype=torch.bfloat16
-        ),
+        "bfloat16": captiondb.Loader(dataset, BATCH, num_workers=WORKERS, dtype=torch.bfloat16),
         "DataLoader": DataLoader(torch.utils.data.Subset(dataset, range(count)), BATCH, **stock),
     }
+    loaders = {title: loaders[title] for title in ("Files", *arguments.loaders)}
     memory = {}
     for title, loader in loaders.items():  # This turn also warms each up.
         gc.collect()
         before = _megabytes()
-        memory[title] = max(_megabytes() for _, n in zip(loader, range(12), strict=False)) - before
+        memory[title] = max(_megabytes() for _, n in zip(loader, range(8), strict=False)) - before
     turns = [
         {title: _speed(one) for title, one in loaders.items()} for _ in range(arguments.rounds)
     ]
@@ -117,6 +117,7 @@ def main() -> None:
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--workloads", nargs="+", choices=_TURN, default=list(_TURN))
+    parser.add_argument("--loaders", nargs="+", choices=_OURS, default=_OURS)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     logger.disable("captiondb")
