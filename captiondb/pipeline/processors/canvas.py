@@ -98,7 +98,7 @@ class ProcessorCanvas:
             for picture, planes in self._pictures(number, data):
                 if picture.grid != (0, 0):
                     planes = _centred(planes, self._family.covering(picture.grid))
-                    rest = rest[cut(planes, cell, self._levels, rest) :]
+                    rest = rest[cut(planes, cell, self._levels, self._family.lines, rest) :]
         except BadImage as fault:
             return fault
         rest[:] = 0

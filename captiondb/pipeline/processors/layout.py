@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from captiondb.images.operations.cells import Cell
+from captiondb.images.operations.cells import Cell, table_of
 from captiondb.images.resize import Window, whole_window
 from captiondb.pipeline.crops import scaled_windows
 
@@ -53,13 +53,11 @@ class Family(ABC):
         self.interpolation = _FILTERS[settings.resample]
         if not settings.do_resize:
             raise Unsupported("do_resize")
-        levels = np.tile(np.arange(256.0), (3, 1))
-        if settings.do_rescale:
-            levels *= settings.rescale_factor
-        if settings.do_normalize:
-            levels -= np.reshape(settings.image_mean, (-1, 1))
-            levels /= np.reshape(settings.image_std, (-1, 1))
-        self.levels = levels.astype(np.float32)  # what each level of each channel becomes
+        scale = settings.rescale_factor if settings.do_rescale else 1
+        mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0, 1)
+        self.lines = np.empty((3, 2), np.float32)
+        self.lines[:, 0], self.lines[:, 1] = np.divide(mean, scale), np.divide(scale, std)
+        self.levels = table_of(self.lines)  # what each level of each channel becomes
 
     @abstractmethod
     def layout(self, size: Size) -> Layout: ...
