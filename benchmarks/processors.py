@@ -23,7 +23,7 @@ import captiondb
 from benchmarks import workloads
 from benchmarks.workloads import WORKERS, Row
 
-BATCH = 8
+_BATCH, _CONTRASTIVE = 8, {"NaFlex": 64, "CLIP": 64}  # Such models train on larger batches.
 # The published settings, and how many images the peer reads in a turn.
 MODELS = {
     "Qwen2-VL": (partial(transformers.Qwen2VLImageProcessor, max_pixels=12_845_056), 192),
@@ -53,7 +53,7 @@ def _sources(name: str, arguments: Any) -> tuple[list[Row], Path]:
     rows = workloads.rows(folder)
     if name == "png":
         (folder / "png").mkdir(exist_ok=True)
-        pairs = [(row, folder / "png" / f"{row[0]}.png") for row in rows[:1024]]
+        pairs = [(row, folder / "png" / f"{row[0]}.png") for row in rows[:256]]
         for (_, jpeg, _), png in pairs:
             if not png.exists():
                 Image.open(jpeg).save(png, compress_level=3)
@@ -84,18 +84,18 @@ def _speed(loader: Iterable[Any]) -> float:
 
 def measure(model: str, workload: str, arguments: Any) -> None:
     (rows, path), (build, count) = _sources(workload, arguments), MODELS[model]
-    processor, pairs = build(), max(round(count * _TURN[workload] / BATCH / WORKERS), 1)
-    count = pairs * BATCH * WORKERS
+    processor, size = build(), _CONTRASTIVE.get(model, _BATCH)
+    count = max(round(count * _TURN[workload] / size / WORKERS), 1) * size * WORKERS
     # A `Loader` goes through the same images eight times over, so that its turn is as long.
     reader = captiondb.LmdbReader(path).select(list(range(count)) * 8)
     dataset = captiondb.CaptionDataset(reader, image_processor=processor)
     stock = {"num_workers": WORKERS, "persistent_workers": True, "shuffle": True}
     files = partial(_from_files, processor)
     loaders = {
-        "Files": DataLoader(rows[:count], BATCH, collate_fn=files, **stock),
-        "Loader": captiondb.Loader(dataset, BATCH, num_workers=WORKERS),
-        "bfloat16": captiondb.Loader(dataset, BATCH, num_workers=WORKERS, dtype=torch.bfloat16),
-        "DataLoader": DataLoader(torch.utils.data.Subset(dataset, range(count)), BATCH, **stock),
+        "Files": DataLoader(rows[:count], size, collate_fn=files, **stock),
+        "Loader": captiondb.Loader(dataset, size, num_workers=WORKERS),
+        "bfloat16": captiondb.Loader(dataset, size, num_workers=WORKERS, dtype=torch.bfloat16),
+        "DataLoader": DataLoader(torch.utils.data.Subset(dataset, range(count)), size, **stock),
     }
     loaders = {title: loaders[title] for title in ("Files", *arguments.loaders)}
     memory = {}
