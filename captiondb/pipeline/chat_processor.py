@@ -17,6 +17,7 @@ from PIL import Image
 from xxhash import xxh3_128_hexdigest
 
 from captiondb.errors import UsageError
+from captiondb.pipeline.chat_counts import token_counts
 from captiondb.pipeline.chat_template import Chat, ChatTemplate, added_tokens
 from captiondb.pipeline.processors import ImageProcessor
 from captiondb.runtime.messages import logger
@@ -138,7 +139,11 @@ class ChatProcessor:
             return dict(processor(text=texts, images=pictures, **options))
         finally:
             if options["padding"]:
-                self.tokenizer.backend_tokenizer.no_padding()
+                self._backend.no_padding()
+
+    @property
+    def _backend(self) -> Any:
+        return self.tokenizer.backend_tokenizer
 
     def _has_start(self, text: str) -> bool:
         """If the template has written the first token, the tokenizer must not add it again."""
@@ -146,12 +151,13 @@ class ChatProcessor:
 
     def plain(self, text: str) -> Any:
         """The tokenizer's `Encoding` of the text as it is, with each token's characters."""
-        return self.tokenizer.backend_tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        return self._backend.encode_batch([text], add_special_tokens=False)[0]
 
     def spliced(self, text: str, size: Size) -> Tokens:
         """The tokens of a text that shows its picture once."""
         block = self._block(size)
-        ids = np.array(self._encoded([text.replace(self._mark, block.text)])[0].ids)
+        filled, adds = text.replace(self._mark, block.text), not self._has_start(text)
+        ids = np.array(self._backend.encode_batch_fast([filled], add_special_tokens=adds)[0].ids)
         (at,) = np.flatnonzero(ids == self.tokenizer.convert_tokens_to_ids(self._mark))
         around = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         tokens = {}
@@ -159,10 +165,6 @@ class ChatProcessor:
             values = around.get(name, np.zeros_like(ids))
             tokens[name] = np.concatenate([values[:at], inside, values[at + 1 :]])
         return tokens
-
-    def _encoded(self, texts: list[str]) -> Any:
-        backend, adds = self.tokenizer.backend_tokenizer, not self._has_start(texts[0])
-        return backend.encode_batch_fast(texts, add_special_tokens=adds)
 
     def check_marks(self, chat: Chat, text: str) -> None:
         """A processor takes each of its image tokens for a picture."""
@@ -185,9 +187,10 @@ class ChatProcessor:
             ]
         blocks = [self._block(chat.size) for chat in chats]
         filled = [text.replace(self._mark, b.text) for text, b in zip(texts, blocks, strict=True)]
+        lengths = token_counts(self._backend, filled, not self._has_start(texts[0]))
         return [
-            len(encoding) + count * (len(block.tokens["input_ids"]) - 1)
-            for encoding, count, block in zip(self._encoded(filled), counts, blocks, strict=True)
+            length + count * (len(block.tokens["input_ids"]) - 1)
+            for length, count, block in zip(lengths, counts, blocks, strict=True)
         ]
 
     def _block(self, size: Size) -> _Block:
@@ -208,7 +211,7 @@ class ChatProcessor:
         outputs = self([self._mark], [[picture]], image_processor, **options)
         ids = np.array(outputs["input_ids"][0])
         added = np.flatnonzero(np.isin(ids, self._added))
-        inside, decode = slice(added[0], added[-1] + 1), self.tokenizer.backend_tokenizer.decode
+        inside, decode = slice(added[0], added[-1] + 1), self._backend.decode
         text = (
             decode(ids[: inside.start].tolist()) + self._mark + decode(ids[inside.stop :].tolist())
         )
@@ -231,10 +234,9 @@ class ChatProcessor:
         files = (getattr(sys.modules.get(name), "__file__", None) for name in sorted(modules))
         code = [Path(file).read_bytes() for file in files if file and Path(file).is_file()]
         releases = [sys.modules[name].__version__ for name in ("transformers", "tokenizers")]
-        backend = self.tokenizer.backend_tokenizer
         facts = [releases, self._settings, self.template.sample, self.trial["input_ids"].tolist()]
         return xxh3_128_hexdigest(
-            b"".join([repr(facts).encode(), backend.to_str().encode(), *code])
+            b"".join([repr(facts).encode(), self._backend.to_str().encode(), *code])
         )
 
 

@@ -26,7 +26,7 @@ from captiondb.store import conversations
 from captiondb.store.base import RecordHeader, Store
 from captiondb.store.read.cache_quota import CacheSettings
 
-_RUN = 256  # records
+_RUN = 1024  # records
 _THREADS = 2  # One applies the template, while the tokenizer's own threads work for the other.
 
 
