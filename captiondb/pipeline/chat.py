@@ -41,16 +41,16 @@ class ChatRecipe(Recipe):
 
     def text(self, chat: Chat) -> ChatText:
         """The sample's text, within `max_length`."""
-        whole = self._whole(chat)
+        whole = self.whole(chat)
         return whole if self.max_length is None else self._fitted(whole, self._length(whole))[0]
 
-    def lengths(self, chats: Sequence[Chat]) -> list[int]:
-        """The number of tokens that each `text` becomes."""
-        wholes = list(map(self._whole, chats))
+    def lengths(self, wholes: Sequence[ChatText]) -> list[int]:
+        """The number of tokens that each has, once it is within `max_length`."""
         lengths = self.processor.lengths([one.chat for one in wholes], [one.text for one in wholes])
         return [self._fitted(*pair)[1] for pair in zip(wholes, lengths, strict=True)]
 
-    def _whole(self, chat: Chat) -> ChatText:
+    def whole(self, chat: Chat) -> ChatText:
+        """The sample's text, of any length."""
         is_answered = chat.messages[-1]["role"] == "assistant"
         whole = self._first(chat, len(chat.messages) - (self.generate and is_answered))
         self.processor.check_marks(whole.chat, whole.text)

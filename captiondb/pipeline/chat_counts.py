@@ -11,28 +11,36 @@ from typing import Any
 
 _BEFORE_A_WORD = re.compile(r" (?=[A-Za-z])(?<=[!-~] )")
 _PROBE = "".join(f"{c} a{c} B{c}{c} the\n{c} s " for c in string.punctuation + "aZ0")
-_FEW = 8  # texts, which share too few words
+_MOST_WORDS = 200_000
 
 
-def token_counts(backend: Any, texts: list[str], add_special_tokens: bool) -> list[int]:
-    """`backend` is a tokenizer of the tokenizers library."""
-    if len(texts) > _FEW and _splits_before_words(backend):
-        *counts, probed = _by_words(backend, [*texts, _PROBE], add_special_tokens)
-        if [counts[0], probed] == _whole(backend, [texts[0], _PROBE], add_special_tokens):
-            return counts
-    return _whole(backend, texts, add_special_tokens)
+class TokenCounter:
+    """Counts as `backend` would, which is of the tokenizers library. Any thread may call it."""
 
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        self._words: dict[str, int] = {}
+        self._may_split = _splits_before_words(backend) and all(
+            self._by_words([_PROBE], adds) == self._whole([_PROBE], adds) for adds in (False, True)
+        )
 
-def _whole(backend: Any, texts: list[str], add_special_tokens: bool) -> list[int]:
-    return list(map(len, backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TokenCounter, (self._backend,)
 
+    def __call__(self, texts: list[str], add_special_tokens: bool) -> list[int]:
+        count = self._by_words if self._may_split else self._whole
+        return count(texts, add_special_tokens)
 
-def _by_words(backend: Any, texts: list[str], add_special_tokens: bool) -> list[int]:
-    each = list(map(_BEFORE_A_WORD.split, texts))
-    starts = _whole(backend, [parts.pop(0) for parts in each], add_special_tokens)
-    words = list(set(chain.from_iterable(each)))
-    counts = dict(zip(words, _whole(backend, [f" {word}" for word in words], False), strict=True))
-    return [sum(map(counts.__getitem__, own), n) for n, own in zip(starts, each, strict=True)]
+    def _whole(self, texts: list[str], adds: bool) -> list[int]:
+        return list(map(len, self._backend.encode_batch_fast(texts, add_special_tokens=adds)))
+
+    def _by_words(self, texts: list[str], adds: bool) -> list[int]:
+        each = list(map(_BEFORE_A_WORD.split, texts))
+        starts = self._whole([parts.pop(0) for parts in each], adds)
+        known = self._words = self._words if len(self._words) < _MOST_WORDS else {}
+        new = [word for word in set(chain.from_iterable(each)) if word not in known]
+        known.update(zip(new, self._whole([f" {word}" for word in new], False), strict=True))
+        return [sum(map(known.__getitem__, own), n) for n, own in zip(starts, each, strict=True)]
 
 
 def _splits_before_words(backend: Any) -> bool:

@@ -17,7 +17,7 @@ from PIL import Image
 from xxhash import xxh3_128_hexdigest
 
 from captiondb.errors import UsageError
-from captiondb.pipeline.chat_counts import token_counts
+from captiondb.pipeline.chat_counts import TokenCounter
 from captiondb.pipeline.chat_template import Chat, ChatTemplate, added_tokens
 from captiondb.pipeline.processors import ImageProcessor
 from captiondb.runtime.messages import logger
@@ -61,6 +61,7 @@ class ChatProcessor:
         tokenizer.padding_side = "left" if pads_left else "right"
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         self.template = ChatTemplate(self._processor)
+        self._count = TokenCounter(self._backend)
         self._added = np.array(list(added_tokens(processor)))
         self._mark = str(getattr(processor, "image_token", ""))
         self._blocks: dict[Any, _Block] = {}  # by size, by outline and by content
@@ -187,7 +188,7 @@ class ChatProcessor:
             ]
         blocks = [self._block(chat.size) for chat in chats]
         filled = [text.replace(self._mark, b.text) for text, b in zip(texts, blocks, strict=True)]
-        lengths = token_counts(self._backend, filled, not self._has_start(texts[0]))
+        lengths = self._count(filled, not self._has_start(texts[0]))
         return [
             length + count * (len(block.tokens["input_ids"]) - 1)
             for length, count, block in zip(lengths, counts, blocks, strict=True)

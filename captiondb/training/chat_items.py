@@ -4,6 +4,7 @@ Both take a scan of the records, whose result is kept on disk. A file there is n
 all that the result depends on, so it is either right or not found.
 """
 
+import threading
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -90,11 +91,14 @@ def chats_of(store: Store, headers: Sequence[RecordHeader], prompt: str) -> list
 
 def lengths_of(recipe: ChatRecipe, store: Store, positions: Indices) -> Indices:
     """The most tokens that each of these items has in any epoch."""
+    rendering = threading.Lock()  # Without it, the threads reach the tokenizer at the same time.
 
     def measure(headers: list[RecordHeader]) -> list[int]:
         each = chats_of(store, headers, recipe.prompt)
         try:
-            lengths = iter(recipe.lengths(list(chain.from_iterable(each))))
+            with rendering:
+                wholes = list(map(recipe.whole, chain.from_iterable(each)))
+            lengths = iter(recipe.lengths(wholes))
         except Exception as error:
             if len(headers) == 1:
                 raise naming(error, headers[0].image_id) from error

@@ -47,7 +47,8 @@ class Loader(Scheduled):
         device: Where the batch's tensors go.
         mean: With this, `std` or `dtype`, images become `(image / 255 - mean) / std`.
         std: One number or three, as `mean` is.
-        dtype: A floating-point type, by default float32.
+        dtype: A floating-point type, by default float32. With an image processor, that of its
+            pixels, and `mean` and `std` are refused.
         output: "numpy" gives arrays in place of tensors.
         multiprocessing_context: How worker processes start.
         persistent_workers: Keep those from one loop to the next, as a DataLoader does. They then

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from captiondb.pipeline.processors.layout import concatenated
+
 
 class Joining(NamedTuple):
     """How the samples' tensors become the batch's."""
@@ -19,16 +21,9 @@ class Joining(NamedTuple):
     left: bool = False  # The padding comes before the values.
 
     def join(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        blocks = [tensor if tensor.ndim == self.axes else tensor[None] for tensor in tensors]
-        shapes = {block.shape[1:] for block in blocks}
-        if len(shapes) == 1:
-            return torch.cat(blocks)
-        rows = [len(block) for block in blocks]
-        whole = blocks[0].new_full((sum(rows), *map(max, zip(*shapes, strict=True))), self.fill)
-        for target, block in zip(whole.split(rows), blocks, strict=True):
-            used = (slice(-size, None) if self.left else slice(size) for size in block.shape)
-            target[tuple(used)] = block
-        return whole
+        blocks = [tensor[... if tensor.ndim == self.axes else None] for tensor in tensors]
+        joined: torch.Tensor = concatenated(blocks, self.fill, left=self.left)
+        return joined
 
 
 class Piece(torch.Tensor):
@@ -57,3 +52,4 @@ class Piece(torch.Tensor):
 
 
 default_collate_fn_map[Piece] = lambda pieces, **_: torch.stack(pieces)
+torch.serialization.add_safe_globals([Piece, Joining])  # so that a saved sample loads

@@ -253,6 +253,34 @@ def test_max_length_drops_the_last_turns_and_then_cuts_the_first_answer(name, pa
     )
 
 
+def test_a_record_with_no_caption_has_a_question_and_no_labels(tmp_path):
+    captiondb.pack([(0, picture(), []), (1, picture(), ["a cat"])], tmp_path / "a.lmdb")
+    reader, processor = LmdbReader(tmp_path / "a.lmdb"), processor_of("llava")
+    answers = [learnt(processor, one["labels"]) for one in ChatDataset(reader, processor)]
+    assert answers == [[], [f"a cat{END}"]]
+    ((without, beside),) = (
+        b["input_ids"] for b in Loader(ChatDataset(reader, processor, generate=True), 2)
+    )
+    assert torch.equal(without, beside)
+
+
+def test_subclasses_of_the_reader_and_of_the_dataset_are_followed(tmp_path):
+    class Turned(LmdbReader):
+        def __getitem__(self, index):
+            image_id, pixels, captions = super().__getitem__(index)
+            return image_id, pixels.swapaxes(0, 1), captions
+
+    class Numbered(ChatDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"number": int(index)}
+
+    (pixels,), processor = write(tmp_path / "a.lmdb", [[LONG, PLAIN]]), processor_of("qwen")
+    dataset = Numbered(Turned(tmp_path / "a.lmdb", shuffle=False), processor)
+    expected = processed(processor, [LONG, PLAIN], [pixels.swapaxes(0, 1)] * 2)
+    assert_alike(*Loader(dataset, 2, num_workers=1), expected | {"number": torch.arange(2)})
+    assert [len(batch["labels"]) for batch in Loader(dataset, max_tokens=999)] == [1, 1]
+
+
 def answers_of(dataset, **options):
     processor = processor_of("llava")
     rows = [row for batch in Loader(dataset, 4, **options) for row in batch["labels"]]

@@ -18,9 +18,11 @@ from captiondb.training.pieces import Joining, Piece
         (Joining(2), [[[1]], [[2, 3], [4, 5]]], [[1, 0], [2, 3], [4, 5]]),
     ],
 )
-def test_pieces_join_in_their_own_way_even_as_copies(join, joining, values, expected):
+def test_pieces_join_in_their_own_way_even_as_copies(join, joining, values, expected, tmp_path):
     pieces = [Piece.of(torch.tensor(value), joining) for value in values]
-    for own in (pieces, copy.deepcopy(pieces), pickle.loads(pickle.dumps(pieces))):
+    torch.save(pieces, tmp_path / "saved.pt")
+    copies = copy.deepcopy(pieces), pickle.loads(pickle.dumps(pieces))
+    for own in (pieces, *copies, torch.load(tmp_path / "saved.pt")):
         whole = join(own)
         assert type(whole) is torch.Tensor and whole.tolist() == expected
 
