@@ -9,6 +9,7 @@ import copy
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -152,13 +153,13 @@ class ChatProcessor:
 
     def plain(self, text: str) -> Any:
         """The tokenizer's `Encoding` of the text as it is, with each token's characters."""
-        return self._backend.encode_batch([text], add_special_tokens=False)[0]
+        return _encoding(self._backend, text)
 
     def spliced(self, text: str, size: Size) -> Tokens:
         """The tokens of a text that shows its picture once."""
         block = self._block(size)
-        filled, adds = text.replace(self._mark, block.text), not self._has_start(text)
-        ids = np.array(self._backend.encode_batch_fast([filled], add_special_tokens=adds)[0].ids)
+        plain, adds = self.plain(text.replace(self._mark, block.text)), not self._has_start(text)
+        ids = np.array(self._backend.post_process(plain, add_special_tokens=adds).ids)
         (at,) = np.flatnonzero(ids == self.tokenizer.convert_tokens_to_ids(self._mark))
         around = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         tokens = {}
@@ -256,6 +257,12 @@ class _StandIn:
 
 def blank(size: Size) -> Image.Image:
     return Image.new("RGB", size[::-1], "gray")
+
+
+@lru_cache(maxsize=32)
+def _encoding(backend: Any, text: str) -> Any:
+    """A sample's tokens and then its labels ask for it. Only a batch call releases the GIL."""
+    return backend.encode_batch([text], add_special_tokens=False)[0]
 
 
 def _numbers(value: Any) -> Any:

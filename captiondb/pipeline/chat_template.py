@@ -5,6 +5,7 @@ conversations: those that stop before and after an answer, or that have a mark i
 """
 
 import re
+from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -30,7 +31,10 @@ class ChatTemplate:
         self._processor = processor
         asked = Chat([*conversations.for_caption([], {}, -1), _MARKED], (1, 1))
         self.sample = self.text(asked)
-        after = self.sample.partition(_MARK)[2]
+        before, _, after = self.sample.partition(_MARK)
+        self._opening = before[_in_common(before, self.text(asked, 1)) :]  # of an answer's turn
+        prompt = self.text(asked, 1, to_answer=True)
+        self._lead = len(before) - len(prompt) if before.startswith(prompt) else 0  # as of a space
         added = (re.escape(token.content) for token in added_tokens(processor).values())
         found = re.search(f"({'|'.join(added) or '(?!)'})+", after)
         self.end = after[: found.end()] if found else ""
@@ -52,13 +56,33 @@ class ChatTemplate:
 
     def answers(self, chat: Chat, text: str) -> list[range]:
         """The characters of `text`, which is all of `chat`, that the model is to learn."""
+        plain = dict(self._plain_answers(chat, text))
         spans = [
-            self.answer(chat, text, turn)
+            plain.get(turn) or self.answer(chat, text, turn)
             for turn, message in enumerate(chat.messages)
             if message["role"] == "assistant" and message.get("weight", message.get("loss")) != 0
         ]
         # A template that knows no tools writes nothing for a call, and silence is no answer.
         return [span for span in spans if text[span.start : span.stop].strip() != self.end.strip()]
+
+    def _plain_answers(self, chat: Chat, text: str) -> Iterator[tuple[int, range]]:
+        """Those that the template writes as it did the sample's, all by one call of it."""
+        turns = [turn for turn, message in enumerate(chat.messages) if _is_plain(message)]
+        at = 0
+        for turn, before in zip(turns, self._marked(chat, turns).split(_MARK), strict=False):
+            answer = conversations.text_of(chat.messages[turn])
+            forms = (answer, answer.strip())
+            written = [one for one in forms if text.startswith(before + one + self.end, at)]
+            if not written:
+                return
+            start = at + len(before)
+            at = start + len(written[0])
+            if before.endswith(self._opening):
+                yield turn, range(start - self._lead, at + len(self.end))
+
+    def _marked(self, chat: Chat, turns: list[int]) -> str:
+        messages = [_MARKED if turn in turns else one for turn, one in enumerate(chat.messages)]
+        return self.text(chat._replace(messages=messages))
 
     def answer(self, chat: Chat, text: str, turn: int) -> range:
         """From where the model would start to write this turn, through its end token."""
@@ -70,7 +94,7 @@ class ChatTemplate:
         if start is not None and stop is not None:
             return range(start, stop)
         # This template writes a turn in another way once more follow, as to drop its reasoning.
-        marked = self.text(chat._replace(messages=_replaced(chat.messages, turn)))
+        marked = self._marked(chat, [turn])
         if start is None:
             start = _in_common(text, marked)
         if stop is None:
@@ -79,8 +103,9 @@ class ChatTemplate:
         return range(start, stop)
 
 
-def _replaced(messages: Conversation, turn: int) -> Conversation:
-    return [*messages[:turn], _MARKED, *messages[turn + 1 :]]
+def _is_plain(message: Message) -> bool:
+    kinds = [part["type"] for part in message["content"]]
+    return message["role"] == "assistant" and kinds == ["text"] and "tool_calls" not in message
 
 
 def _in_common(one: str, other: str) -> int:
