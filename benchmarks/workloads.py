@@ -7,6 +7,7 @@ import shutil
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -26,6 +27,7 @@ class Workload:
     title: str
     count: int
     raw: bool = False  # Tools store decoded pixels.
+    saved_as: dict[str, Any] | None = None  # Pillow's options, if the files are saved again
 
 
 WORKLOADS = {
@@ -33,6 +35,13 @@ WORKLOADS = {
     "256": Workload("Short edge 256, quality 90", 6400),
     "raw": Workload("Short edge 256, raw", 6400, raw=True),
     "large": Workload("Photographs of 1 to 5 megapixels", 1280),
+    "progressive": Workload(
+        "COCO as progressive JPEGs",
+        1600,
+        saved_as={"format": "JPEG", "progressive": True, "quality": "keep"},
+    ),
+    "png": Workload("COCO as PNGs", 1280, saved_as={"format": "PNG"}),
+    "webp": Workload("COCO as WebP", 1280, saved_as={"format": "WEBP", "quality": 90}),
 }
 
 
@@ -79,6 +88,8 @@ class Job:
 
 
 JOBS = {name: Job(name) for name in WORKLOADS} | {
+    "png": Job("png", peers=("files",)),
+    "webp": Job("webp", peers=("files",)),
     "original-openclip": Job("original", OPENCLIP),
     "256-openclip": Job("256", OPENCLIP),
     "original-virtex": Job("original", VIRTEX, ("dali", "ffcv", "files")),
@@ -107,6 +118,8 @@ def prepared(name: str, arguments: argparse.Namespace) -> Path:
     if name == "large":
         files = [file for folder in arguments.large for file in sorted(folder.glob("*.jpg"))]
         photos = [(file.read_bytes(), photos[0][1]) for file in files]
+    elif options := WORKLOADS[name].saved_as:
+        photos = [(_saved(data, options), captions) for data, captions in photos]
     elif name != "original":
         photos = [(_shrunk(data), captions) for data, captions in photos]
     shutil.rmtree(folder, ignore_errors=True)
@@ -141,6 +154,12 @@ def _coco_photos(root: Path, most: int = 3200) -> list[Photo]:
     for split in ("train2017", "val2017"):
         found += _rows(root / "annotations" / f"captions_{split}.json", root / split)
     return [(path.read_bytes(), captions) for _, path, captions in found[:most]]
+
+
+def _saved(data: bytes, options: dict[str, Any]) -> bytes:
+    """Every tool goes by a file's content, so all are still called .jpg."""
+    Image.open(io.BytesIO(data)).save(file := io.BytesIO(), **options, icc_profile=None)
+    return file.getvalue()
 
 
 def _shrunk(data: bytes) -> bytes:

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.columns import format as stored
-from captiondb.columns.format import CAPTIONS, directory_of
+from captiondb.columns.format import CAPTIONS, Origin, directory_of
 from captiondb.columns.joined import Column, JoinedStore, Placement, columns_of, spread
 from captiondb.columns.masks import holds_labels
-from captiondb.columns.origins import foreign
+from captiondb.columns.origins import RENUMBERED, foreign, origin_from
 from captiondb.columns.reading import ColumnRecords, blended
 from captiondb.columns.values import check_name
 from captiondb.errors import CaptionDBError, UsageError
@@ -308,10 +308,20 @@ def _check_sample(store: Store, positions: Indices, columns: list[Column]) -> No
                     made = stored.origin_of(part, own)
                     if made and made.image_digest != headers[number].location.image_digest:
                         changed[made.image_digest] = part.name, own.image_id
+                        _check_not_renumbered(records, number, made, part)
         for column, number in product(per_caption, range(len(headers))):
             (records.json if column.kind == JSON else records.pieces)(column.name, number)
     if changed:
         _check_not_moved(unwrapped(store, sample)[0], changed)
+
+
+def _check_not_renumbered(records: ColumnRecords, number: int, made: Origin, part: Store) -> None:
+    """A record that has kept only its size may be the same, unless a merge has renumbered it."""
+    header = records.headers[number]
+    if not (made.captions and made.captions == origin_from(header).captions):
+        assert isinstance(records.store, JoinedStore) and header.inner
+        if records.store.inner.extra(header.inner).keys() >= {*RENUMBERED}:
+            raise foreign(part.name, records.store.name, header.image_id)
 
 
 def _check_not_moved(dataset: Store, changed: dict[int, tuple[str, ImageId]]) -> None:

@@ -13,6 +13,8 @@ from captiondb.sampling.overrides import OverriddenStore
 from captiondb.sampling.selection import HasSelection, Selection
 from captiondb.store.base import ImageId, RecordHeader, UnknownId
 
+RENUMBERED = "source_id", "source_file"  # the extra fields that say where such a record came from
+
 _SAME_SHAPE = 0.02  # A resize rounds the sides.
 
 
@@ -22,7 +24,8 @@ def origin_from(header: RecordHeader) -> Origin:
         header = header.inner
     format = header.format
     digest = header.location.image_digest or 0
-    return Origin(digest, format[:3], format.original_size, captions_digest(header.captions))
+    stored_as = format.codec + "-tiles" * bool(format.tiles), format.height, format.width
+    return Origin(digest, stored_as, format.original_size, captions_digest(header.captions))
 
 
 def is_same_record(one: Origin, other: Origin) -> bool:

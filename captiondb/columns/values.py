@@ -67,7 +67,7 @@ def _check_type(name: str, type_name: str) -> None:
 
 def as_picture(picture: Image.Image) -> Encoded:
     """In its own mode, without loss. Raises `BadImage`."""
-    return encode(lossless_file(picture), ImageSettings())
+    return encode(lossless_file(picture), ImageSettings("copy"))
 
 
 def rows_of(name: str, values: Any, count: int) -> Array | list[Any]:
@@ -174,6 +174,9 @@ def as_row(column: Column, value: Any) -> Any:
     import torch  # Only a dataset asks for this, and only torch has every type.
 
     tensor = torch.tensor(array.widened()).to(getattr(torch, type_name))
+    is_rounded = tensor.is_floating_point() or tensor.is_complex()
+    if not is_rounded and tensor.tolist() != array.widened().tolist():
+        raise UsageError(f"{name} has values that do not fit the column's type, {type_name}.")
     return as_array(
         name, (tensor.reshape(given) if tensor.ndim else tensor.expand(given)).contiguous()
     )
@@ -213,6 +216,8 @@ def _for_each_caption(
             f"{name} is a per_caption column, and got {value!r:.80}. Give a list or an array with "
             "a row for each caption."
         )
+    if any(isinstance(one, Image.Image) for one in value):
+        raise TypeError(f"{name} is a per_caption column, which holds no pictures. Give arrays.")
     rows = _arrays_in(name, value)
     if rows and all(rows):
         return [row for row in rows if row]

@@ -90,7 +90,7 @@ class ColumnWriter(Writer):
         self._earlier_shards: Store | None = None
         self._added: dict[Any, int] = {}  # by key, with a hash of the values
         self._columns_of: dict[Any, frozenset[str]] = {}  # likewise
-        self._was_padded = self._warned = False
+        self._was_padded = self._was_skipped = self._warned = False
         self._source = None if source is None else Source.of(source)
         self._has_origins = source is not None
         size = None if shard_size is None else check_bytes("shard_size", shard_size, 1)
@@ -213,6 +213,7 @@ class ColumnWriter(Writer):
             check_id_type(self._name, image_id, self._id_type)
             if not self._hold([image_id])[0]:
                 return False
+            self._was_skipped = True
             is_readable = self._abandon.alive and self._per_caption and self._source
             old = self._stored(image_id) if is_readable else None
             if old is None or old.origin is None or self._source is None:
@@ -222,6 +223,16 @@ class ColumnWriter(Writer):
                 rows.digest == captions_digest(captions) and set(rows.numbers) >= set(shown)
                 for rows in old.origin.rows.values()
             )
+
+    def close(self) -> None:
+        """Make all values permanent, and release the file. A second call does nothing."""
+        if self._was_skipped and not self._added and self._abandon.alive:
+            logger.warning(
+                "{}: nothing was added, as the ids were `in` it, with the columns {}. To replace "
+                "values or add a column, do not skip those ids.",
+                *(self._name, ", ".join(sorted(self._kinds))),
+            )
+        super().close()
 
     def flush(self) -> None:
         """In mode `"a"`, make all that is added permanent. A new file appears only on `close()`."""
@@ -308,11 +319,15 @@ class ColumnWriter(Writer):
                 f"{self._name}: caption_index places a row in a per_caption column. That takes one "
                 "file, without shard_size, which was begun with source= and per_caption=."
             )
+        if others := rows.keys() - self._per_caption - {_INDEX}:
+            raise UsageError(
+                f"{self._name}: {min(others)} is no per_caption column, so the pairs of an image "
+                "would overwrite each other's. List it in per_caption=, or write it from the "
+                "reader of records."
+            )
         indices = rows[_INDEX].bits.tolist() if isinstance(rows[_INDEX], Array) else rows[_INDEX]
         return [check_int(_INDEX, index, 0) for index in indices], {
-            name: [[row] for row in listed(own)] if name in self._per_caption else own
-            for name, own in rows.items()
-            if name != _INDEX
+            name: [[row] for row in listed(own)] for name, own in rows.items() if name != _INDEX
         }
 
     def _with_origin(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from captiondb.columns.copying import check_mergeable, merged_entry
+from captiondb.columns.origins import RENUMBERED
 from captiondb.editing.copying import (
     Target,
     building,
@@ -32,7 +33,10 @@ def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
         for number, store in enumerate(stores):
             if on_clash == "renumber":
                 for record, image in stored(Everything(store)):
-                    extra = {"source_id": record.image_id, "source_file": store.name} | record.extra
+                    extra = (
+                        dict(zip(RENUMBERED, (record.image_id, store.name), strict=True))
+                        | record.extra
+                    )
                     record = replace(record, image_id=len(builder), extra=extra)
                     builder.append(entry_of(record, image))
                 continue

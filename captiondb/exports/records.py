@@ -13,8 +13,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from captiondb.columns.exporting import ColumnValue, column_values
 from captiondb.columns.joined import columns_of
 from captiondb.errors import CaptionDBError
+from captiondb.images import png
 from captiondb.images.decode import decode, orientation_of
-from captiondb.images.encode import encode
+from captiondb.images.encode import as_file, encode
 from captiondb.images.encoded import Encoded, ImageFormat, Pixels
 from captiondb.images.jpeg import markers
 from captiondb.images.pillow import open_image
@@ -46,7 +47,6 @@ _TURNS = (
     (re.compile(rb"(?<=\x12\x01\x03\0\x01\0\0\0)[\x02-\x08]"), b"\x01"),
     (re.compile(rb'(?<=tiff:Orientation=")[2-8]|(?<=tiff:Orientation>)[2-8]'), b"1"),
 )
-_PNG_TURN_MARKS = (b"eXIf", b"exif", b"tiff:Orientation", b"XML:com.adobe.xmp")
 
 # What readers take for the id, the image or the captions, without case or punctuation.
 _MEANINGFUL = re.compile(r"imageid|image|.*filenames?|filepath|captions|text|split|extra")
@@ -172,6 +172,7 @@ def image_file(image: Encoded) -> ImageFile:
 
     A file packed with `exif=False` still has its orientation tag, which other programs would obey.
     """
+    image = as_file(image)
     format = image.format
     if format.codec in _SUFFIXES:
         data = bytes(image.file)
@@ -184,8 +185,8 @@ def image_file(image: Encoded) -> ImageFile:
 
 
 def _asks_for_a_turn(data: bytes, image: Encoded) -> bool:
-    if image.format.codec == "png" and not any(mark in data for mark in _PNG_TURN_MARKS):
-        return False  # Pillow would decode the whole picture to look for a tag after it.
+    if image.format.codec == "png" and not png.may_turn(data):
+        return False
     return orientation_of(open_image(data, image.format.height * image.format.width)) != 1
 
 

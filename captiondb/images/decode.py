@@ -1,6 +1,6 @@
 """Whole images to 8-bit RGB."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from captiondb.errors import BadImage
-from captiondb.images.encoded import Bytes, Encoded, Pixels, upright
+from captiondb.images import lossless, png
+from captiondb.images.encoded import TILED_PNG, Bytes, Encoded, Pixels, upright
 from captiondb.images.jpeg import markers
 from captiondb.images.jpeg.decoder import decode_box
 from captiondb.images.pillow import open_image, read_exif
@@ -34,6 +35,13 @@ def decode_stored(image: Encoded, shrink: int = 1) -> Pixels:
         if len(image.data) != height * width * 3:
             raise BadImage(f"{len(image.data)} bytes are not {width} x {height} pixels")
         return np.frombuffer(image.data, np.uint8).reshape(height, width, 3)
+    if image.format.codec == TILED_PNG:
+        import cv2  # Many times quicker than NumPy at interleaving bytes.
+
+        return np.asarray(cv2.merge(list(lossless.top_left(image, height, width))))
+    read_plain = _PLAIN_READERS.get(image.format.codec)
+    if read_plain and (plain := read_plain(image.data, (height, width))) is not None:
+        return plain
     if image.format.tiles:
         try:
             data = np.frombuffer(image.data, np.uint8)
@@ -42,13 +50,13 @@ def decode_stored(image: Encoded, shrink: int = 1) -> Pixels:
             raise BadImage(f"damaged JPEG: {error}") from None
         if len(pixels):
             return pixels
-    lossless = image.format.codec == "jpeg" and markers.read_header(image.file).lossless
-    if image.format.codec == "jpeg" and not lossless and turbo_reads(image.file, height, width):
+    is_lossless = image.format.codec == "jpeg" and markers.read_header(image.file).lossless
+    if image.format.codec == "jpeg" and not is_lossless and turbo_reads(image.file, height, width):
         return _decode_with_turbo(image.file, height, width, shrink)
     picture = open_image(image.file, height * width)
     if picture.height * picture.width != height * width:
         raise BadImage(f"it has {picture.width} x {picture.height} pixels, not {width} x {height}")
-    if lossless:
+    if is_lossless:
         return np.asarray(Image.fromarray(load_rgb(picture)[0]).reduce(shrink))
     if shrink > 1 and image.format.codec == "jpeg":
         picture.draft(None, (max(width // shrink, 1), max(height // shrink, 1)))
@@ -59,6 +67,27 @@ def decode_stored(image: Encoded, shrink: int = 1) -> Pixels:
 def _decode_tiled(data: Pixels, index_length: int, height: int, width: int, shrink: int) -> Pixels:
     box = 0, -(-height // shrink), 0, -(-width // shrink)
     return decode_box(data, index_length, (height, width), box, shrink)[0]
+
+
+def _plain_webp(data: Bytes, size: tuple[int, int]) -> Pixels | None:
+    """One that has no alpha and one frame. Pillow is slower, as it goes through RGBA."""
+    import cv2
+
+    start = bytes(data[:25]).ljust(25, b"\xff")
+    has_more = {b"VP8 ": 0, b"VP8X": start[20] & 0x12, b"VP8L": start[24] & 0x10}
+    if has_more.get(start[12:16], True):
+        return None
+    flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    if pixels is None or pixels.shape != (*size, 3):
+        return None
+    return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels))
+
+
+_PLAIN_READERS: dict[str, Callable[[Bytes, tuple[int, int]], Pixels | None]] = {
+    "png": png.plain_rgb,
+    "webp": _plain_webp,
+}
 
 
 def turbo_reads(data: Bytes, height: int, width: int) -> bool:

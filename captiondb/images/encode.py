@@ -10,10 +10,11 @@ from PIL import Image
 
 from captiondb.errors import BadImage, UsageError
 from captiondb.fs.path import stop_if_transient
+from captiondb.images import lossless, png
 from captiondb.images.decode import decode, load_rgb
-from captiondb.images.encoded import Encoded, ImageFormat, Pixels, upright
+from captiondb.images.encoded import TILED_PNG, Encoded, ImageFormat, Pixels, upright
 from captiondb.images.jpeg import markers, tiles
-from captiondb.images.masks import lossless_file
+from captiondb.images.masks import lossless_file, mask_values
 from captiondb.images.pillow import check_size, open_image
 from captiondb.images.probe import probe
 from captiondb.images.resize import resized
@@ -22,6 +23,8 @@ from captiondb.runtime.arguments import check_unmasked
 
 TURNED = "exif_orientation"  # the extra field of an image that was turned upright for good
 
+_MOST_GROWTH = 1.25  # of a PNG that is tiled. Photographs shrink, and drawings may grow much.
+_LIKE_A_PHOTOGRAPH = 5  # A picture that compresses by no more than this needs no comparing.
 _LONGEST_SIDE = {"jpeg": 65_500, "webp": 16_383, "png": 1_000_000}
 
 
@@ -60,15 +63,20 @@ def _encode(image: Any, settings: ImageSettings) -> tuple[Encoded, int]:
             orientation = orientation if settings.exif else 1
             return _from_pixels(upright(pixels, orientation), settings), orientation
 
-    found = probe(bytes(image), exif=settings.exif, max_pixels=settings.max_pixels)
+    is_auto = settings.codec == "auto"
+    recode = is_auto and not settings.short_edge_size  # Otherwise it may well be resized.
+    found = probe(bytes(image), exif=settings.exif, max_pixels=settings.max_pixels, recode=recode)
     format = found.plain.format
     keeps_size = _size(format.height, format.width, settings) == format.original_size
     if format.codec == "ppm":  # It is not compressed, and few programs show it.
         encoded = _from_pixels(found.upright_pixels(), settings)
     elif settings.codec == "copy":
         encoded = found.plain
-    elif keeps_size and (settings.codec == "auto" or _is_kept_png(found.plain, settings)):
-        encoded = found.tiled or found.plain
+    elif keeps_size and is_auto:
+        is_settled = recode and format.codec == "jpeg"
+        encoded = found.tiled or (found.plain if is_settled else _tiled(found.plain, found.pixels))
+    elif keeps_size and _is_kept_png(found.plain, settings):
+        encoded = found.plain
     else:
         encoded = _from_pixels(found.upright_pixels(), settings)
     return encoded, format.orientation
@@ -98,14 +106,45 @@ def _from_stored(image: Encoded, settings: ImageSettings) -> Encoded:
     size = format.height, format.width
     check_size(*size, settings.max_pixels)
     if settings.codec != "auto" or format.codec == "raw" or _size(*size, settings) != size:
-        if _is_kept_png(image, settings):
-            return image
+        if settings.codec == "png" and _is_kept_png(plain := as_file(image), settings):
+            return plain
         made = _from_pixels(decode(image), settings)
         return Encoded(made.format._replace(original_size=format.original_size), made.data)
+    return _tiled(image)
+
+
+def _tiled(image: Encoded, pixels: Pixels | None = None) -> Encoded:
+    """With tiles, if it is of a kind that can have them. `pixels` are its own, if at hand."""
+    format, data = image.format, bytes(image.data)
     if format.codec == "jpeg" and not format.tiles:
-        tiled = probe(bytes(image.data), exif=False, max_pixels=settings.max_pixels).tiled
+        area = format.height * format.width
+        tiled = probe(data, exif=False, max_pixels=area, recode=True).tiled
         return Encoded(format._replace(tiles=tiled.format.tiles), tiled.data) if tiled else image
-    return image
+    if (
+        format.codec != "png"
+        or format.orientation != 1
+        or not (channels := png.plain_channels(data))
+    ):
+        return image
+    if pixels is None or channels == 4:
+        pixels = png.plain_rgb(data, format.stored_size)
+    if pixels is None:
+        return image
+    tiles = lossless.tiled(pixels, channels, png.notes(data))
+    return _unless_grown(image, Encoded(format._replace(codec=TILED_PNG), tiles))
+
+
+def _unless_grown(plain: Encoded, tiled: Encoded) -> Encoded:
+    return tiled if len(tiled.data) <= _MOST_GROWTH * len(plain.data) else plain
+
+
+def as_file(image: Encoded) -> Encoded:
+    """A PNG's tiles as a PNG again, with its channels and metadata. Any other image as it is."""
+    if image.format.codec != TILED_PNG:
+        return image
+    file = _with_opencv(np.atleast_3d(mask_values(image)), "png")
+    notes = lossless.png_details(image.data)[1]
+    return Encoded(image.format._replace(codec="png"), png.with_notes(file, notes))
 
 
 def read_pixels(path: Path) -> Pixels:
@@ -175,6 +214,11 @@ def _from_pixels(pixels: Pixels, settings: ImageSettings) -> Encoded:
         return Encoded(format, pixels.tobytes())
     if max(size) > _LONGEST_SIDE[codec]:
         raise BadImage(f"too large for {codec}: {size[1]} x {size[0]}; use --codec raw")
+    if codec == "png" and settings.codec == "auto":
+        tiled = Encoded(format._replace(codec=TILED_PNG), lossless.tiled(pixels))
+        if len(tiled.data) * _LIKE_A_PHOTOGRAPH > pixels.size:
+            return tiled
+        return _unless_grown(Encoded(format, _with_opencv(pixels, codec, settings.quality)), tiled)
     if codec != "jpeg":
         return Encoded(format, _with_opencv(pixels, codec, settings.quality))
     data = simplejpeg.encode_jpeg(pixels, settings.quality, colorsubsampling="420", fastdct=False)
@@ -182,11 +226,12 @@ def _from_pixels(pixels: Pixels, settings: ImageSettings) -> Encoded:
     return Encoded(format._replace(tiles=len(index)), data + index)
 
 
-def _with_opencv(pixels: Pixels, codec: str, quality: int) -> bytes:
+def _with_opencv(pixels: Pixels, codec: str, quality: int = 0) -> bytes:
     import cv2  # It writes PNG several times faster than Pillow.
 
+    planes = cv2.split(pixels)
     options = [cv2.IMWRITE_WEBP_QUALITY, quality] if codec == "webp" else []
-    done, data = cv2.imencode(f".{codec}", cv2.merge(cv2.split(pixels)[::-1]), options)
+    done, data = cv2.imencode(f".{codec}", cv2.merge([*planes[2::-1], *planes[3:]]), options)
     if not done:
         raise BadImage(f"OpenCV could not write it as {codec}")
     return data.tobytes()

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 Pixels = NDArray[np.uint8]
 Bytes = bytes | memoryview
 
+TILED_PNG = "png-tiles"  # the codec of `images.lossless`
+
 # What each EXIF orientation asks of the stored pixels, in order: mirror y, mirror x, transpose.
 ORIENTATIONS = {
     1: (False, False, False),
@@ -27,7 +29,7 @@ ORIENTATIONS = {
 class ImageFormat(NamedTuple):
     """What is known of an image without its bytes. Sizes are those of the upright picture."""
 
-    codec: str  # "raw", or a file format in lower case
+    codec: str  # "raw", `TILED_PNG`, or a file format in lower case
     height: int
     width: int
     original_size: tuple[int, int]  # before any resize

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from captiondb.errors import BadImage
-from captiondb.images import png
+from captiondb.images import lossless, png
 from captiondb.images.decode import decode_stored, orientation_of
-from captiondb.images.encoded import ORIENTATIONS, Encoded, ImageFormat
+from captiondb.images.encoded import ORIENTATIONS, TILED_PNG, Encoded, ImageFormat
 from captiondb.images.pillow import open_image
 from captiondb.images.resize import HIGH, LOW, START, STEP, Window
 
@@ -75,6 +75,13 @@ def _top_left(image: Encoded, height: int, width: int) -> NDArray[Any]:
     format = image.format
     if format.codec == "raw":
         return decode_stored(image)
+    if format.codec == TILED_PNG:
+        channels, planes = (
+            lossless.png_details(image.data)[0],
+            lossless.top_left(image, height, width),
+        )
+        planes = np.append(planes, np.full_like(planes[:1], 255), 0) if channels == 4 else planes
+        return planes[:channels].transpose(1, 2, 0)
     if format.codec == "png":
         found = png.top_left(image.file, format.stored_size, height, width)
         if found is not None:

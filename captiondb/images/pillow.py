@@ -59,6 +59,8 @@ def _import_again() -> Any:
     image._decompression_bomb_check = _check_allocation
     # Editors write colour profiles and histories of more than Pillow's megabyte.
     plugins["Png"].MAX_TEXT_CHUNK = plugins["Png"].MAX_TEXT_MEMORY
+    # The loader's threads already take every core, and by default so would each decode.
+    plugins["Avif"].DEFAULT_MAX_THREADS = 1
     # The warnings are about metadata and name no file. Under `-W error` they would lose pictures.
     for module in (image, *plugins.values()):
         module.warnings = SimpleNamespace(warn=lambda *arguments, **options: None)

@@ -1,17 +1,16 @@
 """Finding out what an image file is, and proving it whole, before it is stored."""
 
 import re
-import struct
-import zlib
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import simplejpeg
 
 from captiondb.errors import BadImage
+from captiondb.images import png
 from captiondb.images.decode import decode_stored, load_rgb, orientation_of, turbo_reads
 from captiondb.images.encoded import ORIENTATIONS, Encoded, ImageFormat, Pixels, upright
-from captiondb.images.jpeg import markers, tiles
+from captiondb.images.jpeg import markers, progressive, tiles
 from captiondb.images.pillow import check_size, open_image
 
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
@@ -33,16 +32,23 @@ class Probed(NamedTuple):
         return upright(pixels, self.plain.format.orientation)
 
 
-def probe(data: bytes, *, exif: bool, max_pixels: int) -> Probed:
-    """Raises `BadImage` for a file that is empty, truncated, damaged or too large."""
+def probe(data: bytes, *, exif: bool, max_pixels: int, recode: bool = False) -> Probed:
+    """Raises `BadImage` for a file that is empty, truncated, damaged or too large.
+
+    With `recode`, a JPEG of several scans gets tiles too, as a file of one scan.
+    """
     if not data:
         raise BadImage("empty file")
     if data.startswith(markers.SOI):
-        return _probe_jpeg(data, exif, max_pixels)
+        return _probe_jpeg(data, exif, max_pixels, recode)
     picture = open_image(data, max_pixels)
     if picture.format == "PNG":
         _check_png(data, max_pixels)
-        _check_png_rows(data)
+        with suppress(BadImage):  # The slower way says better what is wrong.
+            size = picture.height, picture.width
+            if not png.may_turn(data) and (plain := png.plain_rgb(data, size)) is not None:
+                return Probed(Encoded(_format("png", *size, 1), data), pixels=plain)
+        png.check_rows(data)
     pixels, orientation = load_rgb(picture)
     height, width, _ = pixels.shape
     format = _format(str(picture.format).lower(), height, width, orientation if exif else 1)
@@ -68,12 +74,16 @@ def jpeg_orientation(header: markers.JpegHeader) -> int:
     return orientation_of(blocks[0]) if blocks else 1
 
 
-def _probe_jpeg(data: bytes, exif: bool, max_pixels: int) -> Probed:
+def _probe_jpeg(data: bytes, exif: bool, max_pixels: int, recode: bool = False) -> Probed:
     header = markers.read_header(data)
     markers.check_supported(header)
     check_size(header.height, header.width, max_pixels)
     format = _format("jpeg", header.height, header.width, jpeg_orientation(header) if exif else 1)
     plain = Encoded(format, data)
+    if recode and header.scan is None and (recoded := progressive.as_one_scan(data, header)):
+        with suppress(BadImage):  # Then the file itself is judged.
+            if (found := _probe_jpeg(recoded, exif, max_pixels)).tiled:
+                return found._replace(plain=plain)
     tiled = None
     if parts := tiles.tile(data, header):  # Tiling checks every block.
         tiled = Encoded(format._replace(tiles=len(parts.tile_index)), parts.jpeg + parts.tile_index)
@@ -135,56 +145,3 @@ def _is_padding(warning: str, data: bytes) -> bool:
         return False
     count, marker = int(stray[1]), bytes.fromhex(f"ff{stray[2]}")
     return count <= _FEW_BYTES or bytes(count) + marker in data
-
-
-_SIGNATURE = 8  # bytes of a PNG's
-_CHUNK = struct.Struct(">I4s")  # its length and kind; a checksum follows its body
-_HEADER = struct.Struct(">IIBBxxB")  # width, height, bits a sample, colour type, interlacing
-_SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # of a pixel, by colour type
-# Each pass's first column and row, and its steps across and down.
-_ADAM7 = (
-    *((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4)),
-    *((0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2)),
-)
-_PIECE = 1 << 14  # compressed bytes, which hold at most about a thousand times as many
-
-
-def _check_png_rows(data: bytes) -> None:
-    """Refuse a PNG that lacks rows, which Pillow would take for black.
-
-    Pillow has accepted its header. It takes a few megabytes, whatever the header says.
-    """
-    inflater, missing = zlib.decompressobj(), 1
-    for kind, body in _chunks(data):
-        if kind == b"IHDR" and len(body) >= _HEADER.size:
-            missing = _size_of_rows(*_HEADER.unpack_from(body)) or 1
-        for at in range(0, len(body) * (kind == b"IDAT"), _PIECE):
-            try:
-                missing -= len(inflater.decompress(body[at : at + _PIECE], missing))
-            except zlib.error as error:
-                raise BadImage(f"damaged PNG: {error}") from None
-            if missing <= 0:
-                return
-            if inflater.eof:
-                break
-    raise BadImage("truncated PNG: its data ends before the picture does")
-
-
-def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    at = _SIGNATURE
-    while at + _CHUNK.size <= len(data):
-        length, kind = _CHUNK.unpack_from(data, at)
-        if kind == b"IEND":
-            return
-        yield kind, memoryview(data)[at + _CHUNK.size :][:length]
-        at += _CHUNK.size + length + 4
-
-
-def _size_of_rows(width: int, height: int, depth: int, colour: int, interlaced: int) -> int:
-    """Each starts with a byte that names its filter."""
-    size = 0
-    for left, top, across, down in _ADAM7 if interlaced else [(0, 0, 1, 1)]:
-        if columns := len(range(left, width, across)):
-            row = 1 + (columns * depth * _SAMPLES.get(colour, 4) + 7) // 8
-            size += row * len(range(top, height, down))
-    return size

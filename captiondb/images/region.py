@@ -12,8 +12,9 @@ from numba import types
 from numpy.typing import NDArray
 
 from captiondb.errors import BadImage
+from captiondb.images import lossless
 from captiondb.images.decode import decode_stored
-from captiondb.images.encoded import ORIENTATIONS, Blobs, Encoded, ImageFormat, Pixels
+from captiondb.images.encoded import ORIENTATIONS, TILED_PNG, Blobs, Encoded, ImageFormat, Pixels
 from captiondb.images.jpeg.decoder import decode_box
 from captiondb.images.resize import FILTERS, HIGH, LOW, START, STEP, Window, resize
 from captiondb.runtime.native import INT, Ints, array, helper, kernel, leaf
@@ -22,8 +23,8 @@ from captiondb.runtime.native import INT, Ints, array, helper, kernel, leaf
 # as far as leaves the filter this much to do. At 1, the worst crops fall from 45 dB to 36.
 _LEAST_STEP = 1.5
 _LEAST_SIDE = 64  # Below it, the decoder's scale cannot be asked for by size.
-_RAW, _JPEG, _OTHER = range(3)
-_KINDS = {"raw": _RAW, "jpeg": _JPEG}
+_RAW, _JPEG, _PLANES, _OTHER = range(4)
+_KINDS = {"raw": _RAW, "jpeg": _JPEG, TILED_PNG: _PLANES}
 _TURNS = np.array([ORIENTATIONS[1], *ORIENTATIONS.values()])
 
 # The columns of the table, which has a row for each image. Pairs are y then x, as stored.
@@ -136,7 +137,7 @@ def _plan(
             row[_SIZE + stored] = size
             row[_LOW + stored] = (size - high if mirrored else low) // shrink
             row[_HIGH + stored] = -(-(size - low if mirrored else high) // shrink)
-            area *= -(-(high - low if row[_TILES] else size) // shrink)
+            area *= -(-(high - low if row[_TILES] or row[_KIND] == _PLANES else size) // shrink)
             # A shrunken image ends in a part pixel, which a mirror puts first.
             overhang = -size % shrink if mirrored else 0
             shrunken[i, axis, LOW] = (low + overhang) // shrink
@@ -192,15 +193,19 @@ def _render(
     for i in range(len(table)):
         row, image, shrink = table[i], data[bounds[i] : bounds[i + 1]], table[i, _SHRINK]
         height, width = -(-row[_SIZE] // shrink), -(-row[_SIZE + 1] // shrink)
+        size = row[_SIZE], row[_SIZE + 1]
+        box = row[_LOW], row[_HIGH], row[_LOW + 1], row[_HIGH + 1]
         top = left = 0
+        is_planar = row[_KIND] == _PLANES and row[_ORIENTATION] == 1
         if decoded or row[_KIND] == _RAW:
             if len(image) != 3 * height * width:
                 raise ValueError("it has another number of pixels")
             pixels = image.reshape(height, width, 3)
+        elif is_planar:
+            pixels, top, left = lossless.decode_planes(image, size, box)
         elif row[_TILES]:
-            top, size = row[_LOW], (row[_SIZE], row[_SIZE + 1])
-            box = top, row[_HIGH], row[_LOW + 1], row[_HIGH + 1]
             pixels, left = decode_box(image, row[_TILES], size, box, shrink)
+            top = row[_LOW]
         else:
             pixels = image[:0].reshape(0, 0, 3)
         if len(pixels) == 0:
@@ -214,5 +219,5 @@ def _render(
             pixels = _turned(pixels, turn)
         rows, columns = targets[i, 0], targets[i, 1]
         result = out[ends[i] - 3 * rows * columns : ends[i]].reshape(3, rows, columns)
-        resize(pixels, False, top, left, windows[i], flips[i], radius, result)
+        resize(pixels, is_planar, top, left, windows[i], flips[i], radius, result)
     return left_over[:count]

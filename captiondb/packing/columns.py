@@ -19,6 +19,7 @@ from captiondb.fs.path import AnyPath, cause_of, split_name
 from captiondb.fs.resolve import as_path
 from captiondb.fs.zips import unzipped
 from captiondb.images.encode import encode
+from captiondb.images.jpeg.markers import SOI
 from captiondb.images.settings import ImageSettings
 from captiondb.packing.settings import PackSettings
 from captiondb.runtime.messages import count_text, logger
@@ -126,7 +127,9 @@ def _columns(
         if value.kind == READY:
             found = {name: content}
         elif value.kind == PICTURE:
-            exact = ImageSettings(exif=settings.exif, max_pixels=settings.max_pixels)
+            # A column file of version 2 may hold a JPEG's tiles, but not a PNG's.
+            codec = "auto" if isinstance(content, bytes) and content.startswith(SOI) else "copy"
+            exact = ImageSettings(codec, exif=settings.exif, max_pixels=settings.max_pixels)
             found = {name: encode(content, exact)}
         else:
             found = _arrays(name, content, options)

@@ -15,7 +15,6 @@ from captiondb.columns.reading import ColumnRecords, StoredValue, read_arrays
 from captiondb.columns.values import as_row
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.images.encoded import ImageFormat, Pixels
-from captiondb.images.png import compile_png
 from captiondb.pipeline.captions import caption_numbers, dropped_captions
 from captiondb.pipeline.crops import Whole
 from captiondb.pipeline.recipe import INCLUDABLE, ColumnRules, Recipe, as_names
@@ -158,7 +157,6 @@ def _check_names(argument: str, names: Collection[str], known: Collection[str], 
 
 def _check_pictures(store: JoinedStore, name: str, masks: Mapping[str, bool]) -> None:
     """Say now, and not hours into training, what is wrong with any of a sample of them."""
-    compile_png()
     check_declared(store, name, masks)
     is_mask = holds_labels(name, masks)
     count = _CHECKED_AT_A_URL if store.is_remote else _CHECKED_PICTURES

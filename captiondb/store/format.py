@@ -16,7 +16,8 @@ from captiondb.store.base import UnreadableDataset
 
 VERSION = 1  # of a dataset
 COLUMNS_VERSIONS = 2, 3  # of a column file, and of one whose records remember their origins
-NEWEST_VERSION = 3
+TILED_PNG_VERSION = 4  # of a dataset that has held such a picture
+NEWEST_VERSION = 4
 META, RECORDS, IMAGES, EXTRAS, IDS = TABLES = b"meta", b"records", b"images", b"extras", b"ids"
 HEADER_KEY, METADATA_KEY = b"header", b"metadata"
 JSON, ARRAY, PICTURE = "JSON", "array", "picture"  # the kinds of field. A dataset has only JSON.

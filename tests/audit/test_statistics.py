@@ -87,7 +87,7 @@ def test_sizes_are_upright_and_every_codec_is_counted(tmp_path):
     wide = picture(20, 50)
     images = [image_bytes(wide, orientation=6), image_bytes(wide[..., 0]), image_bytes(wide, "PNG")]
     found = statistics(packed(tmp_path / "a.lmdb", dict(enumerate(images))), pixels=True)
-    assert found["codecs"] == {"jpeg": 2, "png": 1}
+    assert found["codecs"] == {"jpeg": 2, "png-tiles": 1}
     check_spread(found["aspect_ratio"], [0.4, 2.5, 2.5])
     check_pixels(found["pixels"], images)
 

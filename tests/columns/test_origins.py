@@ -73,6 +73,10 @@ def test_a_file_is_refused_beside_a_renumbered_copy_but_not_a_resized_one(
     cli("merge", "a.lmdb", "b.lmdb", "-o", "both.lmdb", "--on-clash", "renumber")
     with pytest.raises(CaptionDBError, match=r"scores\.lmdb was made from other records"):
         LmdbReader("both.lmdb").join("scores.lmdb", missing="drop")
+    if caption(0) != caption(1):
+        captiondb.pack("both.lmdb", "resized.lmdb", short_edge_size=16)
+        with pytest.raises(CaptionDBError, match="was made from other records"):
+            LmdbReader("resized.lmdb").join("scores.lmdb", missing="drop")
     captiondb.pack("b.lmdb", "small.lmdb", short_edge_size=16)
     for _ in range(2):
         with LmdbReader("small.lmdb") as small:
@@ -117,13 +121,14 @@ def test_mode_a_replaces_values_and_keeps_the_other_columns(reader, tmp_path):
     assert captiondb.verify(path).ok
 
 
-def test_shards_refuse_to_replace_a_value(reader, tmp_path):
+def test_shards_refuse_to_replace_a_value(reader, tmp_path, logs):
     path = write_columns(tmp_path / "shards", shard_size="1MB")
     with ColumnWriter(path, "a", source=reader) as writer:
         assert 100 in writer
         for values in ({"score": [5.0]}, {"other": [5]}):
             with pytest.raises(CaptionDBError, match="shards never change"):
                 writer.add_batch([100], **values)
+    assert "nothing was added, as the ids were `in` it, with the columns embedding" in logs[-1]
 
 
 def test_a_job_that_is_run_again_after_an_edit_redoes_only_what_is_stale(tmp_path):
@@ -153,6 +158,8 @@ def write_pairs(path, pairs, **ranks):
             values["row"] = torch.stack([ids, numbers], 1)
             with pytest.raises(ValueError, match=r"caption_index=batch\['caption_index'\]"):
                 writer.add_batch(ids, **values)
+            with pytest.raises(ValueError, match="other is no per_caption column"):
+                writer.add_batch(ids, caption_index=numbers, other=numbers, **values)
             writer.add_batch(ids, caption_index=numbers, **values)
     return path
 

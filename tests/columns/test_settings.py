@@ -52,6 +52,7 @@ def test_a_row_that_cannot_follow_its_caption_is_refused_until_it_is_declared(
     ("dropped", "message"),
     [
         ({"embedding": np.zeros(4)}, r"int32\[3\]"),
+        ({"embedding": [0.5, 1, 2**40]}, "do not fit"),
         ({"latent": 0}, "per_caption columns"),
         (0, "dict"),
     ],

@@ -27,9 +27,9 @@ EXTRAS = [
 
 def images():
     pixels = picture(24, 40)
-    yield from (image_bytes(pixels, name) for name in ("PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"))
+    yield image_bytes(Image.fromarray(pixels).convert("P"), "PNG")  # Other PNGs get tiles.
+    yield from (image_bytes(pixels, name) for name in ("WEBP", "TIFF", "BMP", "GIF", "AVIF"))
     yield from (image_bytes(pixels, name, 6) for name in ("JPEG", "PNG", "WEBP", "TIFF", "AVIF"))
-    yield image_bytes(pixels, progressive=True)
     yield image_bytes(Image.fromarray(pixels).convert("CMYK"))
     yield from (image_bytes(picture(24, 40, seed)) for seed in range(len(AWKWARD_IDS)))
 

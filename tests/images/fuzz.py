@@ -23,9 +23,10 @@ import numpy as np
 from PIL import Image
 
 from captiondb.errors import BadImage
+from captiondb.images import lossless
 from captiondb.images.decode import decode, decode_stored
-from captiondb.images.encode import encode
-from captiondb.images.encoded import Encoded, ImageFormat
+from captiondb.images.encode import as_file, encode
+from captiondb.images.encoded import TILED_PNG, Encoded, ImageFormat
 from captiondb.images.settings import ImageSettings
 from captiondb.store import pickles
 from captiondb.store.base import DamagedRecord
@@ -77,6 +78,7 @@ def overwrite(rng, data, start):
 def jpegs():
     options = [{}, {"optimize": True}, {"quality": 100}, {"restart_marker_blocks": 2}]
     options += [{"restart_marker_rows": 1, "optimize": True}, {"progressive": True}]
+    options += [{"progressive": True, "restart_marker_blocks": 3}]
     files = [
         image_bytes(picture(*size), subsampling=sampling, **option)
         for size in ((1, 1), (10, 13), (50, 121), (90, 70))
@@ -103,7 +105,8 @@ def other_files():
     modes = [rgb, rgb.convert("RGBA"), rgb.convert("P"), rgb.convert("L")]
     kinds = [(name, {}) for name in ("PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")]
     kinds += [("WEBP", {"lossless": True}), ("TIFF", {"compression": "tiff_lzw"})]
-    return [image_bytes(image, name, 6, **options) for image in modes for name, options in kinds]
+    turned = [image_bytes(image, name, 6, **options) for image in modes for name, options in kinds]
+    return turned + [image_bytes(image, name) for image in modes for name in ("PNG", "WEBP")]
 
 
 def reference_pixels(data):
@@ -126,7 +129,7 @@ def stored_format(format):
 def fuzz_jpeg(rng):
     """A JPEG is refused, or its whole picture and its tiles are what Pillow decodes."""
     data = rng.choice(jpegs())
-    scan = data.rindex(b"\xff\xda")
+    scan = rng.choice((data.rindex, data.index))(b"\xff\xda")
     span = rng.choice(((2, scan + 14), (scan, None), (len(data) - 8, None)))
     data = mutate(rng, data, *span)
     try:
@@ -176,6 +179,35 @@ def fuzz_tiles(rng):
             decode_stored(image, rng.choice((1, 2, 4, 8)))
         else:
             rendered(image, *box, (rng.randint(1, 40), rng.randint(1, 40)))
+    except BadImage:
+        return "refused"
+    return "accepted"
+
+
+@cache
+def tiled_pngs():
+    sizes = (1, 1), (33, 31), (96, 97), (100, 200), (200, 40)
+    return [
+        Encoded(ImageFormat(TILED_PNG, *size, size), lossless.tiled(picture(*size)))
+        for size in sizes
+    ]
+
+
+def fuzz_lossless(rng):
+    """Any tiles, of any size, give pixels or `BadImage`, and no stray access."""
+    format, data = rng.choice(tiled_pngs())
+    data = mutate(rng, data, 0, rng.choice((40, None)))
+    if rng.random() < 0.2:
+        size = [max(side + rng.choice((-96, -32, -1, 0, 1, 32, 96)), 1) for side in format[1:3]]
+        format = format._replace(height=size[0], width=size[1])
+    box = random_box(rng, format.height, format.width)
+    try:
+        if rng.random() < 0.5:
+            assert decode(
+                as_file(Encoded(format, data)) if rng.random() < 0.1 else Encoded(format, data)
+            ).shape == (*format[1:3], 3)
+        else:
+            rendered(Encoded(format, data), *box, (rng.randint(1, 40), rng.randint(1, 40)))
     except BadImage:
         return "refused"
     return "accepted"

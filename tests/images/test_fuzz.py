@@ -12,7 +12,14 @@ pytestmark = pytest.mark.xdist_group("fuzz")  # They compile once.
 
 @pytest.mark.parametrize(
     ("target", "rounds"),
-    [("jpeg", 3000), ("tiles", 15_000), ("formats", 1500), ("record", 5000), ("virtex", 3000)],
+    [
+        ("jpeg", 3000),
+        ("tiles", 15_000),
+        ("lossless", 3000),
+        ("formats", 1500),
+        ("record", 5000),
+        ("virtex", 3000),
+    ],
 )
 def test_mutated_input_is_refused_or_read_right(target, rounds):
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}

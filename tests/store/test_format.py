@@ -9,7 +9,7 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_intdigest
 
 import captiondb
-from tests.support import make_records, picture, pillow_pixels
+from tests.support import image_bytes, make_records, picture, pillow_pixels
 
 
 def read_tables(path):
@@ -26,7 +26,7 @@ def test_the_file_follows_its_description(tmp_path):
     records = [
         (*record, {"n": record[0]} if record[0] % 2 else None) for record in make_records(150)
     ]
-    records.append((-5, picture(200, 300), ["long " * 2000], None))
+    records.append((-5, image_bytes(picture(200, 300)), ["long " * 2000], None))
     path = tmp_path / "a.lmdb"
     with captiondb.LmdbWriter(path) as writer:
         for number, record in enumerate(records):
@@ -49,7 +49,7 @@ def test_the_file_follows_its_description(tmp_path):
             tables[b"records"][key], buffers=[image]
         )
         assert (stored_id, texts, digest) == (image_id, captions, xxh3_64_intdigest(image))
-        pixels = pillow_pixels(source) if isinstance(source, bytes) else source
+        pixels = pillow_pixels(source)
         assert np.array_equal(pillow_pixels(bytes(data)), pixels)
         assert row[:2] == format[1:3] == pixels.shape[:2]
         assert json.loads(tables[b"extras"].get(key, b"null________")[:-8]) == extra

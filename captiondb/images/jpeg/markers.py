@@ -136,8 +136,13 @@ def _scan_header(header: JpegHeader) -> Segment:
 
 def has_one_scan(data: bytes, header: JpegHeader) -> bool:
     """Whether the picture ends where its first scan does."""
-    found = _END_OF_SCAN.search(data, header.scan_start)
-    return found is not None and found[0] == EOI
+    return data.startswith(EOI, end_of_scan(data, header.scan_start))
+
+
+def end_of_scan(data: bytes, start: int) -> int:
+    """Where the next marker is that is no restart, or else the end of the data."""
+    found = _END_OF_SCAN.search(data, start)
+    return found.start() if found else len(data)
 
 
 @dataclass(frozen=True)
@@ -196,7 +201,7 @@ def _huffman_segments(
     bodies: tuple[bytes, ...], selectors: bytes, start: int
 ) -> tuple[bytes, bytes, list[tuple[int, int]]] | None:
     """For `Scan.header` and for `strict_header`, and where each component's two tables then lie."""
-    tables = _standard_tables() | _tables(bodies)
+    tables = _standard_tables() | huffman_tables(bodies)
     names = [(byte >> 4, 0x10 | byte & 15) for byte in selectors]
     places, out, strict = {}, b"", b""
     for name in sorted({name for pair in names for name in pair}):
@@ -211,7 +216,7 @@ def _huffman_segments(
     return out, strict, [(places[dc], places[ac]) for dc, ac in names]
 
 
-def _tables(bodies: Iterable[bytes]) -> dict[int, bytes]:
+def huffman_tables(bodies: Iterable[bytes]) -> dict[int, bytes]:
     """Huffman tables (sixteen counts, then the symbols) by their class and number."""
     tables = {}
     for body in bodies:
@@ -226,7 +231,9 @@ def _tables(bodies: Iterable[bytes]) -> dict[int, bytes]:
 @cache
 def _standard_tables() -> dict[int, bytes]:
     """The tables of annex K, which Motion JPEG frames leave out and libjpeg writes by default."""
-    return _tables(read_header(simplejpeg.encode_jpeg(np.zeros((8, 8, 3), np.uint8))).bodies(DHT))
+    return huffman_tables(
+        read_header(simplejpeg.encode_jpeg(np.zeros((8, 8, 3), np.uint8))).bodies(DHT)
+    )
 
 
 def _with_every_dc_size(table: bytes) -> bytes | None:

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, chain, compress
+from operator import itemgetter
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 
 from captiondb.errors import CaptionDBError
 from captiondb.fs.staging import write_failure
-from captiondb.images.encoded import Bytes, Encoded, ImageFormat
+from captiondb.images.encoded import TILED_PNG, Bytes, Encoded, ImageFormat
 from captiondb.store import caption_fields, pickles
 from captiondb.store import format as fmt
 from captiondb.store.base import ImageId, UnknownId
@@ -234,9 +235,15 @@ class Editor(ABC):
         for position, digest in zip(positions, map(fmt.record_digest, records), strict=True):
             self._digest_changes[position] += digest
         self._field_changes.update(chain.from_iterable(types))
+        self._note_codecs(image.format for image in images)
         self.header.count += len(ids)
         self._changed += len(ids)
         self.header.id_type = type(ids[0]).__name__
+
+    def _note_codecs(self, formats: Iterable[ImageFormat]) -> None:
+        """A release that cannot decode an image must refuse the file, and not call it damaged."""
+        if TILED_PNG in map(itemgetter(0), formats):
+            self.header.version = fmt.TILED_PNG_VERSION
 
     def image_bytes(self, record: CurrentRecord) -> Bytes:
         """Of what `find` just gave."""
@@ -268,6 +275,7 @@ class Editor(ABC):
             row = self._index.row(old.position)
             format, image_digest, extra_digest = old.format, old.image_digest, old.extra_digest
             if image is not None:
+                self._note_codecs([image.format])
                 format, image_digest = image.format, xxh3_64_intdigest(image.data)
                 row[0:2], row[4:6] = format[1:3], (0, put(IMAGES, key, image.data, image_digest))
             if extra is not None:

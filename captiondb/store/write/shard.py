@@ -50,6 +50,7 @@ class WrittenShard(msgspec.Struct):
     shard: Shard
     extra_fields: dict[str, dict[str, int]]
     ids: list[ImageId]
+    version: int
 
 
 class ShardWriter:
@@ -107,7 +108,7 @@ class ShardWriter:
             builder.stage.publish(self._plan.folder / name)
         builder.discard()
         self._builders.remove(builder)
-        return WrittenShard(shard, header.extra_fields, ids)
+        return WrittenShard(shard, header.extra_fields, ids, header.version)
 
     def close(self) -> None:
         for builder in self._builders:

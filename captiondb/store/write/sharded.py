@@ -185,6 +185,7 @@ class ShardSink:
                 "own."
             )
         manifest.id_type = type(first).__name__
+        manifest.version = max(manifest.version, written.version)
         manifest.add(written.shard, written.extra_fields)
 
     # The sink
