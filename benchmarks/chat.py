@@ -25,7 +25,7 @@ from benchmarks.workloads import WORKERS, Row
 from captiondb import ChatDataset, LmdbReader, Loader
 
 BATCH, MAX_TOKENS, MANY = 8, 16_384, 100_000
-TURN = {"SmolVLM": 48, "Qwen2-VL": 192}  # the conversations that the peer reads in a turn
+TURN = {"SmolVLM": 32, "Qwen2-VL": 192}  # the conversations that the peer reads in a turn
 
 
 def processor_of(model: str) -> Any:

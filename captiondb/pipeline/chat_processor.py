@@ -85,7 +85,7 @@ class ChatProcessor:
             self.trial, calls = self(texts, pictures), []
         shape = self.trial["input_ids"].shape
         self.token_names = [
-            name for name, value in self.trial.items() if np.shape(value)[:2] == shape
+            name for name, value in self.trial.items() if getattr(value, "shape", ())[:2] == shape
         ]
         with suppress(Exception):
             self.images = ImageProcessor(real, calls[0][1] if calls else {})

@@ -34,12 +34,10 @@ class TokenBudget:
         self._lengths = list(map(partial(lengths_of, recipe), population.stores, self._positions))
         for source, lengths in enumerate(self._lengths):
             if count := int((lengths > max_tokens).sum()):
-                store, position = (
-                    population.stores[source],
-                    self._positions[source][lengths.argmax()],
-                )
+                store, positions = population.stores[source], self._positions[source]
+                image_id = store.header(int(positions[lengths.argmax()])).image_id
                 raise UsageError(
-                    f"{store.name}: image_id {store.header(int(position)).image_id!r} has a sample "
+                    f"{store.name}: image_id {image_id!r} has a sample "
                     f"of {lengths.max():,} tokens, and {count:,} in all are over max_tokens="
                     f"{max_tokens}. Raise max_tokens, or give the dataset max_length={max_tokens}."
                 )
@@ -60,9 +58,8 @@ class TokenBudget:
                 draws = population.draw_in_order(np.arange(population.count), epoch)
                 for source, positions in enumerate(self._positions):
                     own = draws.sources == source
-                    lengths[own] = self._lengths[source][
-                        positions.searchsorted(draws.positions[own])
-                    ]
+                    items = positions.searchsorted(draws.positions[own])
+                    lengths[own] = self._lengths[source][items]
             batches = _divided(lengths, self._max_tokens)
             if population.shuffled:
                 count, key = len(batches), order.key("tokens", population.seed, epoch)

@@ -27,6 +27,7 @@ from tests.support import ROOT
 # What a page needs if its examples match.
 MODULES = {
     "accelerate": "accelerate|TrainingArguments",
+    "datasets": "to_huggingface",
     "lightning": "lightning",
     "open_clip": "open_clip",
     "pyarrow": "parquet",
@@ -35,7 +36,6 @@ MODULES = {
     "tensorflow": "tensorflow",
     "torchdata": "torchdata",
     "transformers": "tokenizer|transformers",
-    "trl": r"\btrl\b",
     "uvicorn": "captiondb view",
 }
 PROGRAMS = {"rclone": "s3://"}
