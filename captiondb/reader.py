@@ -210,7 +210,7 @@ class LmdbReader(Shuffles, Dataset[ReaderItem]):
 
     def to_dataframe(self) -> Any:
         """Return a pandas DataFrame of `records()`, with a column for each extra field."""
-        return frames.marked(frames.to_dataframe(self.records()), self._selection)
+        return frames.marked(frames.to_dataframe(self._selection.record_runs()), self._selection)
 
     def select(self, indices: Iterable[int]) -> "LmdbReader":
         """Return a view of these rows of `records()` and `to_dataframe()`, in the order given.

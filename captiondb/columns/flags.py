@@ -161,6 +161,9 @@ def _are_of_captions(selection: Selection, conditions: list[Condition]) -> bool:
     store, names = selection.store, {one.name for one in conditions}
     fields = store.info()["extra_fields"]
     unknown, of_captions = names - fields.keys(), names & {*per_caption_fields(store)}
+    if caption_fields.ROWS in fields:
+        marked = (caption_fields.row_names(record.extra) for record in selection.records())
+        of_captions |= names & {*next(filter(None, marked), ())}
     if unknown and caption_fields.are_among(fields):
         for record in selection.records():
             of_captions.update(*caption_fields.dicts(record.extra, len(record.captions)))

@@ -20,7 +20,7 @@ from captiondb.runtime.messages import count_text
 from captiondb.runtime.shared_memory import SharesArrays
 from captiondb.sampling.order import Indices
 from captiondb.sampling.overrides import OverriddenStore
-from captiondb.sampling.wrapping import WrappingStore, per_caption_fields
+from captiondb.sampling.wrapping import WrappingStore
 from captiondb.store import caption_fields
 from captiondb.store.base import RecordHeader, Store
 from captiondb.store.format import JSON
@@ -140,9 +140,9 @@ class JoinedStore(WrappingStore):
     def has_turned_images(self) -> bool:
         return TURNED in self.inner.info()["extra_fields"]
 
-    @cached_property
+    @property
     def per_caption_fields(self) -> list[str]:
-        return [*per_caption_fields(self.inner), *self._per_caption_fields]
+        return self._per_caption_fields
 
     @property
     def read_whole(self) -> bool:
@@ -197,8 +197,7 @@ class JoinedStore(WrappingStore):
             values[name] = [None if row is NO_ROW else row for row in values[name]]
         # The fields of each old caption say nothing of the new ones.
         if CAPTIONS in self.columns:
-            stale = self.per_caption_fields
-            extra = caption_fields.without({k: extra[k] for k in extra if k not in stale})
+            extra = caption_fields.without(extra)
         return extra | values
 
     def info(self) -> dict[str, Any]:

@@ -95,7 +95,6 @@ def _over(store: Store, joined: JoinedStore) -> Store:
         return joined
     moved, inner = copy.copy(store), _over(store.inner, joined)
     moved.fingerprint = inner.fingerprint + store.fingerprint.removeprefix(store.inner.fingerprint)
-    vars(moved).pop("per_caption_fields", None)
     moved.inner, moved.is_remote = inner, inner.is_remote
     return moved
 

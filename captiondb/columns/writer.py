@@ -68,6 +68,8 @@ class ColumnWriter(Writer):
         storage_options: Options for fsspec, such as credentials.
     """
 
+    _needs_source = True  # for a new `per_caption` column
+
     def __init__(
         self,
         path: PathLike,
@@ -116,7 +118,7 @@ class ColumnWriter(Writer):
                 "shard_size, or write to a local disk."
             )
         if mode != "a" or not exists:
-            if self._per_caption and self._source is None:
+            if self._per_caption and self._source is None and self._needs_source:
                 raise UsageError(
                     "A per_caption column needs source=reader, the reader that it is made from. "
                     "Its rows then remember their captions, and are never served with others."

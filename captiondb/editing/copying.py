@@ -14,7 +14,8 @@ from captiondb.runtime.messages import progress_bar
 from captiondb.sampling.selection import Selection
 from captiondb.sampling.wrapping import per_caption_fields
 from captiondb.store.base import Record, Store, Value, record_of
-from captiondb.store.format import SubsetStep, with_per_caption, with_step, without_steps
+from captiondb.store.caption_fields import with_row_names
+from captiondb.store.format import SubsetStep, with_step, without_steps
 from captiondb.store.write.entry import Entry
 from captiondb.store.write.outputs import Sink, open_output
 
@@ -46,10 +47,7 @@ def building(target: Target, stores: list[Store], step: SubsetStep | None = None
         target.output,
         replace=target.overwrite,
         settings=settings[0] if _all_equal(settings) else {},
-        metadata=with_per_caption(
-            metadata[0] if _all_equal(metadata) else {"merged": metadata},
-            (name for store in stores for name in per_caption_fields(store)),
-        ),
+        metadata=metadata[0] if _all_equal(metadata) else {"merged": metadata},
         shard_size=target.shard_size,
     )
     try:
@@ -96,8 +94,12 @@ def _read_ahead(
 
 
 def read_stored(store: Store, positions: list[int]) -> list[tuple[Record, StoredImage]]:
+    names = per_caption_fields(store)
     return [
-        (record_of(header, extra), StoredImage(image, header.location.image_digest))
+        (
+            record_of(header, with_row_names(extra, names)),
+            StoredImage(image, header.location.image_digest),
+        )
         for header, image, extra in store.read_full(positions)
     ]
 

@@ -61,6 +61,8 @@ class InPlaceEdits:
     def change(self, old: KnownId, change: Change) -> None:
         if isinstance(change, _CaptionChange) and not (change.append or change.chats):
             self._editor.set_captions(old.position, change.captions, change.notes)
+        elif isinstance(change, _FieldChange):
+            self._editor.set_fields(old.position, change.fields)
         else:
             record = self._editor.find(old.image_id)
             self._editor.update(record, *change(record))
@@ -133,6 +135,16 @@ class _CaptionChange:
         return captions, extra | ({conversations.FIELD: chats} if chats else {})
 
 
+@dataclass(slots=True)
+class _FieldChange:
+    """A `Change` that sets these extra fields."""
+
+    fields: dict[str, Any]
+
+    def __call__(self, old: CurrentRecord | Record) -> tuple[list[str], dict[str, Any] | None]:
+        return old.captions, old.extra | self.fields
+
+
 class _NewFields:
     """Each item's fields join its record's. `names` and `ignored` collect the columns."""
 
@@ -154,7 +166,7 @@ class _NewFields:
     def change_for(self, item: Item, again: bool) -> Change:
         fields = plain_extra(item.extra)
         self.names.update(dict.fromkeys(fields))
-        return lambda old: (old.captions, old.extra | fields)
+        return _FieldChange(fields)
 
 
 def recaption(

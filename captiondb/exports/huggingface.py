@@ -1,7 +1,7 @@
 """A reader's conversations as a Hugging Face dataset, which reads a record when it is asked for.
 
-Its Arrow table holds only references, such as `{"captiondb.messages": [7]}`, which its transform
-looks up. Each names its own column, so that `map`, `rename_column` and their kin keep working.
+Its Arrow table holds only references, such as `{"captiondb.messages": [7, ...]}`, which its
+transform looks up. Each names its own column, so that `map` and `rename_column` keep working.
 """
 
 import copy
@@ -24,6 +24,8 @@ from captiondb.store.base import Record, Store
 
 _COLUMNS = ("image_id", "images", "messages", "captions")
 _PREFIX = "captiondb."
+# An empty struct, which Parquet refuses by its name. So `push_to_hub` cannot publish references.
+_NO_FILE = "a reference to a captiondb record: write files with captiondb.export"
 
 
 def to_huggingface(reader: HasSelection, *, prompt: str = conversations.PROMPT) -> Any:
@@ -44,9 +46,14 @@ def to_huggingface(reader: HasSelection, *, prompt: str = conversations.PROMPT) 
     datasets, arrow = require("datasets", "datasets"), require("pyarrow", "datasets")
     rows = _Rows(copy.copy(reader), prompt)
     # Arrow cannot order lists, so `sort` fails, where it would otherwise sort by the row's number.
-    numbers = arrow.FixedSizeListArray.from_arrays(np.arange(len(rows.positions)), 1)
+    count = len(rows.positions)
+    pairs = np.column_stack([np.arange(count), np.full(count, rows.mark)])
+    parts = arrow.FixedSizeListArray.from_arrays(pairs.ravel(), 2), arrow.repeat({}, count)
     table = arrow.table(
-        {name: arrow.StructArray.from_arrays([numbers], [_PREFIX + name]) for name in rows.columns}
+        {
+            name: arrow.StructArray.from_arrays(parts, [_PREFIX + name, _NO_FILE])
+            for name in rows.columns
+        }
     )
     dataset = datasets.Dataset(table, fingerprint=rows.fingerprint)
     dataset.set_transform(rows)
@@ -74,6 +81,7 @@ class _Rows:
         salt = uuid.uuid4().hex if isinstance(selection, Overridden) else ""
         content = selection.store.fingerprint, array_hash(self.positions), prompt, salt
         self.fingerprint = xxh3_64_hexdigest(ascii(content).encode())
+        self.mark = int(self.fingerprint[:12], 16)  # in each reference
 
     def __deepcopy__(self, memo: Any) -> "_Rows":
         """`datasets` copies its transform for each new dataset. This one never changes."""
@@ -81,7 +89,7 @@ class _Rows:
 
     def __call__(self, batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
         store = self._reader.__captiondb_population__().selection.store
-        wanted = [[_reference(cell) for cell in cells] for cells in batch.values()]
+        wanted = [[self._reference(cell) for cell in cells] for cells in batch.values()]
         found = [reference for references in wanted for reference in references if reference]
         positions = sorted({int(self.positions[row]) for _, row in found})
         records = dict(zip(positions, store.records(positions) if found else [], strict=True))
@@ -110,11 +118,19 @@ class _Rows:
             return [pictures[position]] * conversations.image_count(messages)
         return messages
 
-
-def _reference(cell: Any) -> tuple[str, int] | None:
-    """Its column and row. None for a value that `map` has put there."""
-    key = next(iter(cell), "") if isinstance(cell, dict) else ""
-    return (key.removeprefix(_PREFIX), cell[key][0]) if key.startswith(_PREFIX) else None
+    def _reference(self, cell: Any) -> tuple[str, int] | None:
+        """Its column and row. None for a value that `map` has put there."""
+        key = (
+            next((key for key in cell if key.startswith(_PREFIX)), "")
+            if isinstance(cell, dict)
+            else ""
+        )
+        if key and cell[key][1] != self.mark:
+            raise UsageError(
+                "This dataset holds rows of another to_huggingface, which it cannot read. Join the "
+                "files with `captiondb merge`, and call to_huggingface on that."
+            )
+        return (key.removeprefix(_PREFIX), cell[key][0]) if key else None
 
 
 def _pictures(store: Store, positions: list[int]) -> dict[int, Image.Image]:

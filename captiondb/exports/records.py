@@ -25,7 +25,7 @@ from captiondb.runtime.messages import progress_bar
 from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.order import Indices
 from captiondb.store.base import ImageId, Record, Store
-from captiondb.store.caption_fields import CONVERSATIONS
+from captiondb.store.caption_fields import CONVERSATIONS, with_row_names
 from captiondb.store.format import JSON
 
 Converted = TypeVar("Converted")
@@ -89,6 +89,7 @@ class Records:
         self.store, self._positions = store, positions
         self.info = store.info()
         self.columns = {name: one for name, one in columns_of(store).items() if one.kind != JSON}
+        self._row_names = [name for name, one in columns_of(store).items() if one.per_caption]
         self.captions = self.converted = 0
         self._running = ExitStack()
 
@@ -98,10 +99,12 @@ class Records:
     def close(self) -> None:
         self._running.close()
 
-    def scanned(self) -> Iterable[Record]:
+    def scanned(self) -> Iterator[Record]:
         """A first pass, for a format whose layout depends on every record's fields."""
         runs = self.store.scan(self.store.records, self._positions, size=_SCANNED_TOGETHER)
-        return self._shown(chain.from_iterable(runs), "Scanning")
+        for record in self._shown(chain.from_iterable(runs), "Scanning"):
+            record.extra = with_row_names(record.extra, self._row_names)
+            yield record
 
     def files(self) -> Iterator[ExportRow[ImageFile]]:
         for row in self._rows(image_file):
@@ -116,7 +119,10 @@ class Records:
         for number, position in enumerate(self._shown(self._positions, "Exporting")):
             header = self.store.header(int(position))
             self.captions += len(header.captions)
-            suffix, extra = _SUFFIXES.get(header.format.codec, "png"), self.store.extra(header)
+            suffix, extra = (
+                _SUFFIXES.get(header.format.codec, "png"),
+                with_row_names(self.store.extra(header), self._row_names),
+            )
             yield ExportRow(number, header.image_id, header.captions, extra, header.format, suffix)
 
     def require_unicode(self, row: ExportRow[ImageFile]) -> None:
@@ -147,7 +153,7 @@ class Records:
         header = self.store.header(position)
         with self.store.decoding(header):
             image = convert(self.store.image(header))
-        extra = self.store.extra(header)
+        extra = with_row_names(self.store.extra(header), self._row_names)
         columns = column_values(self.store, header, image_file) if self.columns else {}
         return ExportRow(
             number, header.image_id, header.captions, extra, header.format, image, columns

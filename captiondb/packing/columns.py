@@ -39,8 +39,15 @@ from captiondb.sources.finder import images_folder
 from captiondb.sources.limits import check_size, read_path
 from captiondb.sources.names import MASK_ENDING, MASK_FOLDERS, bare, is_picture
 from captiondb.sources.spec import Source, SourceSpec
+from captiondb.store.caption_fields import row_names
 
 _EXPORTED = re.compile("_(array|file_name)$")  # how a folder export names the field of a column
+
+
+class _WriterBeside(ColumnWriter):
+    """Of a dataset that is still being packed, and so cannot be a source."""
+
+    _needs_source = False
 
 
 class KeptColumns:
@@ -63,24 +70,29 @@ class KeptColumns:
         if settings.source.keeps_columns:
             self.close()
             self._count = 0
-            self._writer = writer = ColumnWriter(
-                self._path.full_name,
-                "w" if settings.overwrite else "x",
-                shard_size=settings.shard_size,
-                storage_options=settings.source.storage_options,
-            )
-            self._running.callback(writer.__exit__, CaptionDBError)
-            source.items = self._running.enter_context(closing(self._taken(source.items, writer)))
+            self._start([])
+            source.items = self._running.enter_context(closing(self._taken(source.items)))
         return source
 
-    def _taken(
-        self, items: Iterable[Item | Skip], writer: ColumnWriter
-    ) -> Generator[Item | Skip, None, None]:
+    def _start(self, per_caption: list[str]) -> None:
+        settings = self._settings
+        if self._writer is not None:
+            self._writer.__exit__(CaptionDBError)
+        self._writer = _WriterBeside(
+            self._path.full_name,
+            "w" if settings.overwrite else "x",
+            per_caption=per_caption,
+            shard_size=settings.shard_size,
+            storage_options=settings.source.storage_options,
+        )
+        self._running.callback(self._writer.__exit__, CaptionDBError)
+
+    def _taken(self, items: Iterable[Item | Skip]) -> Generator[Item | Skip, None, None]:
         threads = self._settings.threads
         with closing(map_in_order(self._parted, items, threads, 2 * threads)) as parted:
             for item, values in parted:
                 if values and isinstance(item, Item):
-                    self._add(item, values, writer)
+                    self._add(item, values)
                 yield item
 
     def _parted(self, item: Item | Skip) -> tuple[Item | Skip, dict[str, Any]]:
@@ -91,14 +103,21 @@ class KeptColumns:
         try:
             for name, value in item.extra.items():
                 if isinstance(value, SecondValue):
-                    values |= _columns(name, value, self._settings.source, self._settings.image)
+                    is_rows = name in row_names(item.extra)
+                    values |= _columns(
+                        name, value, self._settings.source, self._settings.image, is_rows
+                    )
                 else:
                     extra[name] = value
         except BadRow as error:
             return Skip(item.image_id, item.where, str(error)), {}
         return item._replace(extra=extra), values
 
-    def _add(self, item: Item, values: dict[str, Any], writer: ColumnWriter) -> None:
+    def _add(self, item: Item, values: dict[str, Any]) -> None:
+        if not self._count and (names := values.keys() & row_names(item.extra or {})):
+            self._start(sorted(names))  # An export says which of its arrays are `per_caption`.
+        writer = self._writer
+        assert writer is not None
         try:
             if item.image_id not in writer:  # Packing says best what is wrong with a duplicate.
                 writer.add(item.image_id, **values)
@@ -118,7 +137,7 @@ class KeptColumns:
 
 
 def _columns(
-    name: str, value: SecondValue, options: SourceOptions, settings: ImageSettings
+    name: str, value: SecondValue, options: SourceOptions, settings: ImageSettings, is_rows: bool
 ) -> dict[str, Any]:
     """Raises `BadRow`. A picture keeps its file's bytes, whatever the dataset's codec."""
     content = value.content
@@ -132,7 +151,7 @@ def _columns(
             exact = ImageSettings(codec, exif=settings.exif, max_pixels=settings.max_pixels)
             found = {name: encode(content, exact)}
         else:
-            found = _arrays(name, content, options)
+            found = _arrays(name, content, options, is_rows)
     except (BadImage, BadRow) as error:
         raise BadRow(f"its {name} cannot be kept: {error}") from None
     return {_column_name(own): value for own, value in found.items()}
@@ -143,14 +162,16 @@ def _column_name(name: str) -> str:
     return f"{name}_column" if name in (*RESERVED, CAPTIONS, "") else name
 
 
-def _arrays(name: str, data: bytes, options: SourceOptions) -> dict[str, Any]:
-    """Nothing is unpickled. An `.npz` gives a column for each of its arrays."""
+def _arrays(name: str, data: bytes, options: SourceOptions, is_rows: bool) -> dict[str, Any]:
+    """Nothing is unpickled. Each array of an `.npz` is a column, unless they are rows."""
     try:
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {name: loaded}
         with loaded, zipfile.ZipFile(io.BytesIO(data)) as archive:
             check_size(sum(member.file_size for member in archive.infolist()), options)
+            if is_rows:
+                return {name: [np.asarray(loaded[key]) for key in loaded.files]}
             prefix = "" if name == "npz" else f"{name}_"
             return {prefix + key: np.asarray(loaded[key]) for key in loaded.files}
     except BadRow:

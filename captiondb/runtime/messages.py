@@ -3,7 +3,8 @@
 import inspect
 import os
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 from weakref import WeakSet
@@ -11,6 +12,8 @@ from weakref import WeakSet
 import loguru
 
 from captiondb.errors import printable
+
+_PATIENCE = 2  # seconds
 
 
 def _escape(record: "loguru.Record") -> None:
@@ -24,6 +27,27 @@ def progress_bar(label: str, total: int | None = None, values: Iterable[Any] | N
     """On standard error, and only if that is a terminal or a notebook."""
     bar = _bar_class(os.getpid())
     return bar(values, desc=label, total=total, unit=" records", disable=None, leave=False)
+
+
+def with_late_progress(runs: Iterable[list[int]], total: int) -> Iterator[list[int]]:
+    """The runs of a scan. One that proves slow gets a bar, unless there is one already."""
+    started, done, runs = time.monotonic(), 0, iter(runs)
+    for run in runs:
+        yield run
+        done += len(run)
+        is_main = threading.current_thread() is threading.main_thread()
+        if time.monotonic() > started + _PATIENCE and is_main and done < total:
+            break
+    else:
+        return
+    if any(not bar.disable for bar in _bar_class(os.getpid())._instances):
+        yield from runs
+        return
+    with progress_bar("Scanning", total) as bar:
+        bar.update(done)
+        for run in runs:
+            yield run
+            bar.update(len(run))
 
 
 @cache

@@ -1,6 +1,8 @@
 """Records as a pandas DataFrame, and masks, weights and rows from one, which may be reordered."""
 
 from collections.abc import Iterable
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,18 +19,19 @@ _ROWS = "captiondb.rows"
 _COLUMNS = ["image_id", "captions", "width", "height", "original_size"]
 
 
-def to_dataframe(records: Iterable[Record]) -> Any:
+def to_dataframe(runs: Iterable[list[Record]]) -> Any:
     """An extra field that has the name of a record's own gets `extra.` before it."""
     pandas = require("pandas", "pandas")
-    rows = [
-        {name: getattr(record, name) for name in _COLUMNS}
-        | {
-            f"extra.{name}" if name in _COLUMNS else name: value
-            for name, value in record.extra.items()
-        }
-        for record in records
-    ]
-    return pandas.DataFrame(rows, columns=None if rows else _COLUMNS)
+    columns: dict[str, list[Any]] = {name: [] for name in _COLUMNS}
+    extras = []
+    for records in runs:
+        for name, values in columns.items():
+            values += map(attrgetter(name), records)
+        extras += [record.extra for record in records]
+    for name in dict.fromkeys(chain.from_iterable(extras)):
+        values = [extra.get(name, np.nan) for extra in extras]
+        columns[f"extra.{name}" if name in _COLUMNS else name] = values
+    return pandas.DataFrame(columns)
 
 
 def is_pandas(value: Any) -> bool:

@@ -16,14 +16,18 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_digest
 from captiondb.errors import UsageError, naming
 from captiondb.sampling.order import Indices, RandomKeys
 from captiondb.sampling.selection import Everything, Selection, ranges
+from captiondb.sampling.wrapping import unwrapped
 from captiondb.store.base import ImageId, Record, Store, UnknownId
+from captiondb.store.read.hashing import number_digests, row_hashes
+from captiondb.store.read.packed import PackedStore
 
 Key = str | Callable[[Record], Any]
 Digests = NDArray[np.bytes_]  # the XXH3-128 of each key's text
 
 ID = "image_id"
 _DIGEST = np.dtype("S16")
-_AT_ONCE = 1 << 14  # keys that are Python objects at one time
+_AT_ONCE = 1 << 14  # keys that are hashed at one time, which then stay in the CPU's cache
+_TABLE_GAIN = 4  # ids that are read from a store's table in the time that a scan reads one
 LOOKUP_COST = 50  # ids that a scan reads in the time of one look-up
 
 
@@ -125,10 +129,10 @@ def digests_of(texts: Iterable[str]) -> Digests:
 
 
 def digests_of_ids(ids: Sequence[ImageId]) -> Digests:
-    if set(map(type, ids)) != {int}:
-        return digests_of(map(str, ids))
-    texts = (b"%d " * len(ids) % tuple(ids)).split()  # twice as quick as one by one
-    return np.frombuffer(b"".join(map(xxh3_128_digest, texts)), _DIGEST)
+    if set(map(type, ids)) == {int}:
+        with suppress(OverflowError):
+            return number_digests(np.array(ids, np.int64))
+    return digests_of(map(str, ids))
 
 
 def _digests_of_key(store: Store, records: list[Record], key: Key, role: str) -> Digests:
@@ -149,8 +153,7 @@ def hashes(purpose: str, seed: int, digests: Digests) -> RandomKeys:
         part = digests[start : start + _AT_ONCE]
         rows = np.empty(len(part), [("prefix", f"S{len(prefix)}"), ("digest", _DIGEST)])
         rows["prefix"], rows["digest"] = prefix, part
-        messages = rows.view(f"V{rows.itemsize}").tolist()
-        result[start : start + len(part)] = np.fromiter(map(xxh3_64_intdigest, messages), np.uint64)
+        result[start : start + len(part)] = row_hashes(rows)
     return result
 
 
@@ -167,6 +170,13 @@ def id_runs(selection: Selection) -> Iterator[list[ImageId]]:
 
 def id_digests(selection: Selection) -> Digests:
     """One for each row."""
+    if selection.count * _TABLE_GAIN > selection.store.count:
+        store, positions = unwrapped(selection.store, selection.positions())
+        if isinstance(store, PackedStore):
+            keys, held = store.id_table()  # A text's key there is its digest.
+            digests = np.empty(store.count, _DIGEST)
+            digests[held] = number_digests(keys.view(np.int64)) if store.id_type == "int" else keys
+            return digests.take(positions)
     return _joined(map(digests_of_ids, id_runs(selection)))
 
 

@@ -7,6 +7,7 @@ from the places of a shuffled epoch.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -57,8 +58,7 @@ class Selection(SharesArrays, ABC):
         return self.store.scan(self.store.records, self, size=_SCANNED_TOGETHER)
 
     def records(self) -> Iterator[Record]:
-        for records in self.record_runs():
-            yield from records
+        return chain.from_iterable(self.record_runs())
 
     def holds(self, position: int) -> bool:
         at = np.searchsorted(self._members, position)

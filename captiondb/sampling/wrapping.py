@@ -1,7 +1,6 @@
 """The base of stores that show another store's records in a changed form."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +11,6 @@ from captiondb.images.encoded import Blobs, Encoded
 from captiondb.sampling.order import Indices
 from captiondb.store import caption_fields
 from captiondb.store.base import DamagedRecord, ImageId, RecordHeader, Store
-from captiondb.store.format import per_caption_in
 
 
 class WrappingStore(Store):
@@ -43,7 +41,7 @@ class WrappingStore(Store):
         """Which captions each record keeps, given the inner headers. None if it keeps all."""
         return None
 
-    @cached_property
+    @property
     def per_caption_fields(self) -> list[str]:
         return per_caption_fields(self.inner)
 
@@ -100,12 +98,9 @@ class WrappingStore(Store):
         if not extra or (numbers := header.caption_numbers) is None:
             return extra
         count = len(whole.captions)
-        rows = {
-            name: self._rows_shown(own, numbers)
-            for name in self.per_caption_fields
-            if isinstance(own := extra.get(name), list) and len(own) == count
-        }
-        return caption_fields.selected(extra, count, numbers) | rows
+        rows = caption_fields.rows(extra, count, self.per_caption_fields)
+        shown = {name: self._rows_shown(own, numbers) for name, own in rows.items()}
+        return caption_fields.selected(extra, count, numbers) | shown
 
     def _rows_shown(self, rows: list[Any], numbers: Sequence[int]) -> Any:
         return [rows[number] for number in numbers]
@@ -133,13 +128,8 @@ class WrappingStore(Store):
 
 
 def per_caption_fields(store: Store) -> list[str]:
-    """The extra fields that are lists with a value for each caption.
-
-    They are joined columns, or those that `captiondb subset` has made a dataset's own.
-    """
-    if isinstance(store, WrappingStore):
-        return store.per_caption_fields
-    return per_caption_in(store.info()["metadata"])
+    """The joined extra fields that are lists with a value for each caption."""
+    return store.per_caption_fields if isinstance(store, WrappingStore) else []
 
 
 def unwrapped(store: Store, positions: Indices) -> tuple[Store, Indices]:

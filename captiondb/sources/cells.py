@@ -354,6 +354,11 @@ def is_embedded(value: Any) -> bool:
     return picture.content is not None or (is_struct and picture.name is not None)
 
 
+def holds_a_picture(value: Any) -> bool:
+    """Itself, and not only its name."""
+    return first_picture(value).content is not None
+
+
 def is_picture_content(value: Any) -> bool:
     content = first_picture(value).content
     if isinstance(content, bytes):

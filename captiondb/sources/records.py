@@ -1,13 +1,13 @@
 """From a `SourceSpec` to its records, as it says."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 from captiondb.errors import CaptionDBError
-from captiondb.runtime.messages import logger
+from captiondb.runtime.messages import logger, progress_bar
 from captiondb.sources import cells
 from captiondb.sources.base import POSITION, REMARK, BadRow, Item, Row, Skip
 from captiondb.sources.finder import Folders, ImageFinder, as_written
@@ -140,12 +140,17 @@ def finish_stream(spec: SourceSpec, counter: Counter[str]) -> None:
 def _fields_by_record(table: Table) -> Iterator[Item | Skip]:
     """Rows without captions. Those of one record may not disagree, and empty cells are left out."""
     items: dict[str, Item] = {}
-    for row in list(table.each_row()):  # Only the last row settles which columns hold numbers.
+    roles = table.roles or Roles()
+    if table.numbers:
+        deque(
+            (table.blocks or table.rows)(), 0
+        )  # Only the last row settles which columns hold numbers.
+    for row in progress_bar("Reading", table.count, table.each_row()):
         if isinstance(row, Skip):
             yield row
             continue
         try:
-            line = parse_row((row[0], with_numbers(dict(row[1]), table)), table.roles or Roles())
+            line = parse_row((row[0], with_numbers(row[1], table)), roles)
             name = line.picture.name and as_written(line.picture.name)
             if (image_id := name if line.image_id is None else line.image_id) is None:
                 raise BadRow("it has no id")
@@ -161,4 +166,5 @@ def _fields_by_record(table: Table) -> Iterator[Item | Skip]:
                     f"{first.where} and {line.where} give {image_id!r} different values of "
                     f"{column!r}. Keep one row for each image."
                 )
-    yield from items.values()
+    for key in list(items):
+        yield items.pop(key)

@@ -238,6 +238,7 @@ class _Chooser:
         texts = [*self._called(*_TEXTS), options.caption_column]
         others = [name for name in self.values if name != image and name not in texts]
         names = [name for name in others if embedded and self._mostly(name, cells.is_named)]
+        names = [name for name in names if not self._mostly(name, cells.holds_a_picture)]
         folders = [n for n in self._called("filepath") if not self._mostly(n, cells.is_named)]
         taken = {None if self._mostly(image, cells.chat_in) else image, image_id, *names}
         captions = self._captions([name for name in self.values if name not in taken])

@@ -3,7 +3,7 @@
 import errno
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Sized
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.encoded import Blobs, Bytes, Encoded, ImageFormat, Pixels
+from captiondb.runtime.messages import with_late_progress
 from captiondb.runtime.threads import map_in_order
 from captiondb.store import conversations, pickles
 from captiondb.store.ids import IdIndex, IdTable, scanned_id_table
@@ -187,6 +188,8 @@ class UnknownId(CaptionDBError, KeyError):
 class HasRuns(Protocol):
     """Positions that are worked out as they are needed, as a selection's are."""
 
+    count: int
+
     def runs(self, size: int) -> Iterator[list[int]]: ...
 
 
@@ -327,7 +330,9 @@ class Store(ABC):
         With `threads`, at most `ahead` runs are read early, by default two for each thread, so
         memory stays bounded. Closing the scan stops the threads.
         """
-        runs = _runs(range(self.count) if positions is None else positions, size or self.scan_size)
+        positions = range(self.count) if positions is None else positions
+        total = len(positions) if isinstance(positions, Sized) else positions.count
+        runs = with_late_progress(_runs(positions, size or self.scan_size), total)
         return map_in_order(read, runs, threads, 2 * threads if ahead is None else ahead)
 
     def prefetched(self, positions: Positions) -> Generator[int, None, None]:

@@ -10,13 +10,14 @@ from typing import Any
 
 FIELD = "captions"
 CONVERSATIONS = "@conversations"  # A field called `conversations` is the user's own.
+ROWS = "@per_caption"  # names the fields, and the arrays, that were joined `per_caption` columns
 
 Extra = dict[str, Any]
 
 
 def are_among(names: Iterable[str]) -> bool:
     """Whether a dataset with extra fields of these names has any that go with the captions."""
-    return not {FIELD, CONVERSATIONS}.isdisjoint(names)
+    return not {FIELD, CONVERSATIONS, ROWS}.isdisjoint(names)
 
 
 def stored(extra: Mapping[str, Any] | None, count: int) -> list[Any] | None:
@@ -32,7 +33,24 @@ def dicts(extra: Mapping[str, Any] | None, count: int) -> list[Extra]:
 
 def without(extra: Mapping[str, Any]) -> Extra:
     """What is left of the extra fields once the captions are gone."""
-    return {name: value for name, value in extra.items() if name not in (FIELD, CONVERSATIONS)}
+    gone = {FIELD, CONVERSATIONS, ROWS, *row_names(extra)}
+    return {name: value for name, value in extra.items() if name not in gone}
+
+
+def row_names(extra: Mapping[str, Any]) -> list[str]:
+    names = extra.get(ROWS)
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def with_row_names(extra: Extra, names: Iterable[str]) -> Extra:
+    """For a copy of a joined record, in which these are to stay values of its captions."""
+    return extra | {ROWS: both} if (both := sorted({*row_names(extra), *names})) else extra
+
+
+def rows(extra: Extra, count: int, joined: Iterable[str] = ()) -> dict[str, list[Any]]:
+    """The fields that are lists with a value for each of `count` captions."""
+    found = {name: extra.get(name) for name in (*row_names(extra), *joined)}
+    return {name: own for name, own in found.items() if isinstance(own, list) and len(own) == count}
 
 
 def without_conversations(extra: Mapping[str, Any]) -> Extra:
@@ -46,9 +64,9 @@ def replaced(extra: Mapping[str, Any], fields: list[Any]) -> Extra:
 
 def selected(extra: Extra, count: int, numbers: Iterable[int]) -> Extra:
     """The extra fields beside the captions of these numbers, out of `count`."""
-    if (fields := stored(extra, count)) is None:
-        return without_conversations(extra)
-    return without(extra) | {FIELD: [fields[n] for n in numbers]}
+    lists, numbers = rows(extra, count, [FIELD]), list(numbers)
+    narrowed = {name: [own[number] for number in numbers] for name, own in lists.items()}
+    return without_conversations(extra) | narrowed
 
 
 def mapped(extra: Extra, change: Callable[[Extra], Extra]) -> Extra:
@@ -67,7 +85,7 @@ def following(extra: Extra, before: list[Any] | None, old: list[str], new: list[
     if new == old:
         return extra
     if before is None or stored(extra, len(old)) != before:
-        return without_conversations(extra)
+        return without(extra) | ({FIELD: extra[FIELD]} if FIELD in extra else {})
     fields = []
     for number, text in enumerate(new):
         if text in old:

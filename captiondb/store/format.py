@@ -244,7 +244,7 @@ def changed(fingerprint: str, digests: Mapping[int, int]) -> str:
 
 # How `captiondb subset` made a dataset, as its metadata records it
 
-_SUBSETS, _PER_CAPTION = "captiondb.subsets", "captiondb.per_caption"
+_SUBSETS = "captiondb.subsets"
 
 
 class SubsetStep(msgspec.Struct, frozen=True):
@@ -268,16 +268,6 @@ def steps_in(metadata: dict[str, Any]) -> list[SubsetStep]:
 
 def with_step(metadata: dict[str, Any], step: SubsetStep) -> dict[str, Any]:
     return metadata | {_SUBSETS: msgspec.to_builtins([*steps_in(metadata), step])}
-
-
-def per_caption_in(metadata: dict[str, Any]) -> list[str]:
-    """The extra fields that were joined `per_caption` columns."""
-    names = metadata.get(_PER_CAPTION)
-    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
-
-
-def with_per_caption(metadata: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return metadata | {_PER_CAPTION: listed} if (listed := sorted(set(names))) else metadata
 
 
 def without_steps(metadata: dict[str, Any]) -> dict[str, Any]:

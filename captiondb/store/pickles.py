@@ -44,10 +44,10 @@ _AFTER_DIGESTS = pickle.NEXT_BUFFER + pickle.READONLY_BUFFER + TUPLE
 _LIST, _END = EMPTY_LIST + MARK, APPENDS + TUPLE3 + STOP
 
 _LENGTH = struct.Struct("<I").unpack_from
-_AFTER_CODEC = 31 + 1 + 11 + 2  # the format's numbers, its end, the image's digest, the next opcode
+AFTER_CODEC = 31 + 1 + 11 + 2  # the format's numbers, its end, the image's digest, the next opcode
 _AFTER_DIGEST = b"\0" + _AFTER_DIGESTS
 _FROM_DIGEST = struct.Struct("<Q4s")
-BETWEEN_CODEC_AND_CAPTIONS = _AFTER_CODEC + _FROM_DIGEST.size + len(_LIST)  # bytes
+BETWEEN_CODEC_AND_CAPTIONS = AFTER_CODEC + _FROM_DIGEST.size + len(_LIST)  # bytes
 
 
 def _text(text: str) -> bytes:
@@ -101,7 +101,7 @@ def split(record: bytes) -> tuple[bytes, int, bytes]:
     """What comes before the extra fields' digest, that digest, and the `dump_captions`."""
     try:
         codec_at = 14 if record[2:3] == LONG1 else 9 + _LENGTH(record, 3)[0]
-        at = codec_at + 5 + _LENGTH(record, codec_at + 1)[0] + _AFTER_CODEC
+        at = codec_at + 5 + _LENGTH(record, codec_at + 1)[0] + AFTER_CODEC
         digest, after = _FROM_DIGEST.unpack_from(record, at)
     except struct.error:
         after = None

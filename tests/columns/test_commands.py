@@ -182,15 +182,33 @@ def test_where_tests_the_fields_of_each_caption(cli):
     assert LmdbReader("best.lmdb").record(0).captions == ["good"]
 
 
-def test_a_folder_export_packs_again_with_its_columns(reader, column_file, tmp_path, logs):
-    joined = reader.join(column_file, write(tmp_path / "masks.lmdb", mask=mask))
-    captiondb.export(joined, tmp_path / "out", format="folder")
-    captiondb.pack(tmp_path / "out", tmp_path / "bare.lmdb")
-    assert any("'latent_array', which are left out" in message for message in logs)
-    report = captiondb.pack(tmp_path / "out", tmp_path / "again.lmdb", keep_columns=True)
-    again = LmdbReader(report.output).join(report.columns)
-    for index in range(len(reader)):
-        assert again.record(index).extra == joined.record(index).extra
-        due, found = joined.columns(index), again.columns(index)
+@pytest.mark.parametrize("format", ["folder", "webdataset", "parquet"])
+def test_an_export_packs_again_with_its_columns(reader, column_file, tmp_path, logs, format):
+    if format == "parquet":
+        pytest.importorskip("pyarrow")
+    values = {"mask": mask}
+    if format != "parquet":
+        values["tokens"] = lambda i: [np.arange(n + 1) for n in range(len(CAPTIONS[i]))]
+    joined = reader.join(column_file, write(tmp_path / "more.lmdb", ["tokens"], **values))
+    out = tmp_path / {"folder": "out", "webdataset": "out.tar", "parquet": "out.parquet"}[format]
+    captiondb.export(joined, out, format=format)
+    captiondb.pack(out, tmp_path / "bare.lmdb")
+    assert any("--keep-columns" in message for message in logs)
+    report = captiondb.pack(out, tmp_path / "again.lmdb", keep_columns=True)
+    pairs, again = joined.pairs(), LmdbReader(report.output).join(report.columns).pairs()
+    for index in range(len(pairs)):
+        assert again.record(index).extra.items() >= pairs.record(index).extra.items()
+        due, found = pairs.columns(index), again.columns(index)
         assert found.keys() == due.keys()
         assert all(np.array_equal(found[name], due[name]) for name in due)
+
+
+def test_rows_that_a_subset_made_its_own_go_with_their_captions(cli, small_file, column_file):
+    cli("subset", small_file, "--join", column_file, "--percentage", 100, "-o", "own.lmdb")
+    Path("new.csv").write_text("image_id,caption\n100,Another.\n")
+    cli("edit", "own.lmdb", "--captions", "new.csv", "-o", "edited.lmdb")
+    with captiondb.LmdbWriter("edited.lmdb", "a") as writer:
+        writer.update(101, captions=CAPTIONS[101][::-1])
+    for record in LmdbReader("edited.lmdb").pairs().records():
+        due = None if record.image_id < 102 else f"of {record.captions[0]}"
+        assert (record.extra.get("match"), record.extra["score"]) == (due, record.image_id / 1000)

@@ -40,6 +40,20 @@ def test_each_conversation_is_a_row(reader):
         assert np.array_equal(row["images"], [pillow_pixels(PICTURES[image_id])] * count)
 
 
+def test_references_are_never_written_out_or_read_from_another_dataset(reader, tmp_path):
+    from datasets import concatenate_datasets
+
+    first, other = to_huggingface(reader[:1]), to_huggingface(reader[::-1])
+    with pytest.raises(Exception, match=r"write files with captiondb\.export"):
+        first.shuffle(0).to_parquet(tmp_path / "a.parquet")
+    both = concatenate_datasets([first, other]).with_transform(
+        first.format["format_kwargs"]["transform"]
+    )
+    assert both[0]["image_id"] == "a.jpg"
+    with pytest.raises(UsageError, match="rows of another to_huggingface"):
+        both[2]
+
+
 def test_views_pairs_and_joins_give_their_own_rows(reader, tmp_path):
     assert list(to_huggingface(reader.select([2, 0, 2]))["image_id"]) == [
         "c.jpg",

@@ -9,6 +9,7 @@ from captiondb.fs.path import AnyPath
 from captiondb.runtime.messages import logger
 from captiondb.sampling.overrides import Overridden
 from captiondb.sampling.selection import Everything, HasSelection, Selection
+from captiondb.sampling.wrapping import per_caption_fields
 from captiondb.sources import splits
 from captiondb.sources.base import ALL, Item, Skip, SourceOptions
 from captiondb.sources.finder import is_there
@@ -16,6 +17,7 @@ from captiondb.sources.spec import InputFiles, InputFormat, Source, SourceSpec, 
 from captiondb.sources.splits import SplitColumns, SplitFilter
 from captiondb.sources.text import TextFile
 from captiondb.store.base import DamagedRecord, Store
+from captiondb.store.caption_fields import with_row_names
 from captiondb.store.format import JSON, without_steps
 from captiondb.store.manifest import MANIFEST, SHARD_NAME, is_manifest
 from captiondb.store.read.opening import open_store
@@ -93,7 +95,10 @@ def _item(
     where, image_id = f"{store.name}, record {position}", None
     try:
         header = store.header(position)
-        image_id, extra = header.image_id, store.extra(header)
+        image_id, extra = (
+            header.image_id,
+            with_row_names(store.extra(header), per_caption_fields(store)),
+        )
         if split_filter and not split_filter.keeps(_split_of(extra)):
             return None
         return Item(

@@ -9,8 +9,6 @@ its descriptor. A file whose descriptor is -1 is opened for each read. That cost
 microseconds, and lets there be any number. Its `ranges` have a column for each `Range`.
 """
 
-import ctypes
-import inspect
 import os
 import struct
 from bisect import bisect_right
@@ -18,13 +16,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import binding
 from numba import types
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from captiondb.images.encoded import Blobs, Bytes
-from captiondb.runtime.native import INT, WORD, Ints, array, helper, kernel, leaf, signed
+from captiondb.runtime.native import INT, Ints, array, helper, kernel, leaf, signed
 from captiondb.store.format import (
     CHECKSUM,
     EXTRAS,
@@ -37,6 +33,7 @@ from captiondb.store.format import (
     position_key,
 )
 from captiondb.store.read.backends import LocalFiles
+from captiondb.store.read.hashing import address, xxh3
 
 UInt8s = NDArray[np.uint8]
 Range = tuple[int, int, int]  # a record's position, and the offset and length of one of its values
@@ -86,13 +83,23 @@ class BatchReader:
 
         With `images`, the disk is told that those come next.
         """
+        ranges = self._located(positions, images)
+        hints: Iterable[Any] = zip(*ranges[1].tolist(), *ranges[2, _OFFSET:].tolist(), strict=True)
+        return *self._read(RECORDS, ranges[0], _NO_ROOM), hints
+
+    def records_and_extras(self, positions: Sequence[int]) -> tuple[Blobs, Blobs, Any] | None:
+        """The payloads, and the digests of the extra fields. None unless all records are valid."""
+        ranges = self._located(positions, images=False)
+        records, digests = self._read(RECORDS, ranges[0], _NO_ROOM)
+        return None if 0 in digests else (records, *self._read(EXTRAS, ranges[2], _NO_ROOM))
+
+    def _located(self, positions: Sequence[int], images: bool) -> Ints:
         numbers = np.array(positions, np.int64)
         ranges = locate(*self._files, numbers, self._chunk_offsets, images)
         if not len(ranges):
             self._note_chunks(numbers.tolist())
             ranges = locate(*self._files, numbers, self._chunk_offsets, images)
-        hints: Iterable[Any] = zip(*ranges[1].tolist(), *ranges[2, _OFFSET:].tolist(), strict=True)
-        return *self._read(RECORDS, ranges[0], _NO_ROOM), hints
+        return ranges
 
     def values(
         self, table: bytes, ranges: Sequence[Range], into: UInt8s | None = None
@@ -168,28 +175,6 @@ def _columns(ranges: Sequence[Range]) -> Ints:
         return np.zeros((3, len(ranges)), np.int64)
 
 
-def _python_xxh3(address: int, length: int, seed: int) -> int:
-    return xxh3_64_intdigest(ctypes.string_at(address, length), seed)
-
-
-def _find_xxh3() -> Any:
-    """The C function in xxhash's extension module, in the form that suits this CPU if it has one.
-
-    The package does not promise to export it. Without it, hashing takes the GIL and is slower.
-    """
-    library = ctypes.CDLL(inspect.getfile(inspect.getmodule(xxh3_64_intdigest)))  # type: ignore[arg-type]
-    for name in ("XXH3_64bits_withSeed_dispatch", "XXH3_64bits_withSeed"):
-        if hasattr(library, name):
-            return getattr(library, name)
-    signature = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64)
-    return signature(_python_xxh3)
-
-
-# Cached kernels link to this name as they load, which is never before this module is imported.
-_XXH3 = _find_xxh3()
-binding.add_symbol("captiondb_xxh3", ctypes.cast(_XXH3, ctypes.c_void_p).value)
-_xxh3 = types.ExternalFunction("captiondb_xxh3", WORD(types.intp, INT, WORD))
-
 _pread = types.ExternalFunction("pread", INT(types.int32, types.intp, INT, INT))
 _openat = types.ExternalFunction("openat", types.int32(types.int32, types.intp, types.int32))
 _close = types.ExternalFunction("close", types.int32(types.int32))
@@ -206,11 +191,6 @@ else:
     @leaf
     def _advise(descriptor: int, offset: int, length: int, advice: int) -> int:
         return 0
-
-
-@leaf
-def _address(values: Any) -> Any:
-    return np.intp(values.ctypes.data)
 
 
 @leaf
@@ -233,7 +213,7 @@ def _usable_length(shards: Ints, position: int, offset: int, length: int) -> int
 def _open(folder: int, names: Any, shards: Ints, shard: int) -> Any:
     if shards[_DESCRIPTOR, shard] >= 0:
         return np.int32(shards[_DESCRIPTOR, shard])
-    name = _address(names) + shard * names.shape[1]
+    name = address(names) + shard * names.shape[1]
     return _openat(np.int32(folder), name, np.int32(_OPEN_FLAGS))
 
 
@@ -294,15 +274,15 @@ def _read(
         is_shared, is_read = stop > first + 1, False
         if length > 0:
             file = _open(folder, names, shards, shard)
-            target = _address(block) if is_shared else out + places[first]
+            target = address(block) if is_shared else out + places[first]
             is_read = _pread(file, target, length, offset) == length
             _release(file, shards, shard)
         for i in range(first, stop if is_read else first):
             target, size = out + places[i], ranges[_LENGTH, i]
             if is_shared:
-                _memcpy(target, _address(block) + ranges[_OFFSET, i] - offset, size)
-            digests[i] = _xxh3(target, size - tail, np.uint64(0))
-            _memcpy(_address(tails) + i * tail, target + size - tail, tail)
+                _memcpy(target, address(block) + ranges[_OFFSET, i] - offset, size)
+            digests[i] = xxh3(target, size - tail, np.uint64(0))
+            _memcpy(address(tails) + i * tail, target + size - tail, tail)
         first = stop
     return digests, tails
 
@@ -327,7 +307,7 @@ def locate(
         rows[_POSITION, i], places[i] = positions[i], i * _ROW
         rows[_OFFSET, i], rows[_LENGTH, i] = chunk_offsets[number] + line * _ROW, _ROW
     words = np.zeros((count, _ROW // 4), np.uint32)
-    _read(folder, names, shards, rows, _address(words), places, signed(0))
+    _read(folder, names, shards, rows, address(words), places, signed(0))
     ranges = np.empty((3, 3, count), np.int64)
     for table, word in enumerate(_RANGE_WORDS):
         for i in range(count):
@@ -363,17 +343,17 @@ def read_values(
     if not is_announced:
         _announce(folder, names, shards, ranges)
     digests, checksums = _read(
-        folder, names, shards, ranges, _address(data), bounds, signed(CHECKSUM)
+        folder, names, shards, ranges, address(data), bounds, signed(CHECKSUM)
     )
     name = np.empty(len(table) + 8, np.uint8)  # what `format.add_checksum` hashes: table and key
-    _memcpy(_address(name), _address(table), len(table))
+    _memcpy(address(name), address(table), len(table))
     for i in range(count):
         position = ranges[_POSITION, i]
         key, found = position - shards[_START, _shard_of(shards, position)], np.uint64(0)
         for byte in range(8):
             name[len(table) + byte] = key >> 8 * (7 - byte) & 0xFF
             found = found << np.uint64(8) | np.uint64(checksums[i * CHECKSUM + byte])
-        if _xxh3(_address(name), len(name), digests[i]) != found:
+        if xxh3(address(name), len(name), digests[i]) != found:
             digests[i] = 0
     return data[: bounds[count]], bounds, digests
 
@@ -388,7 +368,7 @@ def read_slices(folder: int, names: Any, shards: Ints, hints: Ints, places: Ints
         if hints[_OFFSET, i] <= 0 or not 0 <= places[i] <= len(out) - hints[_LENGTH, i]:
             ranges[_LENGTH, i] = 0
     _announce(folder, names, shards, ranges)
-    return _read(folder, names, shards, ranges, _address(out), places.copy(), signed(0))[0]
+    return _read(folder, names, shards, ranges, address(out), places.copy(), signed(0))[0]
 
 
 def compile_read_slices() -> None:

@@ -1,21 +1,28 @@
-"""The captions of many records as UTF-8, cut from their pickles without making Python objects."""
+"""Many records at once, cut from their pickles by kernels. That is what makes a scan quick."""
 
 import pickle
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from captiondb.images.encoded import Blobs
+from captiondb.images.operations.planes import copy
 from captiondb.runtime.native import Ints, array, kernel, leaf, signed
 from captiondb.store import pickles
-from captiondb.store.base import ImageId
+from captiondb.store.base import ImageId, Record
 
 UInt8s = NDArray[np.uint8]
 
 _NUMBER, _TEXT, _APPENDS = pickle.LONG1[0], pickle.BINUNICODE[0], pickle.APPENDS[0]
 _BETWEEN = pickles.BETWEEN_CODEC_AND_CAPTIONS
 _HEADER, _END = 5, 3  # bytes: a text's opcode and length; the opcodes after the last caption
+_PACKED_NUMBER, _PACKED_TEXT, _PACKED_LIST = 0xD3, 0xDB, 0xDD
+
+_unpack = msgspec.msgpack.Decoder().decode
+_load_fields = msgspec.json.Decoder(list[dict[str, Any]]).decode
 
 
 class Texts(NamedTuple):
@@ -42,15 +49,111 @@ def load_captions(payloads: Sequence[bytes]) -> tuple[list[ImageId], Texts, Ints
     return pickles.load_ids(payloads), Texts(data, ends), counts
 
 
+def load_records(records: Blobs, extras: Blobs, extra_digests: list[int]) -> list[Record] | None:
+    """From their payloads. None if anything is unusual, such as half a surrogate pair or a NaN."""
+    packed, numbers = _as_msgpack(records.data, records.bounds)
+    if numbers.shape[1] != len(extra_digests) or numbers[4].tolist() != extra_digests:
+        return None
+    try:
+        values, fields = (
+            _unpack(packed.data),
+            _load_fields(_as_json(extras.data, extras.bounds).data),
+        )
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    heights, widths, *original = numbers[:4].tolist()
+    sizes = zip(*original, strict=True)
+    return list(map(Record, values[::2], values[1::2], widths, heights, sizes, fields))
+
+
+@leaf
+def _number(data: UInt8s, at: int, size: int) -> int:
+    value = 0
+    for byte in range(size):
+        value |= signed(data[np.uint64(at + byte)]) << 8 * byte
+    return value
+
+
 @leaf
 def _text_end(data: UInt8s, at: int, end: int) -> int:
     """Of the pickled text that starts `at`. It is past `end` if there is none."""
     if at + _HEADER > end or data[at] != _TEXT:
         return end + 1
-    length = 0
-    for byte in range(4):
-        length |= signed(data[at + 1 + byte]) << 8 * byte
-    return at + _HEADER + length
+    return at + _HEADER + _number(data, at + 1, 4)
+
+
+@leaf
+def _parts(data: UInt8s, start: int, end: int) -> tuple[int, int]:
+    """Where a record's id ends, and its codec. The second is past `end` for no record."""
+    if not start + _END < end <= len(data):
+        return start, end + 1
+    after_id = start + 12 if data[start + 2] == _NUMBER else _text_end(data, start + 2, end)
+    return after_id, _text_end(data, after_id + 2, end)
+
+
+@leaf
+def _put_head(out: UInt8s, to: int, kind: int, value: int, size: int) -> int:
+    """MessagePack's byte for a kind of value, and a big-endian number. Returns the next place."""
+    out[to] = kind
+    for byte in range(size):
+        out[np.uint64(to + size - byte)] = value >> 8 * byte & 0xFF
+    return to + 1 + size
+
+
+@leaf
+def _put_text(out: UInt8s, to: int, data: UInt8s, at: int, after: int) -> int:
+    to = _put_head(out, to, _PACKED_TEXT, after - at - _HEADER, 4)
+    copy(out, to, data, at + _HEADER, after - at - _HEADER)
+    return to + after - at - _HEADER
+
+
+@kernel(array("uint8"), array("int64"))
+def _as_msgpack(data: UInt8s, bounds: Ints) -> tuple[UInt8s, Any]:
+    """A list of each record's id and then its captions, which is shorter than the pickles.
+
+    The rows of numbers are the height and width, the original ones, and the extra fields' digest.
+    They are empty if `pickles.dump` cannot have written one of the records.
+    """
+    out, numbers = (
+        np.empty(len(data) + _HEADER, np.uint8),
+        np.empty((5, len(bounds) - 1), np.uint64),
+    )
+    to = _put_head(out, 0, _PACKED_LIST, 2 * (len(bounds) - 1), 4)
+    for done in range(len(bounds) - 1):
+        start, end = bounds[done], bounds[done + 1]
+        after_id, after_codec = _parts(data, start, end)
+        at = after_codec + _BETWEEN
+        if at + _END > end:
+            return out[:0], numbers[:, :0]
+        if data[start + 2] == _NUMBER:
+            to = _put_head(out, to, _PACKED_NUMBER, _number(data, start + 4, 8), 8)
+        else:
+            to = _put_text(out, to, data, start + 2, after_id)
+        for row in range(4):
+            numbers[row, done] = _number(data, after_codec + 1 + _HEADER * row, 4)
+        numbers[4, done] = _number(data, after_codec + pickles.AFTER_CODEC, 8)
+        list_at, to, count = to, to + _HEADER, 0
+        after = _text_end(data, at, end)
+        while after <= end:
+            to = _put_text(out, to, data, at, after)
+            at, after, count = after, _text_end(data, after, end), count + 1
+        _put_head(out, list_at, _PACKED_LIST, count, 4)
+        if at + _END != end or data[at] != _APPENDS:
+            return out[:0], numbers[:, :0]
+    return out[:to], numbers[:, :]
+
+
+@kernel(array("uint8"), array("int64"))
+def _as_json(data: UInt8s, bounds: Ints) -> UInt8s:
+    """A list of these objects. An empty payload is an empty one."""
+    out, to = np.empty(len(data) + 3 * len(bounds), np.uint8), 0
+    for number in range(len(bounds) - 1):
+        start, length = bounds[number], bounds[number + 1] - bounds[number]
+        out[to], out[to + 1], out[to + 2] = ord(",") if number else ord("["), ord("{"), ord("}")
+        copy(out, to + 1, data, start, length)
+        to += 1 + (length or 2)
+    out[to] = ord("]")
+    return out[: to + 1]
 
 
 @kernel(array("uint8"), array("int64"))
@@ -60,10 +163,7 @@ def _cut(data: UInt8s, ends: Ints) -> tuple[UInt8s, Ints, Ints]:
     counts = np.zeros(len(ends), np.int64)
     start = size = captions = done = 0
     for end in ends:
-        if not start + _END < end <= len(data):
-            break
-        after_id = start + 12 if data[start + 2] == _NUMBER else _text_end(data, start + 2, end)
-        at = _text_end(data, after_id + 2, end) + _BETWEEN
+        at = _parts(data, start, end)[1] + _BETWEEN
         after = _text_end(data, at, end)
         while after <= end:
             caption, place = data[at + _HEADER : after], text[size:]

@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from captiondb.images.encoded import Bytes
 from captiondb.runtime.environment import fitting
@@ -22,8 +21,6 @@ from captiondb.store.ids import IdTable, key_array
 from captiondb.store.manifest import Manifest
 from captiondb.store.read.backends import Backend, ShardRange
 from captiondb.store.read.cache import Cache
-
-_IDS_TOGETHER = 1 << 17
 
 # A short look at a dataset costs only what it reads.
 _LEAST_BATCHES, _LEAST_RECORDS, _LEAST_SHARE = 4, 256, 0.02
@@ -132,6 +129,7 @@ class Lookup:
 
         None unless each position has one entry, whose checksum holds.
         """
+        from captiondb.store.read.hashing import row_hashes  # `info` has no need of Numba.
 
         def read_pages(numbers: list[int]) -> list[tree.Page]:
             places = [(shard, number) for number in numbers]
@@ -144,15 +142,10 @@ class Lookup:
         if not count or len(nodes) != count * node.itemsize:
             return None
         entries = np.frombuffer(nodes, node)
-        for first in range(0, count, _IDS_TOGETHER):
-            some = entries[first : first + _IDS_TOGETHER]
-            named = np.empty(len(some), [("table", f"S{len(IDS)}"), ("key", node["key"])])
-            named["table"], named["key"] = IDS, some["key"]
-            names = named.view(f"V{named.itemsize}").tolist()
-            digests = map(xxh3_64_intdigest, some["position"].tolist())
-            due = np.fromiter(map(xxh3_64_intdigest, names, digests), np.uint64)
-            if (due != some["checksum"]).any():
-                return None
+        named = np.empty(count, [("table", f"S{len(IDS)}"), ("key", node["key"])])
+        named["table"], named["key"] = IDS, entries["key"]
+        if (row_hashes(named, row_hashes(entries["position"])) != entries["checksum"]).any():
+            return None
         positions = entries["position"].view(">u8").astype(np.int64)
         if not 0 <= positions.min() <= positions.max() < count:
             return None

@@ -5,7 +5,7 @@ import json
 import os
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, partial
@@ -112,7 +112,7 @@ class PackedStore(Store):
             for number, own in found.items():
                 payloads[number] = own[RECORDS] or b""
             records = Blobs.of(payloads)
-        self._backend.check(map(self._shard_of, positions))
+        self._backend.check(self._shards_of(positions))
         loaded = zip(self._loaded(positions, records), hints, strict=True)
         headers = [
             RecordHeader(
@@ -290,9 +290,21 @@ class PackedStore(Store):
             places.append(place)
         return self._batches.read_slices(ranges, places, out)
 
+    def records(self, positions: Sequence[int]) -> list[Record]:
+        from captiondb.store.read.captions import load_records
+
+        if len(positions) > 1 and (read := self._batches.records_and_extras(positions)):
+            self._backend.check(self._shards_of(positions))
+            if (records := load_records(*read)) and len(records) == len(positions):
+                return records
+        return super().records(positions)
+
+    def _shards_of(self, positions: Sequence[int]) -> Iterable[int]:
+        return [0] if len(self._counts) == 1 else map(self._shard_of, positions)
+
     def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
         records, digests, _ = self._batches.records(positions)
-        self._backend.check(map(self._shard_of, positions))
+        self._backend.check(self._shards_of(positions))
         if 0 in digests:
             return None
         data = records.data.tobytes()

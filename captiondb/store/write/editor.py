@@ -29,7 +29,7 @@ from captiondb.store.write.entry import Entry, types_of
 from captiondb.store.write.limits import WriteLimit
 from captiondb.store.write.tables import DamagedIndex, IndexWriter, Tables
 
-_CAPTIONS_TOGETHER = 1024
+_CHANGES_TOGETHER = 1024
 
 
 class CurrentRecord(NamedTuple):
@@ -43,6 +43,14 @@ class CurrentRecord(NamedTuple):
     extra: dict[str, Any]
     extra_digest: int
     digest: int
+
+
+class _Change(NamedTuple):
+    """What waits to be written to a record. What is None stays."""
+
+    captions: list[str] | None
+    notes: list[Any] | None
+    fields: dict[str, Any]
 
 
 class Refused(CaptionDBError):
@@ -99,7 +107,7 @@ class Editor(ABC):
         self._changed = 0  # records, since the last commit
         self._digest_changes: dict[int, int] = defaultdict(int)
         self._field_changes: Counter[tuple[str, str]] = Counter()
-        self._new_captions: dict[int, tuple[list[str], list[Any] | None]] = {}
+        self._waiting: dict[int, _Change] = {}
         self._guard = _Guard(self)
 
     def _read_header(self) -> None:
@@ -168,7 +176,7 @@ class Editor(ABC):
         return found
 
     def _at(self, position: int) -> CurrentRecord:
-        self._write_captions()
+        self._write_waiting()
         key = fmt.position_key(position)
         record = self._tables.get(RECORDS, key)
         try:
@@ -297,49 +305,62 @@ class Editor(ABC):
 
         `notes` are each caption's fields. With None, the old ones stay if the captions do.
         """
-        if position in self._new_captions or len(self._new_captions) >= _CAPTIONS_TOGETHER:
-            with self._guard:
-                self._write_captions()
-        self._new_captions[position] = captions, notes
+        self._wait(position, _Change(captions, notes, {}))
 
-    def _write_captions(self) -> None:
-        if not self._new_captions:
+    def set_fields(self, position: int, fields: dict[str, Any]) -> None:
+        """As `set_captions`, for extra fields. The record keeps its others."""
+        self._wait(position, _Change(None, None, fields))
+
+    def _wait(self, position: int, change: _Change) -> None:
+        if position in self._waiting or len(self._waiting) >= _CHANGES_TOGETHER:
+            with self._guard:
+                self._write_waiting()
+        self._waiting[position] = change
+
+    def _write_waiting(self) -> None:
+        if not self._waiting:
             return
-        waiting, self._new_captions = self._new_captions, {}
+        waiting, self._waiting = self._waiting, {}
         positions, self.header.edited = sorted(waiting), True
         olds = self._payloads(RECORDS, positions)
         try:
             starts, digests, old_texts = zip(*map(pickles.split, olds), strict=True)
         except pickles.InvalidRecord:
             raise self.damaged("a record") from None
-        texts = [pickles.dump_captions(waiting[position][0]) for position in positions]
         has_notes = caption_fields.are_among(
             [*self.header.extra_fields, *(name for name, _ in self._field_changes)]
         )
-        notes = {
-            position: new or []
-            for position, old_text, text in zip(positions, old_texts, texts, strict=True)
-            if ((new := waiting[position][1]) and any(new))
-            or (has_notes and (new is not None or text != old_text))
-        }
+        texts, changes = [], {}
+        for position, old_text in zip(positions, old_texts, strict=True):
+            captions, notes, fields = change = waiting[position]
+            texts.append(old_text if captions is None else pickles.dump_captions(captions))
+            if notes is None and texts[-1] != old_text:
+                change = _Change(captions, notes := [], fields)
+            if fields or (notes is not None and (has_notes or any(notes))):
+                changes[position] = change
         extra_digests = dict(zip(positions, digests, strict=True))
-        extra_digests |= self._write_notes(notes, extra_digests)
+        extra_digests |= self._write_extras(changes, extra_digests)
         records = list(map(pickles.join, starts, extra_digests.values(), texts))
         self._put_many(RECORDS, positions, records)
         for position, old, record in zip(positions, olds, records, strict=True):
             self._digest_changes[position] += fmt.record_digest(record) - fmt.record_digest(old)
 
-    def _write_notes(self, notes: dict[int, list[Any]], digests: dict[int, int]) -> dict[int, int]:
+    def _write_extras(self, changes: dict[int, _Change], digests: dict[int, int]) -> dict[int, int]:
         """By position. Returns the digests of the extra fields that changed."""
-        having = [position for position in notes if digests[position]]
+        having = [position for position in changes if digests[position]]
         olds, texts = dict(zip(having, self._payloads(EXTRAS, having), strict=True)), {}
-        for position, own in notes.items():
+        old_types: list[tuple[str, str]] = []
+        new_types: list[tuple[str, str]] = []
+        for position, (_, notes, fields) in changes.items():
             if fmt.extra_digest(payload := olds.get(position, b"")) != digests[position]:
                 raise self.damaged(f"record {position}")
             old = fmt.load_extra(payload) if payload else {}
-            if (new := caption_fields.replaced(old, own)) != old:
-                self.count_types(types_of(old), types_of(new))
-                texts[position] = fmt.dump_extra(new)
+            new = (old if notes is None else caption_fields.replaced(old, notes)) | fields
+            if (text := fmt.dump_extra(new)) != payload:
+                old_types += types_of(old)
+                new_types += types_of(new)
+                texts[position] = text
+        self.count_types(old_types, new_types)
         kept = {position: text for position, text in texts.items() if text}
         self._put_many(EXTRAS, list(kept), list(kept.values()))
         for position in sorted(texts.keys() - kept):
@@ -357,7 +378,7 @@ class Editor(ABC):
 
     def count_types(self, old: Iterable[tuple[str, str]], new: Iterable[tuple[str, str]]) -> None:
         """For the header: a record's fields had the `old` names and types, and have the `new`."""
-        self._field_changes.subtract(old)
+        self._field_changes.subtract(Counter(old))
         self._field_changes.update(new)
 
     def remove(self, old: CurrentRecord) -> None:
@@ -396,7 +417,7 @@ class Editor(ABC):
         with self._guard:
             if not self._tables.in_transaction:
                 return
-            self._write_captions()
+            self._write_waiting()
             self.header.fingerprint = fmt.changed(self.header.fingerprint, self._digest_changes)
             fmt.count_fields(self.header.extra_fields, self._field_changes)
             self._digest_changes.clear()
