@@ -68,6 +68,16 @@ def indexer(length: int) -> Indexer:
     return Indexer(**wrapper)
 
 
+def has_known_collate() -> bool:
+    """Whether a DataLoader is asking, whose `collate_fn` is PyTorch's default or one of ours."""
+    for frame in _frames(sys._getframe(1)):
+        if frame.f_code.co_name == "fetch" and _module_of(frame) == _FETCHER:
+            collate_fn = frame.f_locals["self"].collate_fn
+            module = getattr(getattr(collate_fn, "func", collate_fn), "__module__", None)
+            return str(module).startswith(("torch.utils.data.", "captiondb."))
+    return False
+
+
 def _wrapper(dataset: Any, length: int) -> dict[str, Any]:
     """What a dataset around ours changes of the `Indexer`. One of another length has a mapping."""
     name = type(dataset).__name__

@@ -18,6 +18,7 @@ from captiondb.pipeline.processors import ImageProcessor
 from captiondb.pipeline.render import Batch
 from captiondb.pipeline.tokens import Tokenizer
 from captiondb.sampling.epochs import Turn
+from captiondb.training.worker_memory import rejoined
 
 Collate = Callable[[Sequence[Any]], Any]
 
@@ -162,7 +163,7 @@ def collate(
     ragged = ["extra"]
     if isinstance(first.get("caption"), list):
         ragged += ["caption", *TOKEN_FIELDS]
-    batch = {} if processor is None else processor.collate(samples)
+    batch = {} if processor is None else processor.collate(samples, rejoined)
     for name in first:
         if processor is not None and name in processor.fields:
             continue

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from captiondb.pipeline.processors.layout import concatenated
+from captiondb.training.worker_memory import rejoined
 
 
 class Joining(NamedTuple):
@@ -22,7 +23,7 @@ class Joining(NamedTuple):
 
     def join(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         blocks = [tensor[... if tensor.ndim == self.axes else None] for tensor in tensors]
-        joined: torch.Tensor = concatenated(blocks, self.fill, left=self.left)
+        joined: torch.Tensor = concatenated(blocks, self.fill, left=self.left, rejoin=rejoined)
         return joined
 
 

@@ -19,7 +19,7 @@ from captiondb.sampling import epochs, order
 from captiondb.sampling.epochs import Turn
 from captiondb.sampling.order import Indices
 from captiondb.sampling.population import Population
-from captiondb.training import hooks
+from captiondb.training import hooks, worker_memory
 from captiondb.training.collate import (
     Collate,
     as_batch,
@@ -32,7 +32,7 @@ from captiondb.training.collate import (
     with_valid,
 )
 
-_RENDERER = Renderer()
+_RENDERER, _SHARING_RENDERER = Renderer(), Renderer(worker_memory.allocate)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +122,8 @@ class SampleMaker:
     def samples(self, population: Population, numbers: Indices, turns: list[Turn]) -> list[Any]:
         """The finished samples of these rows."""
         plan = self.plan(population, numbers, turns)
-        batch = Batch(plan, _RENDERER).render_all()
+        is_batch = len(numbers) > 1 and not self.runs_user_code and worker_memory.is_usable()
+        batch = Batch(plan, _SHARING_RENDERER if is_batch else _RENDERER).render_all()
         made = self.rows(batch, self.texts(plan) if self.process is None else {})
         if self.has_hooks:
             has_epoch = turns[0].epoch is not None

@@ -103,14 +103,21 @@ def batch_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     return sum(first), *map(max, others)
 
 
-def concatenated(tensors: Sequence[Any], fill: int = 0, *, left: bool = False) -> Any:
-    """In one of `batch_shape`. The padding is `fill`, and with `left` comes before the values."""
+def concatenated(
+    tensors: Sequence[Any], fill: int = 0, *, left: bool = False, rejoin: Any = None
+) -> Any:
+    """In one of `batch_shape`. The padding is `fill`, and with `left` comes before the values.
+
+    `rejoin` gives tensors that already lie end to end as one of that shape, and otherwise None.
+    """
     from torch.utils.data import default_collate
 
+    shape = batch_shape([tensor.shape for tensor in tensors])
+    if rejoin and (whole := rejoin(tensors, shape)) is not None:
+        return whole
     # In a worker, the default collate gives shared memory, which saves a copy on the way out.
     if len({tensor.shape for tensor in tensors}) == 1:
         return default_collate(list(tensors)).flatten(0, 1)
-    shape = batch_shape([tensor.shape for tensor in tensors])
     batch = default_collate([tensors[0].new_full((), fill).expand(shape)])[0]
     for rows, tensor in zip(batch.split(list(map(len, tensors))), tensors, strict=True):
         used = (slice(-size, None) if left else slice(size) for size in tensor.shape)

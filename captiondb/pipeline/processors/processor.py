@@ -143,7 +143,7 @@ class ImageProcessor:
         outputs = self.sample(self([_interleaved(planes)])) if self.names else {}
         return outputs if self.joins else outputs | {PICTURE: planes}
 
-    def collate(self, samples: Sequence[Mapping[str, Any]]) -> Outputs:
+    def collate(self, samples: Sequence[Mapping[str, Any]], rejoin: Any = None) -> Outputs:
         """The processor's outputs for a batch, from those of these fields that the samples have."""
         if not self.joins:
             if PICTURE not in samples[0]:
@@ -157,7 +157,7 @@ class ImageProcessor:
             each = [sample[name] for sample in samples]
             if name in self._stacked:
                 each = [one[None] if one.ndim < self._stacked[name] else one for one in each]
-            batch[name] = _joined(each)
+            batch[name] = _joined(each, rejoin)
         return batch
 
     @property
@@ -245,6 +245,6 @@ def _outline(value: Any) -> Any:
     return constant(array.max(), *array.shape) if len(np.unique(array)) == 1 else array
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def _joined(parts: Sequence[Any], rejoin: Any = None) -> Any:
     """Tensors or lists, each for a batch of one image."""
-    return list(chain(*parts)) if isinstance(parts[0], list) else concatenated(parts)
+    return list(chain(*parts)) if isinstance(parts[0], list) else concatenated(parts, rejoin=rejoin)
