@@ -101,6 +101,7 @@ class _NewCaptions:
 
     def __init__(self, append: bool) -> None:
         self._append = append
+        self.leaves_conversations_out = False
 
     def usable(self, item: Item) -> Item | None:
         return item if item.captions else None
@@ -110,6 +111,7 @@ class _NewCaptions:
         notes = [plain_extra(one) for one in caption_fields.dicts(item.extra, len(item.captions))]
         captions = plain_captions(item.captions)
         chats = conversations.held(captions, item.extra or {})
+        self.leaves_conversations_out |= not (chats or self._append or again)
         return _CaptionChange(captions, notes, chats, self._append or again)
 
 
@@ -149,6 +151,7 @@ class _NewFields:
     """Each item's fields join its record's. `names` and `ignored` collect the columns."""
 
     noun = "field"
+    leaves_conversations_out = False
 
     def __init__(self) -> None:
         self.names: dict[str, None] = {}
@@ -243,6 +246,12 @@ def _apply(
         raise CaptionDBError(
             f"{source.name} has no {new.noun} for any id of {name}: {len(unknown):,} are of other "
             f"ids{example}. Check the file, and --id-column."
+        )
+    if new.leaves_conversations_out and changes.having(conversations.FIELD) != ():
+        logger.warning(
+            "New captions take the place of a record's conversations, and of their questions. To "
+            "change an answer and keep the rest, give a `messages` column, as "
+            "`captiondb export --format messages` writes it."
         )
     return {
         "updated": len(done),

@@ -5,6 +5,7 @@ transform looks up. Each names its own column, so that `map` and `rename_column`
 """
 
 import copy
+import io
 import uuid
 from functools import partial
 from typing import Any
@@ -96,7 +97,9 @@ class _Rows:
         shown = sorted({int(self.positions[row]) for name, row in found if name == "images"})
         value = partial(self._value, records, _pictures(store, shown))
         return {
-            name: [value(*one) if one else cell for one, cell in zip(own, cells, strict=True)]
+            name: [
+                value(*one) if one else _mapped(cell) for one, cell in zip(own, cells, strict=True)
+            ]
             for (name, cells), own in zip(batch.items(), wanted, strict=True)
         }
 
@@ -131,6 +134,15 @@ class _Rows:
                 "files with `captiondb merge`, and call to_huggingface on that."
             )
         return (key.removeprefix(_PREFIX), cell[key][0]) if key else None
+
+
+def _mapped(cell: Any) -> Any:
+    """What `map` has put in the table. It stores pictures as files, which it does not decode."""
+    if isinstance(cell, list):
+        return [*map(_mapped, cell)]
+    if isinstance(cell, dict) and cell.keys() == {"bytes", "path"} and cell["bytes"]:
+        return Image.open(io.BytesIO(cell["bytes"]))
+    return cell
 
 
 def _pictures(store: Store, positions: list[int]) -> dict[int, Image.Image]:

@@ -79,11 +79,13 @@ class ChatRecipe(Recipe):
     def _shorter(self, sample: ChatText, room: int) -> ChatText | None:
         """The most turns that fit in so many characters, or else the first answer's start."""
         chat, template = sample.chat, self.processor.template
-        ends = [
-            turn + (not self.generate)
+        turns = [
+            turn
             for turn, message in enumerate(chat.messages)
             if message["role"] == "assistant" and conversations.image_count(chat.messages[:turn])
         ]
+        learnt = [turn for turn in turns if conversations.is_learnt(chat.messages[turn])]
+        ends = turns if self.generate else [turn + 1 for turn in learnt or turns]
         if ends := [end for end in ends if end < len(chat.messages)]:
             fitting = bisect_right(ends, room, key=lambda end: len(self._first(chat, end).text))
             # A picture that is shown again is longer than its text, so this may drop too many.
@@ -103,7 +105,7 @@ class ChatRecipe(Recipe):
         # The pictures' tokens have moved the answers, which are searched for as if they were text.
         own, given = _as_text(plain.ids), _as_text(input_ids.tolist())
         labels, end = np.full_like(input_ids, IGNORED), len(given)
-        for span in reversed(template.answers(sample.chat, whole)):
+        for span, is_learnt in reversed(template.answers(sample.chat, whole)):
             inside = np.flatnonzero((stops > span.start) & (starts < span.stop))
             if len(inside):
                 first, stop = inside[0], inside[-1] + 1
@@ -118,7 +120,7 @@ class ChatRecipe(Recipe):
                     )
                 last = found + len(wanted)
                 end = last - (stop - first)
-                labels[end:last] = input_ids[end:last]
+                labels[end:last] = input_ids[end:last] if is_learnt else IGNORED
         return labels
 
 

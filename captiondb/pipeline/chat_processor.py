@@ -174,8 +174,8 @@ class ChatProcessor:
         if self._has_blocks and text.count(self._mark) != count:
             raise UsageError(
                 f"A conversation's text has the image token {self._mark!r} "
-                f"{text.count(self._mark)} times, and not {count}. Take it out of the captions "
-                "with `captiondb edit`, or leave the record out with reader.filter."
+                f"{text.count(self._mark)} times, and not {count}. Leave the record out with "
+                "reader.filter, or take the token out of the source and pack again."
             )
 
     def lengths(self, chats: Sequence[Chat], texts: Sequence[str]) -> list[int]:

@@ -54,16 +54,18 @@ class ChatTemplate:
         filled = [message | {"content": message["content"] or blank} for message in messages]
         return str(self._processor.apply_chat_template(filled, **options))
 
-    def answers(self, chat: Chat, text: str) -> list[range]:
-        """The characters of `text`, which is all of `chat`, that the model is to learn."""
+    def answers(self, chat: Chat, text: str) -> list[tuple[range, bool]]:
+        """Each one's characters in `text`, which is all of `chat`, and whether it is learnt."""
         plain = dict(self._plain_answers(chat, text))
         spans = [
-            plain.get(turn) or self.answer(chat, text, turn)
+            (plain.get(turn) or self.answer(chat, text, turn), conversations.is_learnt(message))
             for turn, message in enumerate(chat.messages)
-            if message["role"] == "assistant" and message.get("weight", message.get("loss")) != 0
+            if message["role"] == "assistant"
         ]
         # A template that knows no tools writes nothing for a call, and silence is no answer.
-        return [span for span in spans if text[span.start : span.stop].strip() != self.end.strip()]
+        return [
+            one for one in spans if text[one[0].start : one[0].stop].strip() != self.end.strip()
+        ]
 
     def _plain_answers(self, chat: Chat, text: str) -> Iterator[tuple[int, range]]:
         """Those that the template writes as it did the sample's, all by one call of it."""

@@ -34,7 +34,7 @@ _ROLES = "system", "developer", "user", "assistant", "tool"
 # Where the picture stands in a text, for LLaVA, Qwen-VL, DeepSeek-VL, MiniCPM-V, Phi, Llama and
 # MiniGPT-4. The line break beside it is the chat template's business.
 MARK = re.compile(
-    r"\n?(?:<img>.*?</img>|<image(?:_placeholder|[_ ]\d+)?>|<\|image(?:_\d+)?\|>"
+    r"\n?(?:<img>[^<]*[./][^<]*</img>|<image(?:_placeholder|[_ ]\d+)?>|<\|image(?:_\d+)?\|>"
     r"|<Img><ImageHere></Img>|<ImageHere>|<\|vision_start\|><\|image_pad\|><\|vision_end\|>)\n?"
 )
 _QUESTION = re.compile(
@@ -86,21 +86,32 @@ def for_caption(
 ) -> Conversation:
     """Return the caption of this number as the answer to its own question, or else to `prompt`.
 
-    With -1 for a number, the conversation has only the question.
+    With -1 for a number, the conversation has only the question. A `prompt` that the user has
+    chosen yields to the caption's `prompt` field alone.
     """
     own = caption_fields.dicts(extra, len(captions))[number] if number >= 0 else {}
-    question = _question_of(own, extra) or prompt
+    question = own.get("prompt") if isinstance(own.get("prompt"), str) else None
+    if not question and prompt in ("", PROMPT):
+        question = _question_among({**extra, **own})
+    question = question or prompt
     messages = [{"role": "user", "content": [text_part(question)]}]
     if number >= 0:
         messages.append({"role": "assistant", "content": [text_part(captions[number])]})
+        messages[-1] |= _unlearnt(own)
     return with_picture(messages)
 
 
-def _question_of(own: Mapping[str, Any], extra: Mapping[str, Any]) -> str | None:
+def _unlearnt(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that keep an answer out of the loss, as OpenAI and ms-swift write them."""
+    return {key: fields[key] for key in ("weight", "loss") if fields.get(key) == 0}
+
+
+def is_learnt(message: Message) -> bool:
+    return message["role"] == "assistant" and not _unlearnt(message)
+
+
+def _question_among(fields: Mapping[str, Any]) -> str | None:
     """Earlier releases left a question that had a column of its own among the other fields."""
-    if isinstance(own.get("prompt"), str) and own["prompt"]:
-        return str(own["prompt"])
-    fields = {**extra, **own}
     if not _ANSWERS.isdisjoint(fields):  # Then the caption is not the answer.
         return None
     # A `prompt` may be what a picture was generated from, and a `query` what found it.

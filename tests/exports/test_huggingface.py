@@ -114,6 +114,19 @@ def test_its_own_methods_keep_reading_records(reader):
     assert (row["texts"], row["more"]) == (CAPTIONS["b.jpg"], {"n": 1})
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_map_that_returns_its_row_keeps_the_pictures(reader, batched):
+    rows = to_huggingface(reader).map(lambda row: row, batched=batched)
+    assert np.array_equal(rows[2]["images"], [pillow_pixels(PICTURES["b.jpg"])] * 2)
+
+
+def test_a_given_prompt_goes_before_a_field_that_may_be_a_question(reader, tmp_path):
+    with LmdbWriter(tmp_path / "a.lmdb") as writer:
+        writer.add(1, picture(8, 8), ["A sunset."], extra={"question": "How many boats?"})
+    (row,) = to_huggingface(LmdbReader(tmp_path / "a.lmdb"), prompt="Caption it.")
+    assert row["messages"] == exchange("Caption it.", "A sunset.")
+
+
 def test_it_refuses_to_sort_by_what_it_has_not_read(reader):
     with pytest.raises(TypeError, match="sort"):
         to_huggingface(reader[::-1]).sort("image_id")

@@ -31,6 +31,10 @@ ROWS = {
         asking("Picture 1: <img>a.jpg</img>\nQ?"),
         [says("user", "Picture 1: ", IMAGE, "Q?"), ANSWERS],
     ),
+    "a tag that names no picture": (
+        asking("<image>\nFix <img>logo</img>"),
+        [says("user", IMAGE, "Fix <img>logo</img>"), ANSWERS],
+    ),
     "deepseek's mark": (asking("<image_placeholder>Q?", images=["a.jpg"]), [ASKS, ANSWERS]),
     "a part and a mark": (asking([IMAGE, "<image>Q?"]), [ASKS, ANSWERS]),
     "openai's responses": (

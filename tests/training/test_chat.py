@@ -213,6 +213,26 @@ def test_an_answer_of_no_weight_and_an_open_question_are_not_learnt(tmp_path):
     assert asked.endswith(f"wirklich?{END}\n<|im_start|>assistant\n")
 
 
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 1, "loss": False}])
+def test_an_unlearnt_answer_takes_no_labels_from_one_that_it_repeats(mark, tmp_path):
+    write(tmp_path / "a.lmdb", [[[*PLAIN, says("user", "is it"), PLAIN[1] | mark]], [PLAIN]])
+    reader, processor = LmdbReader(tmp_path / "a.lmdb", shuffle=False), processor_of("qwen")
+    found, alone = (ChatDataset(reader, processor)[number]["labels"] for number in range(2))
+    assert learnt(processor, found) == [f"a red cat{END}"]
+    assert found.tolist()[-1] == -100 != alone.tolist()[-2]
+    pairs = ChatDataset(reader[:1].pairs(), processor)
+    assert [learnt(processor, pairs[n]["labels"]) for n in range(2)] == [[f"a red cat{END}"], []]
+
+
+def test_max_length_keeps_some_of_an_answer_that_is_learnt(tmp_path):
+    messages = [PLAIN[0], PLAIN[1] | {"weight": 0}, LONG[3], says("assistant", "a dog " * 30)]
+    write(tmp_path / "a.lmdb", [[messages]])
+    reader, processor = LmdbReader(tmp_path / "a.lmdb"), processor_of("qwen")
+    most = len(ChatDataset(reader, processor)[0]["input_ids"]) - 20
+    (answer,) = learnt(processor, ChatDataset(reader, processor, max_length=most)[0]["labels"])
+    assert answer.startswith("a dog a dog")
+
+
 def test_captions_answer_their_own_prompt_or_the_datasets(tmp_path):
     processor = processor_of("llava")
     with captiondb.LmdbWriter(tmp_path / "a.lmdb") as writer:
