@@ -15,8 +15,9 @@ from captiondb.errors import UsageError
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, Records, divided, json_text
 from captiondb.runtime.messages import logger
-from captiondb.sources.formats.coco import BLANK
+from captiondb.sources.formats.coco import VERBATIM
 from captiondb.sources.names import is_picture
+from captiondb.sources.nested import unserialized
 from captiondb.sources.splits import canonical, is_split, split_in
 from captiondb.store import caption_fields
 
@@ -149,6 +150,6 @@ def _entries(
     return image | outer | ({"extra": inner} if inner else {}), [
         {"image_id": row.image_id, "caption": caption}
         | note
-        | ({} if caption.strip() else {BLANK: True})
+        | ({} if caption.strip() and unserialized(caption) is caption else {VERBATIM: True})
         for caption, note in zip(row.captions, notes, strict=True)
     ]

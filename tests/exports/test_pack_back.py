@@ -59,6 +59,15 @@ def test_ids_keep_their_type(format, ids, tmp_path):
     assert list(packed_back(tmp_path / "in.lmdb", format, tmp_path)) == ids
 
 
+def test_captions_that_are_json_stay_text(format, tmp_path):
+    captions = [['["a","b"]'], ['{"caption": "x"}', "[]"], ['[{"role":"user","content":"x"}]']]
+    with captiondb.LmdbWriter(tmp_path / "in.lmdb") as writer:
+        for number, own in enumerate(captions):
+            writer.add(number, picture(8, 8), own)
+    found = packed_back(tmp_path / "in.lmdb", format, tmp_path)
+    assert [own for _, own, _ in found.values()] == captions
+
+
 def test_raw_pixels_come_back(format, tmp_path):
     captiondb.pack([(1, picture(), ["a caption"])], tmp_path / "in.lmdb", codec="raw")
     assert np.array_equal(packed_back(tmp_path / "in.lmdb", format, tmp_path)[1][0], picture())

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -34,7 +34,7 @@ from captiondb.sources.spool import batched
 from captiondb.sources.text import children_of, first_of, parsing, value_of, values_of
 from captiondb.store.base import ImageId
 
-BLANK = "blank"  # marks an exported annotation whose caption is meant to be empty
+VERBATIM = "verbatim"  # marks an exported caption that is meant to be empty, or to look like a list
 
 _YEARS = ("", "2017", "2014")
 _CAPTIONS_FILE = re.compile(r"captions_(.+)\.json(\.gz)?")
@@ -255,6 +255,8 @@ def _any_table(inputs: InputFiles, images: Any, annotations: Any) -> Table:
     pictured = choose_roles(name, sample, plain, has_schema=not options.image_column) or Roles()
     try:
         plain = replace(options, image_column="image_id", id_column=None)
+        if any(VERBATIM in entry for _, entry in islice(of_captions(), 1000)):
+            plain = replace(plain, caption_column=options.caption_column or "caption")
         told = choose_roles(name, of_captions(), plain, with_images=False) or Roles()
     except MissingColumn as error:
         raise CaptionDBError(
@@ -285,9 +287,10 @@ def _parsed(rows: Iterator[Row], roles: Roles, key: str) -> Iterator[tuple[Any, 
     roles = replace(roles, image_id=key, id_may_be_per_row=False)
     for where, entry in rows:
         try:
+            if entry.get(VERBATIM) is True and isinstance(text := entry.get("caption"), str):
+                del entry[VERBATIM]
+                entry["caption"] = cells.Captions([text], [{}])
             row = parse_row((where, entry), roles)
-            if entry.get(BLANK) is True and row.fields.pop(BLANK):
-                row = row._replace(captions=[str(entry.get("caption"))], notes=[{}])
             if row.image_id is None:
                 raise BadRow(f"it has no {key!r}")
             yield entry, row, roles.splits.label(entry)
