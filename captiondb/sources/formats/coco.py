@@ -288,7 +288,7 @@ def _parsed(rows: Iterator[Row], roles: Roles, key: str) -> Iterator[tuple[Any, 
     for where, entry in rows:
         try:
             if entry.get(VERBATIM) is True and isinstance(text := entry.get("caption"), str):
-                del entry[VERBATIM]
+                entry = {name: value for name, value in entry.items() if name != VERBATIM}
                 entry["caption"] = cells.Captions([text], [{}])
             row = parse_row((where, entry), roles)
             if row.image_id is None:
