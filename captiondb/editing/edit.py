@@ -132,8 +132,9 @@ class _CaptionChange:
                 new = captions, caption_fields.replaced({}, notes), chats
                 chats = conversations.combined([(old.captions, old.extra, before), new])
             captions = old.captions + captions
-            notes = caption_fields.dicts(old.extra, len(old.captions)) + notes
-        extra = caption_fields.replaced(old.extra, notes)
+            extra = caption_fields.extended(old.extra, len(old.captions), notes)
+        else:
+            extra = caption_fields.replaced(old.extra, notes)
         return captions, extra | ({conversations.FIELD: chats} if chats else {})
 
 

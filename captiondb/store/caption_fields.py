@@ -62,6 +62,12 @@ def replaced(extra: Mapping[str, Any], fields: list[Any]) -> Extra:
     return without(extra) | ({FIELD: fields} if any(fields) else {})
 
 
+def extended(extra: Extra, count: int, fields: list[Any]) -> Extra:
+    """The extra fields once captions with these fields follow the `count` that there were."""
+    kept = {name: own + [None] * len(fields) for name, own in rows(extra, count).items()}
+    return with_row_names(replaced(extra, dicts(extra, count) + fields) | kept, kept)
+
+
 def selected(extra: Extra, count: int, numbers: Iterable[int]) -> Extra:
     """The extra fields beside the captions of these numbers, out of `count`."""
     lists, numbers = rows(extra, count, [FIELD]), list(numbers)

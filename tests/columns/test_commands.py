@@ -203,6 +203,17 @@ def test_an_export_packs_again_with_its_columns(reader, column_file, tmp_path, l
         assert all(np.array_equal(found[name], due[name]) for name in due)
 
 
+def test_rows_that_a_subset_made_its_own_stay_beside_appended_captions(
+    cli, small_file, column_file
+):
+    cli("subset", small_file, "--join", column_file, "--percentage", 100, "-o", "own.lmdb")
+    Path("new.csv").write_text("image_id,caption\n100,Another.\n")
+    cli("edit", "own.lmdb", "--captions", "new.csv", "--append", "--in-place")
+    pairs = LmdbReader("own.lmdb").pairs().records()
+    found = [record.extra["match"] for record in pairs if record.image_id == 100]
+    assert found == [*(f"of {text}" for text in CAPTIONS[100]), None]
+
+
 def test_rows_that_a_subset_made_its_own_go_with_their_captions(cli, small_file, column_file):
     cli("subset", small_file, "--join", column_file, "--percentage", 100, "-o", "own.lmdb")
     Path("new.csv").write_text("image_id,caption\n100,Another.\n")
