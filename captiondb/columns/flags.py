@@ -85,12 +85,15 @@ class JoinFlags:
         return bool(self.files or self.where)
 
     def given(self) -> dict[str, int | float | str]:
-        """For the record. A URL loses its secrets."""
+        """For the record."""
+        return {name: ", ".join(values) for name, values in self.shown().items() if values}
+
+    def shown(self) -> dict[str, Sequence[str]]:
+        """The values of each flag, without a URL's secrets."""
         paths, pictures = self._parts()
         files = [*map(shown, paths), *(f"{name}={shown(path)}" for name, path in pictures.items())]
-        flags = {"join": ", ".join(files), "where": ", ".join(self.where)}
-        flags["missing"] = self.missing if self.missing != "error" else ""
-        return {name: text for name, text in flags.items() if text}
+        missing = [self.missing] * (self.missing != "error")
+        return {"join": files, "where": self.where, "missing": missing}
 
     def _parts(self) -> tuple[list[str], dict[str, str]]:
         paths: list[str] = []
@@ -142,7 +145,8 @@ class JoinFlags:
             store, positions = selection.store, selection.positions()
             tests = (f"r.extra[{name!r}] {sign} {value!r}" for name, sign, value in conditions)
             calls += f".filter(lambda r: {' and '.join(tests)})"
-        return ChosenStore(store, positions, calls)
+        flags = [f"--{name}={value}" for name, values in self.shown().items() for value in values]
+        return ChosenStore(store, positions, calls, flags)
 
 
 def join_call(
@@ -189,12 +193,12 @@ def _passing(selection: Selection, conditions: list[Condition]) -> Selection:
 
 
 class ChosenStore(WrappingStore):
-    """The records at these ascending positions. `calls` would make a reader of the same."""
+    """The records at these ascending positions. `calls` and `flags` would choose the same."""
 
-    def __init__(self, inner: Store, positions: Indices, calls: str) -> None:
+    def __init__(self, inner: Store, positions: Indices, calls: str, flags: list[str]) -> None:
         super().__init__(inner, f"at {array_hash(positions)}")
         self._positions, self.count, self.calls = positions, len(positions), calls
-        self.holds_columns = inner.holds_columns
+        self.holds_columns, self.flags = inner.holds_columns, flags
 
     def inner_positions(self, positions: Indices) -> Indices:
         return self._positions[positions]
@@ -210,3 +214,8 @@ class ChosenStore(WrappingStore):
 
     def info(self) -> dict[str, Any]:
         return self.inner.info() | {"count": self.count}
+
+
+def flags_of(store: Store) -> list[str]:
+    """Those with which a command sees the same records."""
+    return store.flags if isinstance(store, ChosenStore) else []

@@ -6,6 +6,7 @@ from functools import partial
 from starlette.responses import Response
 from xxhash import xxh3_64_hexdigest
 
+from captiondb.columns.flags import flags_of
 from captiondb.errors import UsageError
 from captiondb.runtime.arguments import check_choice, check_int, parse_int
 from captiondb.runtime.messages import count_text, size_text
@@ -51,6 +52,7 @@ class Routes:
         info = store.info()
         facts = [count_text(store.count, "record"), size_text(info["size"])]
         facts += [count_text(info["shards"], "shard")] if "shards" in info else []
+        facts += flags_of(store)
         facts += ["VirTex"] if info["format"] == "virtex" else []
         return {
             "name": store.name,

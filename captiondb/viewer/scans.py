@@ -12,6 +12,7 @@ from captiondb.audit.duplicates import GroupMember, find_duplicates, list_bytes
 from captiondb.audit.scanning import measure_all
 from captiondb.audit.statistics import statistics
 from captiondb.audit.verify import Damage
+from captiondb.columns.flags import flags_of
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.store.base import Store
 from captiondb.viewer.cards import Json, cards
@@ -159,4 +160,5 @@ class Cleaning:
         name = self._stores[0].name
         path = PurePosixPath(name.partition("?")[0])
         output = f"{path.stem.lstrip('-')}-clean.lmdb"
-        return shlex.join(["captiondb", "subset", name, "--exclude", self.list_name, "-o", output])
+        flags = [*flags_of(self._stores[0]), "--exclude", self.list_name, "-o", output]
+        return shlex.join(["captiondb", "subset", name, *flags])

@@ -21,7 +21,7 @@ from tests.columns.support import write
 from tests.support import image_bytes, make_records, picture, pillow_pixels
 from tests.viewer import datasets
 from tests.viewer.datasets import ARABIC, AWKWARD, CHINESE, MARKUP, Endless
-from tests.viewer.support import pixels_of, settled
+from tests.viewer.support import command, pixels_of, settled
 
 PAGES = ["", "record?position=0", "model", "stats", "duplicates"]
 
@@ -332,6 +332,17 @@ def test_the_copy_that_stays_can_be_changed_and_the_command_writes_the_result(
     assert page.inner_text(".cleaning h2") == "1 record to drop"
     assert cleaned(page, tmp_path, monkeypatch) == [1, 3, 4]
     assert "another dataset" in visit(page.url + "0").inner_text(".notice")
+
+
+def test_the_command_keeps_to_the_records_that_are_shown(visit, tmp_path, monkeypatch):
+    a, b = (image_bytes(picture(160, 200, seed)) for seed in range(2))
+    captiondb.pack([(1, a, ["a"]), (2, a, ["a"]), (3, b, ["b"])], path := tmp_path / "a.lmdb")
+    with captiondb.ColumnWriter(scores := tmp_path / "scores.lmdb") as writer:
+        writer.add_batch([1, 2, 3], score=[9, 9, 1])
+    with command(path, "--join", scores, "--where", "score > 5") as (_, url):
+        page = visit(url + "duplicates")
+        assert "--where=score > 5" in page.inner_text("#facts")
+        assert cleaned(page, tmp_path, monkeypatch) == [1]
 
 
 def test_leaks_show_beside_the_other_datasets_pictures(visit, serve, tmp_path, monkeypatch):
