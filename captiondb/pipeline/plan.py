@@ -30,9 +30,8 @@ from captiondb.store.format import PICTURE
 OWN = ""  # the source that stands for the records' own images. No column has this name.
 NEAREST = "nearest"  # the interpolation of a mask
 
-_new_location = partial(
-    tuple.__new__, StoredValue
-)  # A named tuple's own constructor is Python code.
+# A named tuple's own constructor is Python code.
+_new_location = partial(tuple.__new__, StoredValue)
 
 
 class StoredImages(NamedTuple):

@@ -142,9 +142,8 @@ def _fields_by_record(table: Table) -> Iterator[Item | Skip]:
     items: dict[str, Item] = {}
     roles = table.roles or Roles()
     if table.numbers:
-        deque(
-            (table.blocks or table.rows)(), 0
-        )  # Only the last row settles which columns hold numbers.
+        # Only the last row settles which columns hold numbers.
+        deque((table.blocks or table.rows)(), 0)
     for row in progress_bar("Reading", table.count, table.each_row()):
         if isinstance(row, Skip):
             yield row

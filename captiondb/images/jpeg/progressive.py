@@ -25,10 +25,8 @@ Coefficients = NDArray[np.int16]  # 64 of each block, in zigzag order
 _PROGRESSIVE = 0xC2
 _MOST_BLOCKS, _MOST_SCANS = 10, 100  # in an MCU, and in a file
 _BAD = 1 << 60  # the position after something that cannot be decoded
-_LONGEST_CODE, _SHORT = (
-    16,
-    9,
-)  # bits. Short codes are looked up, and the rare long ones searched for.
+# In bits. Short codes are looked up, and the rare long ones searched for.
+_LONGEST_CODE, _SHORT = 16, 9
 _TABLE = 16 + 256  # bytes of a Huffman table: how many codes have each length, and their symbols
 _FIRST_RESTART = 0xD0
 # A component's row: its first block, the blocks in a row of them, and its blocks in an MCU.
@@ -47,6 +45,7 @@ def _require(condition: object) -> None:
 def as_one_scan(data: bytes, header: markers.JpegHeader) -> bytes | None:
     """The file with its metadata and coefficients in one scan. None if it is declined."""
     try:
+        _require(data.startswith(bytes(header)))  # with no stray bytes between its segments
         frame = _Frame(header, len(data))
         kept, end = frame.read(data, header)
         return markers.SOI + b"".join(map(bytes, kept)) + frame.written(kept) + data[end:]
@@ -69,9 +68,8 @@ class _Frame:
         self._mcus = self._blocks_of(np.ones(2, np.int64))
         sides = self._sampling * self._mcus
         counts = sides.prod(1)
-        _require(
-            counts.sum() <= 16 * length
-        )  # Nearly every block takes a bit, so memory is bounded.
+        # Nearly every block takes a bit, so memory is bounded.
+        _require(counts.sum() <= 16 * length)
         self._layout = np.column_stack([counts.cumsum() - counts, sides[:, 0], self._sampling])
         self._coefficients = np.zeros(64 * counts.sum(), np.int16)
         self._nonzero = np.zeros(counts.sum(), np.int64)  # a bit for each of a block's AC values
@@ -93,6 +91,7 @@ class _Frame:
                 self._read_scan(segment.body, stream, tables, interval)
             elif segment.marker == DHT:
                 tables |= markers.huffman_tables([segment.body])
+                _require(not any(name & ~0x13 for name in tables))  # two classes of four
             elif segment.marker == DRI:
                 _require(len(segment.body) == 2)
                 interval = int.from_bytes(segment.body, "big")

@@ -270,9 +270,8 @@ class RemoteBackend(Backend):
     def local_files(self) -> LocalFiles:
         folder, names = self.cache.descriptor, list(map(str, range(len(self.shards))))
         files = OpenFiles(folder)
-        sizes = [1 << 60] * len(
-            names
-        )  # Racing readers may each add a value, and so outgrow a shard.
+        # Racing readers may each add a value, and so outgrow a shard.
+        sizes = [1 << 60] * len(names)
         return LocalFiles(
             folder, names, sizes, lambda shard: files.descriptor(names[shard]), chunk_offsets
         )

@@ -62,9 +62,7 @@ class Tables:
         opened.enter_context(self.environment)
         self._transaction: Any = None
         self.written = self._changes = 0
-        self._large: dict[bytes, set[bytes]] = defaultdict(
-            set
-        )  # by table: keys put in this transaction
+        self._large: dict[bytes, set[bytes]] = defaultdict(set)  # by table: this transaction's keys
         self._removed_ids: set[bytes] = set()  # in this transaction
         self._tree: tree.LocalTree | None = None
         self.page: int = self.environment.stat()["psize"]
