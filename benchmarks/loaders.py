@@ -22,7 +22,7 @@ Speeds = dict[str, list[float]]  # for each tool, one per round
 class Tool(NamedTuple):
     module: str
     function: str = "build"
-    workloads: tuple[str, ...] = ("original", "256", "large")
+    workloads: tuple[str, ...] = tuple(name for name, one in WORKLOADS.items() if not one.raw)
 
     def runs(self, job: Job) -> bool:
         asked = job.peers is None or self.module in ("ours", *job.peers)
