@@ -40,12 +40,16 @@ def _size_and_pixels(folder: Path, packed: Path) -> None:
             for i, (_, path, _) in enumerate(rows[:200])
         )
     ratio = packed.stat().st_size / sum(path.stat().st_size for _, path, _ in rows)
-    print(f"File against its JPEGs: {ratio:.3f}x the size; identical pixels: {same}")
+    print(f"File against its source: {ratio:.3f}x the size; identical pixels: {same}")
 
 
 def main() -> None:
     logger.disable("captiondb")
-    folder = workloads.prepared("original", workloads.argument_parser(__doc__).parse_args())
+    parser = workloads.argument_parser(__doc__)
+    parser.add_argument("--workload", choices=workloads.WORKLOADS, default="original")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    folder = workloads.prepared(arguments.workload, arguments)
     packed, rows = ours.packed(folder, raw=False), workloads.rows(folder)
     out, edited, new = folder / "out.lmdb", folder / "edited.lmdb", folder / "new.json"
     halves = [str(folder / f"half{number}.lmdb") for number in range(2)]
@@ -89,7 +93,7 @@ def main() -> None:
             "merge of two halves": lambda: merge(halves, Target(str(out)), on_clash="error"),
         },
         before,
-        rounds=5,
+        rounds=arguments.rounds,
     )
     print(f"{'':30} seconds  pack's time over it  over the copy's time")
     for name, taken in times.items():
