@@ -20,7 +20,7 @@ from xxhash import xxh3_128_hexdigest
 from captiondb.errors import UsageError
 from captiondb.pipeline.chat_counts import TokenCounter
 from captiondb.pipeline.chat_template import Chat, ChatTemplate, added_tokens
-from captiondb.pipeline.processors import ImageProcessor
+from captiondb.pipeline.processors.processor import ImageProcessor, changed
 from captiondb.runtime.messages import logger
 from captiondb.sampling.order import Indices
 from captiondb.store import conversations
@@ -222,10 +222,7 @@ class ChatProcessor:
 
     def check_unchanged(self) -> None:
         if _settings_of(self.wrapped) != self._settings:
-            raise UsageError(
-                f"The {type(self.wrapped).__name__} was changed after this dataset was made. Make "
-                "the dataset afterwards, or give it a copy.deepcopy of the processor."
-            )
+            raise changed(self.wrapped)
 
     def digest(self) -> str:
         """Of all that lengths depend on. The sample has any date that the template writes."""

@@ -95,3 +95,12 @@ def helper(function: Function) -> Function:
 def leaf(function: Function) -> Function:
     """A helper in an inner loop. It may not allocate, and so counts no references."""
     return cast(Function, register_jitable(_nrt=False, forceinline=True, **_HELPER)(function))
+
+
+@leaf
+def little_endian(data: NDArray[np.uint8], at: int, size: int) -> int:
+    """The number in `size` bytes from `at`."""
+    value = 0
+    for byte in range(size):
+        value |= signed(data[np.uint64(at + byte)]) << 8 * byte
+    return value

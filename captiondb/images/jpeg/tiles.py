@@ -12,7 +12,7 @@ from captiondb.images.jpeg import markers
 from captiondb.images.jpeg.bits import Buffer
 from captiondb.images.jpeg.huffman import BLOCKS, Coding
 from captiondb.images.jpeg.scan import Walk, walk
-from captiondb.runtime.native import INT, Ints, array, helper, kernel, leaf
+from captiondb.runtime.native import INT, Ints, array, helper, kernel, leaf, little_endian
 
 # The index starts with these 32-bit numbers, and then the coding: three for each of 3 components.
 HEIGHT, WIDTH, MCU_HEIGHT, MCU_WIDTH, STEP, SCAN_AT, _HEADER, SIZE_AT, _COMPONENTS = range(9)
@@ -115,19 +115,11 @@ def _fill(bits: Ints, dc: Ints, columns: int, step: int, entries: Buffer) -> boo
 
 
 @leaf
-def _number(data: Buffer, at: int, size: int) -> int:
-    value = 0
-    for i in range(size):
-        value |= int(data[np.uint64(at + i)]) << 8 * i
-    return value
-
-
-@leaf
 def dc_before(entries: Buffer, number: int, component: int) -> int:
     """The DC value from which the tile of this number goes on."""
     if number == 0:
         return 0
-    entry = _number(entries, (number - 1) * _ENTRY, _ENTRY)
+    entry = little_endian(entries, (number - 1) * _ENTRY, _ENTRY)
     return (entry >> _LENGTH_BITS + _DC_BITS * component & 2 * _DC_BIAS - 1) - _DC_BIAS
 
 
@@ -144,7 +136,7 @@ def read_index(data: Buffer, index_length: int) -> TileIndex:
     index = data[len(data) - index_length :]
     fields = np.empty(_FIELDS, np.int64)
     for i in range(_FIELDS):
-        fields[i] = _number(index, 4 * i, 4)
+        fields[i] = little_endian(index, 4 * i, 4)
         require(i > STEP or 0 < fields[i] < 1 << 16)
     split = 4 * _FIELDS + fields[_HEADER]
     require(1 <= fields[_COMPONENTS] <= 3 and split <= index_length)
@@ -158,7 +150,7 @@ def read_index(data: Buffer, index_length: int) -> TileIndex:
     starts, position = np.empty(count + 1, np.int64), 0
     for number in range(count):
         starts[number] = position
-        position += _number(entries, number * _ENTRY, 2) & (1 << _LENGTH_BITS) - 1
+        position += little_endian(entries, number * _ENTRY, 2) & (1 << _LENGTH_BITS) - 1
     starts[count] = position
     require(position >> 3 < len(stream))
     return TileIndex(fields, coding, index[4 * _FIELDS : split], stream, entries, starts)

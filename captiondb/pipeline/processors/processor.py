@@ -179,10 +179,7 @@ class ImageProcessor:
     def check_unchanged(self) -> None:
         """The compiled path has read the settings once."""
         if self.is_compiled and self._current_settings() != self.settings:
-            raise UsageError(
-                f"The {type(self.wrapped).__name__} was changed after this dataset was made. Make "
-                "the dataset afterwards, or give it a copy.deepcopy of the processor."
-            )
+            raise changed(self.wrapped)
 
     def _current_settings(self) -> str:
         public = {name: value for name, value in vars(self.wrapped).items() if name[0] != "_"}
@@ -216,6 +213,13 @@ class ImageProcessor:
             joined = {name: _joined([one[name] for one in singles]) for name in self.names}
             return probe.are_alike(joined, self(probe.pictures()))
         return False
+
+
+def changed(processor: Any) -> UsageError:
+    return UsageError(
+        f"The {type(processor).__name__} was changed after this dataset was made. Make the dataset "
+        "afterwards, or give it a copy.deepcopy of the processor."
+    )
 
 
 def _options_of(whole: Any) -> dict[str, Any]:

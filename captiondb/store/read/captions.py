@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from captiondb.images.encoded import Blobs
 from captiondb.images.operations.planes import copy
-from captiondb.runtime.native import Ints, array, kernel, leaf, signed
+from captiondb.runtime.native import Ints, array, kernel, leaf, little_endian
 from captiondb.store import pickles
 from captiondb.store.base import ImageId, Record
 
@@ -67,19 +67,11 @@ def load_records(records: Blobs, extras: Blobs, extra_digests: list[int]) -> lis
 
 
 @leaf
-def _number(data: UInt8s, at: int, size: int) -> int:
-    value = 0
-    for byte in range(size):
-        value |= signed(data[np.uint64(at + byte)]) << 8 * byte
-    return value
-
-
-@leaf
 def _text_end(data: UInt8s, at: int, end: int) -> int:
     """Of the pickled text that starts `at`. It is past `end` if there is none."""
     if at + _HEADER > end or data[at] != _TEXT:
         return end + 1
-    return at + _HEADER + _number(data, at + 1, 4)
+    return at + _HEADER + little_endian(data, at + 1, 4)
 
 
 @leaf
@@ -126,12 +118,12 @@ def _as_msgpack(data: UInt8s, bounds: Ints) -> tuple[UInt8s, Any]:
         if at + _END > end:
             return out[:0], numbers[:, :0]
         if data[start + 2] == _NUMBER:
-            to = _put_head(out, to, _PACKED_NUMBER, _number(data, start + 4, 8), 8)
+            to = _put_head(out, to, _PACKED_NUMBER, little_endian(data, start + 4, 8), 8)
         else:
             to = _put_text(out, to, data, start + 2, after_id)
         for row in range(4):
-            numbers[row, done] = _number(data, after_codec + 1 + _HEADER * row, 4)
-        numbers[4, done] = _number(data, after_codec + pickles.AFTER_CODEC, 8)
+            numbers[row, done] = little_endian(data, after_codec + 1 + _HEADER * row, 4)
+        numbers[4, done] = little_endian(data, after_codec + pickles.AFTER_CODEC, 8)
         list_at, to, count = to, to + _HEADER, 0
         after = _text_end(data, at, end)
         while after <= end:
