@@ -25,8 +25,6 @@ from captiondb.store.base import Record, Store
 
 _COLUMNS = ("image_id", "images", "messages", "captions")
 _PREFIX = "captiondb."
-# An empty struct, which Parquet refuses by its name. So `push_to_hub` cannot publish references.
-_NO_FILE = "a reference to a captiondb record: write files with captiondb.export"
 
 
 def to_huggingface(reader: HasSelection, *, prompt: str = conversations.PROMPT) -> Any:
@@ -44,7 +42,9 @@ def to_huggingface(reader: HasSelection, *, prompt: str = conversations.PROMPT) 
         raise TypeError(f"reader must be an LmdbReader, not {reader!r:.80}")
     if not isinstance(prompt, str):
         raise TypeError(f"prompt must be a str, not {prompt!r:.80}")
-    datasets, arrow = require("datasets", "datasets"), require("pyarrow", "datasets")
+    _, arrow = require("datasets", "datasets"), require("pyarrow", "datasets")
+    from captiondb.exports.huggingface_class import NO_FILE, RecordDataset
+
     rows = _Rows(copy.copy(reader), prompt)
     # Arrow cannot order lists, so `sort` fails, where it would otherwise sort by the row's number.
     count = len(rows.positions)
@@ -52,11 +52,11 @@ def to_huggingface(reader: HasSelection, *, prompt: str = conversations.PROMPT) 
     parts = arrow.FixedSizeListArray.from_arrays(pairs.ravel(), 2), arrow.repeat({}, count)
     table = arrow.table(
         {
-            name: arrow.StructArray.from_arrays(parts, [_PREFIX + name, _NO_FILE])
+            name: arrow.StructArray.from_arrays(parts, [_PREFIX + name, NO_FILE])
             for name in rows.columns
         }
     )
-    dataset = datasets.Dataset(table, fingerprint=rows.fingerprint)
+    dataset = RecordDataset(table, fingerprint=rows.fingerprint)
     dataset.set_transform(rows)
     dataset._fingerprint = rows.fingerprint  # `set_transform` has mixed in the reader's pickle.
     return dataset

@@ -54,6 +54,28 @@ def test_references_are_never_written_out_or_read_from_another_dataset(reader, t
         both[2]
 
 
+def test_no_method_gives_references_in_place_of_data(reader, tmp_path):
+    dataset = to_huggingface(reader)
+    derived = [
+        dataset,
+        dataset.shuffle(0).take(2),
+        dataset.train_test_split(0.5)["test"],
+        dataset.filter(lambda row: True).shard(2, 0),
+        dataset.map(lambda row: {"n": 1}).add_column("m", range(4)).rename_column("n", "k"),
+        pickle.loads(pickle.dumps(dataset.select_columns("captions").repeat(2))),
+    ]
+    for one in derived:
+        for method in one.to_json, one.to_csv:
+            with pytest.raises(UsageError, match=r"Write files with captiondb\.export"):
+                method(tmp_path / "rows")
+        for method in one.to_pandas, one.to_list, one.to_dict:
+            with pytest.raises(UsageError, match=f"{method.__name__} would give references"):
+                method()
+    assert not (tmp_path / "rows").exists()
+    own = dataset.map(lambda row: {"name": row["image_id"]}, remove_columns=dataset.column_names)
+    assert own.to_dict() == {"name": IDS}
+
+
 def test_views_pairs_and_joins_give_their_own_rows(reader, tmp_path):
     assert list(to_huggingface(reader.select([2, 0, 2]))["image_id"]) == [
         "c.jpg",
