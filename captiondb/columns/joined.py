@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
 from captiondb.columns.format import CAPTIONS, captions_digest, origin_of
-from captiondb.columns.origins import foreign, is_same_record, origin_from
+from captiondb.columns.origins import (
+    ONCE_LOSSY,
+    foreign,
+    has_other_bytes,
+    is_same_record,
+    origin_from,
+)
 from captiondb.errors import CaptionDBError
 from captiondb.images.encode import TURNED
 from captiondb.images.settings import is_lossy
@@ -45,6 +51,14 @@ class Placement(SharesArrays):
     def __init__(self, dataset: str, parts: list[Store], rows: NDArray[np.signedinteger]) -> None:
         self.dataset, self.parts, self.rows = dataset, parts, rows
         self.starts = np.cumsum([0, *(part.count for part in parts[:-1])])
+        # Those whose images have mostly kept their bytes, so that other bytes are another picture.
+        self.of_same_bytes: set[Store] = set()
+
+    @cached_property
+    def once_lossy(self) -> set[Store]:
+        """The datasets that hold without loss what an earlier one had compressed or resized."""
+        # At any depth, as a merge nests its datasets' metadata.
+        return {part for part in self.parts if ONCE_LOSSY in str(part.info()["metadata"])}
 
     @cached_property
     def encoded_again(self) -> set[Store]:
@@ -74,9 +88,11 @@ class Placement(SharesArrays):
                     "`captiondb verify` on both."
                 )
             for number, own in zip(numbers, found, strict=True):
-                made = origin_of(part, own)
-                if made and not is_same_record(made, origin_from(headers[number])):
-                    raise foreign(part.name, self.dataset, own.image_id)
+                if made := origin_of(part, own):
+                    now = origin_from(headers[number])
+                    is_replaced = part in self.of_same_bytes and has_other_bytes(made, now)
+                    if is_replaced or not is_same_record(made, now):
+                        raise foreign(part.name, self.dataset, own.image_id)
             yield part, numbers, found
 
 

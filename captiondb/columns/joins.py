@@ -1,7 +1,7 @@
 """Joining by id: which row of which file holds each record's values, and all that can be amiss."""
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -15,7 +15,7 @@ from captiondb.columns import format as stored
 from captiondb.columns.format import CAPTIONS, Origin, directory_of
 from captiondb.columns.joined import Column, JoinedStore, Placement, columns_of, spread
 from captiondb.columns.masks import holds_labels
-from captiondb.columns.origins import RENUMBERED, foreign, origin_from
+from captiondb.columns.origins import RENUMBERED, foreign, has_other_bytes, origin_from
 from captiondb.columns.reading import ColumnRecords, blended
 from captiondb.columns.values import check_name
 from captiondb.errors import CaptionDBError, UsageError
@@ -298,6 +298,8 @@ def _check_sample(store: Store, positions: Indices, columns: list[Column]) -> No
     if not per_caption and not remembering:
         return
     changed = {}  # by the digest of a picture that values were made from, and that is not there
+    lead: Counter[Store] = Counter()  # of the images that have kept their bytes, over the others
+    suspects: dict[Store, ImageId] = {}
     sample = spread(np.unique(positions), CHECKED, CHECKED_RUN)
     for headers in store.scan(partial(store.headers, images=False), sample):
         records = ColumnRecords(store, headers)
@@ -305,11 +307,21 @@ def _check_sample(store: Store, positions: Indices, columns: list[Column]) -> No
             for part, numbers, found in placement.records(records.headers, name, extras=False):
                 for number, own in zip(numbers, found, strict=True):
                     made = stored.origin_of(part, own)
-                    if made and made.image_digest != headers[number].location.image_digest:
+                    if made and made.image_digest == headers[number].location.image_digest:
+                        lead[part] += 1
+                    elif made:
+                        lead[part] -= 1
                         changed[made.image_digest] = part.name, own.image_id
                         _check_not_renumbered(records, number, made, part)
+                        if has_other_bytes(made, origin_from(headers[number])):
+                            suspects[part] = own.image_id
         for column, number in product(per_caption, range(len(headers))):
             (records.json if column.kind == JSON else records.pieces)(column.name, number)
+    for part, image_id in suspects.items():
+        if lead[part] > 0:  # Another quality would have changed them all.
+            raise foreign(part.name, store.name, image_id)
+    for placement in remembering:
+        placement.of_same_bytes |= {part for part in placement.parts if lead[part] > 0}
     if changed:
         _check_not_moved(unwrapped(store, sample)[0], changed)
 

@@ -14,6 +14,7 @@ from captiondb.sampling.selection import HasSelection, Selection
 from captiondb.store.base import ImageId, RecordHeader, UnknownId
 
 RENUMBERED = "source_id", "source_file"  # the extra fields that say where such a record came from
+ONCE_LOSSY = "captiondb.once_lossy"  # in the metadata of a lossless copy of a lossy dataset
 
 _SAME_SHAPE = 0.02  # A resize rounds the sides.
 
@@ -28,6 +29,12 @@ def origin_from(header: RecordHeader) -> Origin:
     return Origin(digest, stored_as, format.original_size, captions_digest(header.captions))
 
 
+def has_other_bytes(one: Origin, other: Origin) -> bool:
+    """Whether two images that are stored alike differ, in their quality or their picture."""
+    can_compare = one.image_digest and other.image_digest and one.stored_as == other.stored_as
+    return bool(can_compare) and one.image_digest != other.image_digest
+
+
 def is_same_record(one: Origin, other: Origin) -> bool:
     """A record may be encoded again, resized or given new captions, and still be the same."""
     if one.image_digest and one.image_digest == other.image_digest:
@@ -37,15 +44,14 @@ def is_same_record(one: Origin, other: Origin) -> bool:
         return False
     if one.captions and one.captions == other.captions:
         return True
-    can_compare = one.image_digest and other.image_digest and one.stored_as == other.stored_as
-    return one.original_size == other.original_size and not can_compare
+    return one.original_size == other.original_size and not has_other_bytes(one, other)
 
 
 def foreign(file: str, dataset: str, image_id: ImageId) -> CaptionDBError:
     return CaptionDBError(
         f"{file} was made from other records than those of {dataset}: image_id {image_id!r} is "
-        "another picture there, as it is in a renumbered copy. Join the file to the dataset that "
-        "it was made from, or write it again from this one."
+        "another picture there, as it is once it is replaced or renumbered. Join the file to the "
+        "dataset that it was made from, or write it again from this one."
     )
 
 

@@ -107,7 +107,7 @@ class ColumnRecords:
         ((part, own, piece),), header = self.pieces(name, number), self.headers[number]
         column = self.columns[name]
         format = own.format if piece is None else ImageFormat(*piece.format or ())
-        if is_mask and not _is_exact(format, part in column.placement.encoded_again):
+        if is_mask and not _is_exact(format, part, column.placement):
             raise blended(part.name)
         turn, said = self._orientations[number], column.orientation
         turned = turned_with(format, header.format, turn, said)
@@ -148,9 +148,11 @@ class ColumnRecords:
         return rows if self.columns[name].per_caption else rows[0]
 
 
-def _is_exact(format: ImageFormat, is_encoded_again: bool) -> bool:
+def _is_exact(format: ImageFormat, part: Store, placement: Placement) -> bool:
     """Whether a picture has its file's values. Raw pixels have lost any palette or depth."""
-    is_compressed = is_encoded_again and format.codec in ("jpeg", "webp")
+    if part in placement.once_lossy:
+        return False
+    is_compressed = part in placement.encoded_again and format.codec in ("jpeg", "webp")
     has_size = format.original_size in (format[1:3], format.stored_size)
     return has_size and not is_compressed and format.codec != "raw"
 

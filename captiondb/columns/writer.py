@@ -89,6 +89,7 @@ class ColumnWriter(Writer):
         self._id_type: str | None = None
         self._kinds: dict[str, str] = {}  # of each column
         self._earlier = key_array(b"", "int")  # the sorted keys of the ids of earlier runs
+        self._earlier_names: set[str] = set()  # of their columns
         self._earlier_shards: Store | None = None
         self._added: dict[Any, int] = {}  # by key, with a hash of the values
         self._columns_of: dict[Any, frozenset[str]] = {}  # likewise
@@ -174,6 +175,7 @@ class ColumnWriter(Writer):
             raise UsageError(f"{self._name} was begun with source=. Give that reader again.")
         self._per_caption, self._id_type = earlier, facts["id_type"]
         self._earlier_shards = store if "shards" in facts else None
+        self._earlier_names = set(store.field_counts)
         for name, counts in store.field_counts.items():
             self._kinds |= self._kinds_of([(name, type_name) for type_name in counts])
         self._earlier = store.id_table().keys.copy()
@@ -232,7 +234,7 @@ class ColumnWriter(Writer):
             logger.warning(
                 "{}: nothing was added, as the ids were `in` it, with the columns {}. To replace "
                 "values or add a column, do not skip those ids.",
-                *(self._name, ", ".join(sorted(self._kinds))),
+                *(self._name, ", ".join(sorted(self._earlier_names))),
             )
         super().close()
 
@@ -273,6 +275,7 @@ class ColumnWriter(Writer):
             for image_id in {type(image_id): image_id for image_id in ids}.values():
                 check_id_type(self._name, image_id, self._id_type or type(ids[0]).__name__)
             given, names = self._given(ids, rows), frozenset(rows)
+            self._check_skipped_have(names - {_INDEX})
             kinds = self._checked([one.entry for one in given])
             given, differing = self._without_repeats(given, names, may_be_padded)
             new, replacing = self._changes(given)
@@ -285,6 +288,15 @@ class ColumnWriter(Writer):
             self._columns_of.update(dict.fromkeys([one.key for one in given], names))
             self._id_type, self._kinds = type(ids[0]).__name__, kinds
             self._note_padding(differing)
+
+    def _check_skipped_have(self, names: frozenset[str]) -> None:
+        """`in` cannot know a job's columns before its first values come."""
+        if self._was_skipped and not self._added and (new := names - self._earlier_names):
+            raise Refused(
+                f"{self._name} has no column {min(new)!r} yet, so the ids that were skipped for "
+                "being `in` the writer would lack it. Write it to a file of its own, or give it "
+                "for every id without asking `in`."
+            )
 
     def _given(self, ids: list[ImageId], rows: dict[str, Any]) -> list[_Given]:
         if not rows.keys() - {_INDEX}:

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
 
+from captiondb.columns.origins import ONCE_LOSSY
 from captiondb.errors import CaptionDBError, UsageError
 from captiondb.fs.path import AnyPath, PathLike, StorageOptions
 from captiondb.fs.resolve import as_path
@@ -174,9 +175,14 @@ def _is_resumable(source: Any, settings: PackSettings) -> bool:
     return rereadable and settings.transform is None and not ray_dataset.is_dataset(source)
 
 
-def _metadata(spec: SourceSpec) -> dict[str, Any]:
-    """It names a split that is held out, so that no export takes that for training data."""
+def _metadata(spec: SourceSpec, settings: PackSettings) -> dict[str, Any]:
+    """It names a split that is held out, so that no export takes that for training data.
+
+    It also notes losses that the settings no longer show, so that no join takes those for masks.
+    """
     metadata = spec.tables[0].metadata
+    if is_lossy(spec.tables[0].image_settings) and not is_lossy(_settings(spec, settings)):
+        metadata = metadata | {ONCE_LOSSY: True}
     return {"split": spec.split} | metadata if is_held_out(spec.split or "") else metadata
 
 
@@ -201,7 +207,9 @@ def _pack_on_ray(
             partitioned = divide(source, settings.source, workers, shard_size)
             if not isinstance(partitioned, Source):
                 spec = partitioned.spec
-                plan = ShardPlan(path, shard_size, _settings(spec, settings), _metadata(spec))
+                plan = ShardPlan(
+                    path, shard_size, _settings(spec, settings), _metadata(spec, settings)
+                )
                 resumable = _is_resumable(source, settings)
                 job = RayPack(spec.name, replace(settings, workers=workers.cores), plan, resumable)
                 return partitioned, spread(partitioned, job, workers, tally)
@@ -222,7 +230,7 @@ def _pack_here(
         output,
         replace=settings.overwrite,
         settings=_settings(opened.spec, settings),
-        metadata=_metadata(opened.spec),
+        metadata=_metadata(opened.spec, settings),
         progress=checkpoint if resumable else None,
         shard_size=settings.shard_size,
         storage_options=settings.source.storage_options,

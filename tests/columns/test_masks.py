@@ -73,6 +73,18 @@ def test_masks_that_lost_their_values_stay_refused_in_any_copy(cli, reader, opti
             CaptionDataset(reader.join(gt=path), include=["gt"], masks={"gt": True})
 
 
+def test_masks_that_were_once_jpegs_stay_refused_as_pngs(cli, reader):
+    pack("lossy.lmdb", lambda n: labels(n, "P"), codec="jpeg")
+    captiondb.pack("lossy.lmdb", "png.lmdb", codec="png")
+    captiondb.pack("png.lmdb", "again.lmdb")
+    cli("subset", "png.lmdb", "--percentage", "100", "-o", "subset.lmdb")
+    captiondb.pack([(99, labels(9, "P"), [])], "more.lmdb", codec="png")
+    cli("merge", "png.lmdb", "more.lmdb", "-o", "merged.lmdb")
+    for path in ("png.lmdb", "again.lmdb", "subset.lmdb", "merged.lmdb"):
+        with pytest.raises(CaptionDBError, match="blends a mask"):
+            CaptionDataset(reader.join(mask=path), include=["mask"])
+
+
 @pytest.mark.parametrize("options", [{}, {"short_edge_size": 24}], ids=["kept", "resized"])
 @pytest.mark.parametrize("width", [48, 80], ids=["square", "wide"])
 @pytest.mark.parametrize("lies", ["stored", "upright"])

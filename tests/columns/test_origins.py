@@ -87,6 +87,39 @@ def test_a_file_is_refused_beside_a_renumbered_copy_but_not_a_resized_one(
             writer.update(3, captions=["Written again."])
 
 
+@pytest.mark.parametrize("checked", [10, 1], ids=["by the join", "when it is read"])
+def test_a_replaced_picture_is_refused_but_not_another_quality(tmp_path, monkeypatch, checked):
+    monkeypatch.setattr("captiondb.columns.joins.CHECKED", checked)
+    monkeypatch.setattr("captiondb.columns.joins.CHECKED_RUN", 1)
+    path, copy, scores = (tmp_path / f"{name}.lmdb" for name in ("a", "b", "scores"))
+    captiondb.pack([(n, picture(32, 32, n), ["A"]) for n in range(6)], path, codec="jpeg")
+    with LmdbReader(path) as reader, ColumnWriter(scores, source=reader) as writer:
+        writer.add_batch(range(6), score=range(6))
+    del writer  # Its source keeps the file open.
+    captiondb.pack(path, copy, codec="jpeg", quality=50)
+    assert [one.extra["score"] for one in LmdbReader(copy).join(scores).records()] == [*range(6)]
+    with LmdbWriter(path, "a") as writer:
+        writer.update(3, image=picture(32, 32, 9))
+    with pytest.raises(CaptionDBError, match="image_id 3 is another picture"):
+        list(LmdbReader(path).join(scores).records())
+
+
+def test_a_resumed_job_cannot_leave_a_new_column_out_of_the_ids_that_it_skips(reader, tmp_path):
+    path = tmp_path / "columns.lmdb"
+
+    def job(ids, *names):
+        with ColumnWriter(path, "a", source=reader) as writer:
+            for image_id in ids:
+                if image_id not in writer:
+                    writer.add(image_id, **dict.fromkeys(names, image_id))
+
+    job(IDS[:5], "score")
+    with pytest.raises(CaptionDBError, match="has no column 'rank' yet"):
+        job(IDS, "score", "rank")
+    job(IDS, "score")
+    assert [one.extra["score"] for one in reader.join(path).records()] == IDS
+
+
 def test_a_source_is_needed_for_rows_and_checks_them_at_once(reader, tmp_path):
     path = tmp_path / "rows.lmdb"
     with pytest.raises(ValueError, match="needs source=reader"):
@@ -124,10 +157,10 @@ def test_mode_a_replaces_values_and_keeps_the_other_columns(reader, tmp_path):
 def test_shards_refuse_to_replace_a_value(reader, tmp_path, logs):
     path = write_columns(tmp_path / "shards", shard_size="1MB")
     with ColumnWriter(path, "a", source=reader) as writer:
-        assert 100 in writer
         for values in ({"score": [5.0]}, {"other": [5]}):
             with pytest.raises(CaptionDBError, match="shards never change"):
                 writer.add_batch([100], **values)
+        assert 100 in writer
     assert "nothing was added, as the ids were `in` it, with the columns embedding" in logs[-1]
 
 
