@@ -65,6 +65,12 @@ class ChatRecipe(Recipe):
 
     def _fitted(self, sample: ChatText, length: int) -> tuple[ChatText, int]:
         while self.max_length is not None and length > self.max_length:
+            if self.generate:
+                raise UsageError(
+                    f"A conversation has {length:,} tokens before its last answer, and cannot be "
+                    f"cut to max_length={self.max_length} without changing its question. With "
+                    "generate=True, raise max_length or leave it out."
+                )
             offsets, excess = self.processor.plain(sample.text).offsets, length - self.max_length
             shorter = self._shorter(sample, offsets[-excess][0] if excess < len(offsets) else 0)
             if shorter is None:
@@ -85,7 +91,7 @@ class ChatRecipe(Recipe):
             if message["role"] == "assistant" and conversations.image_count(chat.messages[:turn])
         ]
         learnt = [turn for turn in turns if conversations.is_learnt(chat.messages[turn])]
-        ends = turns if self.generate else [turn + 1 for turn in learnt or turns]
+        ends = [turn + 1 for turn in learnt or turns]
         if ends := [end for end in ends if end < len(chat.messages)]:
             fitting = bisect_right(ends, room, key=lambda end: len(self._first(chat, end).text))
             # A picture that is shown again is longer than its text, so this may drop too many.

@@ -20,7 +20,7 @@ from xxhash import xxh3_128_hexdigest
 from captiondb.errors import UsageError
 from captiondb.pipeline.chat_counts import TokenCounter
 from captiondb.pipeline.chat_template import Chat, ChatTemplate, added_tokens
-from captiondb.pipeline.processors.processor import ImageProcessor, changed
+from captiondb.pipeline.processors.processor import ImageProcessor, changed, settings_of
 from captiondb.runtime.messages import logger
 from captiondb.sampling.order import Indices
 from captiondb.store import conversations
@@ -53,15 +53,15 @@ class ChatProcessor:
             call the methods.
     """
 
-    def __init__(self, processor: Any, *, pads_left: bool) -> None:
+    def __init__(self, processor: Any, *, generate: bool) -> None:
         _check(processor)
         self.wrapped, self._settings = processor, _settings_of(processor)
         large = [one for one in vars(processor.tokenizer).values() if _is_large(one)]
         self._processor = copy.deepcopy(processor, {id(one): one for one in large})
         self.tokenizer = tokenizer = self._processor.tokenizer
-        tokenizer.padding_side = "left" if pads_left else "right"
+        tokenizer.padding_side = "left" if generate else "right"
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        self.template = ChatTemplate(self._processor)
+        self.template = ChatTemplate(self._processor, needs_end=not generate)
         self._count = TokenCounter(self._backend)
         self._added = np.array(list(added_tokens(processor)))
         self._mark = str(getattr(processor, "image_token", ""))
@@ -276,9 +276,8 @@ def _is_large(value: Any) -> bool:
 def _settings_of(processor: Any) -> str:
     tokenizer, kinds = processor.tokenizer, (str, int, float, list, tuple, dict)
     own = {name: value for name, value in vars(processor).items() if isinstance(value, kinds)}
-    images = {name: v for name, v in vars(processor.image_processor).items() if name[0] != "_"}
     words = len(added_tokens(processor)), tokenizer.bos_token, tokenizer.split_special_tokens
-    return repr([sorted(own.items()), sorted(images.items()), words])
+    return repr([sorted(own.items()), settings_of(processor.image_processor), words])
 
 
 def _check(processor: Any) -> None:

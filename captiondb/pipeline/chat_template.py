@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from captiondb.errors import UsageError
 from captiondb.store import conversations
 from captiondb.store.conversations import Conversation, Message
 
@@ -25,17 +26,33 @@ class Chat(NamedTuple):
 
 
 class ChatTemplate:
-    """Applies a processor's template. `end` is its text from an answer through its end tokens."""
+    """Applies a processor's template. `end` is its text from an answer through its end tokens.
 
-    def __init__(self, processor: Any) -> None:
-        self._processor = processor
+    With `needs_end`, answers get the tokenizer's end token if the template writes none, since a
+    model would otherwise not learn to stop.
+    """
+
+    def __init__(self, processor: Any, *, needs_end: bool) -> None:
+        self._processor, self._own_end = processor, ""
+        self._study()
+        if needs_end and not self.end:
+            self._own_end = processor.tokenizer.eos_token or ""
+            self._study()
+        if needs_end and not self.end:
+            raise UsageError(
+                f"The chat template of this {type(processor).__name__} writes no end token after "
+                "an answer, so a model would not learn to stop. Set processor.tokenizer.eos_token, "
+                "or add one to processor.chat_template."
+            )
+
+    def _study(self) -> None:
         asked = Chat([*conversations.for_caption([], {}, -1), _MARKED], (1, 1))
         self.sample = self.text(asked)
         before, _, after = self.sample.partition(_MARK)
         self._opening = before[_in_common(before, self.text(asked, 1)) :]  # of an answer's turn
         prompt = self.text(asked, 1, to_answer=True)
         self._lead = len(before) - len(prompt) if before.startswith(prompt) else 0  # as of a space
-        added = (re.escape(token.content) for token in added_tokens(processor).values())
+        added = (re.escape(token.content) for token in added_tokens(self._processor).values())
         found = re.search(f"({'|'.join(added) or '(?!)'})+", after)
         self.end = after[: found.end()] if found else ""
         self._surplus = after[len(self.end) :]  # such as a line break, which no model has to write
@@ -43,6 +60,8 @@ class ChatTemplate:
     def text(self, chat: Chat, turns: int | None = None, *, to_answer: bool = False) -> str:
         """Of the first `turns` messages. With `to_answer`, it ends where an answer would start."""
         messages = chat.messages[:turns]
+        if self._own_end:
+            messages = list(map(self._ended, messages))
         options = {"tools": chat.tools, "add_generation_prompt": to_answer, "tokenize": False}
         try:
             return str(self._processor.apply_chat_template(messages, **options))
@@ -53,6 +72,15 @@ class ChatTemplate:
         blank = [conversations.text_part("")]
         filled = [message | {"content": message["content"] or blank} for message in messages]
         return str(self._processor.apply_chat_template(filled, **options))
+
+    def _ended(self, message: Message) -> Message:
+        """The token joins the last text, as a template may put a space after each part."""
+        parts = message["content"]
+        is_answer = message["role"] == "assistant" and "tool_calls" not in message
+        if not is_answer or not parts or parts[-1]["type"] != "text":
+            return message
+        last = conversations.text_part(parts[-1]["text"] + self._own_end)
+        return message | {"content": [*parts[:-1], last]}
 
     def answers(self, chat: Chat, text: str) -> list[tuple[range, bool]]:
         """Each one's characters in `text`, which is all of `chat`, and whether it is learnt."""

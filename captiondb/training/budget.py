@@ -36,10 +36,11 @@ class TokenBudget:
             if count := int((lengths > max_tokens).sum()):
                 store, positions = population.stores[source], self._positions[source]
                 image_id = store.header(int(positions[lengths.argmax()])).image_id
+                cure = "" if recipe.generate else f", or give the dataset max_length={max_tokens}"
                 raise UsageError(
                     f"{store.name}: image_id {image_id!r} has a sample "
                     f"of {lengths.max():,} tokens, and {count:,} in all are over max_tokens="
-                    f"{max_tokens}. Raise max_tokens, or give the dataset max_length={max_tokens}."
+                    f"{max_tokens}. Raise max_tokens{cure}."
                 )
         self._latest: tuple[int, list[Indices]] | None = None
         self._starts = [0]  # for each epoch that has been met, the batches before it

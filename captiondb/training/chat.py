@@ -9,7 +9,7 @@ from captiondb.pipeline.chat_processor import ChatProcessor
 from captiondb.pipeline.recipe import as_names, as_views
 from captiondb.reader import LmdbReader
 from captiondb.runtime.arguments import check_choice, check_flag, check_int
-from captiondb.runtime.messages import call_text, logger
+from captiondb.runtime.messages import call_text
 from captiondb.sampling.population import Population
 from captiondb.store import conversations
 from captiondb.training.chat_items import items_of
@@ -24,14 +24,14 @@ class ChatDataset(CaptionDataset):
 
     There is an item for each conversation. A record that has only captions is one item, whose
     answer is a random caption. `labels` is -100 outside the answers and their end tokens, and in
-    the samples that pad a step on several ranks.
+    the samples that pad a batch on several ranks, unless it has no others.
 
     Args:
         reader: An `LmdbReader`, a view of one, or a `Mix`.
         processor: A model's, from transformers' `AutoProcessor`.
         prompt: The question for a caption that has no `prompt` field.
         max_length: The most tokens of a sample. The last turns are dropped first, and then the end
-            of the first answer. A picture is never cut.
+            of the first answer. A picture is never cut, and nor is a sample to generate from.
         generate: End before the last answer, pad on the left, and give no labels.
         include: More fields, of "image_id", "valid" and "extra".
     """
@@ -55,7 +55,7 @@ class ChatDataset(CaptionDataset):
         if not isinstance(prompt, str):
             raise TypeError(f"prompt must be a str, not {prompt!r:.80}")
         check_flag("generate", generate)
-        wrapped = ChatProcessor(processor, pads_left=generate)
+        wrapped = ChatProcessor(processor, generate=generate)
         recipe = ChatRecipe(
             as_views(None),
             flip=0.0,
@@ -71,12 +71,6 @@ class ChatDataset(CaptionDataset):
         )
         super().__init__(reader)
         self._maker = ChatMaker(recipe, shown=shown)
-        if not (wrapped.template.end or generate):
-            logger.warning(
-                "The chat template of this {} writes no end token after an answer, so a model "
-                "will not learn to stop. Add one to processor.chat_template.",
-                type(processor).__name__,
-            )
 
     def __len__(self) -> int:
         return self._population().count

@@ -28,6 +28,7 @@ from captiondb.training.pieces import Joining, Piece
 from captiondb.training.samples import SampleMaker
 
 Row = dict[str, Any]
+_LABELLED = "labelled"  # a field of the plan
 
 
 class _Text(NamedTuple):
@@ -58,7 +59,13 @@ class ChatMaker(SampleMaker):
     def plan(self, population: Population, numbers: Indices, turns: list[Turn]) -> BatchPlan:
         self.recipe.processor.check_unchanged()
         plan = super().plan(population, numbers, turns)
-        fields = {**plan.fields, "valid": [turn.valid is not False for turn in turns]}
+        valid = [turn.valid is not False for turn in turns]
+        # A batch with no labels would have a loss of NaN.
+        fields = {
+            **plan.fields,
+            "valid": valid,
+            _LABELLED: valid if any(valid) else [True] * len(valid),
+        }
         plan = plan._replace(fields=fields)
         return plan._replace(images={}, views={}) if self.runs_user_code else plan
 
@@ -75,15 +82,15 @@ class ChatMaker(SampleMaker):
                 sample, tokens = recipe.text(chat), None
                 if processor.is_compiled and conversations.image_count(sample.chat.messages) == 1:
                     spliced = processor.spliced(sample.text, chat.size)
-                    tokens = self._labelled(spliced, sample, plan.fields["valid"][number])
+                    tokens = self._labelled(spliced, sample, plan.fields[_LABELLED][number])
             texts.append(_Text(sample, tokens))
         return texts
 
-    def _labelled(self, tokens: Tokens | Row, sample: ChatText, is_valid: bool) -> Row:
-        """A sample that pads a step has no labels, as another step learns from it."""
+    def _labelled(self, tokens: Tokens | Row, sample: ChatText, is_learnt: bool) -> Row:
+        """A sample that pads a batch has no labels, as another step learns from it."""
         if not self.recipe.generate:
             ids = np.asarray(tokens["input_ids"])
-            labels = self.recipe.labels(sample, ids) if is_valid else np.full_like(ids, IGNORED)
+            labels = self.recipe.labels(sample, ids) if is_learnt else np.full_like(ids, IGNORED)
             tokens = tokens | {"labels": labels}
         return {
             name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
@@ -135,8 +142,8 @@ class ChatMaker(SampleMaker):
             pictures.append([picture] * conversations.image_count(sample.chat.messages))
         with _working_on(*(plan.headers[number] for number in texts)):
             rows = self._divided(self.recipe.processor([one.text for one in samples], pictures))
-            valid = [plan.fields["valid"][number] for number in texts]
-            return list(map(self._labelled, rows, samples, valid))
+            labelled = [plan.fields[_LABELLED][number] for number in texts]
+            return list(map(self._labelled, rows, samples, labelled))
 
     def _divided(self, batch: Row) -> list[Row]:
         """Rows that join to this batch again."""

@@ -268,9 +268,24 @@ def test_max_length_drops_the_last_turns_and_then_cuts_the_first_answer(name, pa
     assert learnt(processor, cut["labels"][0]) == ["a"]
     with pytest.raises(ValueError, match=r"no room within max_length.*image_id 1"):
         within(least - 4)
-    assert_alike(
-        within(middle, generate=True), processed(processor, [LONG[:4]], pixels, generate=True)
-    )
+    asked = processed(processor, [LONG[:-1]], pixels, generate=True)
+    assert_alike(within(most, generate=True), asked)
+    with pytest.raises(ValueError, match=r"without changing its question.*image_id 1"):
+        within(middle, generate=True)
+
+
+def test_answers_get_an_end_token_if_the_template_writes_none(packed):
+    processor = new_processor("llava")
+    chats, reader, pixels = [PLAIN, LONG], packed[0][:2], packed[1][:2]
+    expected = [learnt(processor, one) for one in processed(processor, chats, pixels)["labels"]]
+    processor.chat_template = processor.chat_template.replace(END, "")
+    (batch,) = Loader(ChatDataset(reader, processor), 2)
+    assert [learnt(processor, one) for one in batch["labels"]] == expected
+    asked = processed(processor, [one[:-1] for one in chats], pixels, generate=True)
+    assert_alike(*Loader(ChatDataset(reader, processor, generate=True), 2), asked)
+    processor.tokenizer.eos_token = None
+    with pytest.raises(ValueError, match="writes no end token"):
+        ChatDataset(reader, processor)
 
 
 def test_a_record_with_no_caption_has_a_question_and_no_labels(tmp_path):
@@ -344,6 +359,15 @@ def test_samples_that_pad_a_step_have_no_labels(name, reader):
     assert bare.keys() == steps[0].keys() - {"valid", "image_id", "extra"}
 
 
+@pytest.mark.parametrize("size", [{"batch_size": 1}, {"max_tokens": 999}])
+def test_a_batch_that_is_all_padding_has_a_loss(size, packed):
+    processor = processor_of("llava")
+    dataset = ChatDataset(packed[0][:1], processor, include=["valid"])
+    (batch,) = Loader(dataset, **size, rank=1, world_size=2)
+    assert batch.pop("valid").tolist() == [False]
+    assert_alike(batch, processed(processor, [PLAIN], packed[1][:1]))
+
+
 @pytest.mark.parametrize("name", ["qwen", "pixtral"])
 def test_dtype_applies_to_the_pixels_alone(name, reader):
     dataset = ChatDataset(reader, processor_of(name))
@@ -379,7 +403,7 @@ def test_the_users_own_calls_of_the_processor_change_nothing(packed, reader):
         dataset[0]
 
 
-def test_wrong_arguments_and_texts_are_refused_with_a_cure(reader, tmp_path, logs):
+def test_wrong_arguments_and_texts_are_refused_with_a_cure(reader, tmp_path):
     processor = processor_of("llava")
     with pytest.raises(TypeError, match="AutoProcessor"):
         ChatDataset(reader, processor.tokenizer)
@@ -389,9 +413,6 @@ def test_wrong_arguments_and_texts_are_refused_with_a_cure(reader, tmp_path, log
     other.chat_template = None
     with pytest.raises(ValueError, match="no chat template"):
         ChatDataset(reader, other)
-    other.chat_template = TEMPLATE.replace(END, "")
-    ChatDataset(reader, other)
-    assert any("no end token" in message for message in logs)
     captiondb.pack([(7, np.zeros((9, 9, 3), np.uint8), ["an <image> tag"])], tmp_path / "a.lmdb")
     with pytest.raises(ValueError, match=r"'<image>' 2 times.*image_id 7"):
         ChatDataset(LmdbReader(tmp_path / "a.lmdb"), processor)[0]

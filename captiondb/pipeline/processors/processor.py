@@ -70,7 +70,7 @@ class ImageProcessor:
         own = {} if self.wrapped is processor else _options_of(processor)
         self._options = {**own, **(options or {}), "return_tensors": "pt"}
         self._name = re.sub(r"ImageProcessor(Fast|Pil)?$", "", type(self.wrapped).__name__)
-        self.settings = self._current_settings()
+        self._settings = settings_of(self.wrapped)
         self._layouts: dict[tuple[int, int], Layout] = {}
         self.family = self._proven_family()
         singles: list[Outputs] = []
@@ -178,12 +178,8 @@ class ImageProcessor:
 
     def check_unchanged(self) -> None:
         """The compiled path has read the settings once."""
-        if self.is_compiled and self._current_settings() != self.settings:
+        if self.is_compiled and settings_of(self.wrapped) != self._settings:
             raise changed(self.wrapped)
-
-    def _current_settings(self) -> str:
-        public = {name: value for name, value in vars(self.wrapped).items() if name[0] != "_"}
-        return f"{type(self.wrapped).__name__}{sorted((public | self._options).items())}"
 
     def _with_options(self) -> Any:
         settings = copy.copy(self.wrapped)
@@ -213,6 +209,11 @@ class ImageProcessor:
             joined = {name: _joined([one[name] for one in singles]) for name in self.names}
             return probe.are_alike(joined, self(probe.pictures()))
         return False
+
+
+def settings_of(image_processor: Any) -> str:
+    """Its public attributes, which show whether it has been changed."""
+    return repr(sorted(item for item in vars(image_processor).items() if item[0][0] != "_"))
 
 
 def changed(processor: Any) -> UsageError:
