@@ -1,8 +1,8 @@
 """What a search asks for, and where in UTF-8 text that is. Searching and marking share one rule.
 
-A term's words match in a row, with any gap of spaces and punctuation between them. In Latin, Greek
-and Cyrillic a term starts where a word does. Chinese has no spaces, and Arabic joins articles to
-words, so in other scripts it may start anywhere.
+A term's words match in a row, with any gap of spaces and signs between them. In Latin, Greek and
+Cyrillic a term starts where a word does. Chinese has no spaces, and Arabic joins articles to words,
+so in other scripts it may start anywhere.
 """
 
 import re
@@ -21,6 +21,7 @@ from captiondb.store.read.captions import Texts, UInt8s
 _OTHER, _LETTER, _GAP = range(3)
 _CHARACTERS = 0x10000  # Those beyond are of no kind.
 _AFTER_CYRILLIC = 0x530
+_PICTOGRAMS = 0x2190  # Signs from here on, such as a heart, count as words. So do currencies.
 _APOSTROPHE = "\u02bc"  # Unicode calls it a letter.
 _SPACE = ord(" ")
 _WINDOW = 1 << 13  # bytes that are sifted together
@@ -28,11 +29,22 @@ _SPARSE = 12  # If under one text in so many is wanted, those are quicker to rea
 _GATHER = np.uint64(0x0102040810204080)  # brings the low bits of eight bytes into the top byte
 
 _TERMS = re.compile(r'["“”]([^"“”]*)["“”]?|([^\s"“”]+)')
+# What parts the items of a list, in Latin, Arabic and Chinese. A number's comma does not.
+_LIST_SIGNS = re.compile(r"(?<![0-9]),|,(?![0-9])|[;!?\u060c\u061b\u061f\u3001\u3002]")
+_AROUND_ID = "\"'`\u2018\u2019“”()[]{}#,;:. "  # as it is copied from code or a log
 _INTEGER = re.compile(r"-?[0-9]{1,30}")
-_ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u0640\u064b-\u065f\u0670]")
+_IGNORED = re.compile(
+    "[\u0300-\u036f\u1ab0-\u1aff\u1dc0-\u1dff"  # accents
+    "\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7"  # Hebrew's points
+    "\u0610-\u061a\u0640\u064b-\u065f\u0670\u06d6-\u06ed"  # Arabic's vowels and marks
+    # Those that do not show: the soft hyphen, joiners, directions and variation selectors.
+    "\u00ad\u061c\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]"
+)
 # These marks are part of their letters, so no normal form takes them off.
 _STROKED = dict(zip("\u0111\u0127\u0131\u0142\u00f8\u0167", "dhilot", strict=True))
 _MOST_MARKS = 100  # of each term in one caption
+_SHORT = 3  # A word of fewer letters starts too many others.
+_UNCUT, _CONTEXT = 100, 36  # characters: of a caption that shows whole, and on each side of a match
 
 
 class Term:
@@ -40,11 +52,16 @@ class Term:
 
     def __init__(self, words: list[str], whole: bool) -> None:
         self._arguments = Texts.of([" ".join(words)]).data, whole, _kinds()
+        # Texts are sifted by the first word, and the "t" of "t-shirt" is everywhere.
+        longest = max(words, key=len)
+        self._sieve = Term([longest], False) if len(words[0]) < _SHORT <= len(longest) else None
 
     def narrow(self, texts: Texts, wanted: NDArray[np.bool_]) -> None:
         """Clears `wanted` for each text that does not hold the term."""
         if len(wanted) != len(texts.ends) or (len(wanted) and texts.ends[-1] != len(texts.data)):
             raise ValueError("the texts and their flags do not fit together")
+        if self._sieve:
+            self._sieve.narrow(texts, wanted)
         is_sparse = np.count_nonzero(wanted) * _SPARSE < len(wanted)
         (_check_each if is_sparse else _sift_all)(texts.data, texts.ends, wanted, *self._arguments)
 
@@ -70,7 +87,10 @@ def words_of(text: str) -> list[str]:
 def _kind_of(character: str) -> int:
     if ord(character) >= _CHARACTERS:
         return _OTHER
-    if character.isspace() or unicodedata.category(character)[0] == "P" or character == _APOSTROPHE:
+    category = unicodedata.category(character)
+    if category[0] in "PZ" or category in ("Cc", "Sk", "Sm") or character == _APOSTROPHE:
+        return _GAP
+    if category == "So" and ord(character) < _PICTOGRAMS:
         return _GAP
     return _LETTER if ord(character) < _AFTER_CYRILLIC and character.isalnum() else _OTHER
 
@@ -207,10 +227,11 @@ def _spans(text: UInt8s, most: int, term: UInt8s, whole: bool, kinds: UInt8s) ->
 
 
 def fold(text: str) -> str:
-    """Without case, accents or vowel marks."""
+    """Without case, accents, vowel marks or invisible characters."""
     if text.isascii():
         return text.lower()
-    plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
+    text = text.replace("™", "®").replace("℠", "®")  # They would become letters of the word.
+    plain = _IGNORED.sub("", unicodedata.normalize("NFKD", text).casefold())
     for stroked, letter in _STROKED.items():
         plain = plain.replace(stroked, letter)
     return unicodedata.normalize("NFC", plain)
@@ -232,23 +253,28 @@ def _fold_bytes(text: bytes) -> bytes:
 class Query:
     """Terms that one caption must all hold, or else an id.
 
-    A bare word matches the start of a word, and words in quotes match whole words in a row.
-    Punctuation separates words as a space does, unless the query has nothing else.
+    A bare word matches the start of a word, and words in quotes match whole words in a row. The
+    parts of a word such as "t-shirt" match in a row too. Signs count only if there is nothing else.
     """
 
     def __init__(self, text: str) -> None:
         self.text = text.strip()
-        is_id = _INTEGER.fullmatch(self.text) and -(2**63) <= int(self.text) < 2**63
-        self.number = int(self.text) if is_id else None
-        self.folded = fold(self.text)
-        parts = _TERMS.findall(self.folded)
+        self.name = self.text.strip(_AROUND_ID) or self.text
+        is_id = _INTEGER.fullmatch(self.name) and -(2**63) <= int(self.name) < 2**63
+        self.number = int(self.name) if is_id else None
+        parts = _TERMS.findall(fold(self.text))
         phrases = [words for quoted, _ in parts if (words := words_of(quoted))]
-        words = [word for _, bare in parts for word in words_of(bare)]
-        if not (phrases or words):
-            words = [signs for quoted, bare in parts for signs in (quoted or bare).split()]
-        # The longest tend to be the rarest, and leave the others least to check.
+        self.names_whole_id = bool(phrases) and not is_id
+        typed = dict.fromkeys(word for _, bare in parts for word in _LIST_SIGNS.split(bare))
         self._terms = [Term(phrase, True) for phrase in phrases]
-        self._terms += [Term([word], False) for word in sorted(set(words), key=len, reverse=True)]
+        # The longest tend to be the rarest, and leave the others least to check.
+        for word in sorted(typed, key=len, reverse=True):
+            if words := words_of(word):
+                # "dog's" must not find "dog sits", nor "c++" a cat.
+                self._terms.append(Term(words, words != [word] and len(words[-1]) < _SHORT))
+        if not self._terms:
+            signs = [one for quoted, bare in parts for one in (quoted or bare).split()]
+            self._terms = [Term([one], False) for one in signs]
 
     def in_captions(self, folded: Texts) -> NDArray[np.intp]:
         """Which of these match."""
@@ -260,15 +286,38 @@ class Query:
 
     def marked(self, caption: str) -> list[str]:
         """The caption in parts, of which the second, fourth and so on are its first matches."""
-        folded, ends = _folded_letters(caption)
-        spans = [span for term in self._terms for span in term.spans(folded, _MOST_MARKS)]
         parts, done = [], 0
-        for first, last in sorted(spans):
-            start, inside, end = ends.searchsorted([first, last - 1, last], "right").tolist()
-            if (end := max(end, inside + 1)) > done:
+        for start, end in self._spans(caption, _MOST_MARKS):
+            if end > done:
                 parts += [caption[done:start], caption[max(start, done) : end]]
                 done = end
         return [*parts, caption[done:]]
+
+    def excerpt(self, caption: str) -> str:
+        """Of a long caption, only the words around each term's first match."""
+        if len(caption) <= _UNCUT:
+            return caption
+        shown, done = "", 0
+        for start, end in self._spans(caption, 1) or [(0, _CONTEXT)]:
+            if start - done > _CONTEXT:
+                done = max(start - _CONTEXT, caption.find(" ", start - _CONTEXT, start))
+                shown += " …" if shown else "…"
+            stop = end + _CONTEXT
+            if stop < len(caption) and " " in caption[end:stop]:
+                stop = caption.rindex(" ", end, stop)
+            shown += caption[done:stop]
+            done = max(done, stop)
+        return shown + " …" * (done < len(caption))
+
+    def _spans(self, caption: str, most: int) -> list[tuple[int, int]]:
+        """The start and end of each term's first matches, in the caption's own letters."""
+        folded, ends = _folded_letters(caption)
+        spans = []
+        for term in self._terms:
+            for first, last in term.spans(folded, most):
+                start, inside, end = ends.searchsorted([first, last - 1, last], "right").tolist()
+                spans.append((start, max(end, inside + 1)))
+        return sorted(spans)
 
 
 def _folded_letters(caption: str) -> Texts:

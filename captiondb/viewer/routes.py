@@ -13,6 +13,7 @@ from captiondb.runtime.messages import count_text, size_text
 from captiondb.store.base import Store
 from captiondb.viewer import cards, scans, settings
 from captiondb.viewer.cards import Json
+from captiondb.viewer.details import details
 from captiondb.viewer.model import EpochPreview, Subsets
 from captiondb.viewer.records import whole_png
 from captiondb.viewer.scans import BackgroundScan, Choices, Cleaning, Result
@@ -91,7 +92,7 @@ class Routes:
 
     def record(self, parameters: QueryParameters) -> Json:
         store = self._chosen(parameters)
-        return cards.details(store, _position(store, parameters.get("position", "")))
+        return details(store, _position(store, parameters.get("position", "")))
 
     def picture(self, parameters: QueryParameters) -> Response:
         store = self._chosen(parameters)

@@ -9,7 +9,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from captiondb.errors import CaptionDBError
 from captiondb.runtime.native import Ints
 from captiondb.store.base import ImageId, Store
 from captiondb.store.read.captions import Texts
+from captiondb.viewer.dialogues import has_questions, ids_and_texts
 from captiondb.viewer.matching import Query, fold, fold_all, load_kernels
 from captiondb.viewer.records import ids_and_captions
 
@@ -33,15 +34,16 @@ class _TextBlock(NamedTuple):
     """The folded text of neighbouring records."""
 
     positions: range
-    captions: Texts
+    captions: Texts  # and questions
     owners: Ints  # for each caption, the number of its record in the block
     names: bytes  # a line for each record, which holds its id if that is text
     numbers: Ints  # the other ids, and below them their records' numbers
     unreadable: list[int]  # positions
 
     @staticmethod
-    def read(store: Store, positions: range) -> "_TextBlock":
-        ids, captions, counts = ids_and_captions(store, positions)
+    def read(store: Store, positions: range, with_questions: bool) -> "_TextBlock":
+        read = ids_and_texts if with_questions else ids_and_captions
+        ids, captions, counts = read(store, positions)
         names = "\n".join([one.replace("\n", " ") if type(one) is str else "" for one in ids])
         numbered = [i for i, one in enumerate(ids) if type(one) is int and -_HUGE <= one < _HUGE]
         return _TextBlock(
@@ -54,12 +56,13 @@ class _TextBlock(NamedTuple):
         )
 
     def matches(self, query: Query) -> Ints:
-        """By a caption, by a number as a whole, or by any part of an id that is text."""
+        """By a caption, by a number as a whole, or by an id that is text."""
         found = np.zeros(len(self.positions), np.bool_)
         found[self.owners[query.in_captions(self.captions)]] = True
-        part = query.folded.replace("\n", " ").encode(errors="surrogatepass")
+        part = fold(query.name).replace("\n", " ").encode(errors="surrogatepass")
         if part and part in self.names:
-            found |= [part in name for name in self.names.split(b"\n")]
+            names = self.names.split(b"\n")
+            found |= [part == name if query.names_whole_id else part in name for name in names]
         if query.number is not None:
             found[self.numbers[1, self.numbers[0] == query.number]] = True
         return found.nonzero()[0] + self.positions.start
@@ -101,6 +104,10 @@ class Searches:
         self._free_bytes = KEPT_BYTES
         self._kept = lru_cache(_KEPT_SEARCHES)(partial(CaptionSearch, self))
 
+    @cached_property
+    def _has_questions(self) -> bool:
+        return has_questions(self.store)
+
     def of(self, text: str) -> "CaptionSearch":
         """A finished search starts again if it missed records that can now be read."""
         if self._kept(text).is_outdated():
@@ -111,7 +118,8 @@ class Searches:
         kept = self._blocks.get(start)
         if kept and not _any_is_back(self.store, _edges(kept.unreadable)):
             return kept
-        block = _TextBlock.read(self.store, range(start, min(start + _BLOCK, self.store.count)))
+        positions = range(start, min(start + _BLOCK, self.store.count))
+        block = _TextBlock.read(self.store, positions, self._has_questions)
         # Scans all start at the top, so keeping the first blocks beats keeping the latest.
         if kept or self._free_bytes > 0:
             self._free_bytes -= block.size() - (kept.size() if kept else 0)
@@ -201,7 +209,7 @@ def _look_up(store: Store, query: Query) -> int | None:
     """By the index of ids. Where there is none, or it is damaged, the scan finds the record."""
     if not store.has_id_index:
         return None
-    candidates: list[ImageId] = [query.text]
+    candidates: list[ImageId] = [*dict.fromkeys([query.text, query.name])]
     if query.number is not None:
         candidates.append(query.number)
     for image_id in candidates:

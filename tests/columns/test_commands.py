@@ -151,12 +151,12 @@ def test_a_format_without_a_place_for_arrays_says_so(joined, tmp_path, logs):
 
 def test_the_viewer_shows_joined_values(small_file, column_file, more):
     pytest.importorskip("starlette")
-    from captiondb.viewer.cards import details
+    from captiondb.viewer.details import details
 
     store = JoinFlags([str(column_file), str(more)], ["label=b"]).open(str(small_file))
     record = details(store, 1)
     assert (store.count, store.position_of(103), store.position_of(102)) == (20, 1, None)
-    assert ("score", "0.103") in record["extra"]
+    assert ("score", "0.103", "0.103") in record["extra"]
     columns = {one["name"]: one for one in record["columns"]}
     assert columns["narrow"]["text"] == "bfloat16[2, 2] from 103 to 103, mean 103"
     assert columns["mask"]["picture"].startswith("data:image/png")

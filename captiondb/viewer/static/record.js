@@ -78,19 +78,44 @@ function section(title, ...content) {
   return element("section", {}, element("h3.label", {}, title), content);
 }
 
-function captions({ captions, notes }) {
+function text(words) {
+  return element("p.text", { dir: "auto" }, words);
+}
+
+/** A rounded number has its exact value under the pointer. */
+function values(fields) {
+  const row = ([name, shown, exact]) => [
+    name,
+    shown === exact ? shown : element("span.rounded", { title: exact }, shown),
+  ];
+  return fields?.length > 0 && fieldList(fields.map(row));
+}
+
+function captions({ captions, notes, conversations }) {
   if (!captions) return null;
+  if (conversations?.length) {
+    const lists = conversations.map((turns) => element("ol.captions", {}, turns.map(turn)));
+    return section(countText(conversations.length, "conversation"), lists);
+  }
   const items = captions.map((caption, i) =>
     element(
       "li",
       {},
-      caption.trim()
-        ? element("p.text", { dir: "auto" }, caption)
-        : element("p.absent", {}, "Empty caption"),
-      notes?.[i].length > 0 && fieldList(notes[i]),
+      caption.trim() ? text(caption) : element("p.absent", {}, "Empty caption"),
+      values(notes?.[i]),
     ),
   );
   return section(countText(captions.length, "caption"), element("ol.captions", {}, items));
+}
+
+function turn({ role, parts, fields }) {
+  return element(
+    role === "assistant" ? "li" : "li.asking",
+    {},
+    element("p.label", {}, role),
+    parts.map((part) => (part === null ? element("p.absent", {}, "The picture") : text(part))),
+    values(fields),
+  );
 }
 
 function image({ size, original_size, codec, tiled, orientation, stored_size, position }) {
@@ -110,11 +135,11 @@ function image({ size, original_size, codec, tiled, orientation, stored_size, po
 
 function extras({ extra, picture, damaged }) {
   if (picture && damaged) return damage(damaged);
-  return extra?.length > 0 && section("Extra fields", fieldList(extra));
+  return extra?.length > 0 && section("Extra fields", values(extra));
 }
 
 function columns({ columns }) {
-  if (!columns) return null;
+  if (!columns?.length) return null;
   const pictures = columns
     .filter(({ picture }) => picture)
     .map(({ name, picture }) =>
