@@ -77,7 +77,7 @@ def test_each_captions_values_are_beside_it_and_floats_are_rounded(visit, serve,
     ]
     due = {"box": "[0.3333, 1234.5679]", "tiny": "3.333e-10", "text": "0.123456789"}
     assert fields(page).items() >= due.items() and "score" not in fields(page)
-    assert page.get_attribute(".rounded", "title") == "0.30000000000000004"
+    assert page.get_attribute(".rounded >> text=0.3", "title") == "0.30000000000000004"
 
 
 def test_every_terms_match_is_in_sight_on_a_narrow_card(visit, serve, tmp_path):
