@@ -54,7 +54,7 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         augment: Compiled steps that follow the flip, or a dict of those by view.
         caption: "random", "first" or "all".
         swap_left_right: Whether a flip swaps those words in the caption and its prompt.
-        caption_transform: `(caption, rng)` to a new caption.
+        caption_transform: `(caption, rng)` to a new caption. It may draw only from `rng`.
         caption_dropout: The chance that the caption becomes "".
         include: More fields, such as "extra", and the joined columns to read.
         masks: For each joined picture whose name does not say so, whether it holds class ids.
@@ -107,6 +107,8 @@ class CaptionDataset(HasEpoch, Dataset[Any]):
         for name, hook in given.items():
             if hook is not None and not callable(hook):
                 raise TypeError(f"{name} must be callable, not {hook!r}")
+        if caption_transform is not None:
+            hooks.check_uses_own_rng(caption_transform)
         if tokenizer is None and ((max_length, pad_id) != (None, None) or padding == "longest"):
             raise UsageError("max_length, pad_id and padding need a tokenizer")
         check_flag("image", image)

@@ -2,16 +2,18 @@
 
 import gc
 import os
+import pickle
 import random
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
+from captiondb.errors import UsageError
 from captiondb.sampling import order
 
 
@@ -49,6 +51,26 @@ def pipelines_following_torch() -> Iterator[None]:
         if _pipelines():
             _seed_pipelines(int(fresh_keys(1)[0]))
         yield
+
+
+def check_uses_own_rng(caption_transform: Callable[[str, np.random.Generator], str]) -> None:
+    """It runs on threads, which share the global generators, so those cannot be seeded for it."""
+
+    def states() -> bytes:
+        return pickle.dumps(
+            [random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()]
+        )
+
+    with globals_restored():
+        before = states()
+        with suppress(Exception):  # It may take only the dataset's own captions.
+            caption_transform("A cat, a dog, two birds. They sit.", np.random.default_rng(0))
+        if states() != before:
+            raise UsageError(
+                "caption_transform draws from the global generator of random, NumPy or torch, so a "
+                "run could not be repeated or resumed exactly. Draw from its second argument, as "
+                "in rng.shuffle(tags) or rng.random()."
+            )
 
 
 def transformed(transform: Callable[..., Any], image: torch.Tensor) -> Any:

@@ -1,7 +1,10 @@
 import os
+import random
 from collections import Counter
 
+import numpy as np
 import pytest
+import torch
 from loguru import logger
 from torch.utils.data import DataLoader
 
@@ -104,6 +107,17 @@ def test_caption_transform_has_random_numbers_of_the_samples_own_and_needs_no_pr
     texts = [text for _ in range(2) for batch in loader for text in batch["caption"]]
     dataset.set_epoch(1)
     assert len(set(texts)) == 12 and texts[6:] == [dataset[i]["caption"] for i in range(6)]
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])
+def test_a_caption_transform_that_draws_from_a_global_generator_is_refused(tmp_path, draw):
+    with pytest.raises(ValueError, match="Draw from its second argument"):
+        dataset_of(tmp_path, [["a"]], caption_transform=lambda text, rng: f"{text} {draw()}")
+
+
+def test_a_caption_transform_may_know_only_its_own_captions(tmp_path):
+    dataset = dataset_of(tmp_path, [["a"]], caption_transform=lambda text, rng: {"a": "b"}[text])
+    assert dataset[0]["caption"] == "b"
 
 
 def test_a_caption_transform_that_returns_no_text_is_named_with_the_record(tmp_path):
