@@ -249,11 +249,14 @@ def _apply(
             f"ids{example}. Check the file, and --id-column."
         )
     if new.leaves_conversations_out and changes.having(conversations.FIELD) != ():
-        logger.warning(
+        loss = (
             "New captions take the place of a record's conversations, and of their questions. To "
             "change an answer and keep the rest, give a `messages` column, as "
             "`captiondb export --format messages` writes it."
         )
+        if isinstance(changes, InPlaceEdits):
+            raise CaptionDBError(f"{name} is unchanged. {loss} To go on, write a copy with -o.")
+        logger.warning(loss)
     return {
         "updated": len(done),
         "unchanged": changes.count - len(done),

@@ -5,7 +5,7 @@ from itertools import chain
 
 import pytest
 
-from captiondb import ColumnWriter, LmdbReader, LmdbWriter, export, pack
+from captiondb import CaptionDBError, ColumnWriter, LmdbReader, LmdbWriter, export, pack
 from captiondb.errors import UsageError
 from captiondb.exports import FORMATS
 from tests.conversations import (
@@ -109,7 +109,13 @@ def test_llavas_prompts_and_row_ids_come_back_from_messages(data, tmp_path):
 )
 def test_new_captions_bring_their_own_or_none(cli, chats, tmp_path, target, row, flags, expected):
     (tmp_path / "new.json").write_text(json.dumps([{"image_id": "a.jpg"} | row]))
-    cli("edit", "chats.lmdb", "--captions", "new.json", *flags, *target)
+    command = "edit", "chats.lmdb", "--captions", "new.json", *flags, *target
+    if not expected and "--in-place" in target:  # The questions would be lost for good.
+        with pytest.raises(CaptionDBError, match="write a copy with -o"):
+            cli(*command)
+        expected = CONVERSATIONS["a.jpg"]
+    else:
+        cli(*command)
     reader = LmdbReader("out" if "out" in target else "chats.lmdb")
     assert conversations_in(reader) == CONVERSATIONS | {"a.jpg": expected}
     assert ("@conversations" in reader.record(0).extra) == bool(expected)
