@@ -62,7 +62,7 @@ class Array(NamedTuple):
         if self.is_numpy:
             return self.bits
         if self.type == "bfloat16":
-            return np.asarray(self.bits.astype(np.int32) << 16).view(np.float32)
+            return np.asarray(self.bits.astype(np.int32) << np.int32(16)).view(np.float32)
         return np.asarray(_float8_values(self.type)[self.bits])
 
 

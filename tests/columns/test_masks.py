@@ -1,9 +1,11 @@
 """A mask keeps its class ids and lies as its image does, or it is refused with the cure."""
 
 import io
+import struct
+import zlib
 
-import cv2
 import numpy as np
+import png
 import pytest
 from PIL import Image, ImageOps
 
@@ -138,16 +140,29 @@ def test_a_masked_array_is_refused_with_the_cure(tmp_path):
                 call()
 
 
-@pytest.mark.parametrize("filter", ["NONE", "SUB", "UP", "AVG", "PAETH"])
+def filtered_png(values, filter):
+    """A PNG with one filter on every row, by the standard's formulas. pypng checks them."""
+    height, width, channels = values.shape
+    raw = values.astype(f">u{values.itemsize}").view(np.uint8).astype(int)
+    padded = np.pad(raw, ((1, 0), (1, 0), (0, 0)))
+    left, up, corner = near = np.stack([padded[1:, :-1], padded[:-1, 1:], padded[:-1, :-1]])
+    paeth = abs(left + up - corner - near).argmin(0).choose(near)
+    rows = (raw - [0, left, up, (left + up) // 2, paeth][filter]).reshape(height, -1)
+    data = np.insert(rows, 0, filter, axis=1).astype(np.uint8).tobytes()
+    kind = {1: 0, 3: 2, 4: 6}[channels]
+    header = struct.pack(">IIBB3x", width, height, 8 * values.itemsize, kind)
+    chunks = [(b"IHDR", header), (b"IDAT", zlib.compress(data)), (b"IEND", b"")]
+    png.write_chunks(file := io.BytesIO(), chunks)
+    assert np.array_equal(list(png.Reader(bytes=file.getvalue()).read_flat()[2]), values.ravel())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("filter", range(5), ids=["none", "sub", "up", "average", "paeth"])
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_a_png_gives_the_samples_that_were_written(filter, dtype, channels):
-    if not hasattr(cv2, "IMWRITE_PNG_FILTER"):
-        pytest.skip("this OpenCV cannot choose a PNG's filter")
     values = np.random.default_rng(0).choice([0, 1, 77, np.iinfo(dtype).max], (13, 17, channels))
-    as_bgr = values[..., [2, 1, 0, 3][:channels]] if channels > 1 else values
-    options = [cv2.IMWRITE_PNG_FILTER, getattr(cv2, f"IMWRITE_PNG_FILTER_{filter}")]
-    file = cv2.imencode(".png", as_bgr.astype(dtype), options)[1].tobytes()
+    file = filtered_png(values.astype(dtype), filter)
     for height, width in (13, 17), (5, 3), (1, 1):
         assert np.array_equal(top_left(file, (13, 17), height, width), values[:height, :width])
     for damaged in (file[:20], file[:60], file[:16] + b"\1" + file[17:]):
