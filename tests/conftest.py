@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from types import SimpleNamespace
@@ -37,6 +38,10 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_itemcollected(item):
     if tiers.is_integration(item):
         item.add_marker("integration")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all that has been imported.
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -48,19 +48,19 @@ def recipe(paths, tmp_path, monkeypatch):
 
 def measures(images, sharpness):
     images = images.float()
-    colours = images.mean((2, 3))
+    colours, grey = images.mean((2, 3)), images.mean(1, keepdim=True)
     measured = {
         "brightness": colours.mean(1),
-        "contrast": images.mean(1).std((1, 2)),
-        "saturation": images.std(1).mean((1, 2)),
+        "contrast": grey.std((1, 2, 3)),
+        "saturation": (images - grey).square_().sum(1).sqrt_().mean((1, 2)),
         "red against blue": colours[:, 0] - colours[:, 2],
         "left against right": images[..., :112].mean((1, 2, 3)) - colours.mean(1),
     }
     return measured | ({"sharpness": images.diff().abs().mean((1, 2, 3))} if sharpness else {})
 
 
-def assert_drawn_alike(ours, transform, path, sharpness=True):
-    image = pillow_image(path)
+def assert_drawn_alike(batches, transform, path, sharpness=True, view="image"):
+    ours, image = torch.cat([batch[view] for batch in batches]), pillow_image(path)
     theirs = torch.stack([transform(image) for _ in range(DRAWS)])
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     ours, theirs = (measures(images, sharpness) for images in (ours, theirs))
@@ -74,9 +74,9 @@ def assert_same_pixels(ours, theirs, std):
     assert psnr(np.asarray(ours) * scale, np.asarray(theirs) * scale) > 45
 
 
-def epoch(loader, view="image"):
+def epoch(loader):
     loader.set_epoch(0)
-    return torch.cat([batch[view] for batch in loader])
+    return list(loader)
 
 
 def test_virtex(recipe, paths):
@@ -118,10 +118,10 @@ def test_slip(recipe, paths):
         transforms.RandomHorizontalFlip(),
     ]
     views = {"image": [transforms.RandomResizedCrop(224, (0.5, 1))], "aug1": simclr, "aug2": simclr}
-    loader = recipe("SLIP")["loader"]
+    batches = epoch(recipe("SLIP")["loader"])
     for view, steps in views.items():
         theirs = transforms.Compose([*steps, transforms.ToTensor(), IMAGENET])
-        assert_drawn_alike(epoch(loader, view), theirs, paths[0])
+        assert_drawn_alike(batches, theirs, paths[0], view=view)
 
 
 def test_blip(recipe, paths):

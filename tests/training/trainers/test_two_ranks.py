@@ -30,9 +30,7 @@ def journal(small_file, tmp_path_factory):
         pytest.importorskip(trainer)
         folder = tmp_path_factory.mktemp(trainer)
         command = ROOT / "tests" / "training" / "trainers" / "rank.py", trainer, small_file, folder
-        preload = (
-            [] if trainer == "torch" else [trainer, "torch._dynamo", "tests.training.trainers.rank"]
-        )
+        preload = trainer, "torch._dynamo", "tests.training.trainers.rank"
         return folder, *(torchrun(*command, turn, preload=preload) for turn in ("first", "second"))
 
     def read(trainer, run, rank):
