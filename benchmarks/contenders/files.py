@@ -41,7 +41,7 @@ def transform(recipe: Recipe) -> v2.Compose:
     return v2.Compose([crop, v2.RandomHorizontalFlip(recipe.flip), *on_pillow, v2.PILToTensor()])
 
 
-class _Files(Dataset[Any]):
+class Files(Dataset[Any]):
     def __init__(self, folder: Path, recipe: Recipe) -> None:
         self._rows, self._as_tensor = rows(folder), recipe.has_steps
         self._views = list(map(transform, (recipe, *recipe.more_views)))
@@ -56,4 +56,4 @@ class _Files(Dataset[Any]):
 
 
 def build(folder: Path, job: Job) -> DataLoader[Any]:
-    return DataLoader(_Files(folder, job.recipe), shuffle=True, **OPTIONS)
+    return DataLoader(Files(folder, job.recipe), shuffle=True, **OPTIONS)

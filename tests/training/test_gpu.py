@@ -23,6 +23,38 @@ for epoch in range(2):
         assert batch["image"].device == batch["image_id"].device == last
         torch.testing.assert_close(batch["image"].cpu(), expected["image"])
 """
+# The host runs far ahead of the GPU, and drops each batch long before the GPU has read it. Memory
+# that is reused too early, on either side, then shows as another batch's pixels.
+BUSY_STREAMS = """
+from captiondb.training.delivery import _copy_stream
+torch.cuda.set_device(last)
+default, side, other = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()
+matrix = torch.ones(4096, 4096, device=last)
+
+def stall(stream):
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(40_000_000)  # cycles, or about 20 ms
+
+def late_on_gpu(samples):
+    images = dataset.collate(samples)["image"].to(last)
+    stall(torch.cuda.current_stream())
+    return {"image": images.clone()}
+
+cases = [(default, default, None), (side, side, None), (side, _copy_stream(last), None)]
+if sys.argv[2] == "threads":
+    cases.append((side, other, late_on_gpu))
+for case, (reading, stalled, collate_fn) in enumerate(cases):
+    expected = [batch["image"] for batch in Loader(dataset, 4, steps=40, **options)]
+    seen = []
+    with torch.cuda.stream(reading):
+        for batch in Loader(dataset, 4, steps=40, device=last, collate_fn=collate_fn, **options):
+            with torch.cuda.stream(other):
+                matrix @ matrix
+            stall(stalled)
+            seen.append(batch["image"].clone())
+    torch.cuda.synchronize()
+    torch.testing.assert_close([images.cpu() for images in seen], expected, msg=f"case {case}")
+"""
 ONE_CONTEXT = """
 assert len(list(Loader(dataset, 4, device=last, **options))) == 10
 used = [n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]
@@ -40,8 +72,13 @@ sys.exit(rank.exitcode)
 @pytest.mark.parametrize("kind", ["threads", "processes"])
 @pytest.mark.parametrize(
     "program",
-    [SAME_BATCHES, ONE_CONTEXT, LATER_FORK],
-    ids=["the_batches_are_the_cpus", "no_other_gpu_is_touched", "a_later_fork_can_use_it"],
+    [SAME_BATCHES, BUSY_STREAMS, ONE_CONTEXT, LATER_FORK],
+    ids=[
+        "the_batches_are_the_cpus",
+        "busy_streams_change_no_pixel",
+        "no_other_gpu_is_touched",
+        "a_later_fork_can_use_it",
+    ],
 )
 def test_on_a_gpu(gpu, small_file, kind, program):
     result = run_python("-c", START + program, small_file, kind, cwd=ROOT)
