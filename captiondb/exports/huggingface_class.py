@@ -1,7 +1,7 @@
 """The class of `to_huggingface`'s datasets. Importing this module imports `datasets`."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from datasets import Dataset  # type: ignore[import-untyped]
@@ -36,8 +36,20 @@ def _refusing_references(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _in_turn(read: Callable[..., Any], transform: Callable[..., Any], batch: Any) -> Any:
+    return transform(read(batch))
+
+
 class RecordDataset(Dataset):  # type: ignore[misc]
     """Refuses the methods that go past its transform, and hands that on to what is made of it."""
+
+    def set_transform(self, transform: Any, *arguments: Any, **options: Any) -> None:
+        """Give `transform` the records' values. It replaces only an earlier one of the user's."""
+        earlier = self.format["format_kwargs"].get("transform")
+        if earlier is not None:
+            read = earlier.args[0] if isinstance(earlier, partial) else earlier
+            transform = read if transform is None else partial(_in_turn, read, transform)
+        super().set_transform(transform, *arguments, **options)
 
 
 # The other methods copy the dataset, or call these.

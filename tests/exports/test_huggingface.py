@@ -76,6 +76,14 @@ def test_no_method_gives_references_in_place_of_data(reader, tmp_path):
     assert own.to_dict() == {"name": IDS}
 
 
+def test_a_users_transform_is_given_the_records(reader):
+    sizes = to_huggingface(reader).with_transform(
+        lambda rows: {"size": [images[0].size for images in rows["images"]]}
+    )
+    assert sizes.select([2])[0] == {"size": pillow_pixels(PICTURES["b.jpg"]).shape[1::-1]}
+    assert sizes.with_transform(lambda rows: {"name": rows["image_id"]})[:] == {"name": IDS}
+
+
 def test_views_pairs_and_joins_give_their_own_rows(reader, tmp_path):
     assert list(to_huggingface(reader.select([2, 0, 2]))["image_id"]) == [
         "c.jpg",
