@@ -106,6 +106,12 @@ class Records:
             record.extra = with_row_names(record.extra, self._row_names)
             yield record
 
+    def has_jpeg(self) -> bool:
+        """It reads no image, and no further than to the first JPEG."""
+        if self.info["format"] == "virtex":
+            return False
+        return any(one.format.codec == "jpeg" for one in self.store.many_headers(self._positions))
+
     def files(self) -> Iterator[ExportRow[ImageFile]]:
         for row in self._rows(image_file):
             self.converted += row.image.converted

@@ -1,12 +1,17 @@
-"""WebDataset: tars in which KEY.jpg, KEY.txt and KEY.json make a sample."""
+"""WebDataset: tars in which KEY.jpg, KEY.txt and KEY.json make a sample.
+
+Hugging Face's loader needs the same suffixes in every sample. It and webdataset both tell a
+picture's format by its content, so pictures of several formats share a suffix and keep their bytes.
+"""
 
 import math
 import re
 import tarfile
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
-from captiondb.columns.exporting import value_files
+from captiondb.columns.exporting import ValueFile, value_files
 from captiondb.errors import UsageError
 from captiondb.exports.destination import Destination
 from captiondb.exports.records import ExportRow, ImageFile, Records, divided, is_reserved, json_text
@@ -16,6 +21,7 @@ _DEFAULT_LIMITS = 10_000, 1_000_000_000  # records and bytes
 _PATTERN = re.compile(r"([^%]*)%(0[1-9])?d([^%]*)")
 _PACKED = re.compile(r"\.(tar\.\w+|tgz)$")
 _END = bytes(2 * tarfile.BLOCKSIZE)
+_IMAGE = ""  # stands for the record's own picture, among the names of joined ones
 
 
 def write(
@@ -30,7 +36,8 @@ def write(
         raise UsageError(f"{destination.name}: shards are plain tars. End the name with .tar.")
     limited = max_count is not None or max_size is not None
     count, size = (max_count or math.inf, max_size or math.inf) if limited else _DEFAULT_LIMITS
-    samples = map(_sample, records.files())
+    suffixes = {_IMAGE: "jpg"} if records.has_jpeg() else {}
+    samples = map(partial(_sample, suffixes), records.files())
 
     if match := _PATTERN.fullmatch(output.name):
         pattern = output.name
@@ -65,15 +72,26 @@ def _write_tar(path: Path, samples: Iterable[bytes]) -> None:
         file.write(_END)
 
 
-def _sample(row: ExportRow[ImageFile]) -> bytes:
+def _sample(suffixes: dict[str, str], row: ExportRow[ImageFile]) -> bytes:
+    """`suffixes` has that of each column of pictures, and gains it from the column's first."""
+
+    def suffix_of(name: str, own: str) -> str:
+        # Neither library takes .avif for a picture's suffix.
+        return suffixes.setdefault(name, "jpg" if own == "avif" else own)
+
+    pictures = {
+        name: ValueFile(suffix_of(name, value.suffix), value.data)
+        for name, value in row.columns.items()
+        if isinstance(value, ValueFile)
+    }
     outer, inner = divided(row.extra, lambda name: not is_reserved(name))
     fields = {"image_id": row.image_id, "captions": row.captions, **outer}
     files = {
-        row.image.suffix: row.image.data,
+        suffix_of(_IMAGE, row.image.suffix): row.image.data,
         "txt": "".join(row.captions[:1]).encode(errors="replace"),
         "json": json_text(fields | ({"extra": inner} if inner else {})).encode(),
     }
-    files.update(value_files(row.columns).values())
+    files.update(value_files(row.columns | pictures).values())
     parts = []
     for suffix, data in files.items():
         member = tarfile.TarInfo(f"{row.stem}.{suffix}")

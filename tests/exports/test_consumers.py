@@ -114,6 +114,32 @@ def test_webdataset_decodes_the_pictures(small_file, tmp_path):
         assert np.array_equal(pixels, pillow_pixels(file)) and text == captions[0]
 
 
+@pytest.mark.parametrize(
+    ("formats", "suffix"),
+    [
+        (["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"], "jpg"),
+        (["JPEG"] * 6 + ["PNG"], "jpg"),
+        (["PNG", "WEBP"], "png"),
+        (["AVIF"], "jpg"),
+    ],
+)
+def test_both_libraries_read_a_webdataset_of_mixed_formats(formats, suffix, tmp_path, load_dataset):
+    files = [image_bytes(picture(seed=seed), name) for seed, name in enumerate(formats)]
+    joined = [image_bytes(picture(seed=9), ("PNG", "JPEG")[i % 2]) for i in range(len(files))]
+    for name, own in ("a.lmdb", files), ("b.lmdb", joined):
+        captiondb.pack([(i, file, ["a"]) for i, file in enumerate(own)], tmp_path / name)
+    reader = captiondb.LmdbReader(tmp_path / "a.lmdb").join(control=tmp_path / "b.lmdb")
+    result = export(reader, tmp_path / "out", format="webdataset", max_count=6)
+    rows = load_dataset("webdataset", data_files=str(tmp_path / "out/*.tar"), split="train")
+    for found in rows, samples(result.output).decode("pil"):
+        for sample, *due in zip(found, files, joined, strict=True):
+            for key, file in zip((suffix, "control.png"), due, strict=True):
+                assert np.array_equal(sample[key].convert("RGB"), pillow_pixels(file))
+    again = captiondb.pack(result.output, tmp_path / "again.lmdb")
+    for (_, pixels, _), (_, due, _) in zip(captiondb.LmdbReader(again.output), reader, strict=True):
+        assert np.array_equal(pixels, due)
+
+
 def test_shards_keep_to_their_count(small_file, tmp_path):
     export(small_file, tmp_path / "s-%03d.tar", format="webdataset", max_count=16)
     counts = {path.name: len(list(samples(str(path)))) for path in tmp_path.iterdir()}
