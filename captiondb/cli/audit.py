@@ -206,8 +206,8 @@ def duplicates(
         str | None,
         Option(
             metavar="RULE",
-            help="The copy that stays: best (undamaged, captioned, then the largest) or first. "
-            "Default: best.",
+            help="The copy that stays: best (undamaged, captioned, of the most detail, then of "
+            "the most captions) or first. Default: best.",
         ),
     ] = None,
     check: Annotated[

@@ -129,7 +129,7 @@ def view(
     from captiondb.viewer.watching import WatchedStore
 
     joins = JoinFlags(join or (), where or (), missing)
-    datasets = [WatchedStore(partial(joins.open, file, CacheSettings()))]
+    datasets = [WatchedStore(partial(open_store, file, cache=CacheSettings()), joins)]
     if against is not None:
         datasets.append(WatchedStore(partial(open_store, against, cache=CacheSettings())))
     from captiondb.viewer.server import Viewer  # It may compile, so a bad file is told first.

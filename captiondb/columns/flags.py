@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,8 +78,6 @@ class JoinFlags:
     files: Sequence[str] = ()
     where: Sequence[str] = ()
     missing: str = "error"
-    # The viewer opens a URL again every few seconds, which must not cost a join each time.
-    _latest: dict[tuple[str, ...], Store] = field(default_factory=dict, init=False, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.files or self.where)
@@ -112,24 +110,20 @@ class JoinFlags:
 
         With `any_kind`, and nothing to join to it, it may be a column file.
         """
-        conditions = list(map(Condition.parse, self.where))
         store = (open_any if any_kind and not self.files else open_store)(file, cache=cache)
+        return self.applied(store, *self.open_files(cache))
+
+    def open_files(self, cache: CacheSettings | None = None) -> list[Store]:
+        """Those of `--join`, as `applied` takes them."""
+        paths, pictures = self._parts()
+        return [open_any(path, cache=cache) for path in [*paths, *pictures.values()]]
+
+    def applied(self, store: Store, *joined: Store) -> Store:
+        """As `open`, of files that are open already."""
         if not self:
             return store
-        paths, pictures = self._parts()
-        files = [open_any(path, cache=cache) for path in paths]
-        named = {name: open_any(path, cache=cache) for name, path in pictures.items()}
-        stores = [store, *files, *named.values()]
-        content = tuple(one.fingerprint for one in stores)
-        if not (any(one.is_remote for one in stores) and content in self._latest):
-            chosen = self._chosen(store, files, named, conditions)
-            self._latest.clear()
-            self._latest[content] = chosen
-        return self._latest[content]
-
-    def _chosen(
-        self, store: Store, files: list[Store], named: dict[str, Store], conditions: list[Condition]
-    ) -> Store:
+        conditions, (paths, pictures) = list(map(Condition.parse, self.where)), self._parts()
+        files, named = joined[: len(paths)], dict(zip(pictures, joined[len(paths) :], strict=True))
         positions, calls = np.arange(store.count), ""
         if self.files:
             selection, rows = join(Everything(store), files, named, self.missing)

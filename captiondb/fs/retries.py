@@ -9,6 +9,7 @@ import ssl
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ from captiondb.runtime.threads import pause
 Result = TypeVar("Result")
 
 TIMEOUT = 15  # seconds of silence from a server, after which a request has failed
-_PATIENCE = 30.0
+usual_patience = ContextVar("usual_patience", default=30.0)  # seconds
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
 _LASTING = (
     *(FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError),
@@ -70,7 +71,7 @@ class BadStatus(Exception):
 def patience() -> float:
     text = os.environ.get("CAPTIONDB_RETRY_SECONDS")
     try:
-        return float(text) if text else _PATIENCE
+        return float(text) if text else usual_patience.get()
     except ValueError:
         raise UsageError(f"CAPTIONDB_RETRY_SECONDS must be a number, not {text!r}") from None
 

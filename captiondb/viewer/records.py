@@ -6,17 +6,22 @@ codec, colours or orientation.
 
 import base64
 import io
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
+from captiondb.columns.joined import columns_of
+from captiondb.fs.retries import Unreachable
 from captiondb.images.decode import decode_stored
 from captiondb.images.encoded import Encoded, Pixels, upright
 from captiondb.runtime.native import Ints
+from captiondb.sampling.wrapping import unwrapped
 from captiondb.store.base import (
     DamagedRecord,
     ImageId,
@@ -29,6 +34,7 @@ from captiondb.store.base import (
 )
 from captiondb.store.pickles import InvalidRecord
 from captiondb.store.read.captions import Texts, load_captions
+from captiondb.store.read.packed import PackedStore
 
 _LEAST_SIDE = 64  # Below it, the decoder's scale cannot be asked for by size.
 
@@ -39,17 +45,63 @@ def read_each(
     keys: Sequence[int],
     positions: Sequence[int] | None = None,
 ) -> list[Value | DamagedRecord]:
-    """A lost shard's records count as damaged too. `positions` are the keys', if those differ."""
+    """The records of a shard that is lost, or that its server fails to give, count as damaged too.
+
+    `positions` are the keys', if those differ.
+    """
+    positions = keys if positions is None else positions
     try:
         return each_or_damage(read, keys)
-    except LostShard as error:
-        lost, reason = error.positions, error.reason
-        positions = keys if positions is None else positions
-        rest = [(key, at) for key, at in zip(keys, positions, strict=True) if at not in lost]
-        if len(rest) == len(keys):
-            raise
-    others = iter(read_each(store, read, [key for key, _ in rest], [at for _, at in rest]))
-    return [store.damaged(at, reason) if at in lost else next(others) for at in positions]
+    except (LostShard, Unreachable) as error:
+        failure = error
+    if isinstance(failure, Unreachable) and sum(len(_counts(one)) for one in files_of(store)) == 1:
+        raise failure
+    groups = _by_shards(store, positions)
+    found: dict[int, Value | DamagedRecord] = {}
+    for own in groups:
+        if len(groups) > 1:
+            values = read_each(store, read, [keys[n] for n in own], [positions[n] for n in own])
+        else:
+            values = [_lost(store, position, failure) for position in positions]
+        found.update(zip(own, values, strict=True))
+    return [found[number] for number in range(len(keys))]
+
+
+def _lost(store: Store, position: int, failure: LostShard | Unreachable) -> DamagedRecord:
+    reason = failure.reason if isinstance(failure, LostShard) else str(failure)
+    damage = store.damaged(position, reason)
+    damage.__cause__ = failure
+    return damage
+
+
+def _by_shards(store: Store, positions: Sequence[int]) -> list[list[int]]:
+    """The numbers of those that lie in the same shard of the dataset, and of each joined file."""
+    dataset, below = unwrapped(store, np.array(positions, np.int64))
+    places = [([dataset], below)]
+    places += [
+        (one.placement.parts, one.placement.rows[below]) for one in columns_of(store).values()
+    ]
+    shards = [
+        np.cumsum([count for file in files for count in _counts(file)]).searchsorted(rows, "right")
+        for files, rows in places
+    ]
+    groups = defaultdict(list)
+    for number, own in enumerate(np.transpose(shards).tolist()):
+        groups[tuple(own)].append(number)
+    return list(groups.values())
+
+
+def _counts(file: Store) -> list[int]:
+    """Of the records in each shard."""
+    if isinstance(file, PackedStore):
+        return [shard.count for shard in file.manifest.shards]
+    return [file.count]
+
+
+def files_of(store: Store) -> list[Store]:
+    """The dataset, and then whatever is joined to it."""
+    parts = (part for column in columns_of(store).values() for part in column.placement.parts)
+    return [unwrapped(store, np.empty(0, np.int64))[0], *dict.fromkeys(parts)]
 
 
 def without_images(
@@ -66,7 +118,7 @@ def ids_and_captions(
     store: Store, positions: range
 ) -> tuple[Sequence[ImageId | None], Texts, Sequence[int] | Ints]:
     """The ids, all captions, and how many each record has: None and 0 if it cannot be read."""
-    with suppress(InvalidRecord, LostShard):
+    with suppress(InvalidRecord, LostShard, Unreachable):
         if payloads := store.record_payloads(positions):
             return load_captions(payloads)
     found = read_each(store, store.captions, positions)

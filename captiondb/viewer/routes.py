@@ -13,10 +13,12 @@ from captiondb.runtime.messages import count_text, size_text
 from captiondb.store.base import Store
 from captiondb.viewer import cards, scans, settings
 from captiondb.viewer.cards import Json
+from captiondb.viewer.cleaning import Cleaning
 from captiondb.viewer.details import details
 from captiondb.viewer.model import EpochPreview, Subsets
 from captiondb.viewer.records import whole_png
-from captiondb.viewer.scans import BackgroundScan, Choices, Cleaning, Result
+from captiondb.viewer.remainder import remainders_in
+from captiondb.viewer.scans import BackgroundScan, Result
 from captiondb.viewer.search import Searches
 
 QueryParameters = Mapping[str, str]
@@ -37,16 +39,12 @@ class Routes:
         self.searches, self._subsets = Searches(self._store), Subsets(self._store)
         self._statistics = BackgroundScan(partial(scans.find_statistics, self._store))
         self._damage = BackgroundScan(partial(scans.find_damage, self._store))
-        self._cleanings = {
-            kind: BackgroundScan(partial(Cleaning, stores[:count]))
-            for count, kind in enumerate(("duplicates", "leaks")[: len(stores)], 1)
-        }
+        self._cleaning = BackgroundScan(partial(Cleaning, stores))
 
     def stop(self) -> None:
         self._statistics.stop()
         self._damage.stop()
-        for scan in self._cleanings.values():
-            scan.stop()
+        self._cleaning.stop()
 
     def dataset(self, parameters: QueryParameters) -> Json:
         store, *others = self.stores
@@ -60,6 +58,8 @@ class Routes:
             "count": store.count,
             "facts": facts,
             "remote": store.is_remote,
+            "left_out": [one.note for one in remainders_in(store)],
+            "fingerprint": store.fingerprint,
             "version": self.version,
             "replaced_at": self.replaced_at,
             "other": next(({"name": one.name, "count": one.count} for one in others), None),
@@ -115,25 +115,22 @@ class Routes:
 
     def duplicates(self, parameters: QueryParameters) -> Json:
         numbers, members = _range(parameters), _range(parameters, ("member_start", "member_stop"))
+        kinds = ("duplicates", "leaks")[: len(self.stores)]
+        check_choice("kind", kind := parameters.get("kind", "duplicates"), kinds)
+        self._check_version(parameters)
         return _so_far(
-            self._cleaning(parameters),
-            lambda found: found.shown(numbers, members, self._choices(found, parameters)),
+            self._cleaning, lambda found: found.shown(kind, numbers, members, parameters)
         )
 
     def dropped(self, parameters: QueryParameters) -> Response:
-        if (found := self._cleaning(parameters).result()) is None:
+        self._check_version(parameters)
+        if (found := self._cleaning.result()) is None:
             raise UsageError("The pictures are still being compared. Reload the page.")
-        listed = found.dropped(self._choices(found, parameters))
-        return Response(listed, media_type="application/json")
+        return Response(found.listed(parameters), media_type="application/json")
 
-    def _cleaning(self, parameters: QueryParameters) -> BackgroundScan[Cleaning]:
-        check_choice("kind", kind := parameters.get("kind", "duplicates"), self._cleanings)
-        return self._cleanings[kind]
-
-    def _choices(self, cleaning: Cleaning, parameters: QueryParameters) -> Choices:
+    def _check_version(self, parameters: QueryParameters) -> None:
         if parameters.get("version", self.version) != self.version:
-            raise UsageError("These choices were made for another dataset. Choose again.")
-        return cleaning.choices(parameters.get("keep", ""))
+            raise UsageError("These choices were made for another dataset. Reload the page.")
 
     def _chosen(self, parameters: QueryParameters) -> Store:
         if "other" in parameters and len(self.stores) == 1:

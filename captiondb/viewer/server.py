@@ -22,6 +22,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from captiondb.errors import CaptionDBError, UsageError
+from captiondb.fs.retries import usual_patience
 from captiondb.runtime.messages import logger
 from captiondb.viewer.routes import Routes
 from captiondb.viewer.settings import BadSettings
@@ -29,6 +30,7 @@ from captiondb.viewer.watching import WatchedStore
 
 _PORT_ERRORS = {errno.EADDRINUSE: "taken", errno.EACCES: "reserved"}
 _IDLE = 0.02  # seconds
+_PATIENCE = 2.0  # seconds for which a page waits for a failing server. Scans wait longer.
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^\[\]:]+))(?::[0-9]*)?")
 _HEADERS = {
@@ -197,6 +199,7 @@ class Site:
     def _answer(self, name: str, request: Request) -> Response:
         """It runs on a thread. A failure is text for the page, and a bug is logged too."""
         routes = self.routes
+        usual_patience.set(_PATIENCE)
         try:
             routes = self._refreshed() if name in _LEADING else routes
             result = getattr(routes, name)(request.query_params)

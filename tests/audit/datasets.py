@@ -33,3 +33,27 @@ def damaged(path, records, *contents):
 def halved(image):
     whole = pillow_image(image)
     return image_bytes(whole.resize((whole.width // 2, whole.height // 2)), quality=60)
+
+
+_DETAIL = "has the most detail"
+# By its kind: what makes a copy of a picture, its number of captions beside an original's five,
+# and the reasons for which the original may be kept.
+COPIES = {
+    "poor": (lambda whole: image_bytes(whole, quality=15), 6, {_DETAIL}),
+    "poor PNG": (
+        lambda whole: image_bytes(pillow_image(image_bytes(whole, quality=15)), "PNG"),
+        6,
+        {_DETAIL},
+    ),
+    "enlarged": (
+        lambda whole: image_bytes(whole.resize((whole.width * 2, whole.height * 2)), quality=95),
+        5,
+        {_DETAIL, "has as much detail in fewer pixels"},
+    ),
+    "a pixel wider": (
+        lambda whole: image_bytes(whole.resize((whole.width + 1, whole.height)), quality=95),
+        1,
+        {"has the most captions"},
+    ),
+    "reduced": (lambda whole: image_bytes(whole.reduce(2), quality=95), 6, {_DETAIL}),
+}

@@ -41,7 +41,9 @@ def photographs(data):
 
 def test_halved_copies_of_real_photographs_are_found_and_no_others_grouped(photographs, tmp_path):
     images = [*photographs, *map(halved, photographs)]
-    groups = ids(find_duplicates(packed(tmp_path / "a.lmdb", dict(enumerate(images)))))
+    found = find_duplicates(packed(tmp_path / "a.lmdb", dict(enumerate(images))))
+    groups = ids(found)
+    assert found.ids_to_drop() == [group[1] for group in groups]
     assert all(group == [group[0], group[0] + len(photographs)] for group in groups)
     assert len(groups) >= 0.95 * len(photographs)
 
@@ -70,10 +72,10 @@ def test_a_copy_is_found_under_any_codec_size_or_shape(tmp_path):
     ]
     found = find_duplicates(packed(tmp_path / "a.lmdb", dict(enumerate([A, B, *copies, C]))))
     assert ids(found) == [[0, *range(2, 9)]]
-    assert found.ids_to_drop() == [0, 2, 3, 4, 5, 7, 8]
+    assert found.ids_to_drop() == [*range(2, 9)]
 
 
-def test_the_copy_that_stays_is_undamaged_then_captioned_then_the_largest(tmp_path):
+def test_the_copy_that_stays_is_undamaged_then_captioned_then_the_most_detailed(tmp_path):
     records = [
         (1, A, ["a"], {"note": "a field to damage"}), (2, halved(A), []),
         (3, B, [" "]), (4, halved(B), ["b"]),
@@ -83,10 +85,10 @@ def test_the_copy_that_stays_is_undamaged_then_captioned_then_the_largest(tmp_pa
     found = find_duplicates(damaged(tmp_path / "a.lmdb", records, b"a field to damage"))
     assert ids(found) == [[1, 2], [3, 4], [5, 6, 7], [0, 8, 9]]
     assert {member.image_id: reason for member, reason in found.kept} == {
-        2: "is undamaged", 4: "has a caption", 7: "has the most pixels",
-        8: "is the first of the best",
+        2: "is undamaged", 4: "has a caption", 7: "has the most detail",
+        9: "has the most captions",
     }  # fmt: skip
-    assert found.ids_to_drop() == [1, 3, 5, 6, 0, 9]
+    assert found.ids_to_drop() == [1, 3, 5, 6, 0, 8]
 
 
 def test_pictures_are_compared_upright(tmp_path):

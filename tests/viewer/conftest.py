@@ -27,11 +27,12 @@ def _opened(source):
 
 
 @contextmanager
-def _serving(*sources):
+def _serving(*sources, joins=None):
     """On a thread, which starts much sooner than the command does."""
     from captiondb.viewer.server import Viewer
 
-    viewer = Viewer([WatchedStore(partial(_opened, one)) for one in sources], "127.0.0.1", 0)
+    first, *others = (partial(_opened, one) for one in sources)
+    viewer = Viewer([WatchedStore(first, joins), *map(WatchedStore, others)], "127.0.0.1", 0)
     thread = threading.Thread(target=viewer.run)
     thread.start()
     try:
@@ -45,7 +46,7 @@ def _serving(*sources):
 def serve(view_extra):
     """Takes a path or a store, and perhaps a second for leaks, and gives the URL of a viewer."""
     with ExitStack() as stack:
-        yield lambda *sources: stack.enter_context(_serving(*sources))
+        yield lambda *sources, joins=None: stack.enter_context(_serving(*sources, joins=joins))
 
 
 @pytest.fixture(scope="session")

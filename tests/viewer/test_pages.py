@@ -1,7 +1,6 @@
 """The pages, in Chromium."""
 
 import json
-import shlex
 import socket
 import socketserver
 import threading
@@ -14,14 +13,12 @@ import pytest
 
 import captiondb
 from captiondb import CaptionDataset, CaptionDBError, LmdbReader, RandomResizedCrop
-from captiondb.cli import app
 from captiondb.columns.flags import JoinFlags
-from tests.audit.datasets import halved, packed
 from tests.columns.support import write
 from tests.support import image_bytes, make_records, picture, pillow_pixels
 from tests.viewer import datasets
 from tests.viewer.datasets import ARABIC, AWKWARD, CHINESE, MARKUP, Endless
-from tests.viewer.support import command, pixels_of, settled
+from tests.viewer.support import pixels_of, settled
 
 PAGES = ["", "record?position=0", "model", "stats", "duplicates"]
 
@@ -300,66 +297,6 @@ def test_duplicates_stand_side_by_side(visit, awkward):
         assert group.locator(".id").all_inner_texts() == [AWKWARD[i][0] for i in due]
         assert len({image.bounding_box()["y"] for image in group.locator("img").all()}) == 1
     assert pictures(page) == 5 and texts(page, ".left-out a") == ["7", "9", "11"]
-
-
-def cleaned(page, folder, monkeypatch):
-    """The ids that remain once the page's list is saved and its command is run."""
-    with page.expect_download() as saved:
-        page.click(".cleaning a[download]")
-    saved.value.save_as(folder / saved.value.suggested_filename)
-    monkeypatch.chdir(folder)
-    _, *arguments = shlex.split(page.inner_text(".command"))
-    app([*arguments, "--overwrite"], standalone_mode=False)
-    return LmdbReader(arguments[-1]).ids()
-
-
-def test_the_copy_that_stays_can_be_changed_and_the_command_writes_the_result(
-    visit, serve, tmp_path, monkeypatch
-):
-    a, b = (image_bytes(picture(160, 200, seed)) for seed in range(2))
-    records = [(1, halved(a), []), (2, a, ["a"]), (3, halved(b), ["b"]), (4, b, ["b"])]
-    captiondb.pack(records, path := tmp_path / "it's mine.lmdb")
-    page = visit(serve(path) + "duplicates")
-    assert texts(page, ".stays .id") == ["2", "4"]
-    assert texts(page, ".stays .choice") == ["Kepthas a caption", "Kepthas the most pixels"]
-    assert cleaned(page, tmp_path, monkeypatch) == [2, 4]
-    page.click("#keep-0")
-    settled(page).click("#all-2")
-    assert settled(page).evaluate("document.activeElement.id") == "all-2"
-    for tab in ("Statistics", "Duplicates"):
-        page.click(f"nav >> text={tab}")
-        settled(page)
-    assert page.inner_text(".cleaning h2") == "1 record to drop"
-    assert cleaned(page, tmp_path, monkeypatch) == [1, 3, 4]
-    assert "another dataset" in visit(page.url + "0").inner_text(".notice")
-
-
-def test_the_command_keeps_to_the_records_that_are_shown(visit, tmp_path, monkeypatch):
-    a, b = (image_bytes(picture(160, 200, seed)) for seed in range(2))
-    captiondb.pack([(1, a, ["a"]), (2, a, ["a"]), (3, b, ["b"])], path := tmp_path / "a.lmdb")
-    with captiondb.ColumnWriter(scores := tmp_path / "scores.lmdb") as writer:
-        writer.add_batch([1, 2, 3], score=[9, 9, 1])
-    with command(path, "--join", scores, "--where", "score > 5") as (_, url):
-        page = visit(url + "duplicates")
-        assert "--where=score > 5" in page.inner_text("#facts")
-        assert cleaned(page, tmp_path, monkeypatch) == [1]
-
-
-def test_leaks_show_beside_the_other_datasets_pictures(visit, serve, tmp_path, monkeypatch):
-    a, b, c = (image_bytes(picture(160, 200, seed)) for seed in range(3))
-    packed(tmp_path / "train.lmdb", {1: a, 2: b, 3: c})
-    packed(tmp_path / "val.lmdb", {"b": halved(b), "a": a})
-    page = visit(serve(tmp_path / "train.lmdb", tmp_path / "val.lmdb"))
-    page.click("nav >> text=Leaks")
-    assert texts(settled(page), ".copy .id") == ["a", "1", "b", "2"]
-    script = "nodes => nodes.map(node => node.naturalWidth)"
-    assert pictures(page) and page.eval_on_selector_all(".copy img", script) == [200, 200, 100, 200]
-    assert cleaned(page, tmp_path, monkeypatch) == [3]
-    page.click("#all-1")
-    assert cleaned(settled(page), tmp_path, monkeypatch) == [1, 3]
-    page.click(".other .card")
-    assert texts(settled(page), "h2.id") == ["a"] and "val.lmdb" in page.inner_text(".origin")
-    assert "--against" in visit(serve(tmp_path / "val.lmdb") + "leaks").inner_text(".notice")
 
 
 def test_the_statistics_count_damaged_images_and_fields_too(visit, awkward):

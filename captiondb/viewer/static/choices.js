@@ -1,23 +1,40 @@
-// The copies that the reader has chosen to keep, which the URL holds as `keep=3-17,5-all`.
+// The copies that the reader has chosen to keep. The browser holds them for each dataset, so that
+// they outlast Back, a reload and a restart of the viewer.
 
-import { go, link, pageName, parameters } from "./address.js";
+import { go, pageName } from "./address.js";
 
-/** The URL's part of them. `version` ties their positions to one dataset. */
-export function choices() {
-  const { keep, version } = parameters();
-  return keep ? { keep, ...(version && { version }) } : {};
+const KINDS = ["duplicates", "leaks"];
+
+export function choicesFor({ fingerprint, version }) {
+  // What is no leak from one dataset may be one from another, and `version` names both.
+  const names = { duplicates: `duplicates ${fingerprint}`, leaks: `leaks ${version}` };
+  const text = (kind) => localStorage.getItem(names[kind]) ?? "";
+  const read = (kind) => new Map(text(kind).split(",").filter(Boolean).map((one) => one.split("-")));
+  function write(kind, all) {
+    localStorage.setItem(names[kind], [...all].map((pair) => pair.join("-")).join(","));
+  }
+  return {
+    /** As the server takes them. */
+    parameters: () => ({ ...Object.fromEntries(KINDS.map((kind) => [kind, text(kind)])), version }),
+    count: () => KINDS.reduce((sum, kind) => sum + read(kind).size, 0),
+    /** A position, "all", or undefined for the usual rule. */
+    get: (kind, key) => read(kind).get(String(key)),
+    set(kind, key, choice) {
+      const all = read(kind);
+      if (choice === undefined) all.delete(String(key));
+      else all.set(String(key), choice);
+      write(kind, all);
+      redraw();
+    },
+    clear() {
+      for (const kind of KINDS) write(kind, []);
+      redraw();
+    },
+  };
 }
 
-/** A position or "all", by the number of the group. */
-export function chosen() {
-  return new Map((choices().keep ?? "").split(",").filter(Boolean).map((one) => one.split("-")));
+function redraw() {
+  if (KINDS.includes(pageName())) go(location.href, { stay: true });
 }
 
-/** Without a `choice`, the group goes back to the usual rule. */
-export function choose(group, choice, { version }) {
-  const all = chosen();
-  if (choice === undefined) all.delete(String(group));
-  else all.set(String(group), choice);
-  const keep = [...all].map((pair) => pair.join("-")).join(",");
-  go(link(pageName(), { ...parameters(), keep, version: keep && version }), { stay: true });
-}
+addEventListener("storage", redraw); // Another tab has chosen.

@@ -42,11 +42,12 @@ async function show(event) {
   main.setAttribute("aria-busy", "false");
 }
 
-function introduce({ name, facts, replaced_at, other }) {
+function introduce({ name, facts, left_out, replaced_at, other }) {
   const time = replaced_at && new Date(replaced_at * 1000).toLocaleTimeString();
   const note = element("strong.warning", {}, ` · replaced, and opened again at ${time}`);
   fill(document.querySelector("#name"), element("bdi", {}, name)).title = name;
   fill(document.querySelector("#facts"), facts.join(" · "), time && note);
+  main.before(...left_out.map((text) => element("p.left-out.everywhere", {}, text)));
   document.querySelector("a[href^=leaks]").hidden = !other;
 }
 
