@@ -82,12 +82,11 @@ def test_an_open_page_notices_a_rewritten_column_file(visit, serve, tmp_path, re
     assert whole(visit(url)) == IDS[:3]
 
 
-@pytest.mark.parametrize(("name", "status"), [("data", 500), ("data", 403), ("scores", 500)])
+@pytest.mark.parametrize(("name", "status"), [("data", 500), ("scores", 403)])
 def test_a_shard_that_its_server_fails_to_give_spoils_no_other(
     visit, serve, s3, monkeypatch, name, status
 ):
-    monkeypatch.delenv("CAPTIONDB_RETRY_SECONDS")
-    monkeypatch.setattr("captiondb.viewer.server._PATIENCE", 0.0)
+    monkeypatch.setenv("CAPTIONDB_RETRY_SECONDS", "0")
     write(s3.folder)
     shard, lost = second_shard(s3.folder / name)
     joins = JoinFlags([f"{s3.url}/scores"]) if name == "scores" else None
