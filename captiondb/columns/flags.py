@@ -124,7 +124,7 @@ class JoinFlags:
             return store
         conditions, (paths, pictures) = list(map(Condition.parse, self.where)), self._parts()
         files, named = joined[: len(paths)], dict(zip(pictures, joined[len(paths) :], strict=True))
-        positions, calls = np.arange(store.count), ""
+        positions, calls, pairs = np.arange(store.count), "", None
         if self.files:
             selection, rows = join(Everything(store), files, named, self.missing)
             store, positions = selection.store, positions if rows is None else rows
@@ -132,15 +132,14 @@ class JoinFlags:
         if conditions:
             selection = Listed(store, positions)
             if _are_of_captions(selection, conditions):
-                selection = reunited(_passing(pairs_of(selection).selection, conditions))
+                pairs = _passing(pairs_of(selection).selection, conditions)
+                selection = reunited(pairs)
                 calls += ".pairs()"
             else:
                 selection = _passing(selection, conditions)
             store, positions = selection.store, selection.positions()
-            tests = (f"r.extra[{name!r}] {sign} {value!r}" for name, sign, value in conditions)
-            calls += f".filter(lambda r: {' and '.join(tests)})"
         flags = [f"--{name}={value}" for name, values in self.shown().items() for value in values]
-        return ChosenStore(store, positions, calls, flags)
+        return ChosenStore(store, positions, flags, Calls(calls, conditions, pairs))
 
 
 def join_call(
@@ -186,16 +185,28 @@ def _passing(selection: Selection, conditions: list[Condition]) -> Selection:
     return selection.at_rows(np.flatnonzero(passed))
 
 
+class Calls(NamedTuple):
+    """How a reader chooses the same: by the calls in `text`, and then a filter."""
+
+    text: str
+    conditions: list[Condition]
+    pairs: Selection | None  # what that gives, if it tests each caption
+
+
 class ChosenStore(WrappingStore):
     """The records at these ascending positions. `calls` and `flags` would choose the same."""
 
-    def __init__(self, inner: Store, positions: Indices, calls: str, flags: list[str]) -> None:
+    def __init__(self, inner: Store, positions: Indices, flags: list[str], calls: Calls) -> None:
         super().__init__(inner, f"at {array_hash(positions)}")
         self._positions, self.count, self.calls = positions, len(positions), calls
         self.holds_columns, self.flags = inner.holds_columns, flags
 
     def inner_positions(self, positions: Indices) -> Indices:
         return self._positions[positions]
+
+    def outer_positions(self, below: Indices) -> Indices:
+        """The inverse of `inner_positions`."""
+        return self._positions.searchsorted(below)
 
     def record_payloads(self, positions: Sequence[int]) -> list[bytes] | None:
         return self.inner.record_payloads(self._below(positions))

@@ -1,9 +1,10 @@
 """Samples as a model sees them, made by the code that makes `CaptionDataset`'s."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,10 +24,12 @@ from captiondb.sampling import keys
 from captiondb.sampling.population import Ordered, SampledRecords
 from captiondb.sampling.selection import Everything, Selection
 from captiondb.sampling.subsets import POSITION, Subset, default_key
+from captiondb.sampling.wrapping import unwrapped
 from captiondb.store.base import DamagedRecord, Store
 from captiondb.viewer.cards import Json
 from captiondb.viewer.records import data_url, png, read_each
-from captiondb.viewer.settings import Settings, as_text, parse_flag, parse_steps, read_crop
+from captiondb.viewer.settings import Settings, parse_flag, parse_steps, read_crop
+from captiondb.viewer.snippet import choosing_code
 
 _REMEMBERED = 8  # subsets
 
@@ -43,6 +46,9 @@ class Subsets:
 
     def __init__(self, store: Store) -> None:
         self.store, self._lock = store, threading.Lock()
+        # Python can choose among captions only by `pairs()`, so a sample is then a pair.
+        pairs = store.calls.pairs if isinstance(store, ChosenStore) else None
+        self.whole = Everything(store) if pairs is None else pairs
         self._remembered = lru_cache(_REMEMBERED)(self._scan)
 
     def members(self, subset: Subset) -> Members:
@@ -50,7 +56,7 @@ class Subsets:
             return self._remembered(subset)
 
     def _scan(self, subset: Subset) -> Members:
-        selection = subset.of(Everything(self.store)).selection
+        selection = subset.of(self.whole).selection
         return Members(selection, None if subset.by == POSITION else keys.digest_of(selection))
 
 
@@ -68,19 +74,19 @@ class EpochPreview:
         (crop, crop_code), (members, subset_code) = cropping, chosen
 
         order_code = f"seed={seed}" if shuffle else f"shuffle=False, seed={seed}"
-        calls = subsets.store.calls if isinstance(subsets.store, ChosenStore) else ""
+        definitions, calls = choosing_code(subsets.store)
         views = as_views(crop)
         self._recipe = Recipe(
             views, flip, "random", True, 0, ("flipped",), augment=as_steps(list(steps), views)
         )
         self._population = Ordered(members.selection, shuffle, seed, None)
         self._store, self.digest = members.selection.store, members.digest
-        self.count = self._population.count
+        self.count, self._dataset = self._population.count, subsets.store
         names = {"CaptionDataset", "LmdbReader", *(type(one).__name__ for one in (crop, *steps))}
         arguments = ["reader", f"crop={crop_code}", f"flip={flip}"]
         arguments += [f"augment=[{', '.join(steps.values())}]"] if steps else []
         self.code = (
-            f"from captiondb import {', '.join(sorted(names))}\n\n"
+            f"from captiondb import {', '.join(sorted(names))}\n\n{definitions}"
             f"reader = LmdbReader({subsets.store.name!r}, {order_code}){calls}{subset_code}\n"
             f"dataset = CaptionDataset({', '.join(arguments)})\n"
             f"dataset.set_epoch({self._epoch})"
@@ -91,6 +97,9 @@ class EpochPreview:
         indices = range(self.count)[start:stop]
         positions = self._draws(indices).positions.tolist()
         samples = read_each(self._store, self._rendered, indices, positions)
+        if isinstance(self._dataset, ChosenStore):  # A pair's link leads to its record.
+            _, below = unwrapped(self._store, np.array(positions, np.int64))
+            positions = self._dataset.outer_positions(below).tolist()
         return [
             {"index": index, "position": position}
             | ({"damaged": sample.reason} if isinstance(sample, DamagedRecord) else sample)
@@ -120,39 +129,49 @@ class EpochPreview:
 
 def _members(subsets: Subsets, settings: Settings) -> tuple[Members, str] | None:
     """The subset and the call that makes it, or None if a field is wrong."""
-    store, seed = subsets.store, settings.read("subset_seed", _seed)
+    whole, seed = subsets.whole, settings.read("subset_seed", _seed)
     percentage = settings.read("percentage", _percentage)
-    given = settings.given(
-        {"count": _count, "captions": _count, "by": as_text, "stratify": as_text}
-    )
-    if seed is None or percentage is None:
-        return None
-    for name in given.keys() & {"by", "stratify"}:
-        with settings.blaming(name):
-            choices = [keys.ID, *store.info()["extra_fields"], *[POSITION] * (name == "by")]
-            check_choice(name, given[name], choices)
-    if "count" in given and percentage != 100:
-        settings.blame("count", "count takes the place of percentage. Clear one of the two")
-    with settings.blaming("count"):
-        check_int("count", given.get("count", store.count), most=store.count)
-    if not given and percentage == 100:
-        return Members(Everything(store)), ""
+    fields = [keys.ID, *whole.store.info()["extra_fields"]]
+    parsers: dict[str, Callable[[str, str], Any]] = {
+        "count": partial(_count, most=whole.count),
+        "captions": _count,
+        "by": partial(_choice, [*fields, POSITION]),
+        "stratify": partial(_choice, fields),
+    }
+    given = settings.given(parsers)
+    if percentage not in (None, 100):
+        if settings.text("count"):
+            settings.blame("count", "count takes the place of percentage. Clear one of the two")
+        with settings.blaming("percentage"):
+            Subset(percentage).size_in(whole)
+    elif not given:
+        return Members(whole), ""
+
+    if not settings.are_valid("percentage", "count"):  # The keys can still be tried.
+        percentage, given["count"] = 100, None
+    count, captions = given.get("count"), given.get("captions")
+    subset = Subset(None if count else percentage, count, seed or 0, captions=captions)
+    grouping = {name: key for name, key in given.items() if name in ("by", "stratify")}
+    if grouping:  # Only a scan shows what is wrong with these.
+        settings.accepted(lambda **by: subsets.members(replace(subset, **by)), {}, grouping)
+    settings.check()  # before a scan that would be of no use
+    subset = replace(subset, **grouping) if given else replace(subset, by=default_key(whole.store))
     with settings.blaming("percentage"):
-        Subset(percentage).size_in(Everything(store))
-    settings.check()  # before a scan
-    with settings.blaming(["percentage", *given][-1]):
-        keywords = given or {"by": default_key(store)}
-        subset = Subset(None if "count" in given else percentage, seed=seed, **keywords)
         return subsets.members(subset), f".{subset}"
     return None
+
+
+def _choice(choices: list[str], name: str, text: str) -> str:
+    check_choice(name, text, choices)
+    return text
 
 
 def _seed(name: str, text: str) -> int:
     return check_seed(name, parse_int(name, text))
 
 
-def _count(name: str, text: str) -> int:
-    return check_int(name, parse_int(name, text), 1)
+def _count(name: str, text: str, most: int | None = None) -> int:
+    return check_int(name, parse_int(name, text), 1, most)
 
 
 def _chance(name: str, text: str) -> float:

@@ -7,7 +7,7 @@ import ast
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,8 @@ from captiondb.images.resize import FILTERS
 from captiondb.pipeline import crops
 from captiondb.pipeline.steps import PixelStep
 from captiondb.runtime.arguments import check_choice, check_int, parse_int, parse_number
+
+Values = dict[str, Any]  # by the name of the field
 
 _LARGEST_SIDE = 2048
 _STEP_EXAMPLE = "such as ColorJitter(0.4, 0.4, p=0.8), RandomGrayscale()"
@@ -45,7 +47,7 @@ class Settings:
             return parse(name, self.text(name))
         return None
 
-    def given(self, parsers: Mapping[str, Callable[[str, str], Any]]) -> dict[str, Any]:
+    def given(self, parsers: Mapping[str, Callable[[str, str], Any]]) -> Values:
         """The values of those of these fields that are filled in rightly."""
         values = {name: self.read(name, parsers[name]) for name in parsers if self.text(name)}
         return {name: value for name, value in values.items() if value is not None}
@@ -59,6 +61,21 @@ class Settings:
 
     def blame(self, name: str, problem: str) -> None:
         self._problems.setdefault(name, problem)
+
+    def accepted(self, make: Callable[..., Any], base: Values, values: Values) -> Values:
+        """`base`, with those values that `make` takes. One at a time shows which are at fault."""
+        with suppress(UsageError):
+            make(**base | values)
+            return base | values
+        for name, value in values.items():
+            with self.blaming(name):
+                make(**base | {name: value})
+                base = base | {name: value}
+        return base
+
+    def are_valid(self, *names: str) -> bool:
+        """As far as is known."""
+        return self._problems.keys().isdisjoint(names)
 
     def check(self) -> None:
         if self._problems:
@@ -88,8 +105,14 @@ def _parts(text: str, separators: str = ",") -> list[str]:
     return [part.strip() for part in re.split(f"[{separators}]", text.strip("()[]"))]
 
 
-def _side(name: str, text: str) -> int:
-    return check_int(name, parse_int(name, text), 1, _LARGEST_SIDE)
+def _side(name: str, text: str, most: int = _LARGEST_SIDE) -> int:
+    return check_int(name, parse_int(name, text), 1, most)
+
+
+def _resolution(name: str, text: str) -> int:
+    if not text.isdecimal():
+        raise UsageError(f"{name} must be one number for this crop, such as 512, not {text!r}")
+    return _side(name, text)
 
 
 def _size(name: str, text: str) -> int | tuple[int, ...]:
@@ -120,7 +143,7 @@ def _fill(name: str, text: str) -> int | tuple[int, ...]:
     return levels[0] if len(levels) == 1 else levels
 
 
-def as_text(name: str, text: str) -> str:
+def _as_text(name: str, text: str) -> str:
     return text
 
 
@@ -135,32 +158,32 @@ _CROP_OPTIONS: dict[str, Callable[[str, str], Any]] = {
     "upscale": parse_flag,
     "max_side": _side,
     "min_side": _side,
-    "interpolation": as_text,
+    "interpolation": _as_text,
 }
 
 
 def read_crop(settings: Settings) -> tuple[crops.Crop, str] | None:
-    """The crop and the Python that makes it, or None if a field is wrong."""
-    kinds, name, size = crops.public_crops(), settings.text("crop"), settings.read("size", _size)
+    """The crop and the Python that makes it. They are of no use if a field is wrong."""
+    kinds, name = crops.public_crops(), settings.text("crop")
     with settings.blaming("crop"):
         check_choice("crop", name, kinds)
-    takes = _arguments(kinds[name]) if name in kinds else []
+    takes = _arguments(kinds[name]) if name in kinds else ["size", *_CROP_OPTIONS]
+    size = settings.read("size", _size if "size" in takes else _resolution)
     given = settings.given({key: parse for key, parse in _CROP_OPTIONS.items() if key in takes})
-    if name not in kinds or size is None:
+    if name not in kinds:
         return None
-    make: Callable[..., crops.Crop] = partial(kinds[name], size)
-    options = {"step": given.pop("step")} if "step" in given else {}
-    with settings.blaming("size"):
-        if "size" not in takes and not isinstance(size, int):
-            raise UsageError(f"size must be one number for {name}, not {settings.text('size')!r}")
-        crop = make(**options)
-        for key, value in given.items():  # One at a time shows which is at fault.
-            with settings.blaming(key):
-                crop = make(**options, **{key: value})
-                options[key] = value
-        keywords = "".join(f", {key}={value!r}" for key, value in options.items())
-        return crop, f"{name}({size}{keywords})"
-    return None
+    # A wrong value's stand-in is one that no other value can be at odds with.
+    options: Values = {"size": 1 if "size" in takes else _LARGEST_SIDE}
+    if "step" in takes and settings.text("step"):
+        given.pop("step", None)
+        options["step"] = settings.read("step", partial(_side, most=size or _LARGEST_SIDE)) or 1
+
+    def make(size: Any, **keywords: Any) -> crops.Crop:
+        return kinds[name](size, **keywords)
+
+    options = settings.accepted(make, options, {"size": size or options["size"]} | given)
+    keywords = "".join(f", {key}={value!r}" for key, value in options.items() if key != "size")
+    return make(**options), f"{name}({size}{keywords})"
 
 
 def _steps() -> dict[str, type[PixelStep]]:

@@ -10,7 +10,10 @@ import pytest
 import captiondb
 from captiondb import CaptionDataset, LmdbReader, RandomResizedCrop
 from captiondb.pipeline import crops
-from captiondb.viewer.model import EpochPreview
+from captiondb.store.read.opening import open_store
+from captiondb.viewer.model import EpochPreview, Subsets
+from captiondb.viewer.settings import BadSettings
+from tests.support import picture
 from tests.viewer.support import ask, fetch, pixels_of
 
 SETTINGS = {
@@ -141,6 +144,42 @@ def test_a_bad_setting_is_named(demo, query, message):
     status, _, body = fetch(f"{demo}api/epoch?{urlencode(SETTINGS | changes)}")
     [(name, problem)] = json.loads(body)["problems"].items()
     assert (status, name) == (400, [*changes][-1]) and message in problem
+
+
+@pytest.mark.parametrize(
+    ("query", "wrong"),
+    [
+        ("by=some&stratify=label&percentage=50", "by"),
+        ("by=video&stratify=some&percentage=50", "stratify"),
+        ("by=some&stratify=some&captions=1", "by stratify"),
+        ("by=some&captions=1&flip=2", "by flip"),
+        ("by=some&percentage=x", "by percentage"),
+        ("by=nope&count=999&subset_seed=x", "by count subset_seed"),
+        ("stratify=video&count=2&captions=1", "stratify"),
+        ("by=label&count=1&stratify=label", "by stratify"),
+        ("crop=AspectBuckets&size=128&step=256", "step"),
+        ("crop=AspectBuckets&size=32&step=x&max_side=16", "step"),
+        ("crop=AspectBuckets&size=32&interpolation=x", "interpolation size"),
+        ("crop=AspectBuckets&size=x&step=16&max_side=8", "max_side size"),
+        ("crop=AspectBuckets&size=8x8&min_side=512&interpolation=x", "interpolation size"),
+        ("crop=ResizeAndPad&size=x&fill=300", "fill size"),
+        ("crop=CenterCrop&size=x&resize=8", "size"),
+        ("crop=Nope&scale=9&size=0", "crop scale size"),
+    ],
+)
+def test_every_wrong_value_is_marked_at_once_and_no_other(grouped, query, wrong):
+    changes = dict(pair.split("=", 1) for pair in query.split("&"))
+    with pytest.raises(BadSettings) as raised:
+        EpochPreview(grouped, {name: str(value) for name, value in (SETTINGS | changes).items()})
+    assert sorted(raised.value.problems) == wrong.split()
+
+
+@pytest.fixture(scope="module")
+def grouped(tmp_path_factory):
+    extras = [{"label": i % 2, "video": i // 2} | ({"some": i} if i else {}) for i in range(12)]
+    path = tmp_path_factory.mktemp("grouped") / "a.lmdb"
+    captiondb.pack([(i, picture(8, 8), ["x"], extra) for i, extra in enumerate(extras)], path)
+    return Subsets(open_store(path))
 
 
 def test_a_bug_is_not_shown_as_a_bad_setting(demo, monkeypatch, logs):

@@ -1,9 +1,11 @@
-// Shortcuts: / to search, arrows among cards, n and p for the next and the previous page.
+// Shortcuts: / to search, arrows among cards, n and p for the next and previous page, and Escape to
+// leave a field, a record or a search.
 
-import { go, link, parameters } from "./address.js";
+import { go, lastLink } from "./address.js";
+import { follow } from "./steps.js";
 
 const ARROWS = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -1, ArrowDown: 1 };
-const RELATIONS = { n: "next", p: "prev" };
+const RELATIONS = { n: "next", p: "prev", Escape: "up" };
 
 export function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
@@ -12,10 +14,11 @@ export function onKey(event) {
   let action;
   if (target.matches("input:not([type=radio], [type=checkbox]), select")) {
     if (key === "ArrowDown" && target.type === "search") action = () => cards[0]?.focus();
+    if (key === "Escape") action = () => target.closest("main").focus({ preventScroll: true });
   } else if (key === "/") {
     action = search;
   } else if (key in RELATIONS) {
-    action = () => document.querySelector(`a[rel=${RELATIONS[key]}]`)?.click();
+    action = () => follow(RELATIONS[key], event.repeat);
   } else if (key in ARROWS && target.matches("a.card")) {
     action = () => neighbour(cards, target, key)?.focus();
   } else if (key === "ArrowRight" && cards.length && target.matches("body, main")) {
@@ -27,10 +30,10 @@ export function onKey(event) {
   }
 }
 
-/** From a record, it goes back to the search that led there. */
+/** From another page, it goes back to the records as they were left, or as they hold this one. */
 function search() {
   const field = () => document.querySelector("[type=search]");
-  if (!field()) go(link("", { q: parameters().q ?? "" }));
+  if (!field()) go(document.querySelector("a[rel=up].to-records")?.href ?? lastLink(""));
   field().select();
 }
 

@@ -1,13 +1,15 @@
 // Shows the page that the URL names.
 
-import { go, pageName } from "./address.js";
+import { go, lastLink, link, pageName, remember } from "./address.js";
 import { ask } from "./api.js";
 import { element, fill, notice } from "./dom.js";
 import { onKey } from "./keyboard.js";
 import * as records from "./records.js";
+import { follow, setDrawn } from "./steps.js";
 
 const main = document.querySelector("main");
 const outlet = element("div.outlet");
+const [recordsTab, modelTab] = document.querySelectorAll(".top nav a");
 const dataset = {}; // filled in by the first answer
 let page, name, showing;
 
@@ -16,6 +18,11 @@ async function show(event) {
   const { signal } = (showing = new AbortController());
   const { rel } = document.activeElement;
   main.setAttribute("aria-busy", "true");
+  setDrawn("nothing");
+  remember();
+  // On the grid, its tab leads to the start.
+  recordsTab.href = pageName() ? lastLink("") : link("");
+  modelTab.href = lastLink("model");
   try {
     // The search field is there before any answer is, so that no key is lost.
     if (name !== pageName() && !pageName()) open(records);
@@ -28,11 +35,17 @@ async function show(event) {
     document.title = `${page.title} · ${dataset.name}`;
     const drawing = page.show(outlet, signal);
     await drawing.next();
+    signal.throwIfAborted();
     if (event || history.state) settle(history.state, rel);
-    while (!(await drawing.next()).done);
+    do {
+      setDrawn("part"); // It may take a step that was waiting.
+      signal.throwIfAborted();
+    } while (!(await drawing.next()).done && !signal.aborted);
+    signal.throwIfAborted();
   } catch (error) {
     if (signal.aborted) return;
     showing.abort();
+    for (const node of main.querySelectorAll(".status, .paging")) fill(node);
     fill(outlet, notice("This cannot be shown", error.message, "failure"));
     if (name !== pageName()) {
       name = undefined;
@@ -40,6 +53,7 @@ async function show(event) {
     }
   }
   main.setAttribute("aria-busy", "false");
+  setDrawn("all");
 }
 
 function introduce({ name, facts, left_out, replaced_at, other }) {
@@ -70,14 +84,16 @@ function settle(left, rel) {
   const step = rel && main.querySelector(`a[rel=${rel}]`);
   const lost = document.activeElement === document.body;
   if (before || lost) (before || step || main).focus({ preventScroll: true });
-  scrollTo(0, left?.scroll ?? 0);
+  if (before && left.scroll === undefined) before.scrollIntoView({ block: "center" });
+  else scrollTo(0, left?.scroll ?? 0);
 }
 
 function onClick(event) {
   const anchor = event.target.closest("a[href]:not([download])");
   if (anchor && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
     event.preventDefault();
-    go(anchor.href);
+    if (anchor.rel) follow(anchor.rel);
+    else go(anchor.href);
   }
 }
 

@@ -1,6 +1,6 @@
 // One record, in full.
 
-import { link, parameters } from "./address.js";
+import { lastList, link, parameters } from "./address.js";
 import { ask, follow } from "./api.js";
 import { damage } from "./cards.js";
 import { element, fieldList, fill } from "./dom.js";
@@ -21,12 +21,14 @@ export function create(dataset) {
     const article = element("article.record", {}, stage(record, which), side);
     const to = (at) =>
       at !== null && at >= 0 && at < count && link("record", { ...parameters(), position: at });
-    const draw = ({ previous = null, next = null }) => {
-      fill(steps, step("prev", to(previous)), step("next", to(next)));
+    const draw = ({ number, previous = null, next = null }) => {
+      const card = `${other ? "other" : "record"}-${record.position}`;
+      fill(steps, step("prev", to(previous)), step("next", to(next)), close(number, q, card));
       if (!article.isConnected) fill(outlet, article);
     };
     document.title = `${record.id ?? "Damaged record"} · ${name}`;
-    if (!q) return draw({ previous: record.position - 1, next: record.position + 1 });
+    const at = record.position;
+    if (!q) return draw({ number: other ? 0 : at, previous: at - 1, next: at + 1 });
     for await (const found of follow("neighbours", { position, q }, signal)) {
       fill(origin, amongMatches(found, q));
       draw(found);
@@ -36,9 +38,25 @@ export function create(dataset) {
   return { title: "Record", show };
 }
 
+/** The page of the grid that holds the record of this number. */
+function gridLink(number, q = "") {
+  return link("", { q, page: number >= PAGE ? Math.floor(number / PAGE) + 1 : "" });
+}
+
+/** It leads to the record's card: in the grid, unless the reader came from another page. */
+function close(number, q, card) {
+  const isOfGrid = q || lastList().startsWith(link(""));
+  return element(isOfGrid ? "a.step.up.to-records" : "a.step.up", {
+    href: isOfGrid ? gridLink(number, q) : lastList(),
+    rel: "up",
+    title: "Close (Escape)",
+    "aria-label": "Close",
+    "data-focus": card,
+  });
+}
+
 function amongMatches({ number, done }, q) {
-  const page = number >= PAGE ? Math.floor(number / PAGE) + 1 : "";
-  const search = element("a", { href: link("", { q, page }), dir: "auto" }, q);
+  const search = element("a", { href: gridLink(number, q), dir: "auto" }, q);
   if (!done) return ["Looking for the next match for ", search];
   return [number === null ? "Not a match for " : `Match ${numberText(number + 1)} for `, search];
 }

@@ -24,10 +24,12 @@ export function create(dataset) {
   const form = searchForm(field);
   const status = element("p.status", { role: "status" });
   const paging = element("div.paging");
+  const clear = element("a", { href: link(""), hidden: true }); // for Escape
 
   async function* show(outlet, signal) {
     const q = (parameters().q ?? "").trim();
     if (!form.isTyping() && field.value.trim() !== q) field.value = q;
+    clear.rel = q ? "up" : "";
     const start = (pageNumber() - 1) * PAGE;
     const grid = element("div.grid.rows");
     const pagers = [pager(), pager()];
@@ -49,7 +51,7 @@ export function create(dataset) {
     }
   }
 
-  const controls = element("div.toolbar", {}, form, status, paging);
+  const controls = element("div.toolbar", {}, form, status, paging, clear);
   return { title: "Records", controls, show };
 }
 
@@ -70,7 +72,9 @@ function searchForm(field) {
   });
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    search();
+    const hasFailed = document.querySelector(".failure") && !form.isTyping();
+    if (hasFailed) go(location.href, { stay: true });
+    else search();
     typedUrl = undefined;
   });
   form.isTyping = () => timer !== undefined;
