@@ -31,7 +31,7 @@ _MOST_BLOCKS = 128  # along each axis. In a larger picture they are spread out.
 # Without the level wave, which would count the straight edges of a poor JPEG's blocks as detail.
 _WAVES = np.cos(np.outer(np.arange(1, _BLOCK), np.arange(_BLOCK) + 0.5) * np.pi / _BLOCK) / 2
 _VISIBLE = 5  # A weaker coefficient may be the noise of saving the picture again.
-_SMOOTH = 0.0005  # With a smaller share of visible ones, an enlargement cannot be told.
+_SMOOTH = 0.0005  # With a smaller share of visible ones, a doubled picture cannot be told.
 _SAME_SIZE = 1.02
 # How many times as much detail is a clear lead: on JPEG's grid, off it, and if all else is equal.
 _ON_GRID, _OFF_GRID, _SLIGHTLY = 1.5, 1.15, 1.1
@@ -74,10 +74,12 @@ def _comparisons(
         images = [image for _, image in store.with_images([small.position, large.position])]
         scale = math.sqrt(large.pixels / small.pixels)
         own, theirs = _detail(images[0], scale), _detail(images[1], 1)
-        is_smooth = max(*own, *theirs) < _SMOOTH
+        is_resized = scale > _SAME_SIZE
+        # A reduced copy of a flat drawing has only its flaws to show, and those are no detail.
+        is_smooth = is_resized and theirs.off_grid * max(scale / 2, 1) ** 3 < _SMOOTH
         if not is_smooth:
             yield _DETAIL, own.on_grid, theirs.on_grid, _ON_GRID
-        if not is_smooth and scale > _SAME_SIZE:
+        if is_resized and not is_smooth:
             yield _DETAIL, own.off_grid, theirs.off_grid, _OFF_GRID
         yield _CAPTIONS, small.captions, large.captions, 1
         if is_smooth:

@@ -68,7 +68,7 @@ def read_each(
 
 
 def _lost(store: Store, position: int, failure: LostShard | Unreachable) -> DamagedRecord:
-    reason = failure.reason if isinstance(failure, LostShard) else str(failure)
+    reason = failure.reason if isinstance(failure, LostShard) else "its server fails to give it"
     damage = store.damaged(position, reason)
     damage.__cause__ = failure
     return damage

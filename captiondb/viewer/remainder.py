@@ -34,7 +34,7 @@ class Remainder(Store):
         records = count_text(len(unread), "record")
         self.note = (
             f"The viewer leaves out {records} of {whole.name} that it cannot read. The first is "
-            f"at position {unread[0]}: {first.reason.rstrip('.')}."
+            f"at position {unread[0]}: {first.reason}. {self.failure or ''}"
         )
 
     @staticmethod

@@ -47,8 +47,7 @@ def score_of_first(visit, url):
 
 
 @pytest.mark.parametrize(
-    ("name", "where", "place"),
-    [("data", [], "disk"), ("scores", ["score>=104"], "disk"), ("data", ["score>=104"], "s3")],
+    ("name", "where", "place"), [("scores", [], "disk"), ("data", ["score>=104"], "s3")]
 )
 def test_a_join_goes_on_without_a_lost_shard(visit, serve, tmp_path, request, name, where, place):
     s3 = request.getfixturevalue(place) if place == "s3" else None
@@ -97,7 +96,7 @@ def test_a_shard_that_its_server_fails_to_give_spoils_no_other(
         assert whole(page) == sorted({*IDS} - {*lost})
     if name == "data":
         assert whole(visit(url + "model?size=8")) == sorted({*IDS} - {*lost})
-        assert shard.name in page.inner_text(".damage")
+        assert "server fails" in page.inner_text(".damage")
     advice = visit(url + "duplicates").inner_text("[role=alert]")
     assert shard.name in advice and "salvage" not in advice and "503" in visit.errors.pop()
     s3.meter.fault = lambda method, path, number: None

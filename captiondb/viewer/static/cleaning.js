@@ -5,7 +5,7 @@ import { element } from "./dom.js";
 import { countText, numberText } from "./text.js";
 
 export function cleaning(found, dataset, choices) {
-  if (found.salvages.length) return panel("Salvage it first", salvage(found));
+  if (found.salvages.length) return panel("Salvage it first", salvage(found, dataset));
   if (!found.has_groups) return null;
   const { surplus, leaked, list, command } = found;
   const href = link("api/dropped", choices.parameters());
@@ -29,7 +29,7 @@ export function cleaning(found, dataset, choices) {
   ]);
 }
 
-function salvage({ salvages }) {
+function salvage({ salvages }, dataset) {
   return salvages.map(({ name, output, command }) => [
     element(
       "p",
@@ -38,7 +38,8 @@ function salvage({ salvages }) {
       " is damaged, so it cannot be cleaned as it is. This command copies its sound records, and ",
       "ends by reporting the damage. Then start the viewer again with ",
       element("code", {}, output),
-      " in its place.",
+      " in its place",
+      name === dataset.name ? "." : [", and with ", element("code", {}, "--missing drop"), "."],
     ),
     element("code.command", {}, command),
   ]);
