@@ -23,6 +23,8 @@ def _run_rank(job, rank, count, listener, timeout, sending):
     torch.set_num_threads(1)
     served = {"master_listen_fd": listener.detach()} if rank == 0 else {}
     listener.close()
+    if torch.__version__ < "2.6":  # Its default server cannot take a socket that is open.
+        served["use_libuv"] = False
     store = dist.TCPStore(HOST, port, count, rank == 0, timedelta(seconds=120), **served)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=limit)
     if state := sys.modules.get("accelerate.state"):  # An earlier test's would be for one process.
