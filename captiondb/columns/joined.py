@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +89,8 @@ class Placement(SharesArrays):
                     "`captiondb verify` on both."
                 )
             for number, own in zip(numbers, found, strict=True):
-                if made := origin_of(part, own):
+                made, digest = origin_of(part, own), headers[number].location.image_digest
+                if made and not made.image_digest == digest != 0:  # Most have the very same image.
                     now = origin_from(headers[number])
                     is_replaced = part in self.of_same_bytes and has_other_bytes(made, now)
                     if is_replaced or not is_same_record(made, now):
@@ -186,12 +188,14 @@ class JoinedStore(WrappingStore):
             alike[self.columns[name].placement].append(name)
         for placement, own in alike.items():
             for part, numbers, found in placement.records(headers, own[0]):
-                for number, header, fields in zip(numbers, found, part.extras(found), strict=True):
-                    for name in own:
-                        column, value = self.columns[name], fields[name]
-                        if column.per_caption:
-                            value = column.by_caption(headers[number], part, header, value)
-                        values[number][name] = value
+                extras = part.extras(found)
+                for name in own:
+                    cells = [fields[name] for fields in extras]
+                    if (column := self.columns[name]).per_caption:
+                        wholes = [headers[number] for number in numbers]
+                        cells = list(map(column.by_caption, wholes, repeat(part), found, cells))
+                    for number, cell in zip(numbers, cells, strict=True):
+                        values[number][name] = cell
         return values
 
     def _wrapped(self, positions: Sequence[int], inner: list[RecordHeader]) -> list[RecordHeader]:

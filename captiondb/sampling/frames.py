@@ -1,6 +1,8 @@
 """Records as a pandas DataFrame, and masks, weights and rows from one, which may be reordered."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -16,22 +18,44 @@ from captiondb.store.base import Record
 
 _ROWS = "captiondb.rows"
 
-_COLUMNS = ["image_id", "captions", "width", "height", "original_size"]
+# With their types, where pandas need not find those out.
+_COLUMNS = {
+    "image_id": None,
+    "captions": object,
+    "width": int,
+    "height": int,
+    "original_size": object,
+}
 
 
 def to_dataframe(runs: Iterable[list[Record]]) -> Any:
     """An extra field that has the name of a record's own gets `extra.` before it."""
     pandas = require("pandas", "pandas")
-    columns: dict[str, list[Any]] = {name: [] for name in _COLUMNS}
+    columns: dict[str, Any] = {name: [] for name in _COLUMNS}
     extras = []
-    for records in runs:
-        for name, values in columns.items():
-            values += map(attrgetter(name), records)
-        extras += [record.extra for record in records]
-    for name in dict.fromkeys(chain.from_iterable(extras)):
-        values = [extra.get(name, np.nan) for extra in extras]
-        columns[f"extra.{name}" if name in _COLUMNS else name] = values
-    return pandas.DataFrame(columns)
+    with _without_collections():
+        for records in runs:
+            for name, values in columns.items():
+                values += map(attrgetter(name), records)
+            extras += [record.extra for record in records]
+        for name, kind in _COLUMNS.items():
+            columns[name] = np.fromiter(columns[name], kind) if kind else columns[name]
+        for name in dict.fromkeys(chain.from_iterable(extras)):
+            values = [extra.get(name, np.nan) for extra in extras]
+            columns[f"extra.{name}" if name in _COLUMNS else name] = values
+        return pandas.DataFrame(columns)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The garbage collector would walk the growing columns again and again, for half the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_pandas(value: Any) -> bool:

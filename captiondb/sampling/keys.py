@@ -186,7 +186,7 @@ def key_digests(selection: Selection, **keys: Key | None) -> dict[str, Digests]:
     if scanned:
         store = selection.store
         runs: dict[str, list[Digests]] = {role: [] for role in [ID, *scanned]}
-        for records in selection.record_runs():
+        for records in selection.record_runs(*scanned.values()):
             runs[ID].append(digests_of_ids([record.image_id for record in records]))
             for role, key in scanned.items():
                 runs[role].append(_digests_of_key(store, records, key, role))

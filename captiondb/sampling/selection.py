@@ -6,7 +6,7 @@ from the places of a shuffled epoch.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -54,11 +54,14 @@ class Selection(SharesArrays, ABC):
     def at_rows(self, rows: Indices) -> "Selection":
         return Listed(self.store, self.pick(rows).positions)
 
-    def record_runs(self) -> Iterator[list[Record]]:
-        return self.store.scan(self.store.records, self, size=_SCANNED_TOGETHER)
+    def record_runs(self, *keys: object) -> Iterator[list[Record]]:
+        """If they are read only for these keys, and those name fields, they may lack captions."""
+        captions = not keys or not all(isinstance(key, str) for key in keys)
+        read = partial(self.store.records, captions=captions)
+        return self.store.scan(read, self, size=_SCANNED_TOGETHER)
 
-    def records(self) -> Iterator[Record]:
-        return chain.from_iterable(self.record_runs())
+    def records(self, *keys: object) -> Iterator[Record]:
+        return chain.from_iterable(self.record_runs(*keys))
 
     def holds(self, position: int) -> bool:
         at = np.searchsorted(self._members, position)

@@ -135,7 +135,7 @@ def top_rows(
         raise UsageError("Give top either a percentage or a count, as in top('score', 30).")
     size = Subset(percentage, count).size_in(selection)
     values, digests = [], []
-    for records in selection.record_runs():
+    for records in selection.record_runs(key):
         values += [keys.number_of(selection.store, record, key) for record in records]
         digests.append(keys.digests_of_ids([record.image_id for record in records]))
     by_hash = np.argsort(keys.hashes("subset", 0, np.concatenate(digests)), kind="stable")

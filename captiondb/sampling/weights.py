@@ -76,7 +76,7 @@ def weight_values(selection: Selection, weights: Key | Iterable[float]) -> Float
     """One for each row, from a key or from numbers. None is negative, and some are not 0."""
     store = selection.store
     if isinstance(weights, str) or callable(weights):
-        found = (_weight_of(store, record, weights) for record in selection.records())
+        found = (_weight_of(store, record, weights) for record in selection.records(weights))
         values = np.fromiter(found, np.float64)
     else:
         values = _numbers(weights, selection)

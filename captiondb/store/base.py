@@ -294,7 +294,8 @@ class Store(ABC):
     def record(self, position: int) -> Record:
         return self.records([position])[0]
 
-    def records(self, positions: Sequence[int]) -> list[Record]:
+    def records(self, positions: Sequence[int], *, captions: bool = True) -> list[Record]:
+        """Without `captions`, a store may leave those out."""
         headers = self.headers(positions, images=False, extras=True)
         return list(map(record_of, headers, self.extras(headers)))
 
@@ -354,10 +355,6 @@ class Store(ABC):
 
     def captions(self, positions: Sequence[int]) -> list[tuple[ImageId, list[str]]]:
         """The ids and captions of neighbours."""
-        if payloads := self.record_payloads(positions):
-            with suppress(pickles.InvalidRecord):
-                loaded = pickles.load_all(b"".join(payloads), len(positions))
-                return [(image_id, captions) for image_id, _, captions in loaded]
         return [(header.image_id, header.captions) for header in self.many_headers(positions)]
 
     def ids_at(self, positions: Sequence[int]) -> list[ImageId]:

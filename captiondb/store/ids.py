@@ -65,7 +65,7 @@ class IdIndex:
         self._keys.sort()
 
     def position_of(self, image_id: int | str) -> int | None:
-        key = _keys([image_id])[0]
+        key = _key_in_memory(image_id).rstrip(b"\0")  # as NumPy holds it
         at = self._keys.searchsorted(key)
         return int(self._positions[at]) if at < len(self._keys) and self._keys[at] == key else None
 

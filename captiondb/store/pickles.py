@@ -7,12 +7,12 @@ fingerprint rests on that.
 import io
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import repeat
 from pickle import APPENDS, BININT, BINUNICODE, EMPTY_LIST, LONG1, MARK, STOP, TUPLE, TUPLE2, TUPLE3
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -25,6 +25,30 @@ _Length = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _FormFields = tuple[str, _Side, _Side, tuple[_Side, _Side], _Orientation, _Length]
 # The image is its format, the digests of its bytes and of the extra fields (0 if none), its buffer.
 Loaded = tuple[int | str, tuple[_FormFields, int, int, Any], list[str]]
+
+
+class LoadedFields(NamedTuple):
+    """Many records, with a list for each of their fields."""
+
+    ids: list[int | str]
+    captions: list[list[str]]
+    codecs: list[str]
+    heights: list[int]
+    widths: list[int]
+    original_sizes: list[tuple[int, int]]
+    orientations: list[int]
+    tiles: list[int]
+    image_digests: list[int]
+    extra_digests: list[int]
+
+    @staticmethod
+    def of(records: Sequence[Loaded]) -> "LoadedFields":
+        rows = [(key, texts, *image[0], *image[1:3]) for key, image, texts in records]
+        return LoadedFields._make([row[at] for row in rows] for at in range(10))
+
+    def formats(self) -> Iterator[ImageFormat]:
+        # A named tuple's own constructor is Python code.
+        return map(partial(tuple.__new__, ImageFormat), zip(*self[2:8], strict=True))
 
 
 class _LoadedRecords(msgspec.Struct, array_like=True):

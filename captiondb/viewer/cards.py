@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from captiondb.store.base import DamagedRecord, Record, RecordHeader, Store
-from captiondb.store.read.captions import Texts
+from captiondb.store.read.unpickling import Texts
 from captiondb.viewer.dialogues import texts_of
 from captiondb.viewer.matching import Query, fold
 from captiondb.viewer.records import previews, without_images

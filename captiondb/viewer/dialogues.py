@@ -5,7 +5,7 @@ from itertools import chain
 from captiondb.store import caption_fields, conversations
 from captiondb.store.base import DamagedRecord, ImageId, Record, RecordHeader, Store
 from captiondb.store.conversations import Conversation
-from captiondb.store.read.captions import Texts
+from captiondb.store.read.unpickling import Texts
 from captiondb.viewer.records import without_images
 
 

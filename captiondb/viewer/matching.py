@@ -16,7 +16,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
 from captiondb.runtime.native import INT, Ints, array, kernel, leaf, signed
-from captiondb.store.read.captions import Texts, UInt8s
+from captiondb.store.read.unpickling import Texts, UInt8s
 
 _OTHER, _LETTER, _GAP = range(3)
 _CHARACTERS = 0x10000  # Those beyond are of no kind.

@@ -33,8 +33,8 @@ from captiondb.store.base import (
     each_or_damage,
 )
 from captiondb.store.pickles import InvalidRecord
-from captiondb.store.read.captions import Texts, load_captions
 from captiondb.store.read.packed import PackedStore
+from captiondb.store.read.unpickling import Texts, load_captions
 
 _LEAST_SIDE = 64  # Below it, the decoder's scale cannot be asked for by size.
 

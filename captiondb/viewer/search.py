@@ -17,7 +17,7 @@ import numpy as np
 from captiondb.errors import CaptionDBError
 from captiondb.runtime.native import Ints
 from captiondb.store.base import ImageId, Store
-from captiondb.store.read.captions import Texts
+from captiondb.store.read.unpickling import Texts
 from captiondb.viewer.dialogues import has_questions, ids_and_texts
 from captiondb.viewer.matching import Query, fold, fold_all, load_kernels
 from captiondb.viewer.records import ids_and_captions

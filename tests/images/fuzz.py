@@ -26,10 +26,11 @@ from captiondb.errors import BadImage
 from captiondb.images import lossless
 from captiondb.images.decode import decode, decode_stored
 from captiondb.images.encode import as_file, encode
-from captiondb.images.encoded import TILED_PNG, Encoded, ImageFormat
+from captiondb.images.encoded import TILED_PNG, Blobs, Encoded, ImageFormat
 from captiondb.images.settings import ImageSettings
 from captiondb.store import pickles
 from captiondb.store.base import DamagedRecord
+from captiondb.store.read.unpickling import load_many
 from captiondb.store.read.virtex import VirtexStore
 from tests.images.support import rendered
 from tests.support import DATA, image_bytes, picture
@@ -229,8 +230,13 @@ def fuzz_record(rng):
     """A record's pickle is refused, or has fields of the right kinds."""
     format = ImageFormat("jpeg", 480, 640, (960, 1280), 6, 900)
     data = pickles.dump(rng.choice((17, "a/b.jpg")), ["a cat", "un café"], format, 2**63, 5)
+    data = mutate(rng, data)
+    quick = load_many(Blobs.of([data]))
+    if quick is not None:  # Kernels trust these numbers.
+        assert min(*quick.heights, *quick.widths, *quick.orientations) >= 1, "a size is 0"
+        assert quick.orientations[0] <= 8, "the orientation is none of the eight"
     try:
-        image_id, captions, format, digest, _ = pickles.load(mutate(rng, data))
+        image_id, captions, format, digest, _ = pickles.load(data)
     except ValueError:
         return "refused"
     assert type(image_id) in (int, str) and type(digest) is int, "the id or digest is wrong"

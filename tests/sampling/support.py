@@ -33,7 +33,7 @@ class Table(Store):
     def __init__(self, rows):
         self.rows, self.count = rows, len(rows)
 
-    def records(self, positions):
+    def records(self, positions, *, captions=True):
         return [Record(self.rows[at]["id"], [], 1, 1, (1, 1), self.rows[at]) for at in positions]
 
     def ids_at(self, positions):

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import captiondb
-from captiondb.store.read.captions import Texts
 from captiondb.store.read.opening import open_store
+from captiondb.store.read.unpickling import Texts
 from captiondb.viewer import search
 from captiondb.viewer.cards import cards
 from captiondb.viewer.matching import Query, Term

@@ -12,7 +12,7 @@ microseconds, and lets there be any number. Its `ranges` have a column for each 
 import os
 import struct
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,12 +32,13 @@ from captiondb.store.format import (
     checked_payload,
     position_key,
 )
+from captiondb.store.read import unpickling  # noqa: F401  Its kernels are made ready with these.
 from captiondb.store.read.backends import LocalFiles
 from captiondb.store.read.hashing import address, xxh3
 
 UInt8s = NDArray[np.uint8]
 Range = tuple[int, int, int]  # a record's position, and the offset and length of one of its values
-Hints = tuple[int, int, int, int, int]  # the first fields of a `Location`
+Hints = list[list[int]]  # a list for each of the first five fields of a `Location`
 
 _NAMES = {table: np.frombuffer(table, np.uint8) for table in (RECORDS, IMAGES, EXTRAS)}
 _NO_ROOM = np.empty(0, np.uint8)
@@ -78,13 +79,13 @@ class BatchReader:
 
     def records(
         self, positions: Sequence[int], *, images: bool = False
-    ) -> tuple[Blobs, list[int], Iterable[Hints]]:
+    ) -> tuple[Blobs, list[int], Hints]:
         """The payloads and digests of these records, as `values` gives them, and their hints.
 
         With `images`, the disk is told that those come next.
         """
         ranges = self._located(positions, images)
-        hints: Iterable[Any] = zip(*ranges[1].tolist(), *ranges[2, _OFFSET:].tolist(), strict=True)
+        hints = ranges[1].tolist() + ranges[2, _OFFSET:].tolist()
         return *self._read(RECORDS, ranges[0], _NO_ROOM), hints
 
     def records_and_extras(self, positions: Sequence[int]) -> tuple[Blobs, Blobs, Any] | None:

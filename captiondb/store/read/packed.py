@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from captiondb.images.encoded import Blobs, Bytes, Encoded, ImageFormat
+from captiondb.images.encoded import Blobs, Bytes, Encoded
 from captiondb.store import format as fmt
 from captiondb.store import pickles
 from captiondb.store.base import (
@@ -53,7 +53,6 @@ _RANGE = {
 }
 _DIGEST = {IMAGES: attrgetter("image_digest"), EXTRAS: attrgetter("extra_digest")}
 _CARRIED = {IMAGES: attrgetter("image"), EXTRAS: attrgetter("extra")}
-_new_format = partial(tuple.__new__, ImageFormat)  # A named tuple's own constructor is Python code.
 
 
 class PackedStore(Store):
@@ -113,13 +112,10 @@ class PackedStore(Store):
                 payloads[number] = own[RECORDS] or b""
             records = Blobs.of(payloads)
         self._backend.check(self._shards_of(positions))
-        loaded = zip(self._loaded(positions, records), hints, strict=True)
-        headers = [
-            RecordHeader(
-                hint[0], image_id, captions, _new_format(format), Location(*hint, image, extra)
-            )
-            for (image_id, (format, image, extra, _), captions), hint in loaded
-        ]
+        fields = self._loaded(positions, records)
+        locations = map(Location, *hints, fields.image_digests, fields.extra_digests)
+        parts = hints[0], fields.ids, fields.captions, fields.formats(), locations
+        headers = list(map(RecordHeader, *parts))
         for number, own in found.items():
             location = replace(
                 headers[number].location, image=own.get(IMAGES), extra=own.get(EXTRAS)
@@ -127,18 +123,19 @@ class PackedStore(Store):
             headers[number] = replace(headers[number], location=location)
         return headers
 
-    def _loaded(self, positions: Sequence[int], records: Blobs) -> list[pickles.Loaded]:
+    def _loaded(self, positions: Sequence[int], records: Blobs) -> pickles.LoadedFields:
         """A record that failed its checksum is empty."""
-        try:
-            return pickles.load_all(records.data.data, len(positions))
-        except pickles.InvalidRecord:
-            loaded = []  # One at a time, to find which it is.
+        from captiondb.store.read.unpickling import load_many
+
+        if fields := load_many(records):
+            return fields
+        loaded = []  # One at a time, to find which it is.
         for position, payload in zip(positions, records.views(), strict=True):
             try:
                 loaded += pickles.load_all(payload, 1)
             except pickles.InvalidRecord as error:
                 raise self.damaged(position, str(error) if payload else BAD_RECORD) from None
-        return loaded
+        return pickles.LoadedFields.of(loaded)
 
     def images(
         self, headers: Sequence[RecordHeader], into: NDArray[np.uint8] | None = None
@@ -146,8 +143,10 @@ class PackedStore(Store):
         return self._values(IMAGES, headers, into)
 
     def extras(self, headers: Sequence[RecordHeader]) -> list[dict[str, Any]]:
+        from captiondb.store.read.unpickling import load_extras
+
         having = [header for header in headers if header.location.extra_digest]
-        fields = map(fmt.load_extra, self._values(EXTRAS, having).views() if having else [])
+        fields = iter(load_extras(self._values(EXTRAS, having)) if having else ())
         return [next(fields) if header.location.extra_digest else {} for header in headers]
 
     def _values(
@@ -203,7 +202,7 @@ class PackedStore(Store):
         found: list[dict[bytes, Bytes | None]] = [dict.fromkeys(tables) for _ in positions]
         if self._backend.cache.descriptor >= 0:
             values, digests, hints = self._batches.records(positions)
-            locations = [Location(*hint) for hint in hints]
+            locations = list(map(Location, *hints))
             for table in tables:  # Only the first can be that of the records.
                 if table != RECORDS:
                     ranges = list(map(_RANGE[table], locations))
@@ -290,13 +289,16 @@ class PackedStore(Store):
             places.append(place)
         return self._batches.read_slices(ranges, places, out)
 
-    def records(self, positions: Sequence[int]) -> list[Record]:
-        from captiondb.store.read.captions import load_records
+    def records(self, positions: Sequence[int], *, captions: bool = True) -> list[Record]:
+        from captiondb.store.read.unpickling import load_extras, load_many
 
         if len(positions) > 1 and (read := self._batches.records_and_extras(positions)):
             self._backend.check(self._shards_of(positions))
-            if (records := load_records(*read)) and len(records) == len(positions):
-                return records
+            records, extras, extra_digests = read
+            fields = load_many(records, captions=captions)
+            if fields and fields.extra_digests == extra_digests:
+                sizes = fields.widths, fields.heights, fields.original_sizes
+                return list(map(Record, fields.ids, fields.captions, *sizes, load_extras(extras)))
         return super().records(positions)
 
     def _shards_of(self, positions: Sequence[int]) -> Iterable[int]:

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numba import types
 from numpy.typing import NDArray
 
 from captiondb.images.encoded import Blobs
 from captiondb.images.operations.planes import copy
 from captiondb.runtime.native import Ints, array, kernel, leaf, little_endian
 from captiondb.store import pickles
-from captiondb.store.base import ImageId, Record
+from captiondb.store.base import ImageId
+from captiondb.store.format import load_extra
 
 UInt8s = NDArray[np.uint8]
 
@@ -20,6 +22,10 @@ _NUMBER, _TEXT, _APPENDS = pickle.LONG1[0], pickle.BINUNICODE[0], pickle.APPENDS
 _BETWEEN = pickles.BETWEEN_CODEC_AND_CAPTIONS
 _HEADER, _END = 5, 3  # bytes: a text's opcode and length; the opcodes after the last caption
 _PACKED_NUMBER, _PACKED_TEXT, _PACKED_LIST = 0xD3, 0xDB, 0xDD
+_DIGEST = 11  # bytes, with its opcode
+# The four sides, the orientation and the tile index's length: where they lie after the codec.
+_NUMBERS_AT = 1, 6, 11, 16, 22, 27
+_LEAST, _MOST = (1, 1, 1, 1, 1, 0), (*[2**31 - 1] * 4, 8, 2**31 - 1)
 
 _unpack = msgspec.msgpack.Decoder().decode
 _load_fields = msgspec.json.Decoder(list[dict[str, Any]]).decode
@@ -49,21 +55,35 @@ def load_captions(payloads: Sequence[bytes]) -> tuple[list[ImageId], Texts, Ints
     return pickles.load_ids(payloads), Texts(data, ends), counts
 
 
-def load_records(records: Blobs, extras: Blobs, extra_digests: list[int]) -> list[Record] | None:
-    """From their payloads. None if anything is unusual, such as half a surrogate pair or a NaN."""
-    packed, numbers = _as_msgpack(records.data, records.bounds)
-    if numbers.shape[1] != len(extra_digests) or numbers[4].tolist() != extra_digests:
+def load_many(records: Blobs, *, captions: bool = True) -> pickles.LoadedFields | None:
+    """From their payloads. None if anything is unusual, such as half a surrogate pair.
+
+    Without `captions`, each record has an empty list of those, which saves half of the time.
+    """
+    packed, numbers = _as_msgpack(records.data, records.bounds, captions)
+    if numbers.shape[1] != len(records.bounds) - 1:
         return None
     try:
-        values, fields = (
-            _unpack(packed.data),
-            _load_fields(_as_json(extras.data, extras.bounds).data),
-        )
+        values = _unpack(packed.data)
     except (msgspec.DecodeError, UnicodeError):
         return None
-    heights, widths, *original = numbers[:4].tolist()
-    sizes = zip(*original, strict=True)
-    return list(map(Record, values[::2], values[1::2], widths, heights, sizes, fields))
+    heights, widths, old_heights, old_widths, *rest = numbers.tolist()
+    sizes = list(zip(old_heights, old_widths, strict=True))
+    ids, codecs, texts = values[::3], values[1::3], values[2::3]
+    return pickles.LoadedFields(ids, texts, codecs, heights, widths, sizes, *rest)
+
+
+def load_extras(extras: Blobs) -> list[dict[str, Any]]:
+    """From their payloads, which are empty for records that have none."""
+    try:
+        if (
+            len(fields := _load_fields(_as_json(extras.data, extras.bounds).data))
+            == len(extras.bounds) - 1
+        ):
+            return fields
+    except (msgspec.DecodeError, UnicodeError):  # such as for a NaN
+        pass
+    return [load_extra(payload) if payload else {} for payload in extras.views()]
 
 
 @leaf
@@ -99,18 +119,16 @@ def _put_text(out: UInt8s, to: int, data: UInt8s, at: int, after: int) -> int:
     return to + after - at - _HEADER
 
 
-@kernel(array("uint8"), array("int64"))
-def _as_msgpack(data: UInt8s, bounds: Ints) -> tuple[UInt8s, Any]:
-    """A list of each record's id and then its captions, which is shorter than the pickles.
+@kernel(array("uint8"), array("int64"), types.boolean)
+def _as_msgpack(data: UInt8s, bounds: Ints, with_captions: bool) -> tuple[UInt8s, Any]:
+    """A list of each record's id, codec and captions, which is shorter than the pickles.
 
-    The rows of numbers are the height and width, the original ones, and the extra fields' digest.
-    They are empty if `pickles.dump` cannot have written one of the records.
+    The rows of numbers are those of the image's format, and then the two digests. They are empty
+    if `pickles.dump` cannot have written one of the records.
     """
-    out, numbers = (
-        np.empty(len(data) + _HEADER, np.uint8),
-        np.empty((5, len(bounds) - 1), np.uint64),
-    )
-    to = _put_head(out, 0, _PACKED_LIST, 2 * (len(bounds) - 1), 4)
+    out = np.empty(len(data) + _HEADER, np.uint8)
+    numbers = np.empty((len(_NUMBERS_AT) + 2, len(bounds) - 1), np.uint64)
+    to = _put_head(out, 0, _PACKED_LIST, 3 * (len(bounds) - 1), 4)
     for done in range(len(bounds) - 1):
         start, end = bounds[done], bounds[done + 1]
         after_id, after_codec = _parts(data, start, end)
@@ -121,14 +139,19 @@ def _as_msgpack(data: UInt8s, bounds: Ints) -> tuple[UInt8s, Any]:
             to = _put_head(out, to, _PACKED_NUMBER, little_endian(data, start + 4, 8), 8)
         else:
             to = _put_text(out, to, data, start + 2, after_id)
-        for row in range(4):
-            numbers[row, done] = little_endian(data, after_codec + 1 + _HEADER * row, 4)
-        numbers[4, done] = little_endian(data, after_codec + pickles.AFTER_CODEC, 8)
+        to = _put_text(out, to, data, after_id + 2, after_codec)
+        for row, place in enumerate(_NUMBERS_AT):
+            number = numbers[row, done] = little_endian(data, after_codec + place, 4)
+            if not _LEAST[row] <= number <= _MOST[row]:
+                return out[:0], numbers[:, :0]
+        numbers[-2, done] = little_endian(data, after_codec + pickles.AFTER_CODEC - _DIGEST, 8)
+        numbers[-1, done] = little_endian(data, after_codec + pickles.AFTER_CODEC, 8)
         list_at, to, count = to, to + _HEADER, 0
         after = _text_end(data, at, end)
         while after <= end:
-            to = _put_text(out, to, data, at, after)
-            at, after, count = after, _text_end(data, after, end), count + 1
+            if with_captions:
+                to, count = _put_text(out, to, data, at, after), count + 1
+            at, after = after, _text_end(data, after, end)
         _put_head(out, list_at, _PACKED_LIST, count, 4)
         if at + _END != end or data[at] != _APPENDS:
             return out[:0], numbers[:, :0]
@@ -148,7 +171,7 @@ def _as_json(data: UInt8s, bounds: Ints) -> UInt8s:
     return out[: to + 1]
 
 
-@kernel(array("uint8"), array("int64"))
+@kernel(array("uint8"), array("int64"), on_demand=True)
 def _cut(data: UInt8s, ends: Ints) -> tuple[UInt8s, Ints, Ints]:
     """It stops at the first record that `pickles.dump` cannot have written."""
     text, caption_ends = np.empty(len(data), np.uint8), np.empty(len(data) // _HEADER, np.int64)
