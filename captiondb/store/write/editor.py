@@ -30,6 +30,7 @@ from captiondb.store.write.limits import WriteLimit
 from captiondb.store.write.tables import DamagedIndex, IndexWriter, Tables
 
 _CHANGES_TOGETHER = 1024
+_SMALL = 1 << 14  # bytes of a record that is worth holding back, to be written with others
 
 
 class CurrentRecord(NamedTuple):
@@ -108,6 +109,9 @@ class Editor(ABC):
         self._digest_changes: dict[int, int] = defaultdict(int)
         self._field_changes: Counter[tuple[str, str]] = Counter()
         self._waiting: dict[int, _Change] = {}
+        self._new: list[Entry] = []  # the last records, which are counted and not yet written
+        self._new_positions: dict[ImageId, int] = {}
+        self._new_size = 0
         self._guard = _Guard(self)
 
     def _read_header(self) -> None:
@@ -124,7 +128,7 @@ class Editor(ABC):
 
     def _reserve(self, size: int) -> None:
         """See that a transaction is open, and can take this many more bytes."""
-        if not self._limit.allows(self._changed, self._tables.written, size):
+        if not self._limit.allows(self._changed, self._tables.written + self._new_size, size):
             self.commit()
         if not self._tables.in_transaction:
             self._tables.begin(self._map_space(size))
@@ -144,15 +148,18 @@ class Editor(ABC):
         return self.header.count
 
     def __iter__(self) -> Iterator[CurrentRecord]:
-        for position in range(len(self)):
-            with self._guard:
-                self._reserve(0)
-                found = self._at(position)
-            yield found
+        return map(self.at, range(len(self)))
+
+    def at(self, position: int) -> CurrentRecord:
+        with self._guard:
+            self._reserve(0)
+            return self._at(position)
 
     def _position_of(self, image_id: ImageId) -> int | None:
         if type(image_id).__name__ != self.header.id_type:
             return None
+        if image_id in self._new_positions:
+            return self._new_positions[image_id]
         key = id_key(image_id)
         value = self._tables.stored(IDS, key)
         if value is None and (self._trusts_ids or self._tables.lacks_id(key)):
@@ -205,27 +212,44 @@ class Editor(ABC):
 
     def append(self, entry: Entry) -> None:
         with self._guard:
-            self._reserve(_size(entry))
+            self._reserve(size := _size(entry))
             self._check_new(entry.image_id)
-            self._put_new([entry])
+            self._new_positions[entry.image_id] = len(self)
+            self._new_size += size
+            if size <= _SMALL and type(entry.image.data) is not bytes:  # The caller may reuse it.
+                entry = entry._replace(image=Encoded(entry.image.format, bytes(entry.image.data)))
+            self._count_new([entry])
+            if size > _SMALL or len(self._new) >= _CHANGES_TOGETHER:
+                self._write_new()
 
     def extend(self, entries: Sequence[Entry]) -> None:
-        """`append` for records whose ids are known to be new. It is several times quicker."""
+        """`append` for records whose ids are known to be new. It is a little quicker."""
         ends, done = list(accumulate(map(_size, entries), initial=0)), 0
         with self._guard:
             while done < len(entries):
+                self._write_new()
                 self._reserve(ends[done + 1] - ends[done])
                 room = self._limit.max_size - self._tables.written
                 count = min(
                     bisect_right(ends, ends[done] + room) - 1 - done,
                     self._limit.max_count - self._changed,
                 )
-                self._put_new(run := entries[done : done + max(int(count), 1)])
+                self._count_new(run := entries[done : done + max(int(count), 1)])
                 done += len(run)
+            self._write_new()
 
-    def _put_new(self, entries: Sequence[Entry]) -> None:
-        ids, images, image_digests, records, extras, types, _ = zip(*entries, strict=True)
-        positions, put = range(len(self), len(self) + len(ids)), self._tables.put_many
+    def _count_new(self, entries: Sequence[Entry]) -> None:
+        self._new += entries
+        self.header.count += len(entries)
+        self._changed += len(entries)
+        self.header.id_type = type(entries[0].image_id).__name__
+
+    def _write_new(self) -> None:
+        if not self._new:
+            return
+        ids, images, image_digests, records, extras, types, _ = zip(*self._new, strict=True)
+        self._new, self._new_positions, self._new_size = [], {}, 0
+        positions, put = range(len(self) - len(ids), len(self)), self._tables.put_many
         keys = list(map(fmt.position_key, positions))
         put(IDS, list(map(id_key, ids)), keys)
         lengths = (
@@ -244,9 +268,6 @@ class Editor(ABC):
             self._digest_changes[position] += digest
         self._field_changes.update(chain.from_iterable(types))
         self._note_codecs(image.format for image in images)
-        self.header.count += len(ids)
-        self._changed += len(ids)
-        self.header.id_type = type(ids[0]).__name__
 
     def _note_codecs(self, formats: Iterable[ImageFormat]) -> None:
         """A release that cannot decode an image must refuse the file, and not call it damaged."""
@@ -318,6 +339,7 @@ class Editor(ABC):
         self._waiting[position] = change
 
     def _write_waiting(self) -> None:
+        self._write_new()
         if not self._waiting:
             return
         waiting, self._waiting = self._waiting, {}

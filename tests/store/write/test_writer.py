@@ -139,3 +139,18 @@ def test_any_file_name_serves_but_a_folders(tmp_path):
     assert len(LmdbReader(path)) == 2 and captiondb.verify(path).ok
     with pytest.raises(CaptionDBError, match="no file's name"):
         LmdbWriter(f"{tmp_path}/folder/")
+
+
+def test_a_small_record_is_copied_as_it_is_added_and_can_be_changed_at_once(tmp_path):
+    captiondb.pack([(0, picture(4, 4), ["first"])], tmp_path / "a.lmdb", codec="raw")
+    reused = np.zeros((4, 4, 3), np.uint8)
+    with LmdbWriter(tmp_path / "a.lmdb", "a") as writer:
+        for image_id in 1, 2, 3:
+            reused[:] = image_id
+            writer.add(image_id, reused, ["old"])
+        with pytest.raises(CaptionDBError, match="duplicate image_id 2, in records 2 and 4"):
+            writer.add(2, reused, [])
+        writer.update(2, captions=["new"])
+        writer.remove(0)
+    found = [(key, image.max(), texts) for key, image, texts in LmdbReader(tmp_path / "a.lmdb")]
+    assert found == [(3, 3, ["old"]), (1, 1, ["old"]), (2, 2, ["new"])]
