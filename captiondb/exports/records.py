@@ -24,14 +24,18 @@ from captiondb.runtime.environment import THREAD_BYTES, fitting, usable_cores
 from captiondb.runtime.messages import progress_bar
 from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.order import Indices
-from captiondb.store.base import ImageId, Record, Store
+from captiondb.store.base import ImageId, Record, RecordHeader, Store
 from captiondb.store.caption_fields import CONVERSATIONS, with_row_names
 from captiondb.store.format import JSON
+from captiondb.store.write.limits import WriteLimit
 
 Converted = TypeVar("Converted")
+_Numbered = tuple[int, tuple[RecordHeader, Encoded, dict[str, Any]]]
 
 _MOST_THREADS = 8
 _SCANNED_TOGETHER = 256
+_RUN, _REMOTE_RUN = 32, 256  # records that are read together
+_CONVERTED_TOGETHER = WriteLimit(1 << 20, _RUN)  # pixels and records
 _LONGEST_HINT = 60
 # Hugging Face makes a split of the files that have such a word in their names.
 _SPLIT_WORD = re.compile(
@@ -143,27 +147,31 @@ class Records:
 
     def _rows(self, convert: Callable[[Encoded], Converted]) -> Iterator[ExportRow[Converted]]:
         threads = fitting(min(usable_cores(), _MOST_THREADS), THREAD_BYTES)
-        positions = self._running.enter_context(closing(self.store.prefetched(self._positions)))
-        rows = map_in_order(partial(self._row, convert), enumerate(positions), threads, 2 * threads)
+        size = _REMOTE_RUN if self.store.is_remote else _RUN
+        runs = self.store.scan(self.store.read_full, self._positions, size=size, threads=1, ahead=1)
+        stored = enumerate(chain.from_iterable(self._running.enter_context(closing(runs))))
+        tasks = map(list, _CONVERTED_TOGETHER.groups(stored, _pixels))
+        done = map_in_order(partial(self._converted, convert), tasks, threads, 2 * threads)
+        rows = chain.from_iterable(self._running.enter_context(closing(done)))
         seen: set[ImageId] = set()
-        for row in self._shown(self._running.enter_context(closing(rows)), "Exporting"):
+        for row in self._shown(rows, "Exporting"):
             if self.info["format"] == "virtex":
                 self._check_id(row.image_id, seen)
             self.captions += len(row.captions)
             yield row
 
-    def _row(
-        self, convert: Callable[[Encoded], Converted], task: tuple[int, int]
-    ) -> ExportRow[Converted]:
-        number, position = task
-        header = self.store.header(position)
-        with self.store.decoding(header):
-            image = convert(self.store.image(header))
-        extra = with_row_names(self.store.extra(header), self._row_names)
-        columns = column_values(self.store, header, image_file) if self.columns else {}
-        return ExportRow(
-            number, header.image_id, header.captions, extra, header.format, image, columns
-        )
+    def _converted(
+        self, convert: Callable[[Encoded], Converted], records: list[_Numbered]
+    ) -> list[ExportRow[Converted]]:
+        rows = []
+        for number, (header, stored, extra) in records:
+            with self.store.decoding(header):
+                image = convert(stored)
+            extra = with_row_names(extra, self._row_names)
+            columns = column_values(self.store, header, image_file) if self.columns else {}
+            fields = header.image_id, header.captions, extra, header.format
+            rows.append(ExportRow(number, *fields, image, columns))
+        return rows
 
     def _check_id(self, image_id: ImageId, seen: set[ImageId]) -> None:
         """Nothing makes the ids of VirTex's files unique, or of one type."""
@@ -177,6 +185,11 @@ class Records:
     def _shown(self, values: Iterable[Any], label: str) -> Iterable[Any]:
         bar: Iterable[Any] = self._running.enter_context(progress_bar(label, len(self), values))
         return bar
+
+
+def _pixels(record: _Numbered) -> int:
+    format = record[1][0].format
+    return format.height * format.width
 
 
 def image_file(image: Encoded) -> ImageFile:
