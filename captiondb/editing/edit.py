@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 from captiondb.editing.copying import Target, building, entry_of, stored
 from captiondb.errors import CaptionDBError
@@ -31,40 +31,23 @@ _NOT_FIELDS = frozenset(
 )
 
 
-class KnownId(NamedTuple):
-    """An id that the dataset holds, and its record's position."""
-
-    position: int
-    image_id: ImageId
-
-
-def _known(position_of: Callable[[ImageId], int | None], image_id: ImageId) -> KnownId | None:
-    if isinstance(image_id, int) and not -(2**63) <= image_id < 2**63:  # No dataset holds it.
-        return None
-    position = position_of(image_id)
-    return None if position is None else KnownId(position, image_id)
-
-
 class InPlaceEdits:
     """Changes go straight to an editor, and take effect at its commit."""
 
     def __init__(self, editor: Editor) -> None:
-        self._editor, self.count = editor, len(editor)
+        self._editor, self.count, self.position_of = editor, len(editor), editor.position_of
+        self.fields = set(editor.header.extra_fields)
 
-    def find(self, image_id: ImageId) -> KnownId | None:
-        return _known(self._editor.position_of, image_id)
+    def records(self) -> Iterable[CurrentRecord]:
+        return self._editor
 
-    def having(self, field: str) -> Iterable[CurrentRecord]:
-        """Every record, or none if none has this extra field."""
-        return self._editor if field in self._editor.header.extra_fields else ()
-
-    def change(self, old: KnownId, change: Change) -> None:
+    def change(self, position: int, change: Change) -> None:
         if isinstance(change, _CaptionChange) and not (change.append or change.chats):
-            self._editor.set_captions(old.position, change.captions, change.notes)
+            self._editor.set_captions(position, change.captions, change.notes)
         elif isinstance(change, _FieldChange):
-            self._editor.set_fields(old.position, change.fields)
+            self._editor.set_fields(position, change.fields)
         else:
-            record = self._editor.find(old.image_id)
+            record = self._editor.at(position)
             self._editor.update(record, *change(record))
 
 
@@ -72,26 +55,20 @@ class DeferredEdits:
     """Changes wait in memory. About `lookups` ids will be looked for."""
 
     def __init__(self, store: Store, lookups: int) -> None:
-        self._store, self.count, self._position_of = store, store.count, store.finder(lookups)
-        self._waiting: dict[ImageId, list[Change]] = defaultdict(list)
+        self._store, self.count, self.position_of = store, store.count, store.finder(lookups)
+        self.fields = set(store.info()["extra_fields"])
+        self._waiting: dict[int, list[Change]] = defaultdict(list)
 
-    def find(self, image_id: ImageId) -> KnownId | None:
-        return _known(self._position_of, image_id)
+    def records(self) -> Iterable[Record]:
+        return Everything(self._store).records()
 
-    def having(self, field: str) -> Iterable[Record]:
-        has_it = field in self._store.info()["extra_fields"]
-        return Everything(self._store).records() if has_it else ()
+    def change(self, position: int, change: Change) -> None:
+        self._waiting[position].append(change)
 
-    def change(self, old: KnownId, change: Change) -> None:
-        self._waiting[old.image_id].append(change)
-
-    def applied(self, record: Record) -> Record:
-        for change in self._waiting.pop(record.image_id, ()):
-            captions, extra = change(record)
-            record = replace(
-                record, captions=captions, extra=record.extra if extra is None else extra
-            )
-        return record
+    def apply(self, position: int, record: Record) -> None:
+        for change in self._waiting.pop(position, ()):
+            record.captions, extra = change(record)
+            record.extra = record.extra if extra is None else extra
 
 
 class _NewCaptions:
@@ -103,8 +80,8 @@ class _NewCaptions:
         self._append = append
         self.leaves_conversations_out = False
 
-    def usable(self, item: Item) -> Item | None:
-        return item if item.captions else None
+    def is_usable(self, item: Item) -> bool:
+        return bool(item.captions)
 
     def change_for(self, item: Item, again: bool) -> Change:
         """`again` says that an earlier item has changed the same record."""
@@ -152,25 +129,23 @@ class _NewFields:
     """Each item's fields join its record's. `names` and `ignored` collect the columns."""
 
     noun = "field"
-    leaves_conversations_out = False
 
     def __init__(self) -> None:
         self.names: dict[str, None] = {}
         self.ignored: dict[str, None] = {}
 
-    def usable(self, item: Item) -> Item | None:
-        fields = {}
-        for name, value in (item.extra or {}).items():
+    def is_usable(self, item: Item) -> bool:
+        columns = item.extra or {}
+        for name in columns:
             if name in _NOT_FIELDS or name.isdecimal():  # A column without a name has its number.
                 self.ignored[name] = None
-            else:
-                fields[name.removeprefix("extra.")] = value
-        return item._replace(extra=fields) if fields else None
+        return not self.ignored.keys() >= columns.keys()
 
     def change_for(self, item: Item, again: bool) -> Change:
-        fields = plain_extra(item.extra)
-        self.names.update(dict.fromkeys(fields))
-        return _FieldChange(fields)
+        columns = (item.extra or {}).items()
+        fields = {n.removeprefix("extra."): value for n, value in columns if n not in self.ignored}
+        self.names |= dict.fromkeys(fields)
+        return _FieldChange(plain_extra(fields))
 
 
 def recaption(
@@ -200,8 +175,9 @@ def _edit(
             source = opening()
             changes = DeferredEdits(store, source.count or store.count)
             result = _apply(changes, source, new, store.name)
-            for record, image in stored(Everything(store)):
-                builder.append(entry_of(changes.applied(record), image))
+            for position, (record, image) in enumerate(stored(Everything(store))):
+                changes.apply(position, record)
+                builder.append(entry_of(record, image))
         return result | {"output": builder.name}
     source = opening()
     editor = InPlace(file)
@@ -219,27 +195,26 @@ def _apply(
     finder, done = _RecordFinder(changes), set()
     unknown: list[ImageId] = []
     skipped: list[Skip] = []
-    named: dict[ImageId, list[Item]] = defaultdict(list)
-    for row in progress_bar("Editing", source.count, source.items):
-        if isinstance(row, Skip):
-            skipped.append(row)
-        elif (item := new.usable(row)) is None:
+    named: dict[int, list[Item]] = defaultdict(list)
+    for item in progress_bar("Editing", source.count, source.items):
+        if isinstance(item, Skip):
+            skipped.append(item)
+        elif not new.is_usable(item):
             continue
-        elif old := finder.by_id(item):
-            changes.change(old, new.change_for(item, old.position in done))
-            done.add(old.position)
-        elif old := finder.by_name(item):
-            named[old.image_id].append(item)
+        elif (position := finder.by_id(item.image_id)) is not None:
+            changes.change(position, new.change_for(item, position in done))
+            done.add(position)
+        elif (position := finder.by_name(item)) is not None:
+            named[position].append(item)
         else:
             unknown.append(item.image_id)
     matched = len(done)
-    for image_id, items in named.items():  # A name counts only if nothing else claims its record.
-        old = changes.find(image_id)
-        if not old or len(items) > 1 or old.position in done:
+    for position, items in named.items():  # A name counts only if nothing else claims its record.
+        if len(items) > 1 or position in done:
             unknown += [item.image_id for item in items]
         else:
-            changes.change(old, new.change_for(items[0], False))
-            done.add(old.position)
+            changes.change(position, new.change_for(items[0], False))
+            done.add(position)
     if len(done) > matched:
         logger.info("Matched {:,} by file name.", len(done) - matched)
     if not done:
@@ -248,7 +223,8 @@ def _apply(
             f"{source.name} has no {new.noun} for any id of {name}: {len(unknown):,} are of other "
             f"ids{example}. Check the file, and --id-column."
         )
-    if new.leaves_conversations_out and changes.having(conversations.FIELD) != ():
+    drops = isinstance(new, _NewCaptions) and new.leaves_conversations_out
+    if drops and conversations.FIELD in changes.fields:
         loss = (
             "New captions take the place of a record's conversations, and of their questions. To "
             "change an answer and keep the rest, give a `messages` column, as "
@@ -269,33 +245,38 @@ def _apply(
 
 
 class _RecordFinder:
-    """By id, however it is spelled, or else by the image's name."""
+    """Finds a record's position by its id, however that is spelled, or by its image's name."""
 
     def __init__(self, changes: InPlaceEdits | DeferredEdits) -> None:
         self._changes = changes
-        self._by_name: dict[str, ImageId | None] | None = None
 
-    def by_id(self, item: Item) -> KnownId | None:
-        return self._with_id(item.image_id) or self._with_id(respelled(item.image_id))
+    def by_id(self, image_id: ImageId) -> int | None:
+        position = self._with_id(image_id)
+        return self._with_id(respelled(image_id)) if position is None else position
 
-    def by_name(self, item: Item) -> KnownId | None:
+    def _with_id(self, image_id: ImageId | None) -> int | None:
+        if image_id is None or (isinstance(image_id, int) and not -(2**63) <= image_id < 2**63):
+            return None  # No dataset holds it.
+        return self._changes.position_of(image_id)
+
+    def by_name(self, item: Item) -> int | None:
         if item.image is None or not isinstance(item.image_id, str):
             return None
         # The pack may have been given a shorter path to the same picture.
         parts = split_name(str(item.image))
         for name in ("/".join(parts[start:]) for start in range(len(parts))):
-            if found := self._with_id(name) or self._with_id(self._names().get(name)):
-                return found
+            for position in self._changes.position_of(name), self._by_file_name.get(name):
+                if position is not None:
+                    return position
         return None
 
-    def _with_id(self, image_id: ImageId | None) -> KnownId | None:
-        return None if image_id is None else self._changes.find(image_id)
-
-    def _names(self) -> dict[str, ImageId | None]:
-        """Ids by the `file_name` that COCO's records keep. A name that two have is no use."""
-        if self._by_name is None:
-            self._by_name = {}
-            for record in self._changes.having("file_name"):
+    @cached_property
+    def _by_file_name(self) -> dict[str, int | None]:
+        """COCO's records keep that field. A name that two have is no use."""
+        positions: dict[str, int | None] = {}
+        if "file_name" in self._changes.fields:
+            records: Iterable[CurrentRecord | Record] = self._changes.records()
+            for position, record in enumerate(records):
                 name = str(record.extra.get("file_name"))
-                self._by_name[name] = None if name in self._by_name else record.image_id
-        return self._by_name
+                positions[name] = None if name in positions else position
+        return positions

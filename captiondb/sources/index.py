@@ -9,7 +9,7 @@ import re
 from array import array
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, pairwise
@@ -404,10 +404,10 @@ class RowIndex:
         return image, f"{where} ({file})" if file else where
 
 
-def with_numbers(fields: dict[str, Any], table: Table) -> dict[str, Any]:
+def with_numbers(fields: Mapping[str, Any], table: Table) -> dict[str, Any]:
     """A copy in which the table's columns of numbers are numbers."""
     names = table.numbers & fields.keys()
-    return fields | {name: cells.number_of(fields[name]) for name in names}
+    return {**fields, **{name: cells.number_of(fields[name]) for name in names}}
 
 
 def _find_beside_held(finder: ImageFinder | None, name: str, digest: int) -> tuple[str, int, str]:

@@ -1,10 +1,13 @@
 """From a `SourceSpec` to its records, as it says."""
 
+from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby
 from typing import Any
+
+import numpy as np
 
 from captiondb.errors import CaptionDBError
 from captiondb.runtime.messages import logger, progress_bar
@@ -17,9 +20,11 @@ from captiondb.sources.roles import SAMPLE, Roles
 from captiondb.sources.rows import ParsedRow, joined, parse_row
 from captiondb.sources.spec import Source, SourceSpec, Table
 from captiondb.sources.splits import SplitFilter
-from captiondb.sources.spool import ClaimedIds, Spool
+from captiondb.sources.spool import ClaimedIds, Spool, batched
+from captiondb.store.base import ImageId
 
 _REMARKED = "remark "  # starts a key of a stream's counter
+_SPOOLED_TOGETHER = 1024
 
 
 def read(spec: SourceSpec, change: Callable[[Source], None] = lambda source: None) -> Source:
@@ -138,32 +143,49 @@ def finish_stream(spec: SourceSpec, counter: Counter[str]) -> None:
 
 
 def _fields_by_record(table: Table) -> Iterator[Item | Skip]:
-    """Rows without captions. Those of one record may not disagree, and empty cells are left out."""
-    items: dict[str, Item] = {}
-    roles = table.roles or Roles()
+    """Rows without captions. They wait on disk, and only those that share a record are held."""
     if table.numbers:
         # Only the last row settles which columns hold numbers.
         deque((table.blocks or table.rows)(), 0)
-    for row in progress_bar("Reading", table.count, table.each_row()):
-        if isinstance(row, Skip):
-            yield row
-            continue
-        try:
-            line = parse_row((row[0], with_numbers(row[1], table)), roles)
-            name = line.picture.name and as_written(line.picture.name)
-            if (image_id := name if line.image_id is None else line.image_id) is None:
-                raise BadRow("it has no id")
-        except BadRow as error:
-            yield error.skip(row[0])
-            continue
-        new = Item(image_id, name or str(image_id), [], {}, line.where)
-        first = items.setdefault(str(image_id), new)
-        known: Any = first.extra
-        for column, value in cells.merge_extra(line.fields).items():
-            if not cells.is_absent(value) and known.setdefault(column, value) != value:
-                raise CaptionDBError(
-                    f"{first.where} and {line.where} give {image_id!r} different values of "
-                    f"{column!r}. Keep one row for each image."
-                )
-    for key in list(items):
-        yield items.pop(key)
+    rows, hashes = Spool(), array("q")
+    for batch in batched(progress_bar("Reading", table.count, table.each_row()), _SPOOLED_TOGETHER):
+        read = [row if isinstance(row, Skip) else _fields_of(row, table) for row in batch]
+        yield from (row for row in read if isinstance(row, Skip))
+        rows.add(page := [row for row in read if not isinstance(row, Skip)])
+        hashes.extend(hash(str(row[0])) for row in page)
+    distinct, counts = np.unique(hashes, return_counts=True)
+    repeated, shared = set(distinct[counts > 1].tolist()), dict[str, Item]()
+    for key, (image_id, name, fields, where) in zip(hashes, rows, strict=True):
+        item = Item(image_id, name or str(image_id), [], fields, where)
+        if key in repeated:
+            _add_fields(shared.setdefault(str(image_id), item), item)
+        else:
+            yield item
+    yield from shared.values()
+
+
+def _fields_of(row: Row, table: Table) -> tuple[ImageId, str | None, dict[str, Any], str] | Skip:
+    try:
+        line = parse_row((row[0], with_numbers(row[1], table)), table.roles or Roles())
+        name = line.picture.name and as_written(line.picture.name)
+        if (image_id := name if line.image_id is None else line.image_id) is None:
+            raise BadRow("it has no id")
+    except BadRow as error:
+        return error.skip(row[0])
+    fields = cells.merge_extra(line.fields).items()
+    return (
+        image_id,
+        name,
+        {column: one for column, one in fields if not cells.is_absent(one)},
+        line.where,
+    )
+
+
+def _add_fields(first: Item, later: Item) -> None:
+    known: Any = first.extra
+    for column, value in (later.extra or {}).items():
+        if known.setdefault(column, value) != value:
+            raise CaptionDBError(
+                f"{first.where} and {later.where} give {later.image_id!r} different values of "
+                f"{column!r}. Keep one row for each image."
+            )

@@ -38,6 +38,8 @@ def parse_row(row: Row, roles: Roles) -> ParsedRow:
     picture = _take_picture(fields, roles)
     if roles.image_id and not roles.id_may_be_per_row:
         fields.pop(roles.image_id, None)
+    if not (roles.captions or roles.spare_captions or roles.answers or roles.image == SAMPLE):
+        return ParsedRow(where, image_id, picture, [], [], fields)
     found = _take_captions(fields, roles)
     captions, notes, stored = whole(row[1], fields, found, roles)
     if roles.image == SAMPLE:
