@@ -92,7 +92,7 @@ def rate(model: str, rows: list[Row], folder: Path) -> None:
 
 def budget(model: str, rows: list[Row], folder: Path) -> None:
     processor = processor_of(model)
-    reader = packed(folder / "chats.lmdb", rows[: MANY // 32], 32)
+    reader = packed(folder / "chats.lmdb", rows[: MANY // 80], 80)
     with tempfile.TemporaryDirectory() as os.environ["CAPTIONDB_CACHE_DIR"]:
         for title in "first", "cached":
             started = time.perf_counter()

@@ -31,13 +31,13 @@ class Workload:
 
 
 WORKLOADS = {
-    "original": Workload("Original COCO JPEGs", 3200),
-    "256": Workload("Short edge 256, quality 90", 6400),
+    "original": Workload("Original COCO JPEGs", 1920),
+    "256": Workload("Short edge 256, quality 90", 3840),
     "raw": Workload("Short edge 256, raw", 6400, raw=True),
-    "large": Workload("Photographs of 1 to 5 megapixels", 1280),
+    "large": Workload("Photographs of 1 to 5 megapixels", 384),
     "progressive": Workload(
         "COCO as progressive JPEGs",
-        1600,
+        1280,
         saved_as={"format": "JPEG", "progressive": True, "quality": "keep"},
     ),
     "png": Workload("COCO as PNGs", 1280, saved_as={"format": "PNG"}),
@@ -88,10 +88,11 @@ class Job:
 
 
 JOBS = {name: Job(name) for name in WORKLOADS} | {
+    "progressive": Job("progressive", peers=("dali", "ffcv", "files")),
     "png": Job("png", peers=("files",)),
     "webp": Job("webp", peers=("files",)),
-    "original-openclip": Job("original", OPENCLIP),
-    "256-openclip": Job("256", OPENCLIP),
+    "original-openclip": Job("original", OPENCLIP, ("ffcv", "litdata", "files")),
+    "256-openclip": Job("256", OPENCLIP, ("ffcv", "litdata", "files")),
     "original-virtex": Job("original", VIRTEX, ("dali", "ffcv", "files")),
     "256-virtex": Job("256", VIRTEX, ("dali", "ffcv", "files")),
     "original-slip": Job("original", SLIP, ("files",)),
@@ -114,7 +115,7 @@ def prepared(name: str, arguments: argparse.Namespace) -> Path:
     folder: Path = arguments.work.resolve() / name
     if (folder / "captions.json").exists():
         return folder
-    photos = _coco_photos(arguments.coco)
+    photos = coco_photos(arguments.coco)
     if name == "large":
         files = [file for folder in arguments.large for file in sorted(folder.glob("*.jpg"))]
         photos = [(file.read_bytes(), photos[0][1]) for file in files]
@@ -149,7 +150,7 @@ def _rows(captions: Path, images: Path) -> list[Row]:
     return list(found.values())
 
 
-def _coco_photos(root: Path, most: int = 3200) -> list[Photo]:
+def coco_photos(root: Path, most: int = 3200) -> list[Photo]:
     found: list[Row] = []
     for split in ("train2017", "val2017"):
         found += _rows(root / "annotations" / f"captions_{split}.json", root / split)
