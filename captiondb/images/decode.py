@@ -66,7 +66,7 @@ def decode_stored(image: Encoded, shrink: int = 1) -> Pixels:
 @kernel(array("uint8"), INT, INT, INT, INT)
 def _decode_tiled(data: Pixels, index_length: int, height: int, width: int, shrink: int) -> Pixels:
     box = 0, -(-height // shrink), 0, -(-width // shrink)
-    return decode_box(data, index_length, (height, width), box, shrink)[0]
+    return decode_box(data, index_length, (height, width), box, shrink, False)[0]
 
 
 def _plain_webp(data: Bytes, size: tuple[int, int]) -> Pixels | None:

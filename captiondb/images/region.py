@@ -196,15 +196,15 @@ def _render(
         size = row[_SIZE], row[_SIZE + 1]
         box = row[_LOW], row[_HIGH], row[_LOW + 1], row[_HIGH + 1]
         top = left = 0
-        is_planar = row[_KIND] == _PLANES and row[_ORIENTATION] == 1
+        is_planar = not (decoded or row[_KIND] == _RAW) and row[_ORIENTATION] == 1
         if decoded or row[_KIND] == _RAW:
             if len(image) != 3 * height * width:
                 raise ValueError("it has another number of pixels")
             pixels = image.reshape(height, width, 3)
-        elif is_planar:
+        elif row[_KIND] == _PLANES and is_planar:
             pixels, top, left = lossless.decode_planes(image, size, box)
         elif row[_TILES]:
-            pixels, left = decode_box(image, row[_TILES], size, box, shrink)
+            pixels, left = decode_box(image, row[_TILES], size, box, shrink, is_planar)
             top = row[_LOW]
         else:
             pixels = image[:0].reshape(0, 0, 3)

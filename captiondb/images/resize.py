@@ -1,11 +1,13 @@
 """Crop, antialiased resize, flip and the move to channels-first, in one kernel.
 
-The filters, and the order of the two passes, are Pillow's. Only a vertical pass suits vector
-instructions, so the horizontal one runs on strips of 32 rows that are turned on their side.
+The filters, and the order of the two passes, are Pillow's. Vector instructions suit sums of whole
+lines, so each pass first turns 32 lines on their side. It widens them as it does, to the form that
+a multiplication takes: a pair, which is two neighbouring pixels of each line as shorts. Each pass
+keeps only its latest pairs, in a ring that stays in the CPU's cache.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from captiondb.images.encoded import Pixels
 from captiondb.images.operations.planes import copy
 from captiondb.runtime import simd
-from captiondb.runtime.native import INT, array, helper, kernel, leaf, signed
+from captiondb.runtime.native import INT, Ints, array, helper, kernel, leaf, signed
 from captiondb.runtime.simd import HALF, VECTOR, Memory, Register
 
 # The columns of a window, which has one row for y and one for x. Output pixel `i` covers
@@ -27,53 +29,78 @@ WEIGHT_BITS = 14
 _BILINEAR, _BICUBIC, _LANCZOS = 1, 2, 3
 FILTERS = {"bilinear": _BILINEAR, "bicubic": _BICUBIC, "lanczos": _LANCZOS}
 
+_CHANNEL = 4 * VECTOR  # the bytes of a pair in one channel
+_PAIR = 3 * _CHANNEL
+_BLOCK = VECTOR * VECTOR  # the bytes of 32 columns of one channel, between the passes
+
+
+class _Taps(NamedTuple):
+    """What each output pixel along one axis is made of."""
+
+    firsts: Ints  # the number of its first pair
+    counts: Ints  # of its pairs
+    weights: NDArray[np.int16]
+    most: int  # the weights lie this far apart
+    mask: int  # one less than the pairs in a ring, which are a power of two
+
 
 @simd.generated
-def blend(
+def _blend(
     target: Memory,
-    target_at: Register,
-    source: Memory,
-    source_at: Register,
-    stride: Register,
+    to: Register,
+    gap: Register,
+    ring: Memory,
+    at: Register,
+    mask: Register,
+    first: Register,
+    count: Register,
     weights: Memory,
     weights_at: Register,
-    pairs: Register,
 ) -> None:
-    """Store the weighted sum of `2 * pairs` vectors that lie `stride` apart in `source`."""
-    totals = [simd.Variable(pairs.constant(1 << WEIGHT_BITS - 1, kind=simd.INTS)) for _ in range(4)]
-    with simd.loop(pairs) as pair:
-        at = source_at + pair * 2 * stride
-        both = weights.load(weights_at + pair * 2, simd.I32).repeated(simd.INTS)
-        mixed = simd.interleave(source.load(at, simd.BYTES), source.load(at + stride, simd.BYTES))
-        widened = [part for half in mixed for part in simd.interleave(half, half.constant(0))]
-        for total, part in zip(totals, widened, strict=True):
-            total.add(simd.dot_pairs(part, both))
-    a, b, c, d = (total.get() >> WEIGHT_BITS for total in totals)
-    target.store(target_at, simd.narrow(simd.narrow(a, b), simd.narrow(c, d)))
+    """Store the weighted sum of some pairs of the ring at `at`: three vectors, `gap` apart."""
+    half = count.constant(1 << WEIGHT_BITS - 1, kind=simd.INTS)
+    totals = [simd.Variable(half) for _ in range(_PAIR // VECTOR)]
+    with simd.loop(count) as number:
+        pair = at + (first + number & mask) * _PAIR
+        both = weights.load(weights_at + number * 2, simd.I32).repeated(simd.INTS)
+        for part, total in enumerate(totals):
+            total.add(simd.dot_pairs(ring.load(pair + part * VECTOR, simd.SHORTS), both))
+    for channel in range(3):
+        a, b, c, d = (total.get() >> WEIGHT_BITS for total in totals[4 * channel :][:4])
+        target.store(to + gap * channel, simd.narrow(simd.narrow(a, b), simd.narrow(c, d)))
 
 
-@simd.generated
-def transpose(
-    target: Memory,
-    target_at: Register,
-    target_stride: Register,
-    target_gap: Register,
-    source: Memory,
-    source_at: Register,
-    source_stride: Register,
-    source_gap: Register,
-) -> None:
-    """Transpose two blocks of 16 x 16 bytes. Rows lie `stride` apart, and the blocks `gap`."""
-    starts = [source_at + source_stride * row for row in range(HALF)]
-    rows = [
-        source.load(at, simd.HALF_BYTES).joined(source.load(at + source_gap, simd.HALF_BYTES))
-        for at in starts
-    ]
-    for _ in range(4):  # Each perfect shuffle moves one bit from row number to column number.
-        rows = [part for i in range(8) for part in simd.interleave(rows[i], rows[i + 8])]
-    for number, row in enumerate(rows):
-        for block, half in enumerate(row.halves()):
-            target.store(target_at + target_stride * number + target_gap * block, half)
+def _turner(picks: Sequence[int], places: Sequence[int]) -> Callable[..., None]:
+    """`picks` puts two pairs in every four bytes, by turns, and `places` says where each goes."""
+
+    @simd.generated
+    def turn(ring: Memory, to: Register, source: Memory, at: Register, stride: Register) -> None:
+        """Make pairs of 16 bytes from each of 32 lines, which lie `stride` apart."""
+        with simd.loop(to.constant(4)) as quarter:
+            starts = [at + stride * (quarter * 4 + line) for line in range(4)]
+            lines = [
+                source.load(start, simd.HALF_BYTES)
+                .joined(source.load(start + stride * HALF, simd.HALF_BYTES))
+                .shuffle_halves(picks)
+                .view(simd.INTS)
+                for start in starts
+            ]
+            for _ in range(2):  # Each perfect shuffle moves one bit from line number to column.
+                lines = [part for i in range(2) for part in simd.interleave(lines[i], lines[i + 2])]
+            for number, place in enumerate(places):
+                both = lines[number // 2].view(simd.SHORTS)
+                pair = both.unsigned_shift(8) if number % 2 else both & 0xFF
+                ring.store(to + quarter * VECTOR + place, pair)
+
+    return turn
+
+
+_turn_plane = _turner(  # eight pairs of one channel
+    (0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15), range(0, 8 * _PAIR, _PAIR)
+)
+_turn_pixels = _turner(  # two pairs of all three
+    (0, 1, 3, 4, 2, 6, 5, 9, 7, 8, 10, 11, 12, 13, 14, 15), range(0, 2 * _PAIR, _CHANNEL)
+)
 
 
 @leaf
@@ -105,44 +132,96 @@ def _is_kept(axis: Window) -> bool:
 
 
 @helper
-def _taps(axis: Window, count: int, radius: int) -> tuple[Any, Any, Any, int]:
-    """For each output pixel: its first source pixel, its pairs of taps, and their weights."""
+def _taps(axis: Window, count: int, radius: int) -> _Taps:
     low, high = int(axis[LOW]), int(axis[HIGH])
     stretch = max(axis[STEP], 1.0)
     shrink = 1.0 / stretch
     reach = 0.5 if _is_kept(axis) else stretch * radius
     most = 2 * int(reach) + 4
-    firsts, pairs = np.empty(count, np.int64), np.empty(count, np.int64)
+    firsts, counts = np.empty(count, np.int64), np.empty(count, np.int64)
     weights, exact = np.zeros(count * most, np.int16), np.empty(most)
     for i in range(count):
         centre = axis[START] + (i + 0.5) * axis[STEP]
         first = min(max(int(centre - reach + 0.5), low), high - 1)
-        taps = min(max(min(int(centre + reach + 0.5), high) - first, 1), most)
+        taps = min(max(min(int(centre + reach + 0.5), high) - first, 1), most - 1)
         total = 0.0
         for tap in range(taps):
             total += _filter((first + tap + 0.5 - centre) * shrink, radius)
             exact[tap] = total
         # Rounding the running total keeps the sum exact, and so flat colours too.
-        scale, given = (1 << WEIGHT_BITS) / max(total, 1e-9), 0
+        scale, given, odd = (1 << WEIGHT_BITS) / max(total, 1e-9), 0, first - low & 1
         for tap in range(taps):
             due = int(exact[tap] * scale + 32768.5) - 32768 if tap < taps - 1 else 1 << WEIGHT_BITS
-            weights[i * most + tap], given = due - given, due
-        firsts[i], pairs[i] = first - low, (taps + 1) // 2
-    return firsts, pairs, weights, most
+            weights[i * most + odd + tap], given = due - given, due
+        firsts[i], counts[i] = first - low >> 1, odd + taps + 1 >> 1
+    size = HALF
+    while size < min(most, high - low) // 2 + HALF:
+        size *= 2
+    return _Taps(firsts, counts, weights, most, size - 1)
+
+
+@leaf
+def _across(
+    rings: Pixels,
+    pitch: int,
+    place: int,
+    source: Pixels,
+    at: int,
+    stride: int,
+    gap: int,
+    taps: _Taps,
+    flip: bool,
+    work: Pixels,
+) -> None:
+    """Resize 32 rows, whose planes lie `gap` apart unless that is 0, and make 16 pairs of them.
+
+    Each 32 columns of the result have a ring. Those lie `pitch` apart, and are filled at `place`.
+    """
+    width, turned, ring = len(taps.firsts), 0, work[3 * _BLOCK :]
+    for number in range(width):
+        first, count = taps.firsts[np.uint64(number)], taps.counts[np.uint64(number)]
+        while turned < first + count:
+            to = (turned & taps.mask) * _PAIR
+            if gap:
+                for channel in range(3):
+                    start = at + channel * gap + 2 * turned
+                    _turn_plane(ring, to + channel * _CHANNEL, source, start, stride)
+            else:
+                _turn_pixels(ring, to, source, at + 6 * turned, stride)
+            turned += 8 if gap else 2
+        x = width - 1 - number if flip else number
+        to, by = x % VECTOR * VECTOR, number * taps.most
+        _blend(work, to, _BLOCK, ring, 0, taps.mask, first, count, taps.weights, by)
+        if number == width - 1 or x % VECTOR == (0 if flip else VECTOR - 1):
+            for part in range(6):
+                channel, half = divmod(part, 2)
+                to = x // VECTOR * pitch + place + half * 8 * _PAIR + channel * _CHANNEL
+                _turn_plane(rings, to, work, channel * _BLOCK + half * HALF, VECTOR)
+
+
+@leaf
+def _down(
+    out: Pixels, width: int, y: int, rings: Pixels, pitch: int, taps: _Taps, work: Pixels
+) -> None:
+    """Make row `y` of the three planes in `out`, from rings that lie `pitch` apart."""
+    first, count, by, area = taps.firsts[y], taps.counts[y], y * taps.most, len(out) // 3
+    for x in range(0, width, VECTOR):
+        to, at = y * width + x, x // VECTOR * pitch
+        if to + VECTOR <= area:  # What overhangs the row is written over by the next.
+            _blend(out, to, area, rings, at, taps.mask, first, count, taps.weights, by)
+            continue
+        _blend(work, 0, VECTOR, rings, at, taps.mask, first, count, taps.weights, by)
+        for channel in range(3):
+            copy(out, channel * area + to, work, channel * VECTOR, area - to)
 
 
 @helper
-def _roomy(pixels: Pixels, height: int, stride: int) -> tuple[Any, int]:
-    """The pixels, flat, in rows that are long and many enough for one strip; and the stride."""
-    flat = pixels.reshape(pixels.size)
-    if height >= VECTOR and stride >= HALF:
-        return flat, stride
-    wider, rows = max(stride, HALF), pixels.size // stride
-    padded = np.zeros((rows + VECTOR) * wider, np.uint8)
-    for y in range(rows):
-        for x in range(stride):
-            padded[y * wider + x] = flat[y * stride + x]
-    return padded, wider
+def _last_rows(flat: Pixels, at: int, gap: int, layers: int, length: int) -> Pixels:
+    """So many bytes from `at` in each layer, with zeros for those that are missing."""
+    padded = np.zeros(layers * length + HALF, np.uint8)
+    for layer in range(layers):
+        copy(padded, layer * length, flat, at + layer * gap, min(length, gap - at))
+    return padded
 
 
 @helper
@@ -171,65 +250,22 @@ def resize(
     if channels != 3 or out.shape[0] != 3:
         raise ValueError("resizing needs three channels")
     layers, depth = (3, 1) if planar else (1, 3)  # A layer has `depth` bytes of each pixel.
-    source, stride = _roomy(pixels, all_rows, depth * all_columns)
-    height, width = out.shape[1], out.shape[2]
-
-    # Strips and blocks that would overhang are moved back to overlap their neighbours.
-    row0, byte0 = min(y0, max(y1 - VECTOR, 0)), min(depth * x0, max(depth * x1 - HALF, 0))
-    rows, length = max(y1 - row0, VECTOR), max(depth * x1 - byte0, HALF)
-    pitch = -(-width // VECTOR) * VECTOR
-    plane = (rows + 1) * pitch  # An odd number of taps reads one more row or pixel, weighted 0.
-    strip = np.empty((layers * length + 3) * VECTOR, np.uint8)
-    block = np.empty(3 * HALF * VECTOR, np.uint8)
-    middle = np.empty(3 * plane, np.uint8)
-
-    keeps_rows = planar and not flip and width == all_columns and _is_kept(window[1])
-    for line in range(3 * rows if keeps_rows else 0):
-        layer, row = divmod(line, rows)
-        copy(
-            middle,
-            layer * plane + row * pitch,
-            source,
-            (layer * all_rows + row0 + row) * stride,
-            width,
-        )
-
-    firsts, pairs, weights, most = _taps(window[1], width, radius)
-    for next_row in range(0, 0 if keeps_rows else rows, VECTOR):
-        row = min(next_row, rows - VECTOR)
-        for layer in range(layers):
-            for next_byte in range(0, length, HALF):
-                byte = min(next_byte, length - HALF)
-                at = (layer * all_rows + row0 + row) * stride + byte0 + byte
-                to = (layers * byte + layer) * VECTOR
-                transpose(strip, to, layers * VECTOR, HALF, source, at, stride, HALF * stride)
-        for x in range(0, width, HALF):
-            for i in range(min(HALF, width - x)):
-                j = np.uint64(width - 1 - x - i if flip else x + i)
-                at = (3 * (x0 + firsts[j]) - layers * byte0) * VECTOR
-                by, count = np.int64(j) * most, pairs[j]
-                for channel in range(3):
-                    to = (channel * HALF + i) * VECTOR
-                    blend(block, to, strip, at + channel * VECTOR, 3 * VECTOR, weights, by, count)
-            for channel in range(3):
-                at = channel * plane + row * pitch + x
-                transpose(
-                    middle, at, pitch, HALF * pitch, block, channel * HALF * VECTOR, VECTOR, HALF
-                )
-
-    firsts, pairs, weights, most = _taps(window[0], height, radius)
-    target = out.reshape(3 * height * width)
-    whole = width - width % VECTOR
-    for channel in range(3):
-        for y in range(height):
-            at = channel * plane + (y0 - row0 + firsts[y]) * pitch
-            to, count = (channel * height + y) * width, pairs[y]
-            for x in range(0, whole, VECTOR):
-                blend(target, to + x, middle, at + x, pitch, weights, y * most, count)
-            if whole < width:
-                blend(block, 0, middle, at + whole, pitch, weights, y * most, count)
-                for x in range(width - whole):
-                    target[to + whole + x] = block[x]
+    stride, height, width = depth * all_columns, out.shape[1], out.shape[2]
+    across, down = _taps(window[1], width, radius), _taps(window[0], height, radius)
+    pitch = (down.mask + 1) * _PAIR
+    rings = np.empty(-(-width // VECTOR) * pitch, np.uint8)
+    work = np.empty(3 * _BLOCK + (across.mask + 1) * _PAIR, np.uint8)
+    flat, target, y = pixels.reshape(pixels.size), out.reshape(out.size), 0
+    for row in range(y0, y1, VECTOR):
+        source, at, gap = flat, row * stride + depth * x0, all_rows * stride
+        if at + (layers - 1) * gap + VECTOR * stride + HALF > len(flat):  # It would read too far.
+            source, at, gap = _last_rows(flat, at, gap, layers, VECTOR * stride), 0, VECTOR * stride
+        pair = (row - y0) // 2
+        place = (pair & down.mask) * _PAIR
+        _across(rings, pitch, place, source, at, stride, gap if planar else 0, across, flip, work)
+        while y < height and down.firsts[y] + down.counts[y] <= pair + HALF:
+            _down(target, width, y, rings, pitch, down, work)
+            y += 1
 
 
 @kernel(

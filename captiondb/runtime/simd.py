@@ -199,8 +199,13 @@ def rarely(condition: Register) -> Any:
     return condition.builder.if_then(condition.ir, likely=False)
 
 
+def either(condition: Register) -> Any:
+    """Gives two blocks: for when the condition holds, and for when it does not."""
+    return condition.builder.if_else(condition.ir)
+
+
 def rarely_else(condition: Register) -> Any:
-    """Gives two blocks: for when the condition holds, which is seldom, and for when it does not."""
+    """`either`, for a condition that seldom holds."""
     return condition.builder.if_else(condition.ir, likely=False)
 
 
@@ -282,3 +287,12 @@ def multiply_high(shorts: Register, factor: Register | int) -> Register:
         return high
     products = shorts.widened(I32, signed=True) * factors.widened(I32, signed=True)
     return products.unsigned_shift(16).truncated(I16)
+
+
+def multiply_rounded(shorts: Register, factor: int) -> Register:
+    """Each times `factor / 32768`, to the nearest whole number."""
+    factors = shorts.constant(factor)
+    if rounded := _avx2("pmul.hr.sw", SHORTS, shorts, factors):
+        return rounded
+    products = shorts.widened(I32, signed=True) * factors.widened(I32, signed=True)
+    return ((products + (1 << 14)) >> 15).truncated(I16)

@@ -155,8 +155,13 @@ def _convert(
     halved: Any,
     smooth: int,
     out: Pixels,
+    pitch: int,
+    gap: int,
 ) -> None:
-    """`halved` says whether chroma has half the rows, and half the columns."""
+    """`halved` says whether chroma has half the rows, and half the columns.
+
+    In `out`, rows lie `pitch` apart, and planes `gap`. That is 0 for pixels of three bytes.
+    """
     top, bottom, left, right = box
     luma, chroma = layout[0], layout[len(layout) - 1]
     y0, x0 = grid.top * luma[_DOWN] // luma[_STRIDE], grid.left * luma[_ACROSS]
@@ -170,7 +175,7 @@ def _convert(
         for at in range(cb_plane, chroma[_PLANE] + to_cr, stride):
             planes[at - 1], planes[at + last + 1] = planes[at], planes[at + last]
 
-    to = 0
+    depth = 1 if gap else 3
     for y in range(top, bottom):
         at = luma[_PLANE] + (y - y0) * luma[_STRIDE] + left - x0
         cb = cb_plane + (y - y0 >> halved[0]) * stride + (left - x0 >> halved[1])
@@ -179,15 +184,14 @@ def _convert(
             down = (stride if y & 1 else -stride) * smooth if inside else 0
             even, odd = (8, 7) if halved[0] else (4, 8)
             for x in range(0, right - left, colour.STEP):
-                near = cb + (x >> 1)
+                near, to = cb + (x >> 1), (y - top) * pitch + depth * x
                 colour.upsample_and_convert(
-                    out, to + 3 * x, planes, at + x, near, near + to_cr, down, smooth, even, odd
+                    out, to, gap, planes, at + x, near, near + to_cr, down, smooth, even, odd
                 )
         else:
             for x in range(0, right - left, colour.STEP):
-                near = cb + x if len(layout) > 1 else 0
-                colour.convert(out, to + 3 * x, planes, at + x, near, near + to_cr)
-        to += 3 * (right - left)
+                near, to = cb + x if len(layout) > 1 else 0, (y - top) * pitch + depth * x
+                colour.convert(out, to, gap, planes, at + x, near, near + to_cr)
 
 
 @leaf
@@ -212,25 +216,31 @@ def _keep_busy(states: Ints, cursors: Ints) -> bool:
     return busy >= 0
 
 
-@helper
-def _fill_planes(
-    index: tiles.TileIndex, grid: _Grid, layout: Ints, blocks: Ints, quantizers: Any, planes: Pixels
+@leaf
+def _tiles_across(fields: Ints, grid: _Grid) -> tuple[int, int, int]:
+    """How many a row has, the grid's first one, and the one after its last."""
+    step = fields[tiles.STEP]
+    per_row = -(-fields[tiles.WIDTH] // (fields[tiles.MCU_WIDTH] * step))
+    return per_row, grid.left // step, -(-grid.right // step)
+
+
+@leaf
+def _run_lanes(
+    index: tiles.TileIndex,
+    grid: _Grid,
+    layout: Ints,
+    blocks: Ints,
+    quantizers: Any,
+    planes: Pixels,
+    bits: Buffer,
+    workspace: Any,
+    states: Ints,
 ) -> int:
     """Hand the grid's tiles to the lanes, a run at a time. Not 0 if a block comes near overflow."""
-    fields, coding, starts = index.fields, index.coding, index.starts
-    step, per_mcu = fields[tiles.STEP], coding[0, BLOCKS] + len(coding) - 1
-    mcus = CHUNK_BLOCKS // per_mcu
-    per_row = -(-fields[tiles.WIDTH] // (fields[tiles.MCU_WIDTH] * step))
-    first_tile, end_tile = grid.left // step, -(-grid.right // step)
-    longest = 0
-    for row in range(grid.top, grid.bottom):
-        at = row * per_row
-        longest = max(longest, starts[at + end_tile] - starts[at + first_tile])
-    pitch = longest // 8 + SLACK
-    bits = np.empty(LANES * pitch + lanes.REACH, np.uint8)
-    work, cursors, chunks = lanes.prepare(index.header, coding)
-    states = np.zeros((LANES, _STATE), np.int64)
-
+    (work, cursors, chunks), coding, starts = workspace, index.coding, index.starts
+    step, per_mcu = index.fields[tiles.STEP], coding[0, BLOCKS] + len(coding) - 1
+    mcus, pitch = CHUNK_BLOCKS // per_mcu, (len(bits) - lanes.REACH) // LANES
+    per_row, first_tile, end_tile = _tiles_across(index.fields, grid)
     row, tile, overflow = grid.top, first_tile, 0
     remaining = (grid.bottom - grid.top) * (end_tile - first_tile)
     while True:
@@ -270,13 +280,27 @@ def _fill_planes(
 
 
 @helper
+def _fill_planes(
+    index: tiles.TileIndex, grid: _Grid, layout: Ints, blocks: Ints, quantizers: Any, planes: Pixels
+) -> int:
+    """Allocates for `_run_lanes`, whose loop would spend a twentieth on counting references."""
+    per_row, first_tile, end_tile = _tiles_across(index.fields, grid)
+    longest = 0
+    for at in range(grid.top * per_row, grid.bottom * per_row, per_row):
+        longest = max(longest, index.starts[at + end_tile] - index.starts[at + first_tile])
+    bits = np.empty(LANES * (longest // 8 + SLACK) + lanes.REACH, np.uint8)
+    work, states = lanes.prepare(index.header, index.coding), np.zeros((LANES, _STATE), np.int64)
+    return _run_lanes(index, grid, layout, blocks, quantizers, planes, bits, work, states)
+
+
+@helper
 def decode_box(
-    data: Buffer, index_length: int, stored_size: Any, box: Any, shrink: int
+    data: Buffer, index_length: int, stored_size: Any, box: Any, shrink: int, planar: bool
 ) -> tuple[Pixels, int]:
     """The pixels of a box, and the column where they start: the box's own, or the one before.
 
     `box` is top, bottom, left and right, in the image as it is shrunk. There are no pixels if the
-    image is declined.
+    image is declined. Their channels come last, or if they are `planar` first, with padded rows.
     """
     index = tiles.read_index(data, index_length)
     fields, coding = index.fields, index.coding
@@ -314,7 +338,12 @@ def decode_box(
     if _fill_planes(index, grid, layout, blocks, quantizers, planes):
         return declined
 
-    count = 3 * (bottom - top) * (right - left)
+    rows, columns = bottom - top, right - left
+    pitch = -(-columns // colour.STEP) * colour.STEP if planar else 3 * columns
+    shape, gap = ((3, rows, pitch), rows * pitch) if planar else ((rows, columns, 3), 0)
+    count = rows * pitch + 2 * gap
     out = np.empty(count + 3 * colour.STEP, np.uint8)
-    _convert(planes, layout, grid, size, (top, bottom, left, right), halved, smooth, out)
-    return out[:count].reshape(bottom - top, right - left, 3), left
+    _convert(
+        planes, layout, grid, size, (top, bottom, left, right), halved, smooth, out, pitch, gap
+    )
+    return out[:count].reshape(shape), left

@@ -6,6 +6,8 @@ Only overflow would, and a transform says when a block comes near it.
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,29 +18,28 @@ from captiondb.runtime.simd import Memory, Register
 
 BLOCK = 64
 
-# Frequencies are multiplied in pairs, the even ones first.
-_ORDER = 0, 4, 2, 6, 1, 3, 5, 7
-_PAIRS = range(4)
-# For each size: the bits of fraction, and the weights of the frequencies, in that order, for each
-# pixel of the first half. Its mirror image in the second half takes the odd ones negated.
+# Frequencies are multiplied in pairs. The low ones come first, as many blocks have no others.
+_ORDER = 0, 2, 1, 3, 6, 4, 5, 7
+# For each size: the bits of fraction, and the weights of the frequencies from 0 to 7 for each pixel
+# of the first half. Its mirror image in the second half takes the odd ones negated.
 _WEIGHTS = {
     8: (
         13,
         [
-            (8192, 8192, 10703, 4433, 11363, 9633, 6437, 2260),
-            (8192, -8192, 4433, -10704, 9633, -2259, -11362, -6436),
-            (8192, -8192, -4433, 10704, 6437, -11362, 2261, 9633),
-            (8192, 8192, -10703, -4433, 2260, -6436, 9633, -11363),
+            (8192, 11363, 10703, 9633, 8192, 6437, 4433, 2260),
+            (8192, 9633, 4433, -2259, -8192, -11362, -10704, -6436),
+            (8192, 6437, -4433, -11362, -8192, 2261, 10704, 9633),
+            (8192, 2260, -10703, -6436, 8192, 9633, -4433, -11363),
         ],
     ),
     4: (
         14,
         [
-            (16384, 0, 15137, -6270, 20995, 7373, -4926, -4176),
-            (16384, 0, -15137, 6270, 8697, -17799, 11893, -1730),
+            (16384, 20995, 15137, 7373, 0, -4926, -6270, -4176),
+            (16384, 8697, -15137, -17799, 0, 11893, 6270, -1730),
         ],
     ),
-    2: (15, [(32768, 0, 0, 0, 29692, -10426, 6967, -5906)]),
+    2: (15, [(32768, 29692, 0, -10426, 0, 6967, 0, -5906)]),
 }
 _EXTRA_BITS = 2  # of fraction, kept between the two passes
 # Twice what any picture has between the passes. Far beyond it, each CPU's libjpeg has its own way.
@@ -57,38 +58,43 @@ PLACES = _places()
 
 
 def _transform(pairs: Sequence[Register], size: int, shift: int, level: int) -> list[Register]:
-    """One pass over four columns or rows of each block: a vector of ints for each pixel."""
+    """One pass over four columns or rows of each block: a vector of ints for each pixel.
+
+    There are four pairs, or the first two where the others are zero.
+    """
     bits, rows = _WEIGHTS[size]
     shift += bits
-
-    def plus(total: Register, pair: int, weights: Sequence[int]) -> Register:
-        """Negated weights let 32768 fit a short, and mirrored rows share products."""
-        a, b = weights[2 * pair : 2 * pair + 2]
-        if a == 0:
-            return total
-        product = simd.dot_pairs(
-            pairs[pair], pairs[pair].constant(*((-a, -b) if a > 0 else (a, b)))
-        )
-        return total - product if a > 0 else total + product
+    by_frequencies = {_ORDER[2 * i : 2 * i + 2]: pair for i, pair in enumerate(pairs)}
+    if len(pairs) > 2:  # Paired so, they give each product for two pixels.
+        low, high = by_frequencies.pop((0, 2)), by_frequencies.pop((6, 4))
+        picks = [i + i % 2 * low.type.count for i in range(low.type.count)]
+        by_frequencies = {
+            (0, 4): low.shuffle(picks, high),
+            (6, 2): high.shuffle(picks, low),
+            **by_frequencies,
+        }
 
     rounding = pairs[0].constant((2 * level + 1) << shift - 1, kind=simd.INTS)
-    evens = [plus(plus(rounding, 0, weights), 1, weights) for weights in rows]
-    odds = [
-        simd.dot_pairs(pairs[2], pairs[2].constant(*weights[4:6]))
-        + simd.dot_pairs(pairs[3], pairs[3].constant(*weights[6:]))
-        for weights in rows
-    ]
-    first = [(even + odd) >> shift for even, odd in zip(evens, odds, strict=True)]
-    second = [(even - odd) >> shift for even, odd in zip(evens, odds, strict=True)]
+    first, second = [], []
+    for weights in rows:
+        even, odd = rounding, rounding.constant(0)
+        for (one, other), pair in by_frequencies.items():
+            a, b = weights[one], weights[other]
+            if one % 2:
+                odd += simd.dot_pairs(pair, pair.constant(a, b))
+            elif a > 0:  # Negated weights let 32768 fit a short, and mirrored rows share products.
+                even -= simd.dot_pairs(pair, pair.constant(-a, -b))
+            elif a < 0:
+                even += simd.dot_pairs(pair, pair.constant(a, b))
+        first.append((even + odd) >> shift)
+        second.append((even - odd) >> shift)
     return first + second[::-1]
 
 
 def _transposed(rows: Sequence[Register]) -> list[Register]:
-    """From four rows, each of the four pairs, to the four pairs, each of four rows."""
-    ints = [row.view(simd.INTS) for row in rows]
-    for _ in range(2):
-        ints = [part for i in range(2) for part in simd.interleave(ints[i], ints[i + 2])]
-    return [pair.view(simd.SHORTS) for pair in ints]
+    """From four rows, each of four ints, to two pairs of shorts, each of four rows."""
+    upper, lower = (simd.narrow(*rows[y : y + 2]).view(simd.INTS) for y in (0, 2))
+    return [upper.shuffle_halves(range(pair, 8, 2), lower).view(simd.SHORTS) for pair in (0, 1)]
 
 
 def _inverse(
@@ -96,27 +102,17 @@ def _inverse(
     planes: Memory,
     targets: Sequence[Register],
     stride: Register,
-    coefficients: Memory,
-    sources: Sequence[Register],
-    quantizers: Memory,
-    table: Register,
+    halves: Sequence[Sequence[Register]],
 ) -> Register:
-    def dequantized(at: int) -> Register:
-        a, b = (coefficients.load(source + at, simd.HALF_SHORTS) for source in sources)
-        factors = quantizers.load(table + at, simd.HALF_SHORTS)
-        return a.joined(b) * factors.joined(factors)
+    """From the pairs of the low columns, and of the high ones if any. Returns their magnitudes."""
+    quarters: list[list[Register]] = [[] for _ in range(0, size, 4)]  # the pairs of each four rows
+    for half in halves:
+        rows = _transform(half, size, -_EXTRA_BITS, 0)
+        for number, pairs in enumerate(quarters):
+            pairs += _transposed([rows[(4 * number + y) % size] for y in range(4)])
+    magnitudes = reduce(or_, (abs(pair) for pairs in quarters for pair in pairs))
 
-    left, right = (
-        _transform([dequantized(half + 8 * pair) for pair in _PAIRS], size, -_EXTRA_BITS, 0)
-        for half in (0, BLOCK // 2)
-    )
-    rows = [simd.narrow(a, b) for a, b in zip(left, right, strict=True)]
-    magnitudes = abs(rows[0])
-    for row in rows[1:]:
-        magnitudes |= abs(row)
-
-    for top in range(0, size, 4):
-        pairs = _transposed([rows[(top + y) % size] for y in range(4)])
+    for number, pairs in enumerate(quarters):
         columns = _transform(pairs, size, _EXTRA_BITS + 3, 128)
         squares = []  # of 4 x 4 pixels, row by row
         for start in range(0, size, 4):
@@ -128,11 +124,14 @@ def _inverse(
         pitch = max(size, 4)
         for y in range(min(size, 4)):
             vector, at = divmod(y * pitch, simd.HALF)
-            for target, half in zip(
-                targets, squares[vector].view(simd.BYTES).halves(), strict=True
-            ):
-                planes.store(target + stride * (top + y), half.shuffle(range(at, at + size)))
-    return (magnitudes & -_LIMIT).view(simd.BYTES).matches(0) - 0xFFFFFFFF
+            for target, row in zip(targets, squares[vector].view(simd.BYTES).halves(), strict=True):
+                planes.store(target + stride * (4 * number + y), row.shuffle(range(at, at + size)))
+    return magnitudes
+
+
+def _any(vector: Register) -> Register:
+    """Not 0 if any bit is set."""
+    return vector.view(simd.BYTES).matches(0) - 0xFFFFFFFF
 
 
 def _of_size(size: int) -> Callable[..., int]:
@@ -149,8 +148,28 @@ def _of_size(size: int) -> Callable[..., int]:
         table: Register,
     ) -> Register:
         """Dequantize and transform two blocks, which may be one. Not 0 near overflow."""
-        targets, sources = (target, other_target), (source, other_source)
-        return _inverse(size, planes, targets, stride, coefficients, sources, quantizers, table)
+
+        def both(at: int) -> Register:
+            a, b = (coefficients.load(own + at, simd.HALF_SHORTS) for own in (source, other_source))
+            return a.joined(b)
+
+        def inverse(*halves: Sequence[int]) -> None:
+            pairs = [[both(at) * factors(at) for at in half] for half in halves]
+            magnitudes.set(_inverse(size, planes, (target, other_target), stride, pairs))
+
+        def factors(at: int) -> Register:
+            half = quantizers.load(table + at, simd.HALF_SHORTS)
+            return half.joined(half)
+
+        starts = range(0, BLOCK, 8)
+        magnitudes = simd.Variable(table.constant(0, kind=simd.SHORTS))
+        has_detail = _any(reduce(or_, map(both, starts[2:]))).compare("!=", 0)
+        with simd.either(has_detail) as (detailed, smooth):
+            with detailed:
+                inverse(starts[:4], starts[4:])
+            with smooth:
+                inverse(starts[:2])
+        return _any(magnitudes.get() & -_LIMIT)
 
     return transform
 

@@ -25,7 +25,7 @@ from captiondb.runtime.simd import I8, I16, I32, I64, Memory, Register, Variable
 
 Coefficients = NDArray[np.int16]
 
-LANES = 5
+LANES = 4
 POSITION, K = range(2)  # the rows of the lanes' state
 CHUNK_BLOCKS = 24  # whole MCUs of every common sampling, and few enough for the first-level cache
 # A chunk has an unused block before it, and two after it for the symbols that overshoot.
@@ -81,6 +81,7 @@ class _Lane:
         )
         self.k = Variable(self._ks.load(number, I64))
         self._window = Variable(self.k.get().constant(1))
+        self._value = Variable(self.k.get().truncated(I16))
 
     def refill(self) -> None:
         position = self._moved_on()
@@ -121,9 +122,11 @@ class _Lane:
         self.k.set(k := (self.k.get() + run + 1) | run.unsigned_shift(58))
         self._window.set(window << length)
         bits = window.unsigned_shift((k.constant(0) - length) & 63).truncated(I16)
-        value = bits + work.part(_ENTRIES + 2, 4).load(entry, I16)
-        place = work.part(_ROUTE + 2 * _PLACE, 4).number(k, I16)
-        work.part(_CHUNKS + 2 * self._number * _LANE, 2).store(place, value)
+        self._value.set(bits + work.part(_ENTRIES + 2, 4).load(entry, I16))
+
+    def store_value(self) -> None:
+        place = self._work.part(_ROUTE + 2 * _PLACE, 4).number(self.k.get(), I16)
+        self._work.part(_CHUNKS + 2 * self._number * _LANE, 2).store(place, self._value.get())
 
 
 @simd.generated
@@ -136,6 +139,9 @@ def advance(work: Memory, data: Memory) -> Register:
         for _ in range(_ROUND):
             for lane in lanes:
                 lane.decode_symbol()
+            # Last, since a store whose address is not yet known holds up the other lanes' loads.
+            for lane in lanes:
+                lane.store_value()
     for lane in lanes:
         lane.finish()
     return work.load(_INVALID, I64)

@@ -6,12 +6,35 @@ import numpy as np
 
 from captiondb.images.encoded import Pixels
 from captiondb.images.operations.planes import Planes, away_from, copy, widened
-from captiondb.images.resize import WEIGHT_BITS, blend
+from captiondb.images.resize import WEIGHT_BITS
 from captiondb.runtime import simd
 from captiondb.runtime.native import helper, leaf, signed
 from captiondb.runtime.simd import VECTOR, Memory, Register
 
 _BLUR_REACH = 3  # in sigmas
+
+
+@simd.generated
+def _blend(
+    target: Memory,
+    target_at: Register,
+    source: Memory,
+    source_at: Register,
+    stride: Register,
+    weights: Memory,
+    weights_at: Register,
+    pairs: Register,
+) -> None:
+    """Store the weighted sum of `2 * pairs` vectors that lie `stride` apart in `source`."""
+    totals = [simd.Variable(pairs.constant(1 << WEIGHT_BITS - 1, kind=simd.INTS)) for _ in range(4)]
+    with simd.loop(pairs) as pair:
+        at = source_at + pair * 2 * stride
+        both = weights.load(weights_at + pair * 2, simd.I32).repeated(simd.INTS)
+        mixed = simd.interleave(source.load(at, simd.BYTES), source.load(at + stride, simd.BYTES))
+        for total, part in zip(totals, widened(mixed[0]) + widened(mixed[1]), strict=True):
+            total.add(simd.dot_pairs(part, both))
+    a, b, c, d = (total.get() >> WEIGHT_BITS for total in totals)
+    target.store(target_at, simd.narrow(simd.narrow(a, b), simd.narrow(c, d)))
 
 
 @leaf
@@ -69,9 +92,9 @@ def blur(image: Planes, sigma: float) -> None:
         framed, stride = _framed(image, channel, reach)
         for y in range(height + 2 * reach):
             for x in range(0, pitch, VECTOR):
-                blend(middle, y * pitch + x, framed, y * stride + x, 1, weights, 0, reach + 1)
+                _blend(middle, y * pitch + x, framed, y * stride + x, 1, weights, 0, reach + 1)
         for at in range(0, height * pitch, VECTOR):
-            blend(data, channel * height * pitch + at, middle, at, pitch, weights, 0, reach + 1)
+            _blend(data, channel * height * pitch + at, middle, at, pitch, weights, 0, reach + 1)
 
 
 @simd.generated
