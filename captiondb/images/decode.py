@@ -69,7 +69,7 @@ def _decode_tiled(data: Pixels, index_length: int, height: int, width: int, shri
     return decode_box(data, index_length, (height, width), box, shrink, False)[0]
 
 
-def _plain_webp(data: Bytes, size: tuple[int, int]) -> Pixels | None:
+def plain_webp(data: Bytes, size: tuple[int, int]) -> Pixels | None:
     """One that has no alpha and one frame. Pillow is slower, as it goes through RGBA."""
     import cv2
 
@@ -86,7 +86,7 @@ def _plain_webp(data: Bytes, size: tuple[int, int]) -> Pixels | None:
 
 _PLAIN_READERS: dict[str, Callable[[Bytes, tuple[int, int]], Pixels | None]] = {
     "png": png.plain_rgb,
-    "webp": _plain_webp,
+    "webp": plain_webp,
 }
 
 

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
+from llvmlite import ir
 from numpy.typing import NDArray
 
 from captiondb.errors import BadImage
 from captiondb.images.encoded import Bytes, Pixels
 from captiondb.runtime import simd
 from captiondb.runtime.native import INT, array, kernel, leaf, signed
-from captiondb.runtime.simd import Register
+from captiondb.runtime.simd import Memory, Register
 
 _HEADER = struct.Struct(">16xIIBBxxB")  # width, height, depth, kind of colour, interlacing
 _CHUNK = struct.Struct(">I4s")
@@ -30,6 +32,7 @@ _TURN_MARK = re.compile(rb"eXIf|exif|tiff:Orientation|XML:com\.adobe\.xmp")
 _GREY, _PALETTE = 0, 3
 _CHANNELS = {_GREY: 1, 2: 3, _PALETTE: 1, 4: 2, 6: 4}
 _SUB, _UP, _AVERAGE, _PAETH = 1, 2, 3, 4
+_LONGEST_PIXEL = 8  # bytes
 
 
 def top_left(file: Bytes, size: tuple[int, int], height: int, width: int) -> NDArray[Any] | None:
@@ -45,11 +48,11 @@ def top_left(file: Bytes, size: tuple[int, int], height: int, width: int) -> NDA
         if (rows, columns) != size or depth not in (1, 2, 4, 8, 16):
             raise ValueError("its header is not the one that was packed")
         stride, used = 1 + -(-columns * bits // 8), -(-width * bits // 8)
-        data = zlib.decompressobj().decompress(_pixel_data(file), height * stride)
+        data = isal_zlib.decompressobj().decompress(_pixel_data(file), height * stride)
         filtered = np.frombuffer(data, np.uint8).reshape(height, stride)
         if filtered[:, 0].max() > _PAETH:
             raise ValueError("a row has an unknown filter")
-    except (struct.error, zlib.error, KeyError, ValueError) as error:
+    except (struct.error, isal_zlib.error, KeyError, ValueError) as error:
         raise BadImage(f"damaged PNG: {error}") from None
     values = _unfiltered(filtered, min(used, stride - 1), -(-bits // 8))
     if depth < 8:
@@ -159,10 +162,11 @@ def _unfiltered(filtered: Pixels, length: int, step: int) -> Pixels:
         elif kind == _PAETH and step > 1:
             for at in range(step):
                 row[at] = given[at] + above[at]
-            for at in range(step, length):  # The channels take turns, so that none waits.
-                own, before = np.uint64(at), np.uint64(at - step)
-                left, up, corner = signed(row[before]), signed(above[own]), signed(above[before])
-                row[own] = given[own] + _nearest(left, up, corner)
+            pixels = max((length - _LONGEST_PIXEL) // step, 0)
+            if pixels:
+                _paeth(row, given, above, step, pixels)
+            for at in range((pixels + 1) * step, length):
+                row[at] = given[at] + _nearest(row[at - step], above[at], above[at - step])
         elif kind:
             for channel in range(step):
                 _predict(kind, given, above, row, channel, step)
@@ -187,9 +191,26 @@ def _predict(kind: int, given: Pixels, above: Pixels, row: Pixels, first: int, s
         row[x] = left
 
 
-@simd.generated
-def _nearest(left: Register, up: Register, corner: Register) -> Register:
+def _choose_nearest(left: Register, up: Register, corner: Register) -> Register:
     """Paeth's choice, without a branch: the one that is nearest to `left + up - corner`."""
     to_left, to_up, to_corner = abs(up - corner), abs(left - corner), abs(left + up - corner * 2)
     other = to_up.compare("<=", to_corner).choose(up, corner)
     return to_left.compare("<=", to_up.minimum(to_corner)).choose(left, other)
+
+
+_nearest = simd.generated(_choose_nearest)
+
+
+@simd.generated
+def _paeth(row: Memory, given: Memory, above: Memory, step: Register, pixels: Register) -> None:
+    """So many pixels after the first, with all channels at once. It touches eight bytes of each."""
+
+    def pixel(line: Memory, at: Register) -> Register:
+        return line.load(at, ir.VectorType(simd.I8, _LONGEST_PIXEL)).widened(simd.I16, signed=False)
+
+    left = simd.Variable(pixel(row, step.constant(0)))
+    with simd.loop(pixels) as number:
+        at = (number + 1) * step
+        nearest = _choose_nearest(left.get(), pixel(above, at), pixel(above, at - step))
+        left.set(pixel(given, at) + nearest & 0xFF)
+        row.store(at, left.get().truncated(simd.I8))

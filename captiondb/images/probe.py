@@ -8,7 +8,7 @@ import simplejpeg
 
 from captiondb.errors import BadImage
 from captiondb.images import png
-from captiondb.images.decode import decode_stored, load_rgb, orientation_of, turbo_reads
+from captiondb.images.decode import decode_stored, load_rgb, orientation_of, plain_webp, turbo_reads
 from captiondb.images.encoded import ORIENTATIONS, Encoded, ImageFormat, Pixels, upright
 from captiondb.images.jpeg import markers, progressive, tiles
 from captiondb.images.pillow import check_size, open_image
@@ -49,7 +49,8 @@ def probe(data: bytes, *, exif: bool, max_pixels: int, recode: bool = False) -> 
             if not png.may_turn(data) and (plain := png.plain_rgb(data, size)) is not None:
                 return Probed(Encoded(_format("png", *size, 1), data), pixels=plain)
         png.check_rows(data)
-    pixels, orientation = load_rgb(picture)
+    plain = plain_webp(data, (picture.height, picture.width)) if picture.format == "WEBP" else None
+    pixels, orientation = load_rgb(picture) if plain is None else (plain, orientation_of(picture))
     height, width, _ = pixels.shape
     format = _format(str(picture.format).lower(), height, width, orientation if exif else 1)
     return Probed(Encoded(format, data), pixels=pixels)

@@ -280,8 +280,8 @@ def _correct(data: Buffer, position: int, block: Any, which: int, low: int) -> i
     """Read one more bit of each of these values, and return the position after them."""
     while which:
         k = np.uint64(_lowest(which))
-        step = leading(peek(data, position), 1) << low
-        block[k] += step if block[k] > 0 else -step
+        sign = signed(block[k]) >> 63
+        block[k] += (leading(peek(data, position), 1) << low ^ sign) - sign
         position, which = position + 1, which & which - 1
     return position
 
@@ -340,8 +340,30 @@ def _read_scan(
         if not _fill(lookups[number], coding[number]):
             return False
     data, dc = np.zeros(len(stream) + SLACK, np.uint8), np.zeros(len(layout), np.int64)
+    return _read_mcus(
+        stream, data, coding, lookups, layout, across, down, interval,
+        (band[0], band[1], band[2], band[3]), dc, coefficients, nonzero,
+    )  # fmt: skip
+
+
+@leaf
+def _read_mcus(
+    stream: Buffer,
+    data: Buffer,
+    coding: Buffer,
+    lookups: Any,
+    layout: Ints,
+    across: int,
+    down: int,
+    interval: int,
+    band: Any,
+    dc: Ints,
+    coefficients: Coefficients,
+    nonzero: Ints,
+) -> bool:
     count, at = unstuff(data, 0, stream, 0, len(stream))
     position = empty = 0
+    y, x = 0, -1
     for mcu in range(across * down):
         if interval and mcu and mcu % interval == 0:
             marker = _FIRST_RESTART + (mcu // interval - 1) % 8
@@ -349,7 +371,7 @@ def _read_scan(
                 return False
             count, at = unstuff(data, 0, stream, at + 2, len(stream))
             position = empty = dc[:] = 0
-        y, x = divmod(mcu, across)
+        y, x = (y, x + 1) if x + 1 < across else (y + 1, 0)
         for c in range(len(layout)):
             lookup, table = lookups[2 * c + 1], coding[2 * c + 1]
             for number in range(layout[c, _ACROSS] * layout[c, _DOWN]):
@@ -409,9 +431,24 @@ def _write_scan(
     out: Buffer,
 ) -> int:
     """Returns the bytes written. An empty `out` only counts, and gives 1 for too large a value."""
-    dc, position = np.zeros(len(layout), np.int64), 0
-    for mcu in range(across * down):
-        y, x = divmod(mcu, across)
+    dc = np.zeros(len(layout), np.int64)
+    return _write_mcus(layout, across, down, coefficients, nonzero, counts, codes, out, dc)
+
+
+@leaf
+def _write_mcus(
+    layout: Ints,
+    across: int,
+    down: int,
+    coefficients: Coefficients,
+    nonzero: Ints,
+    counts: Ints,
+    codes: Ints,
+    out: Buffer,
+    dc: Ints,
+) -> int:
+    position = 0
+    for y, x in np.ndindex(down, across):
         for c in range(len(layout)):
             table = 2 * min(c, 1)
             own_counts, own_codes = counts[table + 1], codes[table + 1]
