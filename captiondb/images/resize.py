@@ -1,9 +1,12 @@
 """Crop, antialiased resize, flip and the move to channels-first, in one kernel.
 
-The filters, and the order of the two passes, are Pillow's. Vector instructions suit sums of whole
-lines, so each pass first turns 32 lines on their side. It widens them as it does, to the form that
-a multiplication takes: a pair, which is two neighbouring pixels of each line as shorts. Each pass
-keeps only its latest pairs, in a ring that stays in the CPU's cache.
+The filters are Pillow's. The width is always resized first. Pillow 13 starts with the height for
+some sizes, and then rounds and clips at another point.
+
+Vector instructions suit sums of whole lines, so each pass first turns 32 lines on their side. It
+widens them as it does, to the form that a multiplication takes: a pair, which is two neighbouring
+pixels of each line as shorts. Each pass keeps only its latest pairs, in a ring that stays in the
+CPU's cache.
 """
 
 from collections.abc import Callable, Sequence

@@ -108,3 +108,18 @@ def test_only_a_dataset_with_such_a_picture_is_refused_by_earlier_releases(
     for name in ("new", "edited"):
         with pytest.raises(CaptionDBError, match=r"version 4, .* Upgrade"):
             LmdbReader(tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "options"), [("WEBP", {"lossless": True}), ("BMP", {})])
+def test_other_files_of_exact_pixels_get_tiles_unless_they_hold_more(name, options):
+    pixels = np.random.default_rng(0).integers(256, size=(100, 128, 3), dtype=np.uint8)
+    data = image_bytes(pixels, name, **options)
+    image = encode(data, ImageSettings())
+    assert image.format.codec == TILED_PNG
+    assert np.array_equal(pillow_pixels(as_file(image).data), pixels)
+    assert encode(encode(data, ImageSettings("copy")), ImageSettings()) == image
+    others = [image_bytes(np.dstack([pixels, pixels[..., 0]]), name, **options)]
+    others += [image_bytes(pixels, "WEBP"), image_bytes(pixels, "WEBP", 6, lossless=True)]
+    others += [image_bytes(pixels[..., 0], "BMP")]
+    for other in others:
+        assert encode(other, ImageSettings()).data == other

@@ -4,10 +4,12 @@ import io
 import struct
 import zlib
 
+import numpy as np
 import png
 import pytest
 
 from captiondb.errors import BadImage
+from captiondb.images.png import top_left
 from captiondb.images.probe import probe
 from tests.support import picture
 
@@ -40,3 +42,16 @@ def test_a_tiny_file_that_claims_a_huge_picture_is_refused_before_it_is_decoded(
     data = file_of([(b"IHDR", header), (b"IDAT", zlib.compress(bytes(52_001))), (b"IEND", b"")])
     with pytest.raises(BadImage, match="truncated PNG"):
         probe(data, exif=True, max_pixels=200_000_000)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+@pytest.mark.parametrize("depth", [8, 16])
+def test_every_filter_is_undone_as_pypng_does_it(channels, depth):
+    rng, colours = np.random.default_rng(0), {2: 4, 3: 2, 4: 6}[channels]
+    for width in (1, 2, 3, 4, 5, 6, 21):
+        rows = rng.integers(256, size=(20, 1 + width * channels * depth // 8), dtype=np.uint8)
+        rows[:, 0] = np.arange(4, 24) % 5
+        header = struct.pack(">IIBBBBB", width, 20, depth, colours, 0, 0, 0)
+        data = file_of([(b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")])
+        expected = np.array(list(png.Reader(bytes=data).read()[2])).reshape(20, width, channels)
+        assert np.array_equal(top_left(data, (20, width), 20, width), expected)
