@@ -26,7 +26,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Importing it would ask for its newest version.
-# Python 3.14's default is forkserver, whose workers each import PyTorch, and take no local function.
+# Python 3.14's default is forkserver, whose workers each import PyTorch and take no local function.
 # The tests that are about start methods name theirs, and programs that tests run keep the default.
 if sys.platform == "linux":
     multiprocessing.set_start_method("fork", force=True)

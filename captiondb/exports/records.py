@@ -24,18 +24,16 @@ from captiondb.runtime.environment import THREAD_BYTES, fitting, usable_cores
 from captiondb.runtime.messages import progress_bar
 from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.order import Indices
-from captiondb.store.base import ImageId, Record, RecordHeader, Store
+from captiondb.store.base import ImageId, Record, Store
 from captiondb.store.caption_fields import CONVERSATIONS, with_row_names
 from captiondb.store.format import JSON
 from captiondb.store.write.limits import WriteLimit
 
 Converted = TypeVar("Converted")
-_Numbered = tuple[int, tuple[RecordHeader, Encoded, dict[str, Any]]]
 
 _MOST_THREADS = 8
 _SCANNED_TOGETHER = 256
-_RUN, _REMOTE_RUN = 32, 256  # records that are read together
-_CONVERTED_TOGETHER = WriteLimit(1 << 20, _RUN)  # pixels and records
+_READ_TOGETHER = WriteLimit(1 << 18, 64)
 _LONGEST_HINT = 60
 # Hugging Face makes a split of the files that have such a word in their names.
 _SPLIT_WORD = re.compile(
@@ -147,10 +145,9 @@ class Records:
 
     def _rows(self, convert: Callable[[Encoded], Converted]) -> Iterator[ExportRow[Converted]]:
         threads = fitting(min(usable_cores(), _MOST_THREADS), THREAD_BYTES)
-        size = _REMOTE_RUN if self.store.is_remote else _RUN
-        runs = self.store.scan(self.store.read_full, self._positions, size=size, threads=1, ahead=1)
-        stored = enumerate(chain.from_iterable(self._running.enter_context(closing(runs))))
-        tasks = map(list, _CONVERTED_TOGETHER.groups(stored, _pixels))
+        positions = self._running.enter_context(closing(self.store.prefetched(self._positions)))
+        mean_size = self.info["size"] // max(self.info["count"], 1)
+        tasks = map(dict, _READ_TOGETHER.groups(enumerate(positions), lambda _: mean_size))
         done = map_in_order(partial(self._converted, convert), tasks, threads, 2 * threads)
         rows = chain.from_iterable(self._running.enter_context(closing(done)))
         seen: set[ImageId] = set()
@@ -161,10 +158,11 @@ class Records:
             yield row
 
     def _converted(
-        self, convert: Callable[[Encoded], Converted], records: list[_Numbered]
+        self, convert: Callable[[Encoded], Converted], positions: dict[int, int]
     ) -> list[ExportRow[Converted]]:
-        rows = []
-        for number, (header, stored, extra) in records:
+        """`positions` has that of each row, by the row's number."""
+        rows, records = [], self.store.read_full(list(positions.values()))
+        for number, (header, stored, extra) in zip(positions, records, strict=True):
             with self.store.decoding(header):
                 image = convert(stored)
             extra = with_row_names(extra, self._row_names)
@@ -185,11 +183,6 @@ class Records:
     def _shown(self, values: Iterable[Any], label: str) -> Iterable[Any]:
         bar: Iterable[Any] = self._running.enter_context(progress_bar(label, len(self), values))
         return bar
-
-
-def _pixels(record: _Numbered) -> int:
-    format = record[1][0].format
-    return format.height * format.width
 
 
 def image_file(image: Encoded) -> ImageFile:

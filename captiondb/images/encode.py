@@ -27,8 +27,8 @@ TURNED = "exif_orientation"  # the extra field of an image that was turned uprig
 _MOST_GROWTH = 1.25  # of a PNG that is tiled. Photographs shrink, and drawings may grow much.
 _LIKE_A_PHOTOGRAPH = 5  # A picture that compresses by no more than this needs no comparing.
 _LONGEST_SIDE = {"jpeg": 65_500, "webp": 16_383, "png": 1_000_000}
-# Files that hold exact RGB pixels and nothing else: a lossless WebP, and a BMP of 24 bits.
-_ONLY_PIXELS = re.compile(rb"RIFF.{4}WEBPVP8L.{8}[\0-\x0f]|BM.{12}\x28\0\0\0.{10}\x18\0", re.DOTALL)
+# One that holds exact RGB pixels and nothing else: no alpha, and no chunk of metadata.
+_LOSSLESS_WEBP = re.compile(rb"RIFF.{4}WEBPVP8L.{8}[\0-\x0f]", re.DOTALL)
 
 
 def encode(image: Any, settings: ImageSettings) -> Encoded:
@@ -123,7 +123,7 @@ def _tiled(image: Encoded, pixels: Pixels | None = None) -> Encoded:
         area = format.height * format.width
         tiled = probe(data, exif=False, max_pixels=area, recode=True).tiled
         return Encoded(format._replace(tiles=tiled.format.tiles), tiled.data) if tiled else image
-    if format.codec in ("webp", "bmp") and _ONLY_PIXELS.match(data):
+    if format.codec == "webp" and _LOSSLESS_WEBP.match(data):
         tiles = lossless.tiled(decode(image) if pixels is None else pixels)
         return _unless_grown(image, Encoded(format._replace(codec=TILED_PNG), tiles))
     if (

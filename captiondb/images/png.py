@@ -52,7 +52,7 @@ def top_left(file: Bytes, size: tuple[int, int], height: int, width: int) -> NDA
         filtered = np.frombuffer(data, np.uint8).reshape(height, stride)
         if filtered[:, 0].max() > _PAETH:
             raise ValueError("a row has an unknown filter")
-    except (struct.error, isal_zlib.error, KeyError, ValueError) as error:
+    except (struct.error, isal_zlib.error, KeyError, ValueError) as error:  # type: ignore[misc]
         raise BadImage(f"damaged PNG: {error}") from None
     values = _unfiltered(filtered, min(used, stride - 1), -(-bits // 8))
     if depth < 8:

@@ -14,7 +14,7 @@ import captiondb
 from captiondb import CaptionDBError, LmdbReader, LmdbWriter
 from captiondb.images import lossless
 from captiondb.images.decode import decode
-from captiondb.images.encode import encode
+from captiondb.images.encode import as_file, encode
 from captiondb.images.encoded import TILED_PNG, Encoded, ImageFormat
 from captiondb.images.settings import ImageSettings
 from tests.images.support import rendered
@@ -110,16 +110,14 @@ def test_only_a_dataset_with_such_a_picture_is_refused_by_earlier_releases(
             LmdbReader(tmp_path / name)
 
 
-@pytest.mark.parametrize(("name", "options"), [("WEBP", {"lossless": True}), ("BMP", {})])
-def test_other_files_of_exact_pixels_get_tiles_unless_they_hold_more(name, options):
+def test_a_lossless_webp_gets_tiles_unless_it_holds_more_than_rgb():
     pixels = np.random.default_rng(0).integers(256, size=(100, 128, 3), dtype=np.uint8)
-    data = image_bytes(pixels, name, **options)
+    data = image_bytes(pixels, "WEBP", lossless=True)
     image = encode(data, ImageSettings())
     assert image.format.codec == TILED_PNG
     assert np.array_equal(pillow_pixels(as_file(image).data), pixels)
     assert encode(encode(data, ImageSettings("copy")), ImageSettings()) == image
-    others = [image_bytes(np.dstack([pixels, pixels[..., 0]]), name, **options)]
-    others += [image_bytes(pixels, "WEBP"), image_bytes(pixels, "WEBP", 6, lossless=True)]
-    others += [image_bytes(pixels[..., 0], "BMP")]
-    for other in others:
+    with_alpha = image_bytes(np.dstack([pixels, pixels[..., 0]]), "WEBP", lossless=True)
+    turned = image_bytes(pixels, "WEBP", 6, lossless=True)
+    for other in with_alpha, turned, image_bytes(pixels, "WEBP"):
         assert encode(other, ImageSettings()).data == other
