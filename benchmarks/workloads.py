@@ -31,10 +31,10 @@ class Workload:
 
 
 WORKLOADS = {
-    "original": Workload("Original COCO JPEGs", 1920),
-    "256": Workload("Short edge 256, quality 90", 3840),
-    "raw": Workload("Short edge 256, raw", 6400, raw=True),
-    "large": Workload("Photographs of 1 to 5 megapixels", 384),
+    "original": Workload("Original COCO JPEGs", 3200),
+    "256": Workload("Short edge 256, quality 90", 9600),
+    "raw": Workload("Short edge 256, raw", 9600, raw=True),
+    "large": Workload("Photographs of 1 to 5 megapixels", 640),
     "progressive": Workload(
         "COCO as progressive JPEGs",
         1280,
