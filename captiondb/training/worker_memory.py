@@ -17,7 +17,11 @@ import numpy as np
 import torch
 from torch.multiprocessing import get_sharing_strategy
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+from torch.utils.data._utils.collate import (
+    collate_int_fn,
+    collate_tensor_fn,
+    default_collate_fn_map,
+)
 
 from captiondb.columns.reading import new_buffer
 from captiondb.images.encoded import Pixels
@@ -72,6 +76,8 @@ def allocate(size: int) -> Pixels:
         return new_buffer(size)
     if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:  # in this worker alone
         default_collate_fn_map[torch.Tensor] = _stacked
+    if default_collate_fn_map[int] is collate_int_fn:
+        default_collate_fn_map[int] = lambda values, **_: torch.tensor(values).as_subclass(_Small)
     free = [block for block in _blocks if block.is_free]
     block = next((one for one in reversed(free) if size <= one.room < 4 * size), None) or _Block(
         size
@@ -84,6 +90,12 @@ def allocate(size: int) -> Pixels:
 
 class _Batch(torch.Tensor):
     """A whole block as a tensor. It arrives in the main process as a plain one."""
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+
+class _Small(torch.Tensor):
+    """Ids or tokens. They go through the pipe, which is quicker than to hand over a descriptor."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -111,8 +123,11 @@ def rejoined(tensors: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Ten
 
 def _stacked(tensors: Sequence[torch.Tensor], **options: Any) -> Any:
     first, batch = tensors[0], None
-    is_ours = first.layout == torch.strided and not first.is_nested and _block_at(first)
-    if is_ours and all(getattr(tensor, "shape", None) == first.shape for tensor in tensors):
+    is_plain = type(first) is torch.Tensor and first.layout == torch.strided and not first.is_nested
+    if is_plain and all(getattr(tensor, "shape", None) == first.shape for tensor in tensors):
+        is_small = first.is_cpu and len(tensors) * first.nbytes < _LEAST_BYTES
+        if is_small and all(tensor.dtype == torch.int64 for tensor in tensors):
+            return torch.stack(list(tensors)).as_subclass(_Small)
         batch = rejoined(tensors, (len(tensors), *first.shape))
     return collate_tensor_fn(tensors, **options) if batch is None else batch
 
@@ -126,6 +141,10 @@ def _send(batch: _Batch) -> Any:
         return _as_it_is, (batch.clone(),)
     block.memory.buffer[0] = _AWAY
     return _receive, (DupFd(block.memory.fd), batch.nbytes, batch.dtype, tuple(batch.shape))
+
+
+def _copied(values: Any) -> torch.Tensor:
+    return torch.tensor(values)
 
 
 def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
@@ -154,4 +173,5 @@ def _keep_received() -> None:
 
 
 ForkingPickler.register(_Batch, _send)
+ForkingPickler.register(_Small, lambda small: (_copied, (small.numpy(),)))
 os.register_at_fork(before=_keep_received, after_in_child=_blocks.clear)

@@ -43,6 +43,18 @@ def test_a_few_blocks_serve_a_whole_loop(dataset, due):
     assert len(blocks) < 8 < len(due)
 
 
+def test_ids_and_tokens_arrive_as_plain_tensors_that_hold_no_descriptor(small_file):
+    reader = LmdbReader(small_file, shuffle=False)
+    dataset = CaptionDataset(
+        reader, crop=Resize(160), caption="first", tokenizer=str.encode, max_length=8, pad_id=0
+    )
+    batches = DataLoader(dataset, 2, num_workers=1)
+    for batch, due in zip(batches, DataLoader(dataset, 2), strict=True):
+        for name in "image_id", "input_ids", "attention_mask":
+            assert type(batch[name]) is torch.Tensor and not batch[name].is_shared()
+            assert batch[name].dtype == due[name].dtype and torch.equal(batch[name], due[name])
+
+
 @pytest.mark.parametrize("keep", [lambda images: images, lambda images: images[1, :, 5:].numpy()])
 def test_a_batch_or_a_view_that_is_kept_never_changes(dataset, due, keep):
     loader = DataLoader(dataset, 2, num_workers=2, persistent_workers=True)
