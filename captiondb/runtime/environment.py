@@ -4,10 +4,11 @@ A cluster's scheduler or a container may allow fewer cores than the host has, an
 passes its limit of memory is killed without a word.
 """
 
+import gc
 import math
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -86,3 +87,18 @@ def require(module: str, extra: str) -> Any:
             f"{module.partition('.')[0]} is needed here and cannot be imported ({error}). "
             f'In a clone of captiondb, run: pip install ".[{extra}]"'
         ) from None
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Pause the garbage collector while many objects are made that hold no cycles.
+
+    It would otherwise take them for old ones, and walk the whole heap again and again.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,8 +1,6 @@
 """Records as a pandas DataFrame, and masks, weights and rows from one, which may be reordered."""
 
-import gc
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -11,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from captiondb.errors import UsageError
-from captiondb.runtime.environment import require
+from captiondb.runtime.environment import require, without_collections
 from captiondb.sampling.keys import ID
 from captiondb.sampling.selection import Selection, array_hash
 from captiondb.store.base import Record
@@ -33,7 +31,7 @@ def to_dataframe(runs: Iterable[list[Record]]) -> Any:
     pandas = require("pandas", "pandas")
     columns: dict[str, Any] = {name: [] for name in _COLUMNS}
     extras = []
-    with _without_collections():
+    with without_collections():
         for records in runs:
             for name, values in columns.items():
                 values += map(attrgetter(name), records)
@@ -44,18 +42,6 @@ def to_dataframe(runs: Iterable[list[Record]]) -> Any:
             values = [extra.get(name, np.nan) for extra in extras]
             columns[f"extra.{name}" if name in _COLUMNS else name] = values
         return pandas.DataFrame(columns)
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """The garbage collector would walk the growing columns again and again, for half the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def is_pandas(value: Any) -> bool:

@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,6 +93,8 @@ def key_text(store: Store, record: Record, key: Key, role: str) -> str:
 def number_of(store: Store, record: Record, key: Key) -> int | float:
     """A value to rank by. A table's numbers may have been packed as text."""
     value = value_of(record, key)
+    if type(value) in (int, float) and value == value:
+        return cast(float, value)
     value = value.tolist() if hasattr(value, "tolist") else value
     with suppress(ValueError):
         value = float(value) if isinstance(value, str) else value

@@ -7,6 +7,7 @@ which reads nothing and takes no memory.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import accumulate, pairwise
@@ -139,8 +140,11 @@ def top_rows(
         values += [keys.number_of(selection.store, record, key) for record in records]
         digests.append(keys.digests_of_ids([record.image_id for record in records]))
     by_hash = np.argsort(keys.hashes("subset", 0, np.concatenate(digests)), kind="stable")
-    # Python's own comparison is exact for whole numbers of any size, and its sort is stable.
-    return np.array(sorted(by_hash.tolist(), key=values.__getitem__, reverse=True)[:size], np.int64)
+    numbers = np.array(values, object)  # exact for whole numbers of any size, but slow
+    with suppress(OverflowError):
+        floats = numbers.astype(float)
+        numbers = floats if floats.tolist() == values else numbers
+    return by_hash[np.argsort(-numbers[by_hash], kind="stable")[:size]]
 
 
 def _grouping_text(seed: int, by: Key | None, stratify: Key | None) -> str:

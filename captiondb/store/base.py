@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from captiondb.errors import BadImage, CaptionDBError
 from captiondb.images.encoded import Blobs, Bytes, Encoded, ImageFormat, Pixels
+from captiondb.runtime.environment import without_collections
 from captiondb.runtime.messages import with_late_progress
 from captiondb.runtime.threads import map_in_order
 from captiondb.store import conversations, pickles
@@ -296,8 +297,9 @@ class Store(ABC):
 
     def records(self, positions: Sequence[int], *, captions: bool = True) -> list[Record]:
         """Without `captions`, a store may leave those out."""
-        headers = self.headers(positions, images=False, extras=True)
-        return list(map(record_of, headers, self.extras(headers)))
+        with without_collections():
+            headers = self.headers(positions, images=False, extras=True)
+            return list(map(record_of, headers, self.extras(headers)))
 
     def with_images(self, positions: Sequence[int]) -> list[tuple[RecordHeader, Encoded]]:
         headers = self.headers(positions)
