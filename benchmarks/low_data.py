@@ -48,25 +48,14 @@ def _labelled(folder: Path, count: int) -> Path:
 
 
 def _making(path: Path) -> None:
+    """`benchmarks.calls` has the times."""
     reader = LmdbReader(path)
-    jobs: dict[str, Callable[[], object]] = {
-        "a scan of the records": lambda: deque(reader.records(), 0),
-        "subset(10)": lambda: reader.subset(10),
-        "subset(100)": lambda: reader.subset(100),
-        "subset(10, stratify=)": lambda: reader.subset(10, stratify="label"),
-        "subset(100, stratify=)": lambda: reader.subset(100, stratify="label"),
-        "digest()": reader.digest,
-    }
     reader[:10].subset(count=1, by="label")  # This loads the kernels.
-    times = seconds(jobs, lambda: None)
-    print(f"{len(reader):,} records")
-    for name, taken in times.items():
-        print(f"  {name}: {taken:.2f} s, {taken / times['a scan of the records']:.2f}x the scan")
     tracemalloc.start()
     view = reader.subset(100)
     held, most = (size / len(view) for size in tracemalloc.get_traced_memory())
     tracemalloc.stop()
-    print(f"  subset(100): {held:.1f} bytes a record held, {most:.0f} at most while it is made")
+    print(f"subset(100): {held:.1f} bytes a record held, {most:.0f} at most while it is made")
 
 
 class _WorkerCost(Dataset[tuple[float, float]]):
@@ -138,8 +127,7 @@ def main() -> None:
     logger.disable("captiondb")
     warnings.filterwarnings("ignore", "This DataLoader will create")
     folder = workloads.prepared("256", arguments)
-    for count in arguments.records // 10, arguments.records:
-        _making(_labelled(folder, count))
+    _making(_labelled(folder, arguments.records))
     _handing_over(_labelled(folder, arguments.records))
     _epochs(folder)
 

@@ -33,8 +33,8 @@ def litdata(url: str, cache: str) -> Any:
 
     # Its quickest downloader refuses a server without TLS, and has no setting for that.
     downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
-    # Version 0.2.76 reads the whole of a chunk that two workers share again for each image, which
-    # makes it several times slower. Its plain way of reading an item does not.
+    # Its batched reads can take the whole of a chunk that two workers share again for each image,
+    # which makes it several times slower. Its plain way of reading an item does not.
     item_loader.PyTreeLoader._load_batched_item = lambda *arguments: item_loader._BATCH_SKIP
     return lambda: loader_of(url, cache_dir=cache)
 
