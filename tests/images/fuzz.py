@@ -12,6 +12,8 @@ import io
 import json
 import pickle
 import random
+import shutil
+import subprocess
 import sys
 import traceback
 import warnings
@@ -91,6 +93,9 @@ def jpegs():
     for sampling in (cv2.IMWRITE_JPEG_SAMPLING_FACTOR_411, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_440):
         flags = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, sampling]
         files.append(cv2.imencode(".jpg", picture(40, 150), flags)[1].tobytes())
+    for more in ("", "-progressive", "-restart 2B") if shutil.which("jpegtran") else ():
+        command = ["jpegtran", "-arithmetic", *more.split()]
+        files += [subprocess.check_output(command, input=file) for file in files[21:63:8]]
     real = [path.read_bytes() for path in sorted(DATA.glob("images/jpeg/*"))]
     return files + [data for data in real if data.startswith(b"\xff\xd8") and len(data) < 30_000]
 

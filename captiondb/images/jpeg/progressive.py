@@ -1,7 +1,7 @@
-"""A JPEG of several scans (T.81, annex G) as one of a single scan, with the same coefficients.
+"""A JPEG of several scans (T.81, annex G), or an arithmetic-coded one, as a baseline JPEG.
 
-Only a single scan can be tiled. The pixels are the same, since nothing but the Huffman coding is
-done again. A file that is irregular in any way is declined, and left for libjpeg to judge.
+Only a single Huffman-coded scan can be tiled. The pixels are the same, since the coefficients are.
+A file that is irregular in any way is declined, and left for libjpeg to judge.
 """
 
 import struct
@@ -13,7 +13,7 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from captiondb.errors import BadImage
-from captiondb.images.jpeg import markers
+from captiondb.images.jpeg import arithmetic, markers
 from captiondb.images.jpeg.bits import SLACK, Buffer, leading, peek, put, stuff, take, unstuff
 from captiondb.images.jpeg.markers import BASELINE, DHT, DQT, DRI, EXTENDED, JFIF, SOS, Segment
 from captiondb.runtime import simd
@@ -22,7 +22,7 @@ from captiondb.runtime.simd import Register
 
 Coefficients = NDArray[np.int16]  # 64 of each block, in zigzag order
 
-_PROGRESSIVE = 0xC2
+_PROGRESSIVE, _ARITHMETIC, _ARITHMETIC_PROGRESSIVE, _CONDITIONING = 0xC2, 0xC9, 0xCA, 0xCC
 _MOST_BLOCKS, _MOST_SCANS = 10, 100  # in an MCU, and in a file
 _BAD = 1 << 60  # the position after something that cannot be decoded
 # In bits. Short codes are looked up, and the rare long ones searched for.
@@ -58,7 +58,10 @@ class _Frame:
 
     def __init__(self, header: markers.JpegHeader, length: int) -> None:
         self._header, body = header, header.frame.body
-        _require(header.frame.marker in (BASELINE, EXTENDED, _PROGRESSIVE))
+        self._is_progressive = header.frame.marker in (_PROGRESSIVE, _ARITHMETIC_PROGRESSIVE)
+        _require(self._is_progressive or header.frame.marker in (BASELINE, EXTENDED, _ARITHMETIC))
+        # Of arithmetic coding, by each table's class and number. These are the standard's defaults.
+        self._conditioning = dict.fromkeys(range(4), 0x10) | dict.fromkeys(range(0x10, 0x14), 5)
         _require(header.components in (1, 3) and len(body) == 6 + 3 * header.components)
         self._names = body[6::3]
         sampling = [divmod(byte, 16) for byte in body[7::3]] if header.components > 1 else [(1, 1)]
@@ -92,6 +95,11 @@ class _Frame:
             elif segment.marker == DHT:
                 tables |= markers.huffman_tables([segment.body])
                 _require(not any(name & ~0x13 for name in tables))  # two classes of four
+            elif segment.marker == _CONDITIONING:
+                _require(len(segment.body) % 2 == 0)
+                for name, value in struct.iter_unpack("BB", segment.body):
+                    _require(not name & ~0x13 and (name & 0x10 or value & 15 <= value >> 4))
+                    self._conditioning[name] = value
             elif segment.marker == DRI:
                 _require(len(segment.body) == 2)
                 interval = int.from_bytes(segment.body, "big")
@@ -110,7 +118,7 @@ class _Frame:
         components = [self._names.find(name) for name in body[1:-3:2]]
         _require(components and min(components) >= 0 and components == sorted(set(components)))
         first, last, (high, low) = body[-3], body[-2], divmod(body[-1], 16)
-        if self._header.frame.marker == _PROGRESSIVE:
+        if self._is_progressive:
             _require(last == 0 if first == 0 else first <= last < 64 and len(components) == 1)
             _require(low <= 13 and high in (0, low + 1))
             _require(first == 0 or self._missing_bits[components[0], 0] >= 0)
@@ -119,6 +127,14 @@ class _Frame:
         _require((self._missing_bits[components, first : last + 1] == (high or -1)).all())
         self._missing_bits[components, first : last + 1] = low
 
+        layout, mcus = self._layout[components], self._mcus
+        if len(components) == 1:
+            mcus, layout[0, _ACROSS:] = self._blocks_of(self._sampling[components[0]]), 1
+        band, arrays = np.array([first, last, high, low]), (self._coefficients, self._nonzero)
+        if not self._header.huffman_coded:
+            (blocks, owners), used = _in_order(layout, mcus), self._arithmetic_coding(body[2:-3:2])
+            _require(arithmetic.read_scan(stream, blocks, owners, used, band, interval, *arrays))
+            return
         coding = np.zeros((2 * len(components), _TABLE), np.uint8)  # DC and AC, of each
         for number, selectors in enumerate(body[2:-3:2]):
             names = (selectors >> 4, first == high == 0), (0x10 | selectors & 15, last > 0)
@@ -127,14 +143,14 @@ class _Frame:
                 table = tables[name] if is_used else b""
                 _require(not is_used or len(table) == 16 + sum(table[:16]))
                 coding[row, : len(table)] = np.frombuffer(table, np.uint8)
-        layout, mcus = self._layout[components], self._mcus
-        if len(components) == 1:
-            mcus, layout[0, _ACROSS:] = self._blocks_of(self._sampling[components[0]]), 1
-        band = np.array([first, last, high, low])
-        arrays = self._coefficients, self._nonzero
         _require(
             _read_scan(stream, coding, layout, int(mcus[0]), int(mcus[1]), interval, band, *arrays)
         )
+
+    def _arithmetic_coding(self, selectors: bytes) -> Ints:
+        _require(not any(byte & ~0x33 for byte in selectors))
+        numbers, given = [divmod(byte, 16) for byte in selectors], self._conditioning
+        return np.array([(dc, ac, given[dc], given[0x10 | ac]) for dc, ac in numbers])
 
     def written(self, kept: list[Segment]) -> bytes:
         """The frame, its tables and its one scan."""
@@ -160,6 +176,17 @@ class _Frame:
             Segment(SOS, bytes([*scan, 0, 63, 0])),
         ]
         return b"".join(map(bytes, segments)) + stuffed[:length].tobytes()
+
+
+def _in_order(layout: Ints, mcus: Ints) -> tuple[Ints, Ints]:
+    """A row of blocks for each MCU, and the component of each column."""
+    y, x = np.indices(mcus[::-1].tolist()).reshape(2, -1)
+    blocks = [
+        first + (y * down + row) * stride + x * across + column
+        for first, stride, across, down in layout
+        for row, column in np.ndindex(down, across)
+    ]
+    return np.column_stack(blocks), np.arange(len(layout)).repeat(layout[:, _ACROSS:].prod(1))
 
 
 def _segments(data: bytes, header: markers.JpegHeader) -> Iterator[tuple[Segment, int, int]]:

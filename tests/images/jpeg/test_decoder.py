@@ -103,7 +103,7 @@ def test_what_cjpeg_writes_is_exact(sampling, options):
     [
         *(f"-sample {s}" for s in ("1x2", "3x1", "1x3", "4x1", "1x4", "4x2", "2x4", "3x2", "2x3")),
         *("-sample 2x2,2x1,1x1", "-sample 1x1,2x2,2x2", "-sample 2x1,2x1,2x1", "-rgb"),
-        *("-progressive -sample 4x1", "-arithmetic", "-arithmetic -progressive"),
+        *("-progressive -sample 4x1", "-arithmetic -sample 4x1", "-arithmetic -rgb"),
     ],
 )
 def test_rare_kinds_go_through_libjpeg(options):

@@ -1,4 +1,4 @@
-"""A JPEG of several scans is stored as one of a single scan, with the same pixels."""
+"""A progressive or arithmetic-coded JPEG is stored as a baseline one, with the same pixels."""
 
 import io
 import shutil
@@ -12,6 +12,14 @@ from captiondb.images.decode import decode
 from captiondb.images.encode import encode
 from captiondb.images.settings import ImageSettings
 from tests.support import image_bytes, picture, pillow_pixels
+
+
+def jpegtran(data, *options):
+    if not shutil.which("jpegtran"):
+        pytest.skip("jpegtran is not installed")
+    return subprocess.run(
+        ["jpegtran", *options], input=data, capture_output=True, check=True
+    ).stdout
 
 
 def check_recoded(data):
@@ -64,9 +72,23 @@ def test_one_whose_last_scan_is_missing_stays_as_it_is():
     ],
 )
 def test_other_orders_of_scans_give_the_same_picture(tmp_path, scans):
-    if not shutil.which("jpegtran"):
-        pytest.skip("jpegtran is not installed")
     (tmp_path / "scans").write_text(scans)
-    command = ["jpegtran", "-scans", tmp_path / "scans"]
-    source = image_bytes(picture(50, 71))
-    check_recoded(subprocess.run(command, input=source, capture_output=True, check=True).stdout)
+    for coding in [], ["-arithmetic"]:
+        check_recoded(jpegtran(image_bytes(picture(50, 71)), "-scans", tmp_path / "scans", *coding))
+
+
+@pytest.mark.parametrize("options", ["", "-progressive", "-restart 2B", "-progressive -restart 1"])
+def test_an_arithmetic_jpeg_gets_tiles_and_keeps_its_pixels(options):
+    noise = np.random.default_rng(0).integers(256, size=(45, 70, 3), dtype=np.uint8)
+    sources = [image_bytes(noise, quality=100, subsampling=0), image_bytes(noise[..., 0])]
+    sources += [image_bytes(picture(*size), subsampling=1) for size in ((1, 1), (101, 123))]
+    for source in sources:
+        check_recoded(jpegtran(source, "-arithmetic", *options.split()))
+
+
+def test_arithmetic_photographs_keep_their_pixels(data):
+    for number, path in enumerate(sorted((data / "coco/val2017").iterdir())[:6]):
+        source = jpegtran(path.read_bytes(), "-arithmetic", *["-progressive"] * (number % 2))
+        image = encode(source, ImageSettings(exif=False))
+        assert image.format.tiles
+        assert np.array_equal(decode(image), Image.open(path).convert("RGB"))
