@@ -30,7 +30,9 @@ from captiondb.store.write.limits import WriteLimit
 from captiondb.store.write.tables import DamagedIndex, IndexWriter, Tables
 
 _CHANGES_TOGETHER = 1024
-_SMALL = 1 << 14  # bytes of a record that is worth holding back, to be written with others
+# Small records wait to be written together, up to so many bytes. More would part their images from
+# their captions in the file, and salvage needs both to lie before a cut.
+_HELD = 1 << 15
 
 
 class CurrentRecord(NamedTuple):
@@ -216,10 +218,11 @@ class Editor(ABC):
             self._check_new(entry.image_id)
             self._new_positions[entry.image_id] = len(self)
             self._new_size += size
-            if size <= _SMALL and type(entry.image.data) is not bytes:  # The caller may reuse it.
+            is_held = self._new_size < _HELD
+            if is_held and type(entry.image.data) is not bytes:  # The caller may reuse it.
                 entry = entry._replace(image=Encoded(entry.image.format, bytes(entry.image.data)))
             self._count_new([entry])
-            if size > _SMALL or len(self._new) >= _CHANGES_TOGETHER:
+            if not is_held:
                 self._write_new()
 
     def extend(self, entries: Sequence[Entry]) -> None:
