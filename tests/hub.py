@@ -3,7 +3,7 @@
 import json
 from contextlib import contextmanager
 from types import SimpleNamespace
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qs, quote, unquote
 
 from tests.services import Scripted, file_answer
 
@@ -40,6 +40,10 @@ def serving(revisions):
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
         if kind == "tree":
             return _json([entry_of(one, root) for one in path.iterdir()] if path.is_dir() else [])
+        if kind == "paths-info":
+            form = parse_qs(request.rfile.read(int(request.headers["Content-Length"])).decode())
+            paths = [root / name for name in form["paths"]]
+            return _json([entry_of(one, root) for one in paths if one.exists()])
         if kind != "resolve":
             return _json({"id": REPOSITORY, "sha": "0" * 40})
         if hub.refusals:

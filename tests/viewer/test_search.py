@@ -116,14 +116,14 @@ def test_marks_fall_on_the_captions_own_letters(text, caption, parts):
     assert Query(text).marked(caption) == parts
 
 
-_SIGNS = st.sampled_from([*'aab  ,"\u2014я狗+\U0001f436\udce9'])
+_SIGNS = st.sampled_from([*'aab  ,"\u2014я狗$\U0001f436\udce9'])
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.lists(_SIGNS, max_size=9).map("".join)), st.data(), st.booleans())
 def test_the_compiled_search_finds_what_a_regular_expression_does(texts, data, whole):
-    words = data.draw(st.lists(st.text("abя狗+", min_size=1, max_size=3), min_size=1, max_size=2))
-    texts = ["+" * 8185, *texts, "--".join(words)]  # across the edge of the kernel's window
+    words = data.draw(st.lists(st.text("abя狗$", min_size=1, max_size=3), min_size=1, max_size=2))
+    texts = ["$" * 8185, *texts, "--".join(words)]  # across the edge of the kernel's window
     edge = "(?!(?<=[abя])[abя])"
     pattern = edge + '[- ,"\u2014]+'.join(map(re.escape, words)) + edge * whole
     due = [bool(re.search(pattern, text)) for text in texts]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -42,6 +43,10 @@ def test_a_loss_in_mid_pack_costs_only_the_shard_under_way(cluster, tmp_path, lo
             if lost == "node":
                 os.kill(raylet, signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)
+        for _ in range(600 if record["image_id"] > 360 else 0):  # or one node might do them all
+            if killed.exists():
+                break
+            time.sleep(0.1)
         return record
 
     write_coco(coco := tmp_path / "more", make_records(600))
