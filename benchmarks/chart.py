@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.workloads import JOBS
 
 # Two to a row. Those that were not run are left out.
-_SHOWN = "original-virtex", "256-virtex", "original", "256", "large", "raw"
+_SHOWN = "original", "256", "large", "raw", "original-virtex", "original-slip"
 
 
 def _colour(tool: str) -> str:

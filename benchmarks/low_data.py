@@ -13,7 +13,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +65,7 @@ class _WorkerCost(Dataset[tuple[float, float]]):
         self._reader = reader
 
     def __len__(self) -> int:
-        return _HANDED_TO
+        return len(self._reader)
 
     def __getitem__(self, index: int) -> tuple[float, float]:
         for number in range(1000):
@@ -91,7 +91,7 @@ def _handing_over(path: Path) -> None:
             costs = DataLoader(
                 _WorkerCost(view), None, num_workers=_HANDED_TO, multiprocessing_context=method
             )
-            memory, cpu = map(statistics.median, zip(*costs, strict=True))
+            memory, cpu = map(statistics.median, zip(*islice(costs, _HANDED_TO), strict=True))
             print(f"A worker, by {method}, of {name}: {memory:.1f} MB, {cpu:.2f} s")
 
 

@@ -20,7 +20,7 @@ from captiondb.images.resize import FILTERS, HIGH, LOW, START, STEP, Window, res
 from captiondb.runtime.native import INT, Ints, array, helper, kernel, leaf
 
 # The decoder shrinks by averaging blocks, which blurs more than the filter would. It is used only
-# as far as leaves the filter this much to do. At 1, the worst crops fall from 45 dB to 36.
+# as far as leaves the filter this much to do. At 1, the worst crops lose about 9 dB.
 _LEAST_STEP = 1.5
 _LEAST_SIDE = 64  # Below it, the decoder's scale cannot be asked for by size.
 _RAW, _JPEG, _PLANES, _OTHER = range(4)
