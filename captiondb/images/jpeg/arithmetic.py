@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from captiondb.images.jpeg.bits import SLACK, Buffer, take, unstuff
+from captiondb.images.jpeg.bits import SLACK, Buffer, is_restart, take, unstuff
 from captiondb.runtime.native import INT, Ints, array, kernel, leaf, signed
 
 Coefficients = NDArray[np.int16]
@@ -160,9 +160,8 @@ def read_scan(
     interval = interval or len(blocks)
     for mcu in range(len(blocks)):
         if mcu % interval == 0:
-            restart = 0xD0 + (mcu // interval - 1) % 8
             is_read = state[_POSITION] >= state[_END]
-            if mcu and not (is_read and at + 1 < len(stream) and stream[at + 1] == restart):
+            if mcu and not (is_read and is_restart(stream, at, mcu // interval)):
                 return False
             count, at = unstuff(data, 0, stream, at + 2 if mcu else 0, len(stream))
             state[:] = dc[:] = contexts[:] = 0

@@ -13,6 +13,7 @@ from captiondb.runtime.simd import VECTOR, Memory, Register
 Buffer = NDArray[np.uint8]
 
 SLACK = 512  # more than the longest block, which is read before its end is checked
+_FIRST_RESTART = 0xD0
 
 
 def window_at(data: Memory, position: Register) -> Register:
@@ -93,6 +94,12 @@ def unstuff(out: Buffer, to: int, data: Buffer, at: int, end: int) -> tuple[int,
             out[np.uint64(to)] = 0xFF
             to, at = to + 1, at + 2
     return to, at
+
+
+@leaf
+def is_restart(data: Buffer, at: int, run: int) -> bool:
+    """Whether the marker here is the one that comes before this run of MCUs. The first has none."""
+    return bool(at + 1 < len(data) and data[at + 1] == _FIRST_RESTART + (run - 1) % 8)
 
 
 @leaf

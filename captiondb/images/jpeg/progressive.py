@@ -14,7 +14,17 @@ from numpy.typing import NDArray
 
 from captiondb.errors import BadImage
 from captiondb.images.jpeg import arithmetic, markers
-from captiondb.images.jpeg.bits import SLACK, Buffer, leading, peek, put, stuff, take, unstuff
+from captiondb.images.jpeg.bits import (
+    SLACK,
+    Buffer,
+    is_restart,
+    leading,
+    peek,
+    put,
+    stuff,
+    take,
+    unstuff,
+)
 from captiondb.images.jpeg.markers import BASELINE, DHT, DQT, DRI, EXTENDED, JFIF, SOS, Segment
 from captiondb.runtime import simd
 from captiondb.runtime.native import INT, Ints, array, kernel, leaf, signed
@@ -28,7 +38,6 @@ _BAD = 1 << 60  # the position after something that cannot be decoded
 # In bits. Short codes are looked up, and the rare long ones searched for.
 _LONGEST_CODE, _SHORT = 16, 9
 _TABLE = 16 + 256  # bytes of a Huffman table: how many codes have each length, and their symbols
-_FIRST_RESTART = 0xD0
 # A component's row: its first block, the blocks in a row of them, and its blocks in an MCU.
 _FIRST, _STRIDE, _ACROSS, _DOWN = range(4)
 
@@ -393,8 +402,7 @@ def _read_mcus(
     y, x = 0, -1
     for mcu in range(across * down):
         if interval and mcu and mcu % interval == 0:
-            marker = _FIRST_RESTART + (mcu // interval - 1) % 8
-            if position <= 8 * count - 8 or at + 1 >= len(stream) or stream[at + 1] != marker:
+            if position <= 8 * count - 8 or not is_restart(stream, at, mcu // interval):
                 return False
             count, at = unstuff(data, 0, stream, at + 2, len(stream))
             position = empty = dc[:] = 0

@@ -10,13 +10,22 @@ import numpy as np
 
 from captiondb.errors import BadImage
 from captiondb.images.jpeg import huffman
-from captiondb.images.jpeg.bits import SLACK, Buffer, append, peek, put, stuff, take, unstuff
+from captiondb.images.jpeg.bits import (
+    SLACK,
+    Buffer,
+    append,
+    is_restart,
+    peek,
+    put,
+    stuff,
+    take,
+    unstuff,
+)
 from captiondb.images.jpeg.huffman import BLOCKS, DC_TABLE, END_OF_BLOCK, INVALID, Coding, Entries
 from captiondb.images.jpeg.markers import EOI, Scan
 from captiondb.runtime.native import INT, Ints, array, kernel, leaf
 
 _VALID, _CUT_SHORT, _DAMAGED = range(3)
-_FIRST_RESTART = 0xD0
 _BAD = 1 << 60  # the position after something that cannot be decoded: past the end of any data
 _JOIN_GROWTH = 3 * 4  # bytes by which new differences can lengthen a run
 
@@ -192,7 +201,7 @@ def _walk(
                 at += 1
             if at + 1 >= len(stream):
                 return _CUT_SHORT, at, data[:0]
-            if stream[at + 1] != _FIRST_RESTART + (run - 1) % 8:
+            if not is_restart(stream, at, run):
                 return _DAMAGED, at, data[:0]
             at += 2
         count, at = unstuff(data, 0, stream, at, len(stream))
