@@ -4,22 +4,23 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from captiondb.columns.format import copied_entry
 from captiondb.fs.resolve import as_path
-from captiondb.images.encoded import Encoded
 from captiondb.packing.report import SkipList
+from captiondb.runtime.environment import without_collections
 from captiondb.runtime.messages import progress_bar
 from captiondb.sampling.selection import Selection
 from captiondb.sampling.wrapping import per_caption_fields
-from captiondb.store.base import Record, Store, Value, record_of
+from captiondb.store.base import Record, Store, record_of
 from captiondb.store.caption_fields import with_row_names
 from captiondb.store.format import SubsetStep, with_step, without_steps
 from captiondb.store.write.entry import Entry
 from captiondb.store.write.outputs import Sink, open_output
 
-_RUN, _REMOTE_RUN = 32, 256  # records
+_RUN_BYTES = 4 << 20
+_LONGEST_RUN, _REMOTE_RUN = 128, 256  # records
 
 
 @dataclass(frozen=True)
@@ -64,57 +65,38 @@ def _all_equal(values: list[Any]) -> bool:
     return all(value == values[0] for value in values)
 
 
-class StoredImage(NamedTuple):
-    """An image's bytes, with their digest if that is known, so that they are hashed only once."""
-
-    encoded: Encoded
-    digest: int | None
-
-
-def stored(selection: Selection) -> Iterator[tuple[Record, StoredImage]]:
-    """Each record with its image's bytes, read ahead on a thread."""
-    return _read_ahead(selection, read_stored)
-
-
-def entries(selection: Selection) -> Iterator[Entry]:
-    """Each record as it is, made ready on a thread while the caller writes those before it."""
-    return _read_ahead(selection, read_entries)
+def read_entries(
+    store: Store, positions: list[int], revise: Callable[[int, Record], None] | None = None
+) -> list[Entry]:
+    """These records, ready to be written. `revise` may change each, and is told its position."""
+    names, entries = per_caption_fields(store), []
+    with without_collections():
+        for header, image, extra in store.read_full(positions):
+            record = record_of(header, with_row_names(extra, names) if names else extra)
+            if revise:
+                revise(header.position, record)
+            parts = record.image_id, image, record.captions, record.extra
+            entries.append(copied_entry(*parts, header.location.image_digest))
+    return entries
 
 
-def _read_ahead(
-    selection: Selection, read: Callable[[Store, list[int]], list[Value]]
-) -> Iterator[Value]:
+def copy_into(
+    builder: Sink,
+    selection: Selection,
+    read: Callable[[Store, list[int]], list[Entry]] = read_entries,
+) -> None:
+    """Add records whose ids the builder lacks. A thread reads a run while the last is written."""
     store = selection.store
-    size = _REMOTE_RUN if store.is_remote else _RUN
+    size = _REMOTE_RUN if store.is_remote else min(store.records_in(_RUN_BYTES), _LONGEST_RUN)
     runs = store.scan(partial(read, store), selection, size=size, threads=1)
     with closing(runs), progress_bar("Copying", selection.count) as bar:
         for run in runs:
-            yield from run
+            if store.has_id_index:
+                builder.extend(run)
+            else:  # Nothing makes the ids of VirTex's files unique, or of one type.
+                for entry in run:
+                    builder.append(entry)
             bar.update(len(run))
-
-
-def read_stored(store: Store, positions: list[int]) -> list[tuple[Record, StoredImage]]:
-    names = per_caption_fields(store)
-    return [
-        (
-            record_of(header, with_row_names(extra, names)),
-            StoredImage(image, header.location.image_digest),
-        )
-        for header, image, extra in store.read_full(positions)
-    ]
-
-
-def read_entries(store: Store, positions: list[int]) -> list[Entry]:
-    return [entry_of(record, image) for record, image in read_stored(store, positions)]
-
-
-def entry_of(record: Record, image: StoredImage) -> Entry:
-    return copied_entry(record.image_id, image.encoded, record.captions, record.extra, image.digest)
-
-
-def copy_into(builder: Sink, selection: Selection) -> None:
-    for entry in entries(selection):
-        builder.append(entry)
 
 
 def summary(builder: Sink) -> dict[str, Any]:

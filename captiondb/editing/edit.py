@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from captiondb.editing.copying import Target, building, entry_of, stored
+from captiondb.editing.copying import Target, building, copy_into, read_entries
 from captiondb.errors import CaptionDBError
 from captiondb.fs.path import split_name
+from captiondb.runtime.environment import without_collections
 from captiondb.runtime.messages import logger, progress_bar
 from captiondb.sampling.selection import Everything
 from captiondb.sources.base import Item, Skip, SourceOptions
@@ -174,10 +175,9 @@ def _edit(
         with building(target, [store]) as builder:
             source = opening()
             changes = DeferredEdits(store, source.count or store.count)
-            result = _apply(changes, source, new, store.name)
-            for position, (record, image) in enumerate(stored(Everything(store))):
-                changes.apply(position, record)
-                builder.append(entry_of(record, image))
+            with without_collections():
+                result = _apply(changes, source, new, store.name)
+            copy_into(builder, Everything(store), partial(read_entries, revise=changes.apply))
         return result | {"output": builder.name}
     source = opening()
     editor = InPlace(file)

@@ -1,27 +1,23 @@
 """`captiondb merge`: several datasets as one, in the order given."""
 
 from collections import defaultdict
-from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from captiondb.columns.copying import check_mergeable, merged_entry
 from captiondb.columns.origins import RENUMBERED
-from captiondb.editing.copying import (
-    Target,
-    building,
-    entries,
-    entry_of,
-    read_entries,
-    stored,
-    summary,
-)
+from captiondb.editing.copying import Target, building, copy_into, read_entries, summary
 from captiondb.errors import CaptionDBError
 from captiondb.runtime.arguments import check_choice
-from captiondb.sampling.selection import Everything
-from captiondb.store.base import ImageId, Store
+from captiondb.sampling.selection import Everything, Listed
+from captiondb.store.base import ImageId, Record, Store
 from captiondb.store.ids import IdSet
 from captiondb.store.read.opening import open_any
 from captiondb.store.write.entry import Entry
+
+Repeats = dict[ImageId, list[tuple[Store, int]]]  # by id, the records that come after its first
 
 
 def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
@@ -32,36 +28,42 @@ def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
         later, repeats = ({}, {}) if on_clash == "renumber" else _clashes(stores, on_clash)
         for number, store in enumerate(stores):
             if on_clash == "renumber":
-                for record, image in stored(Everything(store)):
-                    extra = (
-                        dict(zip(RENUMBERED, (record.image_id, store.name), strict=True))
-                        | record.extra
-                    )
-                    record = replace(record, image_id=len(builder), extra=extra)
-                    builder.append(entry_of(record, image))
-                continue
-            for position, entry in enumerate(entries(Everything(store))):
-                if position in later.get(number, ()):
-                    continue
-                if others := repeats.get(entry.image_id):
-                    records = [(store, position), *others][:: 1 if on_clash == "last" else -1]
-                    entry = _winner(records)
-                builder.append(entry)
+                read = partial(read_entries, revise=partial(_renumber, store.name, len(builder)))
+            else:
+                read = partial(_winners, repeats, on_clash)
+            if number in later:
+                copy_into(
+                    builder, Listed(store, np.delete(np.arange(store.count), later[number])), read
+                )
+            else:
+                copy_into(builder, Everything(store), read)
     return summary(builder) | {"clashes": sum(map(len, later.values()))}
 
 
-def _winner(records: list[tuple[Store, int]]) -> Entry:
-    """The last of several records of one id."""
+def _renumber(source: str, first: int, position: int, record: Record) -> None:
+    record.extra = dict(zip(RENUMBERED, (record.image_id, source), strict=True)) | record.extra
+    record.image_id = first + position
+
+
+def _winners(repeats: Repeats, on_clash: str, store: Store, positions: list[int]) -> list[Entry]:
+    """For each of these records, the one of its id that is kept."""
+    entries = read_entries(store, positions)
+    for number, position in enumerate(positions):
+        if others := repeats.get(entries[number].image_id):
+            records = [(store, position), *others]
+            entries[number] = _last(records if on_clash == "last" else records[::-1])
+    return entries
+
+
+def _last(records: list[tuple[Store, int]]) -> Entry:
     store, position = records[-1]
     return merged_entry(records) if store.holds_columns else read_entries(store, [position])[0]
 
 
-def _clashes(
-    stores: list[Store], on_clash: str
-) -> tuple[dict[int, set[int]], dict[ImageId, list[tuple[Store, int]]]]:
+def _clashes(stores: list[Store], on_clash: str) -> tuple[dict[int, list[int]], Repeats]:
     """By store, the positions whose id came before; and those records by id."""
     _check_id_types(stores)
-    seen, later, repeats = IdSet(), defaultdict(set), defaultdict(list)
+    seen, later, repeats = IdSet(), defaultdict(list), defaultdict(list)
     for number, store in enumerate(stores):
         start = 0
         for ids in store.ids():
@@ -72,7 +74,7 @@ def _clashes(
                         f"{first.name} and {store.name} both have image_id {ids[at]!r}. Settle it "
                         "with --on-clash first, last or renumber."
                     )
-                later[number].add(start + at)
+                later[number].append(start + at)
                 repeats[ids[at]].append((store, start + at))
             start += len(ids)
     return later, repeats

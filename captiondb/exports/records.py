@@ -24,16 +24,16 @@ from captiondb.runtime.environment import THREAD_BYTES, fitting, usable_cores
 from captiondb.runtime.messages import progress_bar
 from captiondb.runtime.threads import map_in_order
 from captiondb.sampling.order import Indices
+from captiondb.sources.spool import batched
 from captiondb.store.base import ImageId, Record, Store
 from captiondb.store.caption_fields import CONVERSATIONS, with_row_names
 from captiondb.store.format import JSON
-from captiondb.store.write.limits import WriteLimit
 
 Converted = TypeVar("Converted")
 
 _MOST_THREADS = 8
 _SCANNED_TOGETHER = 256
-_READ_TOGETHER = WriteLimit(1 << 18, 64)
+_RUN_BYTES, _LONGEST_RUN = 1 << 18, 64
 _LONGEST_HINT = 60
 # Hugging Face makes a split of the files that have such a word in their names.
 _SPLIT_WORD = re.compile(
@@ -146,8 +146,8 @@ class Records:
     def _rows(self, convert: Callable[[Encoded], Converted]) -> Iterator[ExportRow[Converted]]:
         threads = fitting(min(usable_cores(), _MOST_THREADS), THREAD_BYTES)
         positions = self._running.enter_context(closing(self.store.prefetched(self._positions)))
-        mean_size = self.info["size"] // max(self.info["count"], 1)
-        tasks = map(dict, _READ_TOGETHER.groups(enumerate(positions), lambda _: mean_size))
+        size = min(self.store.records_in(_RUN_BYTES), _LONGEST_RUN)
+        tasks = map(dict, batched(enumerate(positions), size))
         done = map_in_order(partial(self._converted, convert), tasks, threads, 2 * threads)
         rows = chain.from_iterable(self._running.enter_context(closing(done)))
         seen: set[ImageId] = set()

@@ -95,8 +95,8 @@ def without_collections() -> Iterator[None]:
 
     It would otherwise take them for old ones, and walk the whole heap again and again.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # Otherwise another thread may be about to start it again.
+        gc.disable()
     try:
         yield
     finally:

@@ -319,6 +319,10 @@ class Store(ABC):
         is_few = lookups * self.lookup_cost < self.count
         return self.position_of if is_few else IdIndex(self.ids()).position_of
 
+    def records_in(self, size: int) -> int:
+        """How many whole records take about so many bytes. It is at least one."""
+        return max(size * self.count // max(int(self.info()["size"]), 1), 1)
+
     def scan(
         self,
         read: Callable[[list[int]], Value],

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 from captiondb import CaptionDBError, LmdbReader, pack, verify
+from captiondb.editing.copying import Target, building, copy_into
+from captiondb.sampling.selection import Listed
+from captiondb.store.read.opening import open_store
 from tests.store.read.test_virtex import write_lmdb
 from tests.support import make_records, picture
 
@@ -74,6 +77,28 @@ def test_merge_joins_files_and_a_clash_needs_settling(cli, tmp_path):
     for choice, expected in (("first", [*a, c[1]]), ("last", [a[0], c[0], a[2], c[1]])):
         result = cli("merge", "a", "c", "-o", choice, "--on-clash", choice)
         assert (result["fingerprint"], result["clashes"]) == (fingerprint_of(expected), 1)
+
+
+@pytest.mark.parametrize("start", [0, 150])
+def test_clashes_are_settled_all_through_a_long_merge(cli, start):
+    image = make_records(1)[0][1]
+    a = [(i, image, [f"a {i}"]) for i in range(300)]
+    b = [(i, image, [f"b {i}"]) for i in range(start, start + 300)]
+    pack(a, "a"), pack(b, "b")
+    for choice, expected in (("first", a + b[300 - start :]), ("last", a[:start] + b)):
+        result = cli("merge", "a", "b", "-o", choice, "--on-clash", choice)
+        assert (result["fingerprint"], result["clashes"]) == (fingerprint_of(expected), 300 - start)
+    cli("merge", "a", "b", "-o", "all", "--on-clash", "renumber")
+    found = [(r.image_id, r.extra["source_id"], r.captions) for r in LmdbReader("all").records()]
+    assert found == [(n, image_id, captions) for n, (image_id, _, captions) in enumerate(a + b)]
+
+
+def test_a_copy_never_holds_an_id_twice(small_file, tmp_path):
+    store = open_store(small_file)
+    target = Target(str(tmp_path / "copy.lmdb"))
+    with pytest.raises(CaptionDBError, match="image_id twice"), building(target, [store]) as sink:
+        copy_into(sink, Listed(store, np.array([3, 5, 3])))
+    assert not list(tmp_path.glob("copy.lmdb*"))
 
 
 def test_renumbering_joins_text_ids_and_virtexs_files(cli, tmp_path):

@@ -210,7 +210,7 @@ def _record_ranges(spec: SourceSpec, workers: RayWorkers, size: int) -> Iterator
     file = next(iter(whole.files), None if is_remote(store.path) else LocalPath(store.path))
     # A reader's code cannot be compared, and a VirTex file's fingerprint is of a few records.
     resumable = sent is selection and (file is not None or spec.format != "virtex")
-    step = max(size * store.count // max(store.info()["size"], 1), 1)
+    step = store.records_in(size)
     for start in range(0, count, step):
         stop = min(start + step, count)
         read = partial(_read_range, shared, store.name, slice(start, stop))

@@ -254,7 +254,13 @@ class Editor(ABC):
         self._new, self._new_positions, self._new_size = [], {}, 0
         positions, put = range(len(self) - len(ids), len(self)), self._tables.put_many
         keys = list(map(fmt.position_key, positions))
-        put(IDS, list(map(id_key, ids)), keys)
+        try:
+            put(IDS, list(map(id_key, ids)), keys, new=True)
+        except lmdb.KeyExistsError:  # `extend` takes its caller's word.
+            raise CaptionDBError(
+                f"{self.name} was given an image_id twice, so the dataset that it comes from is "
+                "damaged. Run `captiondb verify` on that."
+            ) from None
         lengths = (
             put(RECORDS, keys, records, last=True),
             put(IMAGES, keys, [image.data for image in images], image_digests, last=True),

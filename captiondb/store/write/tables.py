@@ -135,9 +135,13 @@ class Tables:
         payloads: Sequence[Bytes],
         digests: Iterable[int | None] = repeat(None),
         *,
+        new: bool = False,
         last: bool = False,
     ) -> list[int]:
-        """Returns the values' lengths. `last` promises the highest keys, which fills pages up."""
+        """Returns the values' lengths.
+
+        `new` promises keys that the table lacks, and `last` the highest ones, which fills pages up.
+        """
         values = list(map(fmt.add_checksum, repeat(table), keys, payloads, digests))
         lengths, large = list(map(len, values)), self._large[table]
         if self._checks_pages:
@@ -147,8 +151,9 @@ class Tables:
             self.delete(table, key)
         large.update(compress(keys, map((self.page // 4).__lt__, lengths)))
         cursor = self._transaction.cursor(self.handles[table])
-        if cursor.putmulti(zip(keys, values, strict=True), append=last)[1] != len(keys):
-            raise lmdb.Error(f"LMDB refused one of the keys from {keys[0]!r} on")
+        pairs = zip(keys, values, strict=True)
+        if cursor.putmulti(pairs, overwrite=not new, append=last)[1] != len(keys):
+            raise lmdb.KeyExistsError(f"LMDB refused one of the keys from {keys[0]!r} on")
         self.written += sum(lengths)
         self._changes += len(keys)
         return lengths
