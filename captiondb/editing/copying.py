@@ -72,7 +72,7 @@ def read_entries(
     names, entries = per_caption_fields(store), []
     with without_collections():
         for header, image, extra in store.read_full(positions):
-            record = record_of(header, with_row_names(extra, names) if names else extra)
+            record = record_of(header, with_row_names(extra, names))
             if revise:
                 revise(header.position, record)
             parts = record.image_id, image, record.captions, record.extra

@@ -11,7 +11,7 @@ from captiondb.columns.origins import RENUMBERED
 from captiondb.editing.copying import Target, building, copy_into, read_entries, summary
 from captiondb.errors import CaptionDBError
 from captiondb.runtime.arguments import check_choice
-from captiondb.sampling.selection import Everything, Listed
+from captiondb.sampling.selection import Everything, Listed, Selection
 from captiondb.store.base import ImageId, Record, Store
 from captiondb.store.ids import IdSet
 from captiondb.store.read.opening import open_any
@@ -31,13 +31,14 @@ def merge(files: list[str], target: Target, *, on_clash: str) -> dict[str, Any]:
                 read = partial(read_entries, revise=partial(_renumber, store.name, len(builder)))
             else:
                 read = partial(_winners, repeats, on_clash)
-            if number in later:
-                copy_into(
-                    builder, Listed(store, np.delete(np.arange(store.count), later[number])), read
-                )
-            else:
-                copy_into(builder, Everything(store), read)
+            copy_into(builder, _without(store, later.get(number)), read)
     return summary(builder) | {"clashes": sum(map(len, later.values()))}
+
+
+def _without(store: Store, positions: list[int] | None) -> Selection:
+    if not positions:
+        return Everything(store)
+    return Listed(store, np.delete(np.arange(store.count), positions))
 
 
 def _renumber(source: str, first: int, position: int, record: Record) -> None:
